@@ -1,0 +1,6 @@
+"""Backends: what turns a stage into something that runs. Only the contract is imported here."""
+
+from pullback.backends.contract import Backend, Executable, GraphBackend, KernelBackend
+from pullback.backends.registry import backend_for, targets
+
+__all__ = ["Backend", "Executable", "GraphBackend", "KernelBackend", "backend_for", "targets"]

@@ -1,0 +1,133 @@
+"""What each primitive computes, in numpy. This is the definition that other backends must meet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.ir import Array, Node, Size, sizes, types
+from pullback.ir import primitives as p
+from pullback.ir.errors import UnsupportedError
+
+Concrete = Callable[[Sequence[Size]], tuple[int, ...]]
+
+# Any other scalar function has numpy's name.
+_SCALAR_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "relu": lambda x: np.maximum(x, 0),
+    "select": np.where,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "stop_gradient": lambda x: x,
+}
+
+
+def evaluate(node: Node, inputs: Sequence[Array], bound: Mapping[str, int]) -> Array:
+    def concrete(symbolic: Sequence[Size]) -> tuple[int, ...]:
+        return tuple(sizes.evaluate(size, bound) for size in symbolic)
+
+    return np.asarray(_compute(node, inputs, concrete)).astype(node.dtype, copy=False)
+
+
+def _compute(node: Node, inputs: Sequence[Array], concrete: Concrete) -> Any:
+    shape = concrete(node.shape)
+    match node.op, inputs:
+        case p.Const() as const, _:
+            return const.value
+        case p.SizeValue(size), _:
+            return concrete([size])[0]
+        case p.Iota(), _:
+            return np.arange(*shape)
+        case p.Elementwise(function), _:
+            return (_SCALAR_FUNCTIONS.get(function) or getattr(np, function))(*inputs)
+        case p.Cast(), [x]:
+            return x
+        case p.Reshape(), [x]:
+            return x.reshape(shape)
+        case p.Transpose(order), [x]:
+            return x.transpose(order)
+        case p.Flip(axes), [x]:
+            return np.flip(x, axes)
+        case p.Broadcast(), [x]:
+            return np.broadcast_to(x, shape)
+        case p.Slice(starts, steps), [x]:
+            result = np.zeros(shape, x.dtype)
+            sparse, dense = _overlap(concrete(starts), steps, shape, x.shape)
+            result[dense] = x[sparse]
+            return result
+        case p.Pad(starts, steps, _, fill), [x]:
+            result = np.full(shape, fill, x.dtype)
+            sparse, dense = _overlap(concrete(starts), steps, x.shape, shape)
+            result[sparse] = x[dense]
+            return result
+        case p.Concat(axis), _:
+            return np.concatenate(inputs, axis)
+        case p.Interleave() as weave, _:
+            result = np.empty(shape, node.dtype)
+            for phase, piece in zip(weave.phases, inputs, strict=True):
+                result[_overlap(concrete(phase.starts), phase.steps, piece.shape, shape)[0]] = piece
+            return result
+        case p.Sum(axes), [x]:
+            # numpy sums pairwise only along the innermost axis.
+            return x.sum(axes, np.float64 if node.type.is_float else x.dtype, keepdims=True)
+        case p.Max(axes), [x]:
+            return x.max(axes, keepdims=True, initial=types.lowest(x.dtype))
+        case p.Window(slides, fill), [x]:
+            result = np.full(shape, fill, x.dtype)
+            for image, windows in _taps(slides, x.shape, shape, concrete):
+                result[windows] = x[image]
+            return result
+        case p.Unwindow(slides), [x]:
+            result = np.zeros(shape, x.dtype)
+            for image, windows in _taps(slides, shape, x.shape, concrete):
+                result[image] += x[windows]
+            return result
+        case p.Gather(batch), [table, index]:
+            result = np.zeros(shape, table.dtype)
+            valid, rows = _rows(index, batch, table.shape[batch])
+            result[valid] = table[rows]
+            return result
+        case p.ScatterAdd(batch), [values, index]:
+            result = np.zeros(shape, values.dtype)
+            valid, rows = _rows(index, batch, shape[batch])
+            np.add.at(result, rows, values[valid])
+            return result
+        case p.Contract() as contract, _:
+            return np.einsum(str(contract), *inputs, optimize=True)
+    raise UnsupportedError(f"reference: no rule for the primitive {node.op.name}")
+
+
+def _overlap(
+    starts: Sequence[int], steps: Sequence[int], counts: Sequence[int], lengths: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """The points of a lattice that lie within `lengths`: their positions, and their numbers."""
+    sparse, dense = [], []
+    for start, step, count, length in zip(starts, steps, counts, lengths, strict=True):
+        inside = [i for i in range(count) if 0 <= start + i * step < length]
+        first, last = (inside[0], inside[-1]) if inside else (0, -1)
+        sparse.append(
+            slice(start + first * step, start + last * step + 1, step) if inside else slice(0)
+        )
+        dense.append(slice(first, last + 1))
+    return tuple(sparse), tuple(dense)
+
+
+def _taps(
+    slides: Sequence[p.Slide], image: Sequence[int], windows: Sequence[int], concrete: Concrete
+) -> Iterator[tuple[Any, Any]]:
+    """For each tap, matching subscripts of the image and of its windows."""
+    lead = len(image) - len(slides)
+    steps = [slide.stride for slide in slides]
+    for tap in np.ndindex(*(slide.size for slide in slides)):
+        starts = concrete([slide.source(0, k) for slide, k in zip(slides, tap, strict=True)])
+        sparse, dense = _overlap(starts, steps, windows[lead : len(image)], image[lead:])
+        yield (..., *sparse), (..., *dense, *tap)
+
+
+def _rows(index: Array, batch: int, count: int) -> tuple[Array, tuple[Array, ...]]:
+    """Which indices are in range, and the subscripts of the table rows that those name."""
+    valid = np.asarray((index >= 0) & (index < count))
+    leading = [axis[valid] for axis in np.indices(index.shape)[:batch]]
+    return valid, (*leading, index[valid].astype(np.int64))

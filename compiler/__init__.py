@@ -1,0 +1,1 @@
+"""From graphs to programs: transforms, passes, lowering, and the bridges to torch and ONNX."""

@@ -1,0 +1,104 @@
+"""Reverse-mode differentiation, from IR to IR.
+
+The result is an ordinary graph, so it can be differentiated again. A cotangent that nobody uses
+is a node that no output reaches, and costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pullback.compiler.passes.inline import inline_calls
+from pullback.ir import Graph, Node, Tensor, full, placeholder
+from pullback.ir import primitives as p
+from pullback.ir.errors import ShapeError, UnsupportedError
+from pullback.ir.graph import Cotangents, ancestry, dependents, replace
+
+
+def gradients(
+    outputs: Sequence[Tensor], cotangents: Cotangents, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """The vector-Jacobian product Σₖ cotangentsₖ · ∂outputsₖ/∂input, for each of `inputs`.
+
+    `inputs` are placeholders. One that the outputs do not depend on gets zeros.
+    """
+    return list(map(_or_zeros, sparse_gradients(outputs, cotangents, inputs), inputs))
+
+
+def sparse_gradients(
+    outputs: Sequence[Tensor], cotangents: Cotangents, inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """As `gradients`, but with None where torch would leave `.grad` unset."""
+    nodes = ancestry(y.node for y in outputs)
+    active = dependents(nodes, (x.node for x in inputs))
+    sums: dict[Node, Tensor] = {}
+
+    def contribute(node: Node, grad: Tensor | None) -> None:
+        if grad is not None and node in active and node.type.is_float:
+            if grad.type != node.type:
+                raise ShapeError(f"expected a cotangent of type {node.type}, got {grad.type}")
+            sums[node] = sums[node] + grad if node in sums else grad
+
+    for y, grad in zip(outputs, cotangents, strict=True):
+        contribute(y.node, grad)
+    calls = _calls_by_first_output(nodes)
+    for node in reversed(nodes):
+        sources = [Tensor(source) for source in node.inputs]
+        if isinstance(node.op, p.Call):
+            # Going backwards, a call's first output comes after every use of any of them.
+            known = {index: sums[y] for index, y in calls.get(node, {}).items() if y in sums}
+            grads = _through_call(node.op.function, known, sources) if known else None
+        else:
+            grads = node.op.pullback(sums[node], Tensor(node), sources) if node in sums else None
+        if grads is not None:
+            for source, grad in zip(node.inputs, grads, strict=True):
+                contribute(source, grad)
+    return [sums.get(x.node) for x in inputs]
+
+
+def tangents(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], directions: Sequence[Tensor]
+) -> list[Tensor]:
+    """The Jacobian-vector product J·v.
+
+    u ↦ Jᵀu is linear, so pulling v back through it gives J·v. One set of rules thereby serves
+    both modes, hand-written ones included.
+    """
+    dummies = [placeholder("cotangent", y.shape, y.dtype) for y in outputs]
+    pushed = gradients(gradients(outputs, dummies, inputs), directions, dummies)
+    flat = inline_calls(Graph((), tuple(t.node for t in pushed)))
+    if not {u.node for u in dummies}.isdisjoint(flat.nodes):
+        raise UnsupportedError(
+            "jvp: expected every backward rule to be linear in its gradient, got one that is not"
+        )
+    zeros = {u.node: _or_zeros(None, u).node for u in dummies}
+    return [Tensor(node) for node in replace([t.node for t in pushed], zeros)]
+
+
+def _calls_by_first_output(nodes: Sequence[Node]) -> dict[Node, dict[int, Node]]:
+    calls: dict[tuple[p.Function, tuple[Node, ...]], dict[int, Node]] = {}
+    for node in nodes:
+        if isinstance(node.op, p.Call):
+            calls.setdefault((node.op.function, node.inputs), {})[node.op.output] = node
+    return {next(iter(outputs.values())): outputs for outputs in calls.values()}
+
+
+def _through_call(
+    function: p.Function, grads: dict[int, Tensor], arguments: Sequence[Tensor]
+) -> Cotangents:
+    outputs = [Tensor(node) for node in function.body.outputs]
+    if function.backward is not None:
+        dense = [_or_zeros(grads.get(index), y) for index, y in enumerate(outputs)]
+        return function.backward(dense, arguments)
+    # Differentiate the closed body alone, so that the work does not grow with the caller's graph.
+    stand_ins = {index: placeholder("grad", g.shape, g.dtype) for index, g in grads.items()}
+    inputs = [Tensor(node) for node in function.body.inputs]
+    inner = sparse_gradients(outputs, [stand_ins.get(i) for i in range(len(outputs))], inputs)
+    actual = {x.node: argument.node for x, argument in zip(inputs, arguments, strict=True)}
+    actual |= {stand_ins[index].node: grad.node for index, grad in grads.items()}
+    found = iter(replace([grad.node for grad in inner if grad is not None], actual))
+    return [None if grad is None else Tensor(next(found)) for grad in inner]
+
+
+def _or_zeros(grad: Tensor | None, like: Tensor) -> Tensor:
+    return full(like.shape, 0, like.dtype) if grad is None else grad

@@ -1,0 +1,78 @@
+"""The driver: takes a differentiated graph through the passes and hands it to a backend."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from pullback.backends import GraphBackend, backend_for
+from pullback.compiler.passes.checks import lift_checks
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.overlap_add import gather_overlap_adds
+from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.program import Program
+from pullback.ir import Graph, Layout, Node, Stage, verify
+from pullback.ir.errors import VerificationError
+from pullback.ir.stage import row_major
+from pullback.ir.verify import size_names
+
+DEFAULT_TYPICAL_SIZE = 32
+
+
+def compile_graph(
+    graph: Graph,
+    target: str = "cpu",
+    *,
+    updates: Mapping[int, int] | None = None,
+    input_layouts: Sequence[Layout] | None = None,
+    output_layouts: Sequence[Layout] | None = None,
+    typical_sizes: Mapping[str, int] | None = None,
+) -> Program:
+    """Compile `graph` into one native call.
+
+    `updates` maps an output to the input that it overwrites in place, in that input's layout.
+    Layouts default to row-major. `typical_sizes` only steers schedules: any size runs.
+    """
+    backend = backend_for(target)
+    verify(graph)
+    checked, alarms = lift_checks(inline_calls(graph))
+    stage = Stage(
+        checked,
+        _layouts(checked.inputs, input_layouts),
+        _layouts(checked.outputs, output_layouts),
+        dict(updates or {}),
+        tuple(range(len(graph.outputs), len(checked.outputs), 2)),
+        {
+            name: max((typical_sizes or {}).get(name, DEFAULT_TYPICAL_SIZE), 1)
+            for name in size_names(graph)
+        },
+    )
+    _verify_updates(stage)
+    if isinstance(backend, GraphBackend):
+        return Program(graph, stage, alarms, backend.compile(stage))
+    from pullback.compiler.lowering import plan_kernels
+
+    optimized = gather_overlap_adds(simplify(checked))
+    verify(optimized)
+    plan = plan_kernels(dataclasses.replace(stage, graph=optimized))
+    return Program(graph, stage, alarms, backend.compile(plan))
+
+
+def _layouts(nodes: Sequence[Node], given: Sequence[Layout] | None) -> tuple[Layout, ...]:
+    layouts = [tuple(layout) for layout in given or ()]
+    layouts += [row_major(node.type.rank) for node in nodes[len(layouts) :]]
+    for node, layout in zip(nodes, layouts, strict=True):
+        if tuple(sorted(layout)) != row_major(node.type.rank):
+            raise VerificationError(f"expected an order of the axes of {node.type}, got {layout}")
+    return tuple(layouts)
+
+
+def _verify_updates(stage: Stage) -> None:
+    if len(set(stage.updates.values())) != len(stage.updates):
+        raise VerificationError("expected at most one update for each input")
+    for output, state in stage.updates.items():
+        new, old = stage.graph.outputs[output].type, stage.graph.inputs[state].type
+        if new != old:
+            raise VerificationError(
+                f"expected an update of type {old} for input {state}, got {new}"
+            )

@@ -1,0 +1,57 @@
+"""Take checks out of the data flow and make them roots of the graph.
+
+    y = gather(table, check(i, ok))   ->   y = gather(table, i)
+    return y                               return y, first position where not ok, i there
+
+No primitive misbehaves on bad data, so the rest of the graph need not wait for a verdict. Only
+writes to state do.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pullback.ir import Graph, Node, Tensor, TensorType, iota, sizes
+from pullback.ir import primitives as p
+from pullback.ir.errors import PullbackError
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A check, and the type of the tensor that it watches."""
+
+    check: p.Check
+    watched: TensorType
+
+    def error(self, position: int, value: object, bound: Mapping[str, int]) -> PullbackError:
+        shape = [sizes.evaluate(size, bound) for size in self.watched.shape]
+        index = [int(i) for i in np.unravel_index(position, shape)]
+        where = f" at position {index}" if index else ""
+        mentioned = [name for name in bound if name in re.findall(r"\w+", self.check.message)]
+        given = "".join(f", with {name} = {bound[name]}" for name in mentioned)
+        return self.check.error(f"{self.check.message}, got {value}{where}{given}")
+
+
+def lift_checks(graph: Graph) -> tuple[Graph, list[Alarm]]:
+    """Each alarm appends two outputs: the first bad position (or −1), and the value there."""
+    checks: dict[Node, Alarm] = {}
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node.op, p.Check):
+            return node
+        checks[node] = Alarm(node.op, node.type)
+        return node.inputs[0]
+
+    outputs = graph.rewrite(rule).outputs
+    reports = [report.node for check in checks for report in _report(*map(Tensor, check.inputs))]
+    return Graph(graph.inputs, (*outputs, *reports)), list(checks.values())
+
+
+def _report(x: Tensor, ok: Tensor) -> tuple[Tensor, Tensor]:
+    from_end = ok.reshape(x.size).select(0, x.size - iota(x.size)).max()
+    position = (from_end > 0).select(x.size - from_end, -1)
+    return position, x.reshape(x.size).apply(p.Gather(0), position)

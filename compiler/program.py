@@ -1,0 +1,103 @@
+"""A compiled graph, ready to be called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.backends import Executable
+from pullback.compiler.passes.checks import Alarm
+from pullback.ir import Array, Graph, Layout, Stage, TensorType, sizes
+from pullback.ir import primitives as p
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+
+
+class Program:
+    """Call it on numpy arrays, or `bind` sizes and `launch` it on memory of your own."""
+
+    def __init__(
+        self, graph: Graph, stage: Stage, alarms: Sequence[Alarm], executable: Executable
+    ) -> None:
+        self.graph = graph
+        self.stage = stage
+        self.executable = executable
+        self._alarms = alarms
+        own = [i for i in stage.results if i < len(graph.outputs)]
+        self.result_types: list[TensorType] = [graph.outputs[i].type for i in own]
+        self.result_layouts: list[Layout] = [stage.output_layouts[i] for i in own]
+        self._labels = [x.op.label for x in graph.inputs if isinstance(x.op, p.Input)]
+
+    def bind(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """The named sizes that these input shapes imply. Raises if the shapes do not fit."""
+        inputs = self.graph.inputs
+        if len(shapes) != len(inputs):
+            raise ArgumentError(f"expected {len(inputs)} inputs, got {len(shapes)}")
+        found: dict[str, int] = {}
+        for node, shape in zip(inputs, shapes, strict=True):
+            for size, length in zip(node.shape, shape, strict=False):
+                if isinstance(size, sizes.Symbolic) and isinstance(
+                    n := sizes.as_atom(size), sizes.Name
+                ):
+                    found.setdefault(n.text, length)
+        bound = {name: found.get(name, 0) for name in self.stage.typical_sizes}
+        for label, node, shape in zip(self._labels, inputs, shapes, strict=True):
+            if tuple(shape) != concrete_shape(node.type, bound):
+                named = {name.text for size in node.shape for name in sizes.names_in(size)}
+                given = "".join(f", {name} = {found[name]}" for name in found if name in named)
+                raise ShapeError(
+                    f"input {label}: expected shape {list(node.shape)}{given}, got {list(shape)}"
+                )
+        return bound
+
+    def launch(self, addresses: Sequence[int], bound: dict[str, int]) -> None:
+        """Run on the inputs' and then the results' memory, under the rules of `Executable.run`.
+
+        `bound` comes from `bind`. If a check fails, this raises and no state has changed.
+        """
+        if not self._alarms:
+            self.executable.run(addresses, list(bound.values()))
+            return
+        reports = np.empty((len(self._alarms), 2), np.int64)
+        start = reports.ctypes.data
+        slots = range(start, start + reports.nbytes, reports.itemsize)
+        self.executable.run([*addresses, *slots], list(bound.values()))
+        for alarm, report in zip(self._alarms, reports, strict=True):
+            if report[0] >= 0:
+                raise alarm.error(int(report[0]), report[1:].view(alarm.watched.dtype)[0], bound)
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        """The results. State is updated in place, so its arrays must already fit their layout."""
+        bound = self.bind([array.shape for array in arrays])
+        inputs = [self._dense(position, array) for position, array in enumerate(arrays)]
+        for state in self.stage.updates.values():
+            others = inputs[:state] + inputs[state + 1 :]
+            if any(np.may_share_memory(inputs[state], other) for other in others):
+                raise ArgumentError(f"input {self._labels[state]} is updated, but overlaps another")
+        results = [
+            np.empty([concrete_shape(type, bound)[axis] for axis in layout], type.dtype).transpose(
+                np.argsort(layout).tolist()
+            )
+            for type, layout in zip(self.result_types, self.result_layouts, strict=True)
+        ]
+        self.launch([array.ctypes.data for array in (*inputs, *results)], bound)
+        return results
+
+    def explain(self) -> str:
+        """The graph, then the backend's kernels, schedules and memory."""
+        return f"{self.graph}\n\n{self.executable.explain()}"
+
+    def _dense(self, position: int, array: Array) -> Array:
+        label, expected = self._labels[position], self.graph.inputs[position].dtype
+        if array.dtype != expected:
+            raise DTypeError(f"input {label}: expected dtype {expected}, got {array.dtype}")
+        stored = array.transpose(self.stage.input_layouts[position])
+        if position in self.stage.updates.values() and not stored.flags.carray:
+            raise ArgumentError(
+                f"input {label} is updated in place: expected a dense, writable array"
+            )
+        return np.require(stored, requirements=["C", "A"])
+
+
+def concrete_shape(type: TensorType, bound: dict[str, int]) -> tuple[int, ...]:
+    return tuple(sizes.evaluate(size, bound) for size in type.shape)

@@ -1,0 +1,33 @@
+"""Every error pullback raises derives from `PullbackError` and from the built-in that fits."""
+
+
+class PullbackError(Exception):
+    """The base of all of pullback's errors."""
+
+
+class ArgumentError(PullbackError, ValueError):
+    """An option has a value that makes no sense."""
+
+
+class ShapeError(PullbackError, ValueError):
+    """A tensor has the wrong rank or size."""
+
+
+class DTypeError(PullbackError, TypeError):
+    """A value has the wrong element type, or is not a tensor at all."""
+
+
+class OutOfRangeError(PullbackError, IndexError):
+    """An index or an axis lies outside its range."""
+
+
+class TracingError(PullbackError, TypeError):
+    """Python asked for a value that exists only at run time."""
+
+
+class UnsupportedError(PullbackError, NotImplementedError):
+    """The program is valid, but pullback cannot compile it."""
+
+
+class VerificationError(PullbackError, RuntimeError):
+    """A graph breaks a rule of the IR, or a result failed its self-check."""

@@ -1,0 +1,170 @@
+"""Nodes and graphs. Both are immutable, and no walk over them recurses on their depth."""
+
+from __future__ import annotations
+
+import re
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
+
+from pullback.ir.errors import PullbackError, ShapeError
+from pullback.ir.types import DType, Shape, TensorType
+
+if TYPE_CHECKING:
+    from pullback.ir.tensor import Tensor
+
+Cotangents: TypeAlias = "Sequence[Tensor | None]"
+T = TypeVar("T", bound=Hashable)
+
+
+class Primitive(ABC):
+    """An operation together with its attributes. Subclasses are frozen dataclasses."""
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<!^)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @abstractmethod
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        """The type of the result. Raises if the inputs do not fit."""
+
+    @abstractmethod
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        """Each input's cotangent, given the result's. None is a zero that costs nothing."""
+
+    def refuse(
+        self, expected: str, got: object, error: type[PullbackError] = ShapeError
+    ) -> NoReturn:
+        raise error(f"{self.name}: expected {expected}, got {got}")
+
+
+class Node:
+    """A primitive applied to other nodes.
+
+    Nodes are interned: building the same computation twice gives the same object. Identity is
+    therefore structural equality, and common subexpressions never arise.
+    """
+
+    __slots__ = ("__weakref__", "inputs", "op", "type")
+    op: Primitive
+    inputs: tuple[Node, ...]
+    type: TensorType
+
+    def __new__(cls, op: Primitive, *inputs: Node) -> Node:
+        # Keyed by id, so that the table keeps nothing alive: a live node holds its own inputs.
+        key = (op, *map(id, inputs))
+        with _interning:
+            node = _interned.get(key)
+            if node is None:
+                node = super().__new__(cls)
+                node.op, node.inputs = op, inputs
+                node.type = op.infer([source.type for source in inputs])
+                _interned[key] = node
+        return node
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}: {self.type}>"
+
+
+_interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function from input nodes to output nodes. What no output needs is not part of it."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that an output needs, each after its inputs."""
+        return ancestry(self.outputs)
+
+    @cached_property
+    def users(self) -> Mapping[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                users[source].append(node)
+        return users
+
+    def apply(self, arguments: Sequence[Node]) -> tuple[Node, ...]:
+        """The outputs, computed from `arguments` in place of the inputs."""
+        expected, got = ([str(node.type) for node in side] for side in (self.inputs, arguments))
+        if expected != got:
+            raise ShapeError(f"expected the inputs ({', '.join(expected)}), got ({', '.join(got)})")
+        return replace(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
+
+    def rewrite(self, rule: Callable[[Node], Node]) -> Graph:
+        return Graph(self.inputs, rewrite(self.outputs, rule))
+
+    def __str__(self) -> str:
+        from pullback.ir.text import format_graph
+
+        return format_graph(self)
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
+    """All that is reachable from `roots` in an acyclic graph, children first."""
+    order: list[T] = []
+    seen: set[T] = set()
+    path: list[T] = []
+    pending = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(children(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def ancestry(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they are computed from, each node after its inputs."""
+    return postorder(roots, lambda node: node.inputs)
+
+
+def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """Rebuild from the leaves up. `rule` sees each node once its inputs are rewritten."""
+    done: dict[Node, Node] = {}
+    for node in ancestry(roots):
+        inputs = tuple(done[source] for source in node.inputs)
+        done[node] = rule(node if inputs == node.inputs else Node(node.op, *inputs))
+    return tuple(done[root] for root in roots)
+
+
+def replace(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """Rebuild `roots` with some nodes swapped for others, all at once."""
+    done = dict(replacements)
+    for node in postorder(roots, lambda node: () if node in replacements else node.inputs):
+        if node not in done:
+            done[node] = Node(node.op, *(done[source] for source in node.inputs))
+    return tuple(done[root] for root in roots)
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """`sources`, and those of `nodes` (given inputs first) that are computed from them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found

@@ -1,0 +1,4 @@
+"""The kernel plan."""
+
+
+class Plan: ...

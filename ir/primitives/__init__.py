@@ -1,0 +1,51 @@
+"""The primitives, each with its shape rule and its derivative. The set is closed under both."""
+
+from pullback.ir.primitives.control import Call, Check, Function
+from pullback.ir.primitives.indexed import Gather, ScatterAdd
+from pullback.ir.primitives.leaves import Const, Input, Iota, Leaf, SizeValue
+from pullback.ir.primitives.movement import (
+    Assembly,
+    Concat,
+    Flip,
+    Interleave,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+)
+from pullback.ir.primitives.pointwise import SCALAR_FUNCTIONS, Cast, Elementwise
+from pullback.ir.primitives.product import Contract
+from pullback.ir.primitives.reduction import Broadcast, Max, Reduction, Sum
+from pullback.ir.primitives.sliding import Slide, Unwindow, Window
+
+__all__ = [
+    "SCALAR_FUNCTIONS",
+    "Assembly",
+    "Broadcast",
+    "Call",
+    "Cast",
+    "Check",
+    "Concat",
+    "Const",
+    "Contract",
+    "Elementwise",
+    "Flip",
+    "Function",
+    "Gather",
+    "Input",
+    "Interleave",
+    "Iota",
+    "Leaf",
+    "Max",
+    "Pad",
+    "Reduction",
+    "Reshape",
+    "ScatterAdd",
+    "SizeValue",
+    "Slice",
+    "Slide",
+    "Sum",
+    "Transpose",
+    "Unwindow",
+    "Window",
+]

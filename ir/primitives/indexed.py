@@ -1,0 +1,66 @@
+"""Reading and adding at positions that are data. An index out of range touches nothing.
+
+With B the `batch` leading axes that both inputs share:
+
+    table [*B, rows, *rest]    index [*B, *picks]    values [*B, *picks, *rest]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pullback.ir.errors import DTypeError
+from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.sizes import Size
+from pullback.ir.types import BOOL, TensorType
+
+if TYPE_CHECKING:
+    from pullback.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """(table, index) to values: `values[b, p, r] = table[b, index[b, p], r]`, or zero."""
+
+    batch: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        table, index = inputs
+        _require_index(self, index, self.batch)
+        if table.rank <= self.batch or table.shape[: self.batch] != index.shape[: self.batch]:
+            self.refuse(f"a table of shape {[*index.shape[: self.batch], 'rows', ...]}", table)
+        return table.with_shape(index.shape + table.shape[self.batch + 1 :])
+
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        table, index = inputs
+        return grad.apply(ScatterAdd(self.batch, table.shape[self.batch]), index), None
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """(values, index) to a fresh table: `table[b, index[b, p], r] += values[b, p, r]`."""
+
+    batch: int
+    rows: Size
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        values, index = inputs
+        _require_index(self, index, self.batch)
+        if values.shape[: index.rank] != index.shape:
+            self.refuse(f"values whose shape starts with {list(index.shape)}", values)
+        if values.dtype == BOOL:
+            self.refuse("numbers", values, DTypeError)
+        rest = values.shape[index.rank :]
+        return values.with_shape((*index.shape[: self.batch], self.rows, *rest))
+
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        return grad.apply(Gather(self.batch), inputs[1]), None
+
+
+def _require_index(op: Primitive, index: TensorType, batch: int) -> None:
+    if index.dtype.kind not in "iu":
+        op.refuse("integer indices", index, DTypeError)
+    if not 0 <= batch <= index.rank:
+        op.refuse(f"an index with at least {batch} axes", index)

@@ -1,0 +1,75 @@
+"""Primitives without inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.sizes import Size
+from pullback.ir.types import INT64, Array, TensorType, as_dtype
+
+if TYPE_CHECKING:
+    from pullback.ir.tensor import Tensor
+
+
+class Leaf(Primitive):
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Leaf):
+    """An argument of a graph. Two inputs are never equal, whatever their labels."""
+
+    label: str
+    type: TensorType
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Const(Leaf):
+    """A tensor known at compile time. Held as bytes, so -0.0 and NaN compare by their bits."""
+
+    data: bytes
+    type: TensorType
+
+    @classmethod
+    def of(cls, value: ArrayLike, dtype: DTypeLike | None = None) -> Const:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        return cls(array.tobytes(), TensorType(array.shape, as_dtype(array.dtype)))
+
+    @cached_property
+    def value(self) -> Array:
+        return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class SizeValue(Leaf):
+    """A named size, as an int64 scalar."""
+
+    size: Size
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType((), INT64)
+
+
+@dataclass(frozen=True)
+class Iota(Leaf):
+    """0, 1, …, count − 1 as int64."""
+
+    count: Size
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return TensorType((self.count,), INT64)

@@ -1,0 +1,417 @@
+"""Named sizes: integer expressions over names that are known only at call time.
+
+A size is a plain `int` or a `Symbolic` polynomial whose variables are *atoms*: names, floor
+quotients, minima and maxima. Polynomials are kept in a normal form, so sizes that are equal by
+algebra compare equal:
+
+    >>> n = named("n")
+    >>> (n * 64) // 16 == 4 * n
+    True
+
+Kernels index memory with the same expressions. There a name is a loop axis with a known extent,
+and the extent lets most divisions cancel: with `j < 4`, `(4*i + j) // 4` is `i`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NoReturn, TypeAlias
+
+from pullback.ir.errors import ArgumentError, TracingError
+
+Size: TypeAlias = "int | Symbolic"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Interval: TypeAlias = tuple[float, float]
+
+
+class Atom(ABC):
+    """A variable of a polynomial."""
+
+    @property
+    @abstractmethod
+    def bounds(self) -> Interval:
+        """The least and greatest value, infinite where unknown."""
+
+    @property
+    @abstractmethod
+    def names(self) -> frozenset[Name]:
+        """The names that the value depends on."""
+
+    @abstractmethod
+    def map_sizes(self, change: Callable[[Size], Size]) -> Size:
+        """This atom, rebuilt with `change` applied to the sizes inside it."""
+
+    @abstractmethod
+    def render(self, show: Callable[[Size], str]) -> str:
+        """The text form, given that of the sizes inside it."""
+
+    @cached_property
+    def sort_key(self) -> str:
+        return self.render(str)
+
+    @property
+    def size(self) -> Symbolic:
+        return Symbolic({(self,): 1})
+
+
+@dataclass(frozen=True)
+class Name(Atom):
+    """A non-negative integer. With an `extent` it is a loop axis, and stays below the extent."""
+
+    text: str
+    extent: Size | None = None
+
+    @cached_property
+    def bounds(self) -> Interval:
+        return 0, math.inf if self.extent is None else max(bounds(self.extent)[1] - 1, 0)
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return frozenset([self])
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Size:
+        return self.size
+
+    def render(self, show: Callable[[Size], str]) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+
+@dataclass(frozen=True)
+class Quotient(Atom):
+    """`dividend // divisor`, for a positive divisor."""
+
+    dividend: Size
+    divisor: Size
+
+    @cached_property
+    def bounds(self) -> Interval:
+        low, high = bounds(self.dividend)
+        if not isinstance(self.divisor, int):
+            return min(low, 0), max(high, 0)
+        return (
+            low if math.isinf(low) else low // self.divisor,
+            high if math.isinf(high) else high // self.divisor,
+        )
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return names_in(self.dividend) | names_in(self.divisor)
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Size:
+        return floor_divide(change(self.dividend), change(self.divisor))
+
+    def render(self, show: Callable[[Size], str]) -> str:
+        sides = [show(side) for side in (self.dividend, self.divisor)]
+        return "({} // {})".format(
+            *(s if s.replace("_", "").isalnum() else f"({s})" for s in sides)
+        )
+
+
+@dataclass(frozen=True)
+class Extremum(Atom):
+    """The lesser or the greater of two sizes."""
+
+    kind: Literal["min", "max"]
+    left: Size
+    right: Size
+
+    @cached_property
+    def bounds(self) -> Interval:
+        pick = min if self.kind == "min" else max
+        left, right = bounds(self.left), bounds(self.right)
+        return pick(left[0], right[0]), pick(left[1], right[1])
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return names_in(self.left) | names_in(self.right)
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Size:
+        return (minimum if self.kind == "min" else maximum)(change(self.left), change(self.right))
+
+    def render(self, show: Callable[[Size], str]) -> str:
+        return f"{self.kind}({show(self.left)}, {show(self.right)})"
+
+
+class Symbolic:
+    """A size that is not a constant. `==` compares expressions, not run-time values."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return frozenset().union(*(atom.names for atom in atoms_in(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return render(self, lambda atom: atom.sort_key)
+
+    def __add__(self, other: Size) -> Size:
+        return total([self, other]) if isinstance(other, int | Symbolic) else NotImplemented
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Symbolic):
+            return NotImplemented
+        return _collect(
+            (_sorted(left + right), a * b)
+            for left, a in self.terms.items()
+            for right, b in terms_of(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other if isinstance(other, int | Symbolic) else NotImplemented
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_divide(other, self) if isinstance(other, int) else NotImplemented
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other if isinstance(other, int | Symbolic) else NotImplemented
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TracingError(
+            f"the size {self} is known only at call time, so Python cannot branch or loop on it"
+        )
+
+    __bool__ = __index__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def named(text: str) -> Symbolic:
+    """The size called `text`."""
+    if not (isinstance(text, str) and text.isascii() and text.isidentifier()):
+        raise ArgumentError(f"a size's name must be an ASCII identifier, got {text!r}")
+    return Name(text).size
+
+
+def terms_of(size: Size) -> Mapping[Monomial, int]:
+    """The coefficient of each product of atoms. The constant's key is `()`."""
+    if isinstance(size, Symbolic):
+        return size.terms
+    return {(): size} if size else {}
+
+
+def atoms_in(size: Size) -> Iterator[Atom]:
+    return (atom for monomial in terms_of(size) for atom in monomial)
+
+
+def names_in(size: Size) -> frozenset[Name]:
+    return size.names if isinstance(size, Symbolic) else frozenset()
+
+
+def as_atom(size: Size) -> Atom | None:
+    """The atom, if `size` is nothing more than one."""
+    atom = next(atoms_in(size), None)
+    return atom if atom is not None and terms_of(size) == {(atom,): 1} else None
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return _collect(term for size in sizes for term in terms_of(size).items())
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def ceil_divide(dividend: Size, divisor: Size) -> Size:
+    return (dividend + divisor - 1) // divisor
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if at_most(a, b) or at_most(b, a):
+        return a if at_most(a, b) else b
+    return Extremum("min", *sorted((a, b), key=str)).size
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if at_most(a, b) or at_most(b, a):
+        return b if at_most(a, b) else a
+    return Extremum("max", *sorted((a, b), key=str)).size
+
+
+def bounds(size: Size) -> Interval:
+    """The least and greatest value, by interval arithmetic."""
+    low: float = 0
+    high: float = 0
+    for monomial, coefficient in terms_of(size).items():
+        corners: list[float] = [coefficient]
+        for atom in monomial:
+            corners = [a * b if a and b else 0 for a in corners for b in atom.bounds]
+        low, high = low + min(corners), high + max(corners)
+    return low, high
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """Whether `a <= b` can be proved."""
+    gap = b - a
+    if bounds(gap)[0] >= 0:
+        return True
+    # Intervals cannot show that an axis stays below a named extent: try its last value.
+    for name in sorted(names_in(gap), key=lambda name: name.text):
+        if isinstance(name.extent, Symbolic):
+            step = slope(gap, name)
+            if step is not None and bounds(step)[1] <= 0:
+                return at_most(0, substitute(gap, {name: name.extent - 1}))
+    return False
+
+
+def slope(size: Size, name: Name) -> Size | None:
+    """How much `size` grows when `name` grows by one, or None if it is not linear in `name`."""
+    terms = []
+    for monomial, coefficient in terms_of(size).items():
+        rest = tuple(atom for atom in monomial if name not in atom.names)
+        if len(rest) < len(monomial):
+            if len(rest) != len(monomial) - 1 or name not in monomial:
+                return None
+            terms.append((rest, coefficient))
+    return _collect(terms)
+
+
+def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
+    return total(
+        product(map(change, monomial)) * coefficient
+        for monomial, coefficient in terms_of(size).items()
+    )
+
+
+def substitute(size: Size, values: Mapping[Name, Size]) -> Size:
+    """Replace names, all at once, and simplify again."""
+    if names_in(size).isdisjoint(values):
+        return size
+
+    def change(atom: Atom) -> Size:
+        if isinstance(atom, Name):
+            return values.get(atom, atom.size)
+        return atom.map_sizes(lambda inner: substitute(inner, values))
+
+    return map_atoms(size, change)
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    """The value of `size`, given that of each name in it."""
+    if isinstance(size, int):
+        return size
+
+    def value(atom: Atom) -> int:
+        if isinstance(atom, Name):
+            return values[atom.text]
+        return operator.index(atom.map_sizes(lambda inner: evaluate(inner, values)))
+
+    return sum(c * math.prod(map(value, monomial)) for monomial, c in size.terms.items())
+
+
+def render(size: Size, show_atom: Callable[[Atom], str]) -> str:
+    """The text form. Equal sizes have equal text."""
+    terms = [(sorted(map(show_atom, m)), c) for m, c in terms_of(size).items()]
+    text = ""
+    for factors, coefficient in sorted(terms, key=lambda term: (not term[0], term[0])):
+        scale = [] if factors and abs(coefficient) == 1 else [str(abs(coefficient))]
+        text += (" - " if coefficient < 0 else " + ") + "*".join(scale + factors)
+    return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
+
+
+def floor_divide(dividend: Size, divisor: Size) -> Size:
+    """`dividend // divisor` for a divisor that is not negative. Dividing by zero gives zero."""
+    if divisor == 0:
+        return 0
+    if isinstance(divisor, int):
+        if isinstance(dividend, int):
+            return dividend // divisor
+        if divisor < 0:
+            return floor_divide(-dividend, -divisor)
+    whole, rest = _long_division(dividend, divisor)
+    if at_most(0, rest) and (rest == 0 or at_most(rest, divisor - 1)):
+        return whole
+    if isinstance(divisor, int):
+        return whole + _divide_by_constant(rest, divisor)
+    return whole + Quotient(rest, divisor).size
+
+
+def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+    """A pair with `dividend == whole * divisor + rest`, where `rest` has no multiple left."""
+    lead = max(terms_of(divisor), key=lambda m: (len(m), [atom.sort_key for atom in m]))
+    scale = terms_of(divisor)[lead]
+    whole: Size = 0
+    rest = dividend
+    # Each round lowers the degree of what divides, so the dividend's degree bounds the rounds.
+    for _ in range(max(map(len, terms_of(dividend)), default=0) + 1):
+        step = _collect(
+            (cofactor, coefficient // scale)
+            for monomial, coefficient in terms_of(rest).items()
+            if (cofactor := _without(monomial, lead)) is not None
+            and (coefficient % scale == 0 or not monomial)
+        )
+        if step == 0:
+            break
+        whole, rest = whole + step, rest - step * divisor
+    return whole, rest
+
+
+def _divide_by_constant(dividend: Size, divisor: int) -> Size:
+    low, high = bounds(dividend)
+    if math.isfinite(high - low) and low // divisor == high // divisor:
+        return int(low // divisor)
+    # (g*a + b) // (g*d) == a // d when 0 <= b < g.
+    factors = {math.gcd(divisor, coefficient) for coefficient in terms_of(dividend).values()}
+    for factor in sorted(factors - {1, divisor}, reverse=True):
+        whole, rest = _long_division(dividend, factor)
+        if at_most(0, rest) and at_most(rest, factor - 1):
+            return floor_divide(whole, divisor // factor)
+    if isinstance(inner := as_atom(dividend), Quotient):
+        return floor_divide(inner.dividend, inner.divisor * divisor)
+    return Quotient(dividend, divisor).size
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def _sorted(monomial: Monomial) -> Monomial:
+    if len(monomial) < 2:
+        return monomial
+    return tuple(sorted(monomial, key=lambda atom: atom.sort_key))
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+    return Symbolic(sums) if any(sums) else sums.get((), 0)

@@ -1,0 +1,51 @@
+"""A stage: a pure graph, and how it meets the caller's memory in one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from pullback.ir.graph import Graph
+from pullback.ir.sizes import Size
+from pullback.ir.types import Shape
+
+Layout: TypeAlias = tuple[int, ...]
+"""A dense tensor's axes from outermost to innermost in memory. NHWC storage is (0, 2, 3, 1)."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a backend compiles.
+
+    A call passes one address per input, then one per output that is not an update.
+    """
+
+    graph: Graph
+    input_layouts: tuple[Layout, ...]
+    output_layouts: tuple[Layout, ...]
+    updates: Mapping[int, int] = field(default_factory=dict)
+    """For each output that is new state, the input that it overwrites."""
+    alarms: tuple[int, ...] = ()
+    """Outputs that are int64 scalars. If any is not negative, no update may be written."""
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)
+    """Every named size, in the order a call passes them, with the value to tune for."""
+
+    @property
+    def results(self) -> list[int]:
+        """The outputs that get an address of their own."""
+        return [i for i in range(len(self.graph.outputs)) if i not in self.updates]
+
+
+def row_major(rank: int) -> Layout:
+    return tuple(range(rank))
+
+
+def strides(shape: Shape, layout: Layout) -> tuple[Size, ...]:
+    """Each axis's stride, in elements."""
+    result: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for axis in reversed(layout):
+        result[axis] = step
+        step = step * shape[axis]
+    return tuple(result)

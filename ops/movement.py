@@ -1,0 +1,86 @@
+"""Creating tensors and rearranging their elements. Kernels fold all of this into indexing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from numpy.typing import DTypeLike
+
+from pullback.ir import Operand, Size, Tensor, as_tensor, full, iota, types
+from pullback.ir import primitives as p
+from pullback.ir.errors import ShapeError
+from pullback.ir.tensor import Axes, promote
+
+
+def zeros(shape: Size | Iterable[Size], dtype: DTypeLike = "float32") -> Tensor:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: Size | Iterable[Size], dtype: DTypeLike = "float32") -> Tensor:
+    return full(shape, 1, dtype)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return zeros(x.shape, x.dtype)
+
+
+def ones_like(x: Tensor) -> Tensor:
+    return ones(x.shape, x.dtype)
+
+
+def arange(count: Size, dtype: DTypeLike = "int64") -> Tensor:
+    return iota(types.as_size(count)).astype(dtype)
+
+
+def reshape(x: Operand, shape: Size | Iterable[Size]) -> Tensor:
+    return as_tensor(x).reshape(shape)
+
+
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    return as_tensor(x).T if axes is None else as_tensor(x).transpose(axes)
+
+
+def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    x = as_tensor(x)
+    order = list(range(x.ndim))
+    moved = order.pop(types.normalize_axis(source, x.ndim))
+    order.insert(types.normalize_axis(destination, x.ndim), moved)
+    return x.transpose(order)
+
+
+def expand_dims(x: Operand, axis: int) -> Tensor:
+    x = as_tensor(x)
+    at = types.normalize_axis(axis, x.ndim + 1)
+    return x.reshape(x.shape[:at], 1, x.shape[at:])
+
+
+def broadcast_to(x: Operand, shape: Iterable[Size]) -> Tensor:
+    return as_tensor(x).broadcast_to(shape)
+
+
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    x = as_tensor(x)
+    return x.apply(p.Flip(tuple(sorted(types.normalize_axes(axis, x.ndim)))))
+
+
+def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    if len(tensors) == 0:
+        raise ShapeError("concat: expected at least one tensor, got none")
+    first, *rest = promote(*tensors)
+    return first.apply(p.Concat(types.normalize_axis(axis, first.ndim)), *rest)
+
+
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    return concat([expand_dims(x, axis) for x in tensors], axis)
+
+
+def pad(x: Operand, widths: Sequence[tuple[Size, Size]], fill: float = 0) -> Tensor:
+    """Add (before, after) cells to each of the last `len(widths)` axes. Negative widths crop."""
+    x = as_tensor(x)
+    if len(widths) > x.ndim:
+        raise ShapeError(f"pad: expected at most {x.ndim} pairs for {x.type}, got {len(widths)}")
+    pairs = [*[(0, 0)] * (x.ndim - len(widths)), *map(types.as_shape, widths)]
+    shape = tuple(
+        size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)
+    )
+    return x.apply(p.Pad(tuple(before for before, _ in pairs), (1,) * x.ndim, shape, fill))

@@ -1,0 +1,108 @@
+"""Batch, group and layer normalisation, over one definition of standardising."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pullback.ir import Composite, Operand, Tensor, as_tensor
+from pullback.ir.errors import ShapeError
+from pullback.ops.pointwise import rsqrt
+
+
+def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance over `axes`, which stay with size 1.
+
+    With `groups`, the channels on axis 1 share their moments within each group.
+    """
+    mean = _average(x, axes, groups)
+    return mean, _average((x - mean) ** 2, axes, groups)
+
+
+@Composite
+def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None) -> Tensor:
+    mean, variance = moments(x, axes, groups)
+    return (x - mean) * rsqrt(variance + eps)
+
+
+@standardize.backward
+def _in_two_passes(
+    grad: Tensor, x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None
+) -> Tensor:
+    """dx = (g − mean(g) − y·mean(g·y)) / σ.
+
+    The derived rule also takes mean(x − μ), which is zero, and so reads x a third time.
+    """
+    mean, variance = moments(x, axes, groups)
+    scale = rsqrt(variance + eps)
+    y = (x - mean) * scale
+    return (grad - _average(grad, axes, groups) - y * _average(grad * y, axes, groups)) * scale
+
+
+def batch_norm(
+    x: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+    statistics: tuple[Operand, Operand] | None = None,
+) -> Tensor:
+    """Normalise each channel of `[N, C, …]` by its moments, or by a given (mean, variance)."""
+    x = as_tensor(x)
+    if statistics is None:
+        y = standardize(x, batch_axes(x), eps)
+    else:
+        mean, variance = (_per_channel("batch_norm", x, moment) for moment in statistics)
+        y = (x - mean) * rsqrt(variance + eps)
+    return _scale_and_shift("batch_norm", y, weight, bias)
+
+
+def batch_axes(x: Tensor) -> tuple[int, ...]:
+    """All axes but the channels: those that batch norm takes its moments over."""
+    return (0, *range(2, x.ndim))
+
+
+def group_norm(
+    x: Operand,
+    groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    x = as_tensor(x)
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
+        raise ShapeError(f"group_norm: expected [N, a multiple of {groups}, …], got {x.type}")
+    y = standardize(x, tuple(range(2, x.ndim)), eps, groups)
+    return _scale_and_shift("group_norm", y, weight, bias)
+
+
+def layer_norm(
+    x: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+    rank: int = 1,
+) -> Tensor:
+    """Normalise over the last `rank` axes."""
+    y = standardize(as_tensor(x), tuple(range(-rank, 0)), eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def _average(x: Tensor, axes: Sequence[int], groups: int | None) -> Tensor:
+    # Channels first and groups second, so that the pass over x never sees the grouping.
+    mean = x.mean(axes, keepdims=True)
+    if groups is None:
+        return mean
+    grouped = mean.reshape(mean.shape[0], groups, mean.shape[1] // groups)
+    return grouped.mean(2, keepdims=True).broadcast_to(grouped.shape).reshape(mean.shape)
+
+
+def _scale_and_shift(user: str, y: Tensor, weight: Operand | None, bias: Operand | None) -> Tensor:
+    y = y if weight is None else y * _per_channel(user, y, weight)
+    return y if bias is None else y + _per_channel(user, y, bias)
+
+
+def _per_channel(user: str, x: Tensor, values: Operand) -> Tensor:
+    values = as_tensor(values)
+    if values.shape != x.shape[1:2]:
+        raise ShapeError(f"{user}: expected one value per channel of {x.type}, got {values.type}")
+    return values.reshape(values.shape, (1,) * (x.ndim - 2))

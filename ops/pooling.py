@@ -1,0 +1,91 @@
+"""Pooling over the last `len(size)` axes, with torch's semantics."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from pullback.ir import Composite, Operand, Tensor, as_tensor, full, iota, sizes, types
+from pullback.ir import primitives as p
+from pullback.ir.errors import ArgumentError
+from pullback.ops.pointwise import isnan, where
+from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
+
+
+def max_pool(
+    x: Operand,
+    size: Sequence[int],
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    x = as_tensor(x)
+    slides = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
+    return _window_max(x, _fitted("max_pool", x, slides, ceil_mode))
+
+
+@Composite
+def _window_max(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
+    return x.apply(p.Window(slides, types.lowest(x.dtype))).max(_taps(slides))
+
+
+@_window_max.backward
+def _to_first_maximum(grad: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
+    """Unlike `max`, which shares among ties, pooling gives all to a window's first maximum."""
+    size = [slide.size for slide in slides]
+    windows = x.apply(p.Window(slides, types.lowest(x.dtype)))
+    on_input = full(x.shape[-len(slides) :], True).apply(p.Window(slides))
+    wins = ((windows == windows.max(_taps(slides), True)) | isnan(windows)) & on_input
+    precedence = (math.prod(size) - iota(math.prod(size))).astype("int32").reshape(size)
+    first = where(wins, precedence, 0).max(_taps(slides), keepdims=True)
+    routed = where(precedence == first, grad.reshape(first.shape), 0)
+    return routed.apply(p.Unwindow(slides, x.shape[-len(slides) :]))
+
+
+def avg_pool(
+    x: Operand,
+    size: Sequence[int],
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    x = as_tensor(x)
+    asked = slides_of("avg_pool", size, size if stride is None else stride, padding, 1)
+    slides = _fitted("avg_pool", x, asked, ceil_mode)
+    total = x.apply(p.Window(slides)).sum(_taps(slides))
+    if not ceil_mode and (count_include_pad or all(s.padding == (0, 0) for s in slides)):
+        return total / math.prod(size)
+    # Count by pooling ones. The overhang that ceil_mode adds never counts.
+    counted = list(x.shape[-len(slides) :])
+    if count_include_pad:
+        counted = [n + sizes.total(s.padding) for n, s in zip(counted, asked, strict=True)]
+        slides = tuple(
+            dataclasses.replace(slide, padding=(0, slide.padding[1] - plain.padding[1]))
+            for slide, plain in zip(slides, asked, strict=True)
+        )
+    return total / full(counted, 1, x.dtype).apply(p.Window(slides)).sum(_taps(slides))
+
+
+def _taps(slides: Sequence[p.Slide]) -> range:
+    return range(-len(slides), 0)
+
+
+def _fitted(
+    user: str, x: Tensor, slides: tuple[p.Slide, ...], ceil_mode: bool
+) -> tuple[p.Slide, ...]:
+    if x.ndim < len(slides):
+        raise ArgumentError(f"{user}: expected at least {len(slides)} axes, got {x.type}")
+    if ceil_mode:
+        slides = tuple(map(_with_overhang, slides))
+    require_room(user, x, slides)
+    return slides
+
+
+def _with_overhang(slide: p.Slide) -> p.Slide:
+    """Admit a last, partial window, provided that it starts before the input's end."""
+    before, after = slide.padding
+    overhang = sizes.minimum(after + slide.stride - 1, slide.span - 1)
+    return dataclasses.replace(slide, padding=(before, overhang))

@@ -1,0 +1,74 @@
+"""Reductions. `axis` is one axis, several, or None for all."""
+
+from __future__ import annotations
+
+from pullback.ir import Operand, Tensor, as_tensor, iota, sizes, types
+from pullback.ir.errors import ShapeError
+from pullback.ir.tensor import Axes
+from pullback.ops.movement import expand_dims, moveaxis
+from pullback.ops.pointwise import abs, exp, isnan, log, stop_gradient, where
+
+
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return as_tensor(x).sum(axis, keepdims)
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return as_tensor(x).mean(axis, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """NaN wins. Tied maxima share the gradient evenly."""
+    return as_tensor(x).max(axis, keepdims)
+
+
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reverse_order(_reverse_order(as_tensor(x)).max(axis, keepdims))
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return as_tensor(x, bool).max(axis, keepdims)
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return min(as_tensor(x, bool), axis, keepdims)
+
+
+def argmax(x: Operand, axis: int, keepdims: bool = False) -> Tensor:
+    """The position of the first maximum, or of the first NaN."""
+    rows = moveaxis(x, axis, -1)
+    if (length := rows.shape[-1]) == 0:
+        raise ShapeError(f"argmax: expected at least one element on axis {axis}, got none")
+    wins = (rows == rows.max(-1, keepdims=True)) | isnan(rows)
+    first = length - where(wins, length - iota(length), 0).max(-1)
+    return expand_dims(first, axis) if keepdims else first
+
+
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: int = 0) -> Tensor:
+    x = as_tensor(x)
+    count = sizes.product(x.shape[a] for a in types.normalize_axes(axis, x.ndim))
+    return ((x - x.mean(axis, True)) ** 2).sum(axis, keepdims) / (count - correction)
+
+
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    peak = stop_gradient(max(x, axis, keepdims=True))
+    shift = where(abs(peak) == float("inf"), 0, peak)
+    total = log(exp(x - shift).sum(axis, keepdims))
+    return total + shift.reshape(total.shape)
+
+
+def softmax(x: Operand, axis: int = -1) -> Tensor:
+    weights = exp(x - stop_gradient(max(x, axis, keepdims=True)))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    shifted = x - stop_gradient(max(x, axis, keepdims=True))
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+def _reverse_order(x: Tensor) -> Tensor:
+    """Its own inverse, and free of overflow: integers get their bits flipped."""
+    if x.dtype.kind in "fb":
+        return -x if x.type.is_float else ~x
+    return as_tensor(-1).astype(x.dtype) - x
