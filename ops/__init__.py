@@ -3,6 +3,16 @@
 from pullback.ir.tensor import as_tensor, full, matmul
 from pullback.ops.convolution import conv, conv1d, conv2d, conv3d, conv_transpose
 from pullback.ops.indexing import check, check_index, gather, scatter_add, take, take_along_axis
+from pullback.ops.loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    l1_loss,
+    log_sigmoid,
+    mse_loss,
+    nll_loss,
+)
 from pullback.ops.movement import (
     arange,
     broadcast_to,
@@ -20,6 +30,7 @@ from pullback.ops.movement import (
     zeros_like,
 )
 from pullback.ops.normalization import batch_norm, group_norm, layer_norm, moments, standardize
+from pullback.ops.optimizers import sgd
 from pullback.ops.pointwise import (
     abs,
     add,
@@ -56,7 +67,7 @@ from pullback.ops.pointwise import (
     tanh,
     where,
 )
-from pullback.ops.pooling import avg_pool, max_pool
+from pullback.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from pullback.ops.product import einsum, linear
 from pullback.ops.reduction import (
     all,
@@ -75,6 +86,8 @@ from pullback.ops.sliding import unwindow, window
 
 __all__ = [
     "abs",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "add",
     "all",
     "any",
@@ -83,6 +96,8 @@ __all__ = [
     "as_tensor",
     "avg_pool",
     "batch_norm",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "broadcast_to",
     "cast",
     "ceil",
@@ -96,6 +111,7 @@ __all__ = [
     "conv3d",
     "conv_transpose",
     "cos",
+    "cross_entropy",
     "divide",
     "einsum",
     "erf",
@@ -108,12 +124,15 @@ __all__ = [
     "gather",
     "gelu",
     "group_norm",
+    "huber_loss",
     "isnan",
+    "l1_loss",
     "layer_norm",
     "leaky_relu",
     "linear",
     "log",
     "log1p",
+    "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "matmul",
@@ -125,8 +144,10 @@ __all__ = [
     "minimum",
     "moments",
     "moveaxis",
+    "mse_loss",
     "multiply",
     "negative",
+    "nll_loss",
     "ones",
     "ones_like",
     "pad",
@@ -136,6 +157,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scatter_add",
+    "sgd",
     "sigmoid",
     "sign",
     "silu",

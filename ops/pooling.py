@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError
+from pullback.ops.movement import concat
 from pullback.ops.pointwise import isnan, where
 from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
 
@@ -67,6 +68,38 @@ def avg_pool(
             for slide, plain in zip(slides, asked, strict=True)
         )
     return total / full(counted, 1, x.dtype).apply(p.Window(slides)).sum(_taps(slides))
+
+
+def adaptive_avg_pool(x: Operand, size: Sequence[int]) -> Tensor:
+    """Average the last axes down to `size` cells."""
+    x = as_tensor(x)
+    if set(size) == {1}:
+        return x.mean(range(-len(size), 0), keepdims=True)
+    return _adaptive(avg_pool, x, size)
+
+
+def adaptive_max_pool(x: Operand, size: Sequence[int]) -> Tensor:
+    return _adaptive(max_pool, as_tensor(x), size)
+
+
+def _adaptive(
+    pool: Callable[[Tensor, Sequence[int]], Tensor], x: Tensor, size: Sequence[int]
+) -> Tensor:
+    """Cell i of n covers [⌊i·length / n⌋, ⌈(i + 1)·length / n⌉)."""
+    if x.ndim < len(size) or min(size) < 1:
+        raise ArgumentError(f"expected a positive size for the last axes of {x.type}, got {size}")
+    axes = [(int(length), cells) for length, cells in zip(x.shape[-len(size) :], size, strict=True)]
+    if all(length % cells == 0 for length, cells in axes):
+        return pool(x, [length // cells for length, cells in axes])
+    # Uneven cells go one axis at a time. The last axis first, so the first maximum still wins.
+    for later, (length, cells) in enumerate(reversed(axes)):
+        spans = [(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]
+        pooled = [
+            pool(x[(..., slice(start, stop), *[slice(None)] * later)], [stop - start, *[1] * later])
+            for start, stop in spans
+        ]
+        x = concat(pooled, -1 - later)
+    return x
 
 
 def _taps(slides: Sequence[p.Slide]) -> range:

@@ -1,0 +1,40 @@
+"""The table from aten operators to rules.
+
+A rule takes the type that torch infers for the result, then every argument of the operator's
+schema, in order and with defaults filled in. Tensors arrive as IR tensors and sizes as IR sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from pullback.ir import Tensor
+
+Rule: TypeAlias = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+"""By overload, such as "aten::add.Tensor". An in-place operator uses its pure twin's rule."""
+
+
+@dataclass(frozen=True)
+class Mutation:
+    """A result, and new values by argument name, for writes that the schema does not declare."""
+
+    result: Tensor
+    writes: Mapping[str, Tensor]
+
+
+def rule(overloads: str) -> Callable[[R], R]:
+    """Register a rule for space-separated overloads.
+
+    A rule that returns None hands back its first argument itself, as inactive dropout does.
+    """
+
+    def register(function: R) -> R:
+        RULES.update({f"aten::{name}": function for name in overloads.split()})
+        return function
+
+    return register
