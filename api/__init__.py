@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pullback import ir, ops
+from pullback.compiled import CompiledFunction, Operator, compile, op
 from pullback.ir.errors import (
     ArgumentError,
     DTypeError,
@@ -17,6 +18,7 @@ from pullback.ir.errors import (
     UnsupportedError,
     VerificationError,
 )
+from pullback.transforms import grad, jvp, value_and_grad, vjp
 
 if TYPE_CHECKING:
     from pullback import nn
@@ -25,18 +27,26 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError",
+    "CompiledFunction",
     "DTypeError",
+    "Operator",
     "OutOfRangeError",
     "PullbackError",
     "ShapeError",
     "TracingError",
     "UnsupportedError",
     "VerificationError",
+    "compile",
     "export_gradient",
+    "grad",
     "ir",
+    "jvp",
     "nn",
+    "op",
     "ops",
     "train_step",
+    "value_and_grad",
+    "vjp",
 ]
 
 # The names that need torch, and the module of each.

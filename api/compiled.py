@@ -1,0 +1,124 @@
+"""`compile` and `op`: Python functions of tensors, run as native code."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from pullback.compiler.dynamic_axes import DynamicAxes
+from pullback.compiler.function import Specialization, TracedFunction
+from pullback.ir import Composite
+from pullback.ir.errors import ArgumentError
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+class CompiledFunction(TracedFunction):
+    """What `compile` returns. Call it as you would the function."""
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """The graph, kernels, schedules and memory, for these arguments or the latest call's."""
+        if args or kwargs:
+            return self.prepare(args, kwargs).program.explain()
+        return self._latest("explain").routine.latest_program().explain()
+
+    def export_onnx(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Write an ONNX file, for these arguments or the latest call's.
+
+        Inputs are named after the tensor arguments. The result is `output`, or if it is nested,
+        `output.0`, `output.key` and so on.
+        """
+        from pullback.compiler.onnx import export_graph
+
+        found = self.specialize(args, kwargs) if args or kwargs else self._latest("export_onnx")
+        export_graph(
+            found.routine.graph,
+            path,
+            input_names=found.routine.labels,
+            output_names=found.results.paths("output"),
+        )
+
+    def _latest(self, method: str) -> Specialization:
+        if self.latest is None:
+            raise ArgumentError(
+                f"{self.name}.{method}: expected example arguments or an earlier call, got neither"
+            )
+        return self.latest
+
+    # Like a plain function, it is copied and pickled by reference.
+    def __reduce__(self) -> str:
+        return getattr(self, "__qualname__", self.name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} for {self.target}>"
+
+
+class Operator(CompiledFunction):
+    """What `op` returns: a compiled function that stays one named call in a graph."""
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        target: str = "cpu",
+        dynamic_axes: DynamicAxes | None = None,
+    ) -> None:
+        self.composite = Composite(forward)
+        super().__init__(self.composite, target, dynamic_axes)
+
+    def backward(self, rule: Rule) -> Rule:
+        """Use `rule(grad, *arguments)` instead of deriving the gradient.
+
+        The rule is traced like the operator. It returns one gradient per tensor argument, in
+        order, with None for zero.
+        """
+        self.forget()
+        return self.composite.backward(rule)
+
+
+@overload
+def compile(
+    function: Callable[..., Any], target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+) -> CompiledFunction: ...
+@overload
+def compile(
+    *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
+def compile(
+    function: Callable[..., Any] | None = None,
+    target: str = "cpu",
+    dynamic_axes: DynamicAxes | None = None,
+) -> Any:
+    """`function`, traced and compiled at its first call with each signature.
+
+    numpy arrays give numpy arrays. torch tensors give torch tensors, and autograd sees through
+    the call. Every other argument, and all that the function reads from outside, is a constant
+    of the compiled code. `dynamic_axes={"x": {0: "batch"}}` names sizes that may vary freely.
+    """
+    wrap = functools.partial(CompiledFunction, target=target, dynamic_axes=dynamic_axes)
+    return wrap if function is None else wrap(function)
+
+
+@overload
+def op(
+    forward: Callable[..., Any], *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+) -> Operator: ...
+@overload
+def op(
+    *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+) -> Callable[[Callable[..., Any]], Operator]: ...
+def op(
+    forward: Callable[..., Any] | None = None,
+    *,
+    target: str = "cpu",
+    dynamic_axes: DynamicAxes | None = None,
+) -> Any:
+    """Define an operator by its forward pass. Its gradients are derived, or given by `.backward`.
+
+    @pb.op
+    def softplus(x):
+        return pb.ops.log(1 + pb.ops.exp(x))
+    """
+    wrap = functools.partial(Operator, target=target, dynamic_axes=dynamic_axes)
+    return wrap if forward is None else wrap(forward)

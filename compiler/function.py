@@ -1,0 +1,206 @@
+"""A Python function that is traced and compiled once for each signature it is called with.
+
+A signature is the types of the tensors among the arguments, and the values of everything else.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pullback.compiler import dynamic_axes as axes
+from pullback.compiler.arguments import Template, is_tensor, is_torch, split
+from pullback.compiler.routine import Launch, Layouts, Routine, array_view
+from pullback.compiler.transforms import Trace, is_tracing, to_traced
+from pullback.ir import Tensor, TensorType, types
+from pullback.ir.errors import ArgumentError, DTypeError
+
+if TYPE_CHECKING:
+    import torch
+
+MOST_REMEMBERED_CALLS = 256
+
+FUNCTIONS: weakref.WeakValueDictionary[int, TracedFunction] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """The function at one signature."""
+
+    routine: Routine
+    results: Template
+
+
+class TracedFunction:
+    """Runs on numpy arrays or torch tensors. Within a trace, it is the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        target: str = "cpu",
+        dynamic_axes: axes.DynamicAxes | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ArgumentError(f"expected a function to compile, got {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.target = target
+        self.latest: Specialization | None = None
+        self._dynamic = axes.parse(dynamic_axes)
+        self._by_signature: dict[Hashable, Specialization] = {}
+        # Calls differ in their dynamic sizes too. Remembering them skips working out a signature.
+        self._by_call: dict[Hashable, Specialization] = {}
+        self._handle = next(_handles)
+        FUNCTIONS[self._handle] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from pullback.compiler.torch.recording import call_unseen
+
+            return call_unseen(self._handle, args, kwargs)
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs, template = split((args, kwargs), is_tensor)
+        if is_tracing() or any(isinstance(x, Tensor) for x in inputs):
+            return self._invoke(template, list(map(to_traced, inputs)))
+        if any(map(is_torch, inputs)):
+            return self._run_on_torch(template, inputs)
+        arrays = list(map(np.asarray, inputs))
+        found = self._specialize(template, arrays)
+        return found.results.fill(found.routine(arrays))
+
+    def specialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization:
+        """Trace for these arguments, but neither compile nor run."""
+        inputs, template = split((args, kwargs), is_tensor)
+        return self._specialize(template, [x if is_torch(x) else np.asarray(x) for x in inputs])
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+        """Trace and compile for these arguments, but do not run."""
+        routine = self.specialize(args, kwargs).routine
+        inputs, _ = split((args, kwargs), is_tensor)
+        if not any(map(is_torch, inputs)):
+            views = tuple(array_view(np.asarray(x)) for x in inputs)
+            return routine.prepare(views, routine.row_major_outputs)
+        from pullback.compiler.torch import tensors
+
+        inputs = _as_torch(inputs)
+        views = tuple(map(tensors.view_of, inputs, routine.labels))
+        return routine.prepare(views, self.result_layouts(routine, inputs))
+
+    def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
+        """The layouts of the torch tensors that a call returns."""
+        return routine.row_major_outputs
+
+    def forget(self) -> None:
+        """Trace anew at the next call."""
+        self._by_signature.clear()
+        self._by_call.clear()
+
+    def _run_on_torch(self, template: Template, inputs: Sequence[Any]) -> Any:
+        from pullback.compiler.torch import autograd
+
+        inputs = _as_torch(inputs)
+        if autograd.is_intercepted(inputs):
+            from pullback.compiler.torch.recording import types_of
+
+            labelled = dict(zip(self._labels(template), inputs, strict=True))
+            found = self._trace(template, types_of(labelled, self._generalizer(template)))
+        else:
+            found = self._specialize(template, inputs)
+        layouts = self.result_layouts(found.routine, inputs)
+        return found.results.fill(autograd.call(found.routine, inputs, layouts))
+
+    def _specialize(self, template: Template, inputs: Sequence[Any]) -> Specialization:
+        key = (template.key, *[(x.shape, x.dtype) for x in inputs])
+        try:
+            found = self._by_call.get(key)
+        except TypeError:
+            found = None  # tracing says which argument is not hashable
+        if found is None:
+            labels = self._labels(template)
+            given = dict(zip(labels, map(type_of, inputs, labels), strict=True))
+            found = self._trace(template, self._generalizer(template)(given))
+            if len(self._by_call) >= MOST_REMEMBERED_CALLS:
+                self._by_call.clear()
+            self._by_call[key] = found
+        self.latest = found
+        return found
+
+    def _trace(self, template: Template, signature: dict[str, TensorType]) -> Specialization:
+        for leaf in template.leaves:
+            if not isinstance(leaf, Hashable | slice):
+                raise ArgumentError(
+                    f"{self.name}: expected arguments that are tensors, hashable values, or "
+                    f"tuples, lists and dicts of those; got a {type(leaf).__name__}"
+                )
+        key = (template.key, *signature.values())
+        if key not in self._by_signature:
+            trace = Trace(functools.partial(self._invoke, template), signature)
+            routine = Routine(trace.graph, self.target, origin=trace)
+            self._by_signature[key] = Specialization(routine, trace.results)
+        return self._by_signature[key]
+
+    def _invoke(self, template: Template, tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = template.fill(tensors)
+        return self.function(*args, **kwargs)
+
+    def _generalizer(
+        self, template: Template
+    ) -> Callable[[dict[str, TensorType]], dict[str, TensorType]]:
+        positional, keywords = template.structure.children
+        count = max(len(positional.keys), len(self._parameters))
+        arguments = self._argument_names(count)
+        known = {*arguments, *map(str, keywords.keys)}
+        return lambda given: axes.generalize(given, self._dynamic, arguments, known)
+
+    def _labels(self, template: Template) -> list[str]:
+        """A distinct name for each tensor: its argument's, then its path within that."""
+        names = self._argument_names(len(template.structure.children[0].keys))
+        labels: dict[str, None] = {}
+        for path in template.paths():
+            group, argument, *below = path.split(".")
+            label = ".".join([names[int(argument)] if group == "0" else argument, *below])
+            labels[f"{label}_{len(labels)}" if label in labels else label] = None
+        return list(labels)
+
+    def _argument_names(self, count: int) -> list[str]:
+        return [
+            *self._parameters[:count],
+            *(f"arg{i}" for i in range(len(self._parameters), count)),
+        ]
+
+    @functools.cached_property
+    def _parameters(self) -> list[str]:
+        """The names of the parameters that can be passed by position."""
+        listed = inspect.signature(self.function).parameters.values()
+        return [x.name for x in listed if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def type_of(value: Any, label: str) -> TensorType:
+    """The type of a traced tensor, a torch tensor or a numpy array."""
+    if is_torch(value):
+        from pullback.compiler.torch.tensors import dtype_of
+
+        dtype = dtype_of(value, label)
+        return TensorType(tuple(value.shape), dtype)
+    try:
+        return TensorType(value.shape, types.as_dtype(value.dtype))
+    except DTypeError as error:
+        raise DTypeError(f"{label}: {error}") from None
+
+
+def _as_torch(inputs: Sequence[Any]) -> list[torch.Tensor]:
+    from pullback.compiler.torch.tensors import from_array
+
+    return [x if is_torch(x) else from_array(x) for x in inputs]

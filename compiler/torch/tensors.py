@@ -1,0 +1,126 @@
+"""Running routines on the memory of torch tensors. Nothing here knows about autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pullback.compiler import strides
+from pullback.compiler.routine import Launch, Layouts, Routine, View
+from pullback.ir import Array, DType, Layout, types
+from pullback.ir.errors import DTypeError, UnsupportedError
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
+_DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_CPU = torch.device("cpu")
+
+
+def dtype_of(tensor: torch.Tensor, label: str) -> DType:
+    """The element type. Raises for a tensor that no kernel can read."""
+    if not tensor.is_cpu:
+        raise UnsupportedError(f"{label}: expected a tensor on the CPU, got one on {tensor.device}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise UnsupportedError(f"{label}: expected a strided tensor, got a {kind} one")
+    if tensor.dtype not in _DTYPES:
+        expected = ", ".join(map(str, types.DTYPES))
+        raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
+    return _DTYPES[tensor.dtype]
+
+
+def view_of(tensor: torch.Tensor, label: str) -> View:
+    dtype = dtype_of(tensor, label)
+    return tensor.shape, tensor.stride(), dtype
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return strides.layout_of(tensor.shape, tensor.stride())
+
+
+def from_array(array: Array) -> torch.Tensor:
+    """A copy, since torch has neither negative strides nor read-only tensors."""
+    return torch.from_numpy(np.array(array, order="C"))
+
+
+def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
+    """The routine's results as new tensors, each in its given layout."""
+    launch = routine.prepare(tuple(map(view_of, inputs, routine.labels)), layouts)
+    results = [
+        torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=_CPU)
+        for shape, steps, dtype in launch.results
+    ]
+    _launch(launch, _readable(launch, inputs), results)
+    return results
+
+
+def run_into(
+    routine: Routine, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> None:
+    """Leave each output in a tensor of the caller's. An update's tensor is its input itself.
+
+    The caller has checked the outputs' types, and that they overlap nothing else.
+    """
+    layouts = tuple(map(layout_of, outputs))
+    launch = routine.prepare(tuple(map(view_of, inputs, routine.labels)), layouts)
+    readable = _readable(launch, inputs)
+    written = []
+    for position, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
+        if position in routine.updates:
+            written.append(readable[routine.updates[position]])
+        elif strides.is_dense(output.shape, output.stride(), layout) and _is_plain(output):
+            written.append(output)
+        else:
+            written.append(_empty_like(output, layout))
+    _launch(launch, readable, [x for i, x in enumerate(written) if i not in routine.updates])
+    for output, result in zip(outputs, written, strict=True):
+        if result is output:
+            # Autograd must notice that a tensor it saved has changed.
+            torch.autograd.graph.increment_version(output)
+        else:
+            output.detach().copy_(result)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the two tensors share any memory."""
+    (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
+    return max(a_start, b_start) < min(a_stop, b_stop) and np.shares_memory(_raw(a), _raw(b))
+
+
+def _launch(
+    launch: Launch, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+) -> None:
+    launch.program.launch([x.data_ptr() for x in (*inputs, *results)], launch.bound)
+
+
+def _readable(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    layouts = launch.program.stage.input_layouts
+    return [
+        x if is_dense and _is_plain(x) else _empty_like(x, layout).copy_(x.detach())
+        for x, is_dense, layout in zip(inputs, launch.is_dense, layouts, strict=True)
+    ]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the values are in memory as they read. Lazy zeros have no memory at all."""
+    address = tensor.data_ptr()
+    return address != 0 and address % tensor.element_size() == 0 and not tensor.is_neg()
+
+
+def _empty_like(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    steps = strides.dense_strides(tensor.shape, layout)
+    return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=_CPU)
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + length
+
+
+def _raw(tensor: torch.Tensor) -> Array:
+    """An array on the same memory, whatever torch's flags say about it."""
+    plain = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    offset = tensor.storage_offset()
+    return plain.set_(tensor.untyped_storage(), offset, tensor.shape, tensor.stride()).numpy()
