@@ -1,0 +1,88 @@
+"""torch's 2-D convolution, as a function and as a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pullback import ops
+from pullback.compiler import strides
+from pullback.compiler.function import TracedFunction
+from pullback.compiler.routine import Layouts, Routine
+from pullback.ir import Tensor
+from pullback.ir.errors import DTypeError, ShapeError
+from pullback.ops.sliding import Padding, PerAxis
+
+
+def conv2d(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> torch.Tensor:
+    """`torch.nn.functional.conv2d`. Compiled once for each geometry, whatever the batch size."""
+    check_operands("conv2d", input, weight)
+    if input.ndim == 3:
+        return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(
+            0
+        )
+    result: torch.Tensor = _convolution(input, weight, bias, stride, padding, dilation, groups)
+    return result
+
+
+class Conv2d(torch.nn.Conv2d):
+    """`torch.nn.Conv2d`, with the same constructor, initialisation and state dict."""
+
+    def _conv_forward(
+        self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        padding: Padding = self.padding
+        if self.padding_mode != "zeros":
+            widths = self._reversed_padding_repeated_twice
+            input, padding = torch.nn.functional.pad(input, widths, mode=self.padding_mode), 0
+        return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
+def check_operands(user: str, input: object, weight: object) -> None:
+    """The checks that `ops.conv`, which takes any rank and any kind of tensor, does not make."""
+    if not isinstance(input, torch.Tensor) or not isinstance(weight, torch.Tensor):
+        raise DTypeError(
+            f"{user}: expected torch tensors, got {type(input).__name__} and "
+            f"{type(weight).__name__}; for other tensors use pullback.ops.conv2d"
+        )
+    if input.ndim not in (3, 4) or weight.ndim != 4:
+        raise ShapeError(
+            f"{user}: expected an input [N, C, H, W] or [C, H, W] and a weight "
+            f"[O, C / groups, KH, KW], got {list(input.shape)} and {list(weight.shape)}"
+        )
+
+
+class _Convolution(TracedFunction):
+    def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
+        """As in torch, either operand being channels-last makes the result so."""
+        if _looks_channels_last(inputs[0]) or _looks_channels_last(inputs[1]):
+            return (strides.channels_last(4),)
+        return routine.row_major_outputs
+
+
+def _looks_channels_last(x: torch.Tensor) -> bool:
+    """Whether the strides grow in the order C, W, H, N, dense or not. A tie means row-major."""
+    shape, steps = x.shape, x.stride()
+    reach = 0
+    for axis in (1, 3, 2):
+        if steps[axis] < reach or shape[axis] == 0:
+            return False
+        reach = steps[axis] * shape[axis]
+    return 0 < steps[1] < reach <= steps[0]
+
+
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    return ops.conv(input, weight, bias, *geometry)
+
+
+_convolution = _Convolution(_convolve, dynamic_axes={"input": {0: "batch"}})

@@ -1,0 +1,177 @@
+"""A convolution's gradients, written or added straight into the caller's buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from pullback import ops
+from pullback.compiler import strides
+from pullback.compiler.autodiff import gradients
+from pullback.compiler.routine import Routine, needed_inputs
+from pullback.compiler.torch import tensors
+from pullback.ir import DType, Graph, named, placeholder
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.primitives import Slide
+from pullback.nn.convolution import check_operands
+from pullback.ops.sliding import Padding, PerAxis, slides_of
+
+Request: TypeAlias = Literal["write", "add", "null"]
+
+_USER = "conv2d_backward"
+_GRADIENTS = ("dx", "dw", "db")
+
+
+def conv2d_backward(
+    grad_output: torch.Tensor,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    out: Sequence[torch.Tensor | None],
+    req: Request | Sequence[Request] = "write",
+) -> None:
+    """Fill `out = (dx, dw, db)` with the gradients of `conv2d`, in one native call.
+
+    `req` says for each whether to "write" the gradient, "add" it to the buffer, or skip it:
+    a "null" gradient is not computed, and its buffer may be None. Autograd records nothing.
+    """
+    # Only real memory tells whether buffers overlap, so a torch.compile graph ends here.
+    outside_graph: Any = torch.compiler.disable
+    run = outside_graph(_run) if torch.compiler.is_dynamo_compiling() else _run
+    run(grad_output, input, weight, stride, padding, dilation, groups, out, req)
+
+
+def _run(
+    grad_output: torch.Tensor,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    out: Sequence[torch.Tensor | None],
+    req: Request | Sequence[Request],
+) -> None:
+    check_operands(_USER, input, weight)
+    requests = _requests(req, out)
+    buffers = {name: x for name, x in zip(_GRADIENTS, out, strict=True) if name in requests}
+    given = _of_one_dtype({"input": input, "weight": weight, "grad_output": grad_output, **buffers})
+    slides = slides_of(_USER, weight.shape[2:], stride, padding, dilation)
+    dtype = tensors.dtype_of(input, "input")
+    routine, image = _derive(
+        input.shape[-3:], weight.shape, dtype, slides, groups, tuple(requests.items())
+    )
+    _require_shapes(
+        given,
+        grad_output=(*input.shape[:-3], *image),
+        dx=input.shape,
+        dw=weight.shape,
+        db=weight.shape[:1],
+    )
+    _require_writable(given, list(buffers))
+    if input.ndim == 3:
+        given |= {name: given[name][None] for name in given.keys() & {"input", "grad_output", "dx"}}
+    if buffers:
+        inputs = [given[label] for label in routine.labels]
+        tensors.run_into(routine, inputs, [given[name] for name in buffers])
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _derive(
+    image: tuple[int, ...],
+    kernel: tuple[int, ...],
+    dtype: DType,
+    slides: tuple[Slide, ...],
+    groups: int,
+    requests: tuple[tuple[str, Request], ...],
+) -> tuple[Routine, tuple[int, ...]]:
+    """The routine that returns the requested gradients, and the shape of one output image."""
+    x = placeholder("input", (named("batch"), *image), dtype)
+    weight, bias = placeholder("weight", kernel, dtype), placeholder("bias", kernel[:1], dtype)
+    stride, dilation = [s.stride for s in slides], [s.dilation for s in slides]
+    padding = [(int(s.padding[0]), int(s.padding[1])) for s in slides]
+    y = ops.conv(x, weight, bias, stride, padding, dilation, groups)
+    dy = placeholder("grad_output", y.shape, dtype)
+    derived = dict(zip(_GRADIENTS, gradients([y], [dy], [x, weight, bias]), strict=True))
+    totals = {
+        name: placeholder(name, derived[name].shape, dtype)
+        for name, request in requests
+        if request == "add"
+    }
+    outputs = [
+        totals[name] + derived[name] if name in totals else derived[name] for name, _ in requests
+    ]
+    candidates = [t.node for t in (*totals.values(), dy, x, weight)]
+    results = tuple(t.node for t in outputs)
+    graph = Graph(tuple(candidates[i] for i in needed_inputs(candidates, results)), results)
+    added = [position for position, (name, _) in enumerate(requests) if name in totals]
+    updates = {output: state for state, output in enumerate(added)}
+    return Routine(graph, "cpu", updates=updates), tuple(map(int, y.shape[1:]))
+
+
+def _requests(req: Request | Sequence[Request], out: object) -> dict[str, Request]:
+    """What to do for each gradient that is wanted."""
+    listed: Sequence[Request] = [req] * 3 if isinstance(req, str) else req
+    is_triple = isinstance(listed, tuple | list) and len(listed) == 3
+    if not is_triple or any(request not in ("write", "add", "null") for request in listed):
+        raise ArgumentError(
+            f"{_USER}: expected req to be 'write', 'add' or 'null' for each of dx, dw and db, "
+            f"got {req!r}"
+        )
+    if not isinstance(out, tuple | list) or len(out) != 3:
+        got = f"{len(out)} items" if isinstance(out, tuple | list) else type(out).__name__
+        raise ArgumentError(f"{_USER}: expected out to be (dx, dw, db), got {got}")
+    for name, request, buffer in zip(_GRADIENTS, listed, out, strict=True):
+        if request != "null" and buffer is None:
+            raise ArgumentError(f"{_USER}: expected a buffer to {request} {name} to, got None")
+    return {name: r for name, r in zip(_GRADIENTS, listed, strict=True) if r != "null"}
+
+
+def _of_one_dtype(given: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    checked: dict[str, torch.Tensor] = {}
+    for name, x in given.items():
+        if not isinstance(x, torch.Tensor):
+            raise DTypeError(f"{_USER}: expected {name} to be a tensor, got {type(x).__name__}")
+        checked[name] = x
+        expected = checked["input"].dtype
+        if tensors.dtype_of(x, f"{_USER}: {name}").kind != "f" or x.dtype != expected:
+            raise DTypeError(
+                f"{_USER}: expected float32 or float64 throughout, got {expected} for the input "
+                f"and {x.dtype} for {name}"
+            )
+    return checked
+
+
+def _require_shapes(given: Mapping[str, torch.Tensor], **shapes: tuple[int, ...]) -> None:
+    for name, shape in shapes.items():
+        if name in given and given[name].shape != shape:
+            raise ShapeError(
+                f"{_USER}: expected {name} of shape {list(shape)}, got {list(given[name].shape)}"
+            )
+
+
+def _require_writable(given: Mapping[str, torch.Tensor], written: Sequence[str]) -> None:
+    for name in written:
+        buffer = given[name]
+        if buffer.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{_USER}: expected a buffer that autograd does not track, got {name} with "
+                "requires_grad=True; detach it, or call this under torch.no_grad()"
+            )
+        if strides.may_repeat(buffer.shape, buffer.stride()):
+            raise ArgumentError(
+                f"{_USER}: expected each element of {name} to have memory of its own, got the "
+                f"strides {list(buffer.stride())} for the shape {list(buffer.shape)}"
+            )
+        for other, x in given.items():
+            if other != name and tensors.overlap(buffer, x):
+                raise ArgumentError(
+                    f"{_USER}: expected {name} to have memory of its own, but it overlaps {other}"
+                )
