@@ -31,3 +31,7 @@ class UnsupportedError(PullbackError, NotImplementedError):
 
 class VerificationError(PullbackError, RuntimeError):
     """A graph breaks a rule of the IR, or a result failed its self-check."""
+
+
+class FileError(PullbackError, OSError):
+    """A file cannot be read or written."""

@@ -1,0 +1,104 @@
+"""Export a graph as an ONNX file: lower it, serialise it, check it, and only then write it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pullback.compiler.onnx.files import write_atomically
+from pullback.compiler.onnx.lowering import lower
+from pullback.compiler.onnx.self_check import Oracle, ReferenceOracle, check_model
+from pullback.ir import Array, Graph, Node, verify
+from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
+from pullback.ir.types import FLOAT32, FLOAT64
+
+
+class MissingPackageError(PullbackError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def export_graph(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    initializers: Mapping[str, Array] | None = None,
+    example: Sequence[Array] | None = None,
+    oracle: Oracle | None = None,
+) -> None:
+    """Write `graph` to `path`, or raise and leave `path` as it was.
+
+    `initializers` gives some of the inputs a default value, which a caller may override.
+    `example` has an array for each of the other inputs. With it, the model first runs in
+    onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
+    """
+    _require("onnx")
+    if example is not None:
+        _require("onnxruntime")
+    from pullback.compiler.onnx.serialize import serialize
+
+    verify(graph)
+    _check_names(graph, input_names, output_names)
+    inputs = dict(zip(input_names, graph.inputs, strict=True))
+    defaults = {name: np.asarray(array) for name, array in (initializers or {}).items()}
+    _check_arrays("initializer", defaults, inputs)
+    lowered = lower(graph)
+    model = serialize(lowered, input_names, output_names, defaults)
+    if example is not None:
+        fed = [name for name in input_names if name not in defaults]
+        if len(example) != len(fed):
+            raise ArgumentError(
+                f"export: expected an example for each of {fed}, got {len(example)}"
+            )
+        given = {name: np.asarray(array) for name, array in zip(fed, example, strict=True)}
+        _check_arrays("example", given, inputs)
+        values = {name: given[name] if name in given else defaults[name] for name in input_names}
+        precision = FLOAT32 if any(node.dtype == FLOAT32 for node in lowered.nodes) else FLOAT64
+        check_model(model, values, fed, oracle or ReferenceOracle(graph), precision)
+    write_atomically(path, model)
+
+
+def _require(package: str) -> None:
+    try:
+        importlib.import_module(package)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"ONNX export needs the package {package}, which comes with the `onnx` extra: "
+            "pip install 'pullback[onnx]'"
+        ) from error
+
+
+def _check_names(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    sides = ("input", input_names, graph.inputs), ("output", output_names, graph.outputs)
+    for side, names, nodes in sides:
+        if len(names) != len(nodes) or not all(isinstance(name, str) and name for name in names):
+            raise ArgumentError(
+                f"export: expected {len(nodes)} non-empty {side} names, got {list(names)}"
+            )
+    if not graph.outputs:
+        raise ArgumentError("export: expected a graph with at least one output, got none")
+    if repeated := [name for name, n in Counter([*input_names, *output_names]).items() if n > 1]:
+        raise ArgumentError(
+            f"export: expected distinct names for inputs and outputs, got {repeated} more than once"
+        )
+
+
+def _check_arrays(role: str, arrays: Mapping[str, Array], inputs: Mapping[str, Node]) -> None:
+    for name, array in arrays.items():
+        if name not in inputs:
+            raise ArgumentError(f"export: expected an {role} among {list(inputs)}, got {name!r}")
+        type = inputs[name].type
+        fits = array.ndim == type.rank and all(
+            size == length or not isinstance(size, int)
+            for size, length in zip(type.shape, array.shape, strict=True)
+        )
+        if not fits or array.dtype != type.dtype:
+            raise (DTypeError if fits else ShapeError)(
+                f"export: expected the {role} {name} to be {type}, "
+                f"got {array.dtype}{list(array.shape)}"
+            )

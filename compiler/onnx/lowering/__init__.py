@@ -1,0 +1,44 @@
+"""From the IR's primitives to ONNX's operators, by rewriting one family after another."""
+
+from __future__ import annotations
+
+from pullback.compiler.onnx.lowering.convolutions import recognise_convolution
+from pullback.compiler.onnx.lowering.indexed import lower_indexed
+from pullback.compiler.onnx.lowering.lattices import lower_lattice
+from pullback.compiler.onnx.lowering.movement import lower_movement
+from pullback.compiler.onnx.lowering.named_sizes import compute_sizes
+from pullback.compiler.onnx.lowering.pointwise import expand_function, lower_pointwise
+from pullback.compiler.onnx.lowering.pooling import recognise_pooling
+from pullback.compiler.onnx.lowering.products import absorb_transposes, lower_product
+from pullback.compiler.onnx.lowering.reductions import lower_reduction
+from pullback.compiler.onnx.lowering.tidy import drop_empty, shorten_chain
+from pullback.compiler.onnx.lowering.windows import lower_window
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.simplify import simplify
+from pullback.ir import Graph
+
+# A rule may build any primitive that a later rule lowers. Structure is recognised first, while the
+# windows are still there to be seen.
+_RULES = (
+    drop_empty,
+    recognise_convolution,
+    recognise_pooling,
+    lower_window,
+    lower_indexed,
+    expand_function,
+    lower_reduction,
+    lower_product,
+    lower_lattice,
+    shorten_chain,
+    lower_pointwise,
+    shorten_chain,
+    lower_movement,
+)
+
+
+def lower(graph: Graph) -> Graph:
+    """The same function, made of inputs, constants and `Standard` operators alone."""
+    graph = absorb_transposes(simplify(inline_calls(graph)))
+    for rule in _RULES:
+        graph = graph.rewrite(rule)
+    return compute_sizes(graph)

@@ -1,0 +1,183 @@
+"""Run an exported model in onnxruntime, and compare it with what it was made from.
+
+No fixed tolerance suits a deep model in float32. So the truth is the source run in float64, and
+each output may stray from it, in L2 norm, by `MULTIPLE` times what the source itself does in its
+own precision, plus a floor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.passes.inline import inline_calls
+from pullback.ir import Array, DType, Graph, Node, placeholder
+from pullback.ir import primitives as p
+from pullback.ir.errors import PullbackError, VerificationError
+from pullback.ir.types import FLOAT32, FLOAT64
+
+MULTIPLE = 10
+FLOORS = {FLOAT32: 1e-4, FLOAT64: 1e-9}
+"""Relative to an output's norm, by the narrowest float in the graph."""
+NUDGE = 32
+"""In units of rounding: a little more than two correct implementations differ by."""
+VANISHING = 1e-12
+"""An output this far below the largest is zero but for float64's own rounding."""
+
+
+class Oracle(ABC):
+    """What an exported graph must agree with. It is given every input, initializers included."""
+
+    name: str
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """The outputs in the graph's own precision. Bad data raises a `PullbackError`."""
+
+    @abstractmethod
+    def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """The outputs with every float32 made float64, as it already is in `inputs`."""
+
+
+class ReferenceOracle(Oracle):
+    """The graph itself, on the backend that shares no rewrite with the exporter."""
+
+    name = "the reference backend"
+
+    def __init__(self, graph: Graph) -> None:
+        self._program = compile_graph(graph, "reference")
+        self._wide_program = compile_graph(_in_float64(graph), "reference")
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._program(*inputs)
+
+    def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._wide_program(*inputs)
+
+
+def check_model(
+    model: bytes, inputs: Mapping[str, Array], fed: Sequence[str], oracle: Oracle, precision: DType
+) -> None:
+    """Raise unless the model matches `oracle`. It is given only the inputs named in `fed`."""
+    arrays = list(inputs.values())
+    plain = oracle.run(arrays)
+    exact = oracle.run_in_float64([x.astype(_wide(x.dtype)) for x in arrays])
+    names, got = _run_in_onnxruntime(model, {name: inputs[name] for name in fed})
+    for name, y, expected in zip(names, got, plain, strict=True):
+        if (y.shape, y.dtype) != (expected.shape, expected.dtype):
+            raise VerificationError(
+                f"export: expected {name} to be {expected.dtype}{list(expected.shape)} as in "
+                f"{oracle.name}, got {y.dtype}{list(y.shape)} from onnxruntime"
+            )
+    scales = _scales(exact)
+    floors = np.array([FLOORS[precision] if y.dtype.kind == "f" else 0 for y in exact])
+    errors = np.array(list(map(_error, got, plain, exact))) / scales
+    allowed = floors
+    for own in _plausible_results(oracle, arrays, plain):
+        own_errors = np.array(list(map(_finite_error, own, exact))) / scales
+        allowed = np.maximum(allowed, floors + MULTIPLE * own_errors)
+        if np.all(errors <= allowed):
+            return
+    faults = [
+        f"{name} by {error:.3g} (allowed: {limit:.3g})"
+        for name, error, limit in zip(names, errors, allowed, strict=True)
+        if not error <= limit
+    ]
+    raise VerificationError(
+        f"export: nothing was written, because onnxruntime's results differ from those of "
+        f"{oracle.name}, in relative L2 norm: {', '.join(faults)}"
+    )
+
+
+def _plausible_results(
+    oracle: Oracle, inputs: Sequence[Array], plain: Sequence[Array]
+) -> Iterator[Sequence[Array]]:
+    """The source's own result, then those for inputs that differ by little more than rounding.
+
+    A ReLU within rounding of zero may switch in onnxruntime and not in the source, which moves a
+    gradient by far more than any floor. Of two opposite nudges, one switches it in the source too.
+    """
+    yield plain
+    for seed in range(2):
+        for sign in (1, -1):
+            random = np.random.default_rng(seed)
+            # A nudge may push a value over a limit that the source checks.
+            with contextlib.suppress(PullbackError):
+                yield oracle.run([_nudged(x, sign, random) for x in inputs])
+
+
+def _nudged(x: Array, sign: int, random: np.random.Generator) -> Array:
+    if x.dtype.kind != "f":
+        return x
+    change = sign * NUDGE * np.finfo(x.dtype).eps * random.standard_normal(x.shape)
+    with np.errstate(over="ignore"):
+        return np.asarray(x * (1 + change), x.dtype)
+
+
+def _scales(exact: Sequence[Array]) -> Array:
+    """Each output's norm. One that is mathematically zero is measured against the largest.
+
+    The bias before a batch norm is such a case: its computed gradient is rounding and nothing else.
+    """
+    norms = np.array([_norm(y[np.isfinite(y)]) if y.dtype.kind == "f" else 0 for y in exact], float)
+    largest = norms.max(initial=0)
+    return np.where(norms > VANISHING * largest, norms, largest or 1)
+
+
+def _error(got: Array, plain: Array, exact: Array) -> float:
+    """What equals the source's own result is right too, such as an overflow of float32."""
+    return _distance(got, exact, ~(_same(got, plain) | _same(got, exact)))
+
+
+def _finite_error(own: Array, exact: Array) -> float:
+    return _distance(own, exact, np.isfinite(own) & np.isfinite(exact) & (own != exact))
+
+
+def _distance(result: Array, exact: Array, differs: Array) -> float:
+    """Over the elements that differ. Unequal integers or bools count as 1 apart."""
+    if exact.dtype.kind != "f":
+        return math.sqrt(np.count_nonzero(differs))
+    return _norm(result[differs] - exact[differs])
+
+
+def _norm(x: Array) -> float:
+    return float(np.hypot.reduce(x.ravel(), dtype=FLOAT64, initial=0))  # squares would overflow
+
+
+def _same(a: Array, b: Array) -> Array:
+    return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
+
+
+def _run_in_onnxruntime(model: bytes, feed: Mapping[str, Array]) -> tuple[list[str], list[Array]]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # it warns of every initializer that can be overridden
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return [output.name for output in session.get_outputs()], session.run(None, feed)
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        raise VerificationError(f"export: onnxruntime cannot run the graph: {error}") from error
+
+
+def _wide(dtype: DType) -> DType:
+    return FLOAT64 if dtype == FLOAT32 else dtype
+
+
+def _in_float64(graph: Graph) -> Graph:
+    inputs = {x: placeholder("input", x.shape, _wide(x.dtype)).node for x in graph.inputs}
+
+    def rule(node: Node) -> Node:
+        match node.op:
+            case p.Const() as const:
+                return Node(p.Const.of(const.value, _wide(node.dtype)))
+            case p.Cast(dtype):
+                return Node(p.Cast(_wide(dtype)), *node.inputs)
+        return inputs.get(node, node)
+
+    return Graph(tuple(inputs.values()), inline_calls(graph).rewrite(rule).outputs)

@@ -1,0 +1,85 @@
+"""Export traced functions and run the files in a stock onnxruntime."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.onnx import export_graph
+from pullback.ir import TensorType, trace
+
+
+class OnnxFile:
+    """An exported file, loaded with every optimisation and several threads."""
+
+    def __init__(self, path):
+        self.model = onnx.load(path)
+        onnx.checker.check_model(self.model, full_check=True)
+        self.operators = Counter(node.op_type for node in self.model.graph.node)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 4
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self.session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
+
+    def __call__(self, *arrays, **overrides):
+        """The outputs by name."""
+        names = [x.name for x in self.session.get_inputs()]
+        feed = dict(zip(names, map(np.asarray, arrays), strict=True)) | overrides
+        outputs = [y.name for y in self.session.get_outputs()]
+        return dict(zip(outputs, self.session.run(None, feed), strict=True))
+
+
+def traced(function, *arrays, shapes=None):
+    """The graph of `function` on such arrays. `shapes` may put named sizes in place of theirs."""
+    shapes = shapes or [array.shape for array in arrays]
+    types = [TensorType(tuple(s), x.dtype) for s, x in zip(shapes, arrays, strict=True)]
+    return trace(function, {f"x{i}": type for i, type in enumerate(types)})
+
+
+def names_of(graph):
+    return {
+        "input_names": [f"x{i}" for i in range(len(graph.inputs))],
+        "output_names": [f"y{i}" for i in range(len(graph.outputs))],
+    }
+
+
+def exported(graph):
+    with tempfile.TemporaryDirectory() as folder:
+        export_graph(graph, Path(folder, "graph.onnx"), **names_of(graph))
+        return OnnxFile(Path(folder, "graph.onnx"))
+
+
+def assert_same_arrays(got, expected):
+    """Floats agree within 1e-5 (float64: 1e-13) of the largest finite value, the rest exactly."""
+    for y, wanted in zip(got, expected, strict=True):
+        assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype)
+        if y.dtype.kind == "f":
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            tolerance = 1e-5 if y.dtype == np.float32 else 1e-13
+            np.testing.assert_allclose(y, wanted, rtol=0, atol=tolerance * largest)
+        else:
+            np.testing.assert_array_equal(y, wanted)
+
+
+def assert_matches_reference(function, *arrays, shapes=None, also=()):
+    """Returns the file. `also` lists further inputs to run that same file on."""
+    graph = traced(function, *arrays, shapes=shapes)
+    file, program = exported(graph), compile_graph(graph, "reference")
+    for inputs in (arrays, *also):
+        assert_same_arrays(file(*inputs).values(), program(*inputs))
+    return file
+
+
+def random_array(*shape, dtype="float32", seed=0):
+    random = np.random.default_rng([seed, *shape])
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(random.standard_normal(shape), dtype)
+    if np.dtype(dtype).kind == "b":
+        return np.asarray(random.random(shape) < 0.5)
+    limits = np.iinfo(dtype)
+    return np.asarray(random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
