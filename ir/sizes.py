@@ -50,6 +50,11 @@ class Atom(ABC):
     def render(self, show: Callable[[Size], str]) -> str:
         """The text form, given that of the sizes inside it."""
 
+    @property
+    def parts(self) -> tuple[Size, ...]:
+        """The sizes inside it."""
+        return ()
+
     @cached_property
     def sort_key(self) -> str:
         return self.render(str)
@@ -105,6 +110,10 @@ class Quotient(Atom):
     def names(self) -> frozenset[Name]:
         return names_in(self.dividend) | names_in(self.divisor)
 
+    @property
+    def parts(self) -> tuple[Size, ...]:
+        return self.dividend, self.divisor
+
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         return floor_divide(change(self.dividend), change(self.divisor))
 
@@ -132,6 +141,10 @@ class Extremum(Atom):
     @cached_property
     def names(self) -> frozenset[Name]:
         return names_in(self.left) | names_in(self.right)
+
+    @property
+    def parts(self) -> tuple[Size, ...]:
+        return self.left, self.right
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         return (minimum if self.kind == "min" else maximum)(change(self.left), change(self.right))

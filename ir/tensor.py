@@ -223,9 +223,8 @@ def as_tensor(value: Operand, dtype: DTypeLike | None = None) -> Tensor:
     if isinstance(value, Tensor):
         return value if dtype is None else value.astype(dtype)
     if not isinstance(value, np.ndarray | np.generic | int | float | list | tuple):
-        raise DTypeError(
-            f"expected a tensor, a numpy array or a number, got {type(value).__name__}"
-        )
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise DTypeError(f"expected a traced tensor, a numpy array or a number, got {kind}")
     try:
         return Tensor(Node(p.Const.of(value, _weak_dtype(value) if dtype is None else dtype)))
     except OverflowError:

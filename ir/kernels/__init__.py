@@ -1,4 +1,31 @@
-"""The kernel plan."""
+"""The data types of the kernel plan, which the compiler builds and a backend schedules."""
 
+from pullback.ir.kernels.indexing import Estimator
+from pullback.ir.kernels.plan import (
+    Contraction,
+    Guard,
+    Kernel,
+    Loops,
+    MapReduce,
+    Operand,
+    Plan,
+    Scatter,
+    Store,
+)
+from pullback.ir.kernels.scalars import Buffer, Load, Scalar
 
-class Plan: ...
+__all__ = [
+    "Buffer",
+    "Contraction",
+    "Estimator",
+    "Guard",
+    "Kernel",
+    "Load",
+    "Loops",
+    "MapReduce",
+    "Operand",
+    "Plan",
+    "Scalar",
+    "Scatter",
+    "Store",
+]

@@ -1,0 +1,222 @@
+"""Write one kernel for each stored node, in an order that is right but not yet fused.
+
+New state is computed into temporaries and copied back at the very end, behind the guard. Fusion
+later moves each copy into its producer where the dependencies allow it, which is what turns a
+pure graph into updates in place.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from pullback.compiler.lowering import layout as layouts
+from pullback.compiler.lowering.expressions import Expressions, Home, Index, term_shape
+from pullback.compiler.lowering.storage import Storage
+from pullback.ir import Array, Layout, Node, Shape, Size, Stage, sizes
+from pullback.ir import primitives as p
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Estimator,
+    Guard,
+    Kernel,
+    MapReduce,
+    Operand,
+    Plan,
+    Scalar,
+    Scatter,
+    Store,
+    scalars,
+)
+from pullback.ir.sizes import Name
+from pullback.ir.stage import row_major
+
+# An operand this many times smaller than the other is worth copying into a better order.
+_MUCH_SMALLER = 16
+
+
+def write_kernels(stage: Stage) -> Plan:
+    graph = stage.graph
+    writer = _Writer(stage)
+    inputs = list(map(writer.new_home, graph.inputs, stage.input_layouts))
+    results = {i: writer.new_home(graph.outputs[i], stage.output_layouts[i]) for i in stage.results}
+    writer.homes.update(zip(graph.inputs, inputs, strict=True))
+    writer.wanted = {graph.outputs[i]: home for i, home in results.items()}
+    for node in graph.nodes:
+        if node in writer.storage.stored and node not in writer.homes:
+            writer.store(node)
+    for i, home in results.items():
+        if writer.homes[graph.outputs[i]] is not home:
+            writer.copy(graph.outputs[i], home)
+
+    updates = [(graph.outputs[i], inputs[state]) for i, state in stage.updates.items()]
+    for new, _ in updates:
+        if isinstance(new.op, p.Input):
+            # Two states that trade places must both be read before either is written.
+            writer.homes[new] = writer.copy(new, writer.new_home(new, writer.homes[new].layout))
+    if stage.alarms and updates:
+        writer.steps.append(Guard([results[i].buffer for i in stage.alarms]))
+    for new, state in updates:
+        writer.copy(new, state)
+    arguments = tuple(home.buffer for home in (*inputs, *results.values()))
+    return Plan(arguments, writer.constants, tuple(writer.steps), stage.typical_sizes)
+
+
+class _Writer:
+    def __init__(self, stage: Stage) -> None:
+        self.estimate = Estimator(stage.typical_sizes)
+        self.storage = Storage(stage.graph, self.estimate)
+        self.expressions = Expressions(self.storage)
+        self.homes = self.expressions.homes
+        self.wanted: dict[Node, Home] = {}
+        """Results, which are computed straight into the caller's memory."""
+        self.constants: dict[Buffer, Array] = {}
+        self.steps: list[Kernel | Guard] = []
+        self._serial = itertools.count()
+
+    def new_home(self, node: Node, layout: Layout) -> Home:
+        stem = node.op.label if isinstance(node.op, p.Input) else node.op.name
+        buffer = Buffer(f"{stem}#{next(self._serial)}", node.dtype, node.type.count)
+        return Home(buffer, node.shape, layout)
+
+    def store(self, node: Node) -> None:
+        match node.op:
+            case p.Const() as const:
+                home = self.new_home(node, row_major(node.type.rank))
+                self.constants[home.buffer] = const.value
+            case p.Assembly() as op:
+                home = self._assemble(node, op.places([piece.shape for piece in node.inputs]))
+            case p.ScatterAdd(batch):
+                home = self._scatter(node, batch)
+            case p.Contract() as op if self.storage.is_matrix_product(node):
+                home = self._matrix_product(node, op)
+            case p.Contract() as op:
+                home = self._thin_product(node, op)
+            case _:
+                home = self._map_reduce(node)
+        self.homes[node] = home
+
+    def copy(self, node: Node, home: Home) -> Home:
+        index = _index("i", node.shape)
+        self._map(index, home, index, self.expressions.element(node, index))
+        return home
+
+    def _home(self, node: Node, layout: Layout) -> Home:
+        return self.wanted.get(node) or self.new_home(node, layout)
+
+    def _add(self, kernel: Kernel) -> None:
+        if all(store.buffer.count != 0 for store in kernel.stores):
+            self.steps.append(kernel)
+
+    def _map(
+        self,
+        loops: Index,
+        home: Home,
+        at: Sequence[Size],
+        value: Scalar,
+        combine: str | None = None,
+    ) -> None:
+        self._add(MapReduce(_axes(loops), (Store(home.buffer, home.address(at), value, combine),)))
+
+    def _map_reduce(self, node: Node, layout: Layout | None = None) -> Home:
+        index = _index("i", node.shape)
+        inner: Index = ()
+        combine = None
+        if isinstance(node.op, p.Reduction | p.Contract | p.Unwindow) and (
+            node not in self.storage.unrolled
+        ):
+            inner = _index("k", term_shape(node))
+            value = self.expressions.term(node, index, inner)
+            combine = "maximum" if isinstance(node.op, p.Max) else "add"
+        else:
+            value = self.expressions.element(node, index)
+        home = self._home(node, layout or layouts.following(value, index, self.estimate))
+        self._map(index + inner, home, index, value, combine if _axes(inner) else None)
+        return home
+
+    def _assemble(self, node: Node, places: Sequence[p.Slice]) -> Home:
+        indices = [_index("i", piece.shape) for piece in node.inputs]
+        values = list(map(self.expressions.element, node.inputs, indices))
+        pieces = list(zip(places, indices, values, strict=True))
+        _, index, value = max(pieces, key=lambda piece: len(piece[2].names))
+        home = self._home(node, layouts.following(value, index, self.estimate))
+        for place, index, value in pieces:
+            if sizes.product(place.shape) != 0:
+                at = [
+                    s + i * step
+                    for s, i, step in zip(place.starts, index, place.steps, strict=True)
+                ]
+                self._map(index, home, at, value)
+        return home
+
+    def _scatter(self, node: Node, batch: int) -> Home:
+        values, rows = node.inputs
+        home = self._home(node, row_major(node.type.rank))
+        table = _index("i", node.shape)
+        self._map(table, home, table, scalars.literal(0, node.dtype))
+        index = _index("i", values.shape)
+        picks = rows.type.rank
+        row = scalars.as_index(self.expressions.element(rows, index[:picks]))
+        address = home.address([*index[:batch], row, *index[picks:]])
+        inside = scalars.in_range(row, node.shape[batch])
+        store = Store(home.buffer, address, self.expressions.element(values, index), "add", inside)
+        self._add(Scatter(_axes(index), (store,), _axes(index[batch:picks])))
+        return home
+
+    def _matrix_product(self, node: Node, op: p.Contract) -> Home:
+        index, inner = _index("i", node.shape), _index("k", term_shape(node))
+        at = dict(zip(op.result + op.summed, index + inner, strict=True))
+        left = self._operand("l", node.inputs[0], [at[label] for label in op.left])
+        right = self._operand("r", node.inputs[1], [at[label] for label in op.right])
+        home = self._home(node, layouts.channels_last(node))
+        store = Store(home.buffer, home.address(index), scalars.Product(node.dtype))
+        self._add(Contraction(_axes(index), (store,), _axes(inner), left, right))
+        return home
+
+    def _operand(self, side: str, node: Node, index: Sequence[Size]) -> Operand:
+        if not isinstance(node.op, p.Window) or node in self.homes:
+            return Operand(self.expressions.element(node, index))
+        count = len(node.op.slides)
+        lead = len(index) - 2 * count
+        under, positions = list(index[:lead]), []
+        for axis, slide in enumerate(node.op.slides, start=lead):
+            reach = index[axis] * slide.stride + index[axis + count] * slide.dilation
+            if len(sizes.names_in(reach)) == 2:
+                length = (node.shape[axis] - 1) * slide.stride + slide.span
+                positions.append((Name(f"%{side}{axis}", length), reach))
+                reach = positions[-1][0].size
+            under.append(reach - slide.padding[0])
+        return Operand(self.expressions.under_window(node, under), tuple(positions))
+
+    def _thin_product(self, node: Node, op: p.Contract) -> Home:
+        """Depthwise convolution and its kin: the large operand sets the order of all three."""
+        (small, small_labels), (large, large_labels) = sorted(
+            zip(node.inputs, (op.left, op.right), strict=True),
+            key=lambda operand: self.estimate.size(operand[0].type.count),
+        )
+        if not isinstance(large.op, p.Window):
+            return self._map_reduce(node)
+        (image,) = large.inputs
+        index = _index("i", image.shape)
+        strides = layouts.strides_in(self.expressions.element(image, index), index, self.estimate)
+        axis = min(range(len(index)), key=lambda a: strides[a] or float("inf"))
+        is_channel = axis < len(index) - len(large.op.slides)
+        order = layouts.channels_last(node) if is_channel else row_major(node.type.rank)
+        sizes_apart = self.estimate.size(image.type.count - small.type.count * _MUCH_SMALLER) >= 0
+        if not (is_channel and sizes_apart) or small.type.count == 0:
+            return self._map_reduce(node, order)
+        result_order = "".join(op.result[a] for a in order)
+        length = self.estimate.size(image.shape[axis])
+        better = layouts.beside(small_labels, result_order, large_labels[axis], length)
+        with self.expressions.reading(small, self.copy(small, self.new_home(small, better))):
+            return self._map_reduce(node, order)
+
+
+def _index(stem: str, shape: Shape) -> Index:
+    """A loop axis for each size. The `%` keeps them apart from the names of sizes."""
+    return tuple(0 if size == 1 else Name(f"%{stem}{a}", size).size for a, size in enumerate(shape))
+
+
+def _axes(index: Sequence[Size]) -> tuple[Name, ...]:
+    return tuple(atom for atom in map(sizes.as_atom, index) if isinstance(atom, Name))

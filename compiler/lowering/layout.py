@@ -1,0 +1,71 @@
+"""Choose the axis order of each stored tensor.
+
+A product over windows puts its channels innermost, where the vector lanes want them. Everything
+else follows the largest tensor that it reads. So a network is converted once, inside its first
+convolution, and stays channels-last without a single transposing pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pullback.ir import Layout, Node, Size, sizes
+from pullback.ir import primitives as p
+from pullback.ir.kernels import Estimator, Scalar
+from pullback.ir.kernels.scalars import loads_in
+from pullback.ir.stage import row_major
+
+# A sum along at least this many neighbouring elements is vectorised along them.
+_LONG_SUM = 16
+
+
+def strides_in(value: Scalar, index: Sequence[Size], estimate: Estimator) -> list[float]:
+    """For each entry of `index` that is an axis, its stride in the largest load. Otherwise 0."""
+    axes = [sizes.as_atom(entry) for entry in index]
+
+    def reach(load_names: frozenset[sizes.Name]) -> int:
+        return estimate.volume(name for name in load_names if name in axes)
+
+    largest = max(
+        loads_in([value]),
+        key=lambda load: (reach(sizes.names_in(load.index)), estimate.size(load.buffer.count)),
+        default=None,
+    )
+    return [
+        abs(estimate.stride(largest.index, axis)) if largest and isinstance(axis, sizes.Name) else 0
+        for axis in axes
+    ]
+
+
+def following(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layout:
+    """The order of the largest load in `value`. Axes that it lacks keep their logical places."""
+    strides = strides_in(value, index, estimate)
+    moving = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -strides[a]))
+    return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
+
+
+def channels_last(contraction: Node) -> Layout:
+    """The window's own axes, then the shared ones, then the other operand's."""
+    op = contraction.op
+    assert isinstance(op, p.Contract)
+    for labels, other, operand in (
+        (op.left, op.right, contraction.inputs[0]),
+        (op.right, op.left, contraction.inputs[1]),
+    ):
+        if isinstance(operand.op, p.Window):
+            ranks = {label: (label in other) + (label not in labels) for label in op.result}
+            return _sorted_by(op.result, ranks.__getitem__)
+    return row_major(len(op.result))
+
+
+def beside(labels: str, result_order: str, innermost: str, length: int) -> Layout:
+    """For the small operand of a thin contraction, the order that the vector lanes will walk.
+
+    `innermost` is the large operand's contiguous label, of extent `length`.
+    """
+    along_sum = innermost not in result_order and length >= _LONG_SUM
+    return _sorted_by(labels, (result_order + innermost * along_sum).find)
+
+
+def _sorted_by(labels: str, key: Callable[[str], int]) -> Layout:
+    return tuple(sorted(range(len(labels)), key=lambda axis: key(labels[axis])))

@@ -1,0 +1,173 @@
+"""Decide which nodes are stored, and which are computed again by each kernel that needs them.
+
+Memory traffic is what costs. A value is recomputed as long as that reads no more than storing it
+would: `relu(batch_norm(x))` reads only x, so it is never stored, while `a + b` with two users is.
+Erring towards storing is cheap, because fusion removes a store whose readers all join its kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from pullback.ir import Graph, Node, sizes
+from pullback.ir import primitives as p
+from pullback.ir.kernels import Estimator
+
+# A contraction needs this many rows and columns, and half as much depth, to fill a register tile.
+MATRIX_SIDE = 8
+# Reductions this short are written out term by term, and so become pointwise.
+UNROLLED_TERMS = 4
+UNROLLED_TAPS = 49
+CHEAP_OPERATIONS = 8
+COSTLY_FUNCTION = 16
+LARGEST_EXPRESSION = 400
+DEEPEST_EXPRESSION = 40
+
+_VIEWS = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Pad | p.Broadcast | p.Window
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """What it takes to compute one element from stored nodes."""
+
+    reads: frozenset[Node] = frozenset()
+    operations: int = 0
+    depth: int = 0
+    slides: bool = False
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """Who computes with a node, seen through any views."""
+
+    users: frozenset[Node] = frozenset()
+    repeated: bool = False
+    """Some user reads each element several times."""
+    packed: bool = False
+    """It is an operand of a matrix product, which fetches each element a few times."""
+
+
+class Storage:
+    def __init__(self, graph: Graph, estimate: Estimator) -> None:
+        self.estimate = estimate
+        self.stored: set[Node] = set()
+        self.unrolled: set[Node] = set()
+        """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
+        demands = self._demands(graph)
+        costs: dict[Node, _Cost] = {}
+        outputs = set(graph.outputs)
+        for node in graph.nodes:
+            cost = self._cost(node, [costs[source] for source in node.inputs])
+            if cost is None or node in outputs or self._is_worth_storing(node, cost, demands[node]):
+                self.stored.add(node)
+                cost = _Cost(frozenset([node]))
+            costs[node] = cost
+
+    def is_matrix_product(self, node: Node) -> bool:
+        """Whether a contraction goes to the tiled kernel. Thinner ones are maps and reductions."""
+        if not isinstance(op := node.op, p.Contract) or not node.type.is_float:
+            return False
+        extents = op.extents([source.type for source in node.inputs])
+
+        def reaches(labels: set[str], least: int) -> bool:
+            total = sizes.product(extents[label] for label in labels)
+            return not isinstance(total, int) or total >= least
+
+        rows, columns = set(op.left) - set(op.right), set(op.right) - set(op.left)
+        is_deep = reaches(set(op.summed), MATRIX_SIDE // 2)
+        return is_deep and reaches(rows, MATRIX_SIDE) and reaches(columns, MATRIX_SIDE)
+
+    def _cost(self, node: Node, sources: list[_Cost]) -> _Cost | None:
+        """None if the node needs a kernel of its own."""
+        slides = isinstance(node.op, p.Window) or any(source.slides for source in sources)
+        operations = sum(source.operations for source in dict.fromkeys(sources))
+        match node.op:
+            case p.Input() | p.ScatterAdd() | p.Assembly():
+                return None
+            case p.Const() if node.type.count != 1:
+                return None
+            case p.Elementwise() as op:
+                operations += COSTLY_FUNCTION if op.definition.is_costly else 1
+            case p.Cast() | p.Gather():
+                operations += 1
+            case p.Reduction() | p.Contract() | p.Unwindow():
+                terms = _terms(node)
+                limit = (
+                    UNROLLED_TAPS if slides or isinstance(node.op, p.Unwindow) else UNROLLED_TERMS
+                )
+                if not isinstance(terms, int) or terms > limit or self.is_matrix_product(node):
+                    return None
+                if terms > 1 and terms * (operations + 1) > LARGEST_EXPRESSION:
+                    return None
+                self.unrolled.add(node)
+                operations = terms * (operations + 1) + COSTLY_FUNCTION * (terms > 1)
+                slides = False
+        reads = frozenset().union(*(source.reads for source in sources))
+        depth = 1 + max((source.depth for source in sources), default=0)
+        return _Cost(reads, operations, depth, slides)
+
+    def _is_worth_storing(self, node: Node, cost: _Cost, demand: _Demand) -> bool:
+        if cost.slides and cost.depth <= 2 * DEEPEST_EXPRESSION:
+            # Stored windows would be many times the size of their image.
+            return False
+        if cost.depth > DEEPEST_EXPRESSION or cost.operations > LARGEST_EXPRESSION:
+            return True
+        is_cheap = cost.operations <= CHEAP_OPERATIONS
+        if isinstance(node.op, _VIEWS) or (is_cheap and not cost.reads):
+            return False
+        if demand.repeated:
+            return True
+        count = self.estimate.size(node.type.count)
+        streams = sum(2 * self.estimate.size(read.type.count) >= count for read in cost.reads)
+        return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)
+
+    def _demands(self, graph: Graph) -> dict[Node, _Demand]:
+        demands: dict[Node, _Demand] = {}
+        for node in reversed(graph.nodes):
+            uses = [self._use(node, user, demands[user]) for user in graph.users[node]]
+            demands[node] = _Demand(
+                frozenset().union(*(use.users for use in uses)),
+                any(use.repeated for use in uses),
+                any(use.packed for use in uses),
+            )
+        return demands
+
+    def _use(self, node: Node, user: Node, onward: _Demand) -> _Demand:
+        match user.op:
+            case p.Window(slides):
+                overlaps = any(slide.span > slide.stride for slide in slides)
+                unpacked = not all(map(self.is_matrix_product, onward.users))
+                repeated = onward.repeated or (overlaps and unpacked)
+                return _Demand(onward.users, repeated, onward.packed)
+            case p.Broadcast():
+                return _Demand(onward.users, True, onward.packed)
+            case op if isinstance(op, _VIEWS):
+                return onward
+            case p.Contract() if self.is_matrix_product(user):
+                return _Demand(frozenset([user]), packed=True)
+            case p.Contract() as op:
+                points = sizes.product(op.extents([x.type for x in user.inputs]).values())
+                return _Demand(frozenset([user]), repeated=points != node.type.count)
+            case p.Gather() | p.ScatterAdd():
+                is_table = isinstance(user.op, p.Gather) and node is user.inputs[0]
+                values = user if isinstance(user.op, p.Gather) else user.inputs[0]
+                return _Demand(frozenset([user]), is_table or node.shape != values.shape)
+        return _Demand(frozenset([user]))
+
+
+def taps_over_an_element(slide: p.Slide) -> int:
+    """How many taps an overlap-add has to try for one element."""
+    return -(-slide.size // slide.stride) if slide.dilation == 1 else slide.size
+
+
+def _terms(node: Node) -> sizes.Size:
+    match node.op:
+        case p.Reduction(axes):
+            return sizes.product(node.inputs[0].shape[axis] for axis in axes)
+        case p.Contract() as op:
+            extents = op.extents([source.type for source in node.inputs])
+            return sizes.product(extents[label] for label in op.summed)
+        case p.Unwindow(slides):
+            return math.prod(map(taps_over_an_element, slides))
+    return 1

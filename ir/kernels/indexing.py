@@ -1,0 +1,88 @@
+"""Questions about axes and indices that both the planner and the backends ask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from pullback.ir import sizes
+from pullback.ir.kernels.scalars import Data
+from pullback.ir.sizes import Atom, Name, Size
+
+_FAR = 1e4
+
+
+def extent(axis: Name) -> Size:
+    assert axis.extent is not None
+    return axis.extent
+
+
+def axes_in(index: Size) -> set[Name]:
+    """The loop axes, as opposed to the named sizes."""
+    return {name for name in sizes.names_in(index) if name.extent is not None}
+
+
+def volume(axes: Iterable[Name]) -> Size:
+    return sizes.product(map(extent, axes))
+
+
+def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    flat: Size = 0
+    for position, length in zip(index, shape, strict=True):
+        flat = flat * length + position
+    return flat
+
+
+def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The inverse of `flat_index`."""
+    index: list[Size] = []
+    outer: Size = 0
+    for axis, length in enumerate(shape):
+        prefix = flat // sizes.product(shape[axis + 1 :])
+        index.append(0 if length == 1 else prefix - outer * length)
+        outer = outer if length == 1 else prefix
+    return tuple(index)
+
+
+class Estimator:
+    """Numbers for decisions about speed, from the typical value of each named size.
+
+    Nothing that affects a result may depend on them.
+    """
+
+    def __init__(self, typical_sizes: Mapping[str, int]) -> None:
+        self.typical_sizes = typical_sizes
+
+    def size(self, size: Size) -> int:
+        """The typical value, with every loop axis at zero."""
+        values = {axis.text: 0 for axis in axes_in(size)}
+        return sizes.evaluate(size, {**self.typical_sizes, **values})
+
+    def extent(self, axis: Name) -> int:
+        return max(self.size(extent(axis)), 1)
+
+    def volume(self, axes: Iterable[Name]) -> int:
+        return math.prod(map(self.extent, axes))
+
+    def stride(self, index: Size, axis: Name) -> float:
+        """How far `index` moves, on average, for one step of `axis`."""
+        if axis not in sizes.names_in(index):
+            return 0
+        stride = 0.0
+        for monomial, coefficient in sizes.terms_of(index).items():
+            for atom in monomial:
+                if axis in atom.names:
+                    others = sizes.product(a.size for a in monomial if a is not atom)
+                    stride += coefficient * self._rate(atom, axis) * self._factor(others)
+        return stride
+
+    def _factor(self, size: Size) -> int:
+        is_data = any(isinstance(atom, Data) for atom in sizes.atoms_in(size))
+        return 1 if is_data else max(self.size(size), 1)
+
+    def _rate(self, atom: Atom, axis: Name) -> float:
+        if isinstance(atom, sizes.Quotient):
+            return self.stride(atom.dividend, axis) / self._factor(atom.divisor)
+        if isinstance(atom, sizes.Extremum):
+            return self.stride(atom.left, axis) or self.stride(atom.right, axis)
+        return _FAR if isinstance(atom, Data) else 1

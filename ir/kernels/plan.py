@@ -1,0 +1,154 @@
+"""The kernel plan: a stage as a list of kernels from three families, over flat buffers.
+
+A kernel's axes are `Name`s with extents. No two points of a kernel depend on each other, except
+through the sums that its family states, so a backend may order and split the loops as it likes.
+At each point, all loads come before all stores.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, TypeAlias
+
+from pullback.ir import sizes
+from pullback.ir.kernels.scalars import (
+    Buffer,
+    Conditions,
+    Load,
+    Rewriter,
+    Scalar,
+    Substitution,
+    data_in,
+    loads_in,
+)
+from pullback.ir.sizes import Name, Size
+from pullback.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    index: Size
+    value: Scalar
+    combine: str | None = None
+    """The function, `add` or `maximum`, that joins the values of all points with this index."""
+    when: Conditions = ()
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [self.value, *(v for index in (self.index, *self.when) for v in data_in(index))]
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        index, value = rewriter.size(self.index), rewriter.scalar(self.value)
+        return Store(self.buffer, index, value, self.combine, rewriter.conditions(self.when))
+
+
+@dataclass(frozen=True)
+class Loops:
+    """What the families share: stores at every point of some axes."""
+
+    axes: tuple[Name, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [root for store in self.stores for root in store.roots]
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return loads_in(self.roots)
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(load.buffer for load in self.loads))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.stores))
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        return dataclasses.replace(self, stores=tuple(s.rewritten(rewriter) for s in self.stores))
+
+    def reindexed(self, axes: Sequence[Name], values: Mapping[Name, Size]) -> Self:
+        """The same work over other axes, given each old axis in terms of them."""
+        return dataclasses.replace(self.rewritten(Substitution(values)), axes=tuple(axes))
+
+
+@dataclass(frozen=True)
+class MapReduce(Loops):
+    """Pointwise work, and reductions over the axes that the combining stores' indices lack.
+
+    All combining stores reduce the same axes, and start from their function's identity.
+    """
+
+    @cached_property
+    def reduced(self) -> tuple[Name, ...]:
+        indices = [store.index for store in self.stores if store.combine]
+        return tuple(a for a in self.axes if indices and a not in sizes.names_in(indices[0]))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a contraction. Its value is the load hook: padding, scaling, layout and all."""
+
+    value: Scalar
+    positions: tuple[tuple[Name, Size], ...] = ()
+    """Under a window, `value` does not use a position axis and its tap axis, but one name for
+    `position * stride + tap * dilation`. A backend can then fetch each element once."""
+
+    @property
+    def expanded(self) -> Scalar:
+        """The value in terms of the contraction's own axes."""
+        return Substitution(dict(self.positions)).scalar(self.value)
+
+    def rewritten(self, rewriter: Rewriter) -> Operand:
+        positions = tuple((name, rewriter.size(index)) for name, index in self.positions)
+        return Operand(rewriter.scalar(self.value), positions)
+
+
+@dataclass(frozen=True)
+class Contraction(Loops):
+    """Σ left · right over `summed`. The stores are the epilogue, and read the sum as `Product`."""
+
+    summed: tuple[Name, ...]
+    left: Operand
+    right: Operand
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [self.left.value, self.right.value, *super().roots]
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        left, right = self.left.rewritten(rewriter), self.right.rewritten(rewriter)
+        return dataclasses.replace(super().rewritten(rewriter), left=left, right=right)
+
+
+@dataclass(frozen=True)
+class Scatter(Loops):
+    """Adds to what its buffer already holds, at indices that are data and may collide."""
+
+    colliding: tuple[Name, ...]
+    """Points that differ in any other axis never share an index."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Ends the stage early if any of these int64 scalars is not negative."""
+
+    reads: list[Buffer]
+
+
+Kernel: TypeAlias = MapReduce | Contraction | Scatter
+
+
+@dataclass(frozen=True)
+class Plan:
+    arguments: tuple[Buffer, ...]
+    """The caller's memory, in the order of a call's addresses."""
+    constants: Mapping[Buffer, Array]
+    steps: tuple[Kernel | Guard, ...]
+    """Any other buffer that they mention is a temporary, which the backend places."""
+    typical_sizes: Mapping[str, int]

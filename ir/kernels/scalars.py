@@ -1,0 +1,342 @@
+"""Scalar expressions: what a kernel computes at one point of its loops.
+
+Movement has been folded into the indices, which are sizes over the loop axes. Like graph nodes,
+expressions are interned, so equal subexpressions are one object and are computed once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+from pullback.ir import sizes
+from pullback.ir.graph import postorder
+from pullback.ir.primitives import Const
+from pullback.ir.sizes import Atom, Name, Size
+from pullback.ir.types import BOOL, INT64, DType
+
+Conditions: TypeAlias = tuple[Size, ...]
+"""They hold where none of them is negative."""
+
+NEVER: Conditions = (-1,)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A flat run of `count` elements."""
+
+    name: str
+    dtype: DType
+    count: Size
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class _Interned(type):
+    _table: ClassVar[MutableMapping[Hashable, Any]] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __call__(cls, *fields: Hashable) -> Any:
+        key = (cls, *fields)
+        with cls._lock:
+            found = cls._table.get(key)
+            if found is None:
+                found = cls._table[key] = super().__call__(*fields)
+        return found
+
+
+class Scalar(metaclass=_Interned):
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Size, ...]:
+        """The sizes that stand in this node itself."""
+        return ()
+
+    @cached_property
+    def children(self) -> tuple[Scalar, ...]:
+        """The operands, and the values that the indices are computed from."""
+        return (*self.operands, *(value for index in self.indices for value in data_in(index)))
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        own = map(sizes.names_in, self.indices)
+        return frozenset().union(*own, *(operand.names for operand in self.operands))
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal expressions over equally named buffers and axes, in any process."""
+        fields = (getattr(self, field) for field in getattr(self, "__match_args__", ()))
+        text = repr((type(self).__name__, *fields))
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"#{self.digest}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal(Scalar):
+    const: Const
+
+    @property
+    def dtype(self) -> DType:
+        return self.const.type.dtype
+
+    @property
+    def value(self) -> float:
+        value: float = self.const.value.item()
+        return value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Scalar):
+    index: Size
+
+    @property
+    def dtype(self) -> DType:
+        return INT64
+
+    @property
+    def indices(self) -> tuple[Size, ...]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Holds(Scalar):
+    conditions: Conditions
+
+    @property
+    def dtype(self) -> DType:
+        return BOOL
+
+    @property
+    def indices(self) -> tuple[Size, ...]:
+        return self.conditions
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Scalar):
+    """`buffer[index]` where `when` holds. Elsewhere it is zero, and touches no memory."""
+
+    buffer: Buffer
+    index: Size
+    when: Conditions
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def indices(self) -> tuple[Size, ...]:
+        return (self.index, *self.when)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Scalar):
+    """A function of the IR's scalar table, or `cast`, or `fma` (a·b + c, rounded once or twice)."""
+
+    function: str
+    arguments: tuple[Scalar, ...]
+    result: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.result
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Product(Scalar):
+    """In a contraction's epilogue, the finished sum at this point."""
+
+    result: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.result
+
+
+@dataclass(frozen=True)
+class Data(Atom):
+    """An integer that the kernel computes from its data, as part of an index."""
+
+    value: Scalar
+
+    @property
+    def bounds(self) -> sizes.Interval:
+        return -math.inf, math.inf
+
+    @property
+    def names(self) -> frozenset[Name]:
+        return self.value.names
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Size:
+        return as_index(Rewriter(change).scalar(self.value))
+
+    def render(self, show: Callable[[Size], str]) -> str:
+        return repr(self.value)
+
+
+def literal(value: float, dtype: DType) -> Scalar:
+    return Literal(Const.of(value, dtype))
+
+
+def index_value(index: Size) -> Scalar:
+    return literal(index, INT64) if isinstance(index, int) else IndexValue(index)
+
+
+def as_index(value: Scalar) -> Size:
+    if isinstance(value, Literal) and value.dtype.kind == "i":
+        return int(value.value)
+    return value.index if isinstance(value, IndexValue) else Data(value).size
+
+
+def conditions(candidates: Iterable[Size]) -> Conditions:
+    """The normal form: without those that always hold, and `NEVER` if one never does."""
+    kept = {_without_quotient(c) for c in candidates if not sizes.at_most(0, c)}
+    if any(sizes.at_most(condition, -1) for condition in kept):
+        return NEVER
+    return tuple(sorted(kept, key=str))
+
+
+def in_range(index: Size, length: Size) -> Conditions:
+    return conditions([index, length - 1 - index])
+
+
+def holds(when: Conditions) -> Scalar:
+    return Holds(when) if when and when != NEVER else literal(not when, BOOL)
+
+
+def load(buffer: Buffer, index: Size, when: Conditions = ()) -> Scalar:
+    return literal(0, buffer.dtype) if when == NEVER else Load(buffer, index, when)
+
+
+def apply(function: str, *arguments: Scalar, dtype: DType | None = None) -> Scalar:
+    """The result has the last argument's dtype, unless `dtype` says otherwise."""
+    if function == "select" and isinstance(condition := arguments[0], Literal):
+        return arguments[1 if condition.value else 2]
+    return Apply(function, arguments, arguments[-1].dtype if dtype is None else dtype)
+
+
+def float_factors(value: Scalar) -> tuple[Scalar, ...]:
+    """The two factors if `value` is a product of floats, and otherwise nothing."""
+    is_product = isinstance(value, Apply) and value.function == "multiply"
+    return value.operands if is_product and value.dtype.kind == "f" else ()
+
+
+def data_in(index: Size) -> list[Scalar]:
+    """The values of the `Data` atoms in `index`, at any depth."""
+    found: list[Scalar] = []
+    for atom in sizes.atoms_in(index):
+        if isinstance(atom, Data):
+            found.append(atom.value)
+        found.extend(value for part in atom.parts for value in data_in(part))
+    return found
+
+
+def subexpressions(roots: Iterable[Scalar]) -> list[Scalar]:
+    return postorder(roots, lambda scalar: scalar.children)
+
+
+def loads_in(roots: Iterable[Scalar]) -> list[Load]:
+    return [scalar for scalar in subexpressions(roots) if isinstance(scalar, Load)]
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, folding what becomes constant.
+
+    `on_size` maps each index. `on_scalar` sees each node once it is rebuilt.
+    """
+
+    def __init__(
+        self,
+        on_size: Callable[[Size], Size] | None = None,
+        on_scalar: Callable[[Scalar], Scalar] = lambda scalar: scalar,
+    ) -> None:
+        self.size = on_size or self._rewrite_data
+        self._on_scalar = on_scalar
+        self._done: dict[Scalar, Scalar] = {}
+
+    def scalar(self, old: Scalar) -> Scalar:
+        if old not in self._done:
+            self._done[old] = self._on_scalar(self._rebuilt(old))
+        return self._done[old]
+
+    def conditions(self, old: Conditions) -> Conditions:
+        new = tuple(map(self.size, old))
+        return old if new == old else conditions(new)
+
+    def _rebuilt(self, old: Scalar) -> Scalar:
+        match old:
+            case IndexValue(index):
+                return index_value(self.size(index))
+            case Holds(when):
+                return holds(self.conditions(when))
+            case Load(buffer, index, when):
+                return load(buffer, self.size(index), self.conditions(when))
+            case Apply(function, arguments, dtype):
+                return apply(function, *map(self.scalar, arguments), dtype=dtype)
+        return old
+
+    def _rewrite_data(self, size: Size) -> Size:
+        return self._through_atoms(size) if data_in(size) else size
+
+    def _through_atoms(self, size: Size) -> Size:
+        def change(atom: Atom) -> Size:
+            if isinstance(atom, Data):
+                return as_index(self.scalar(atom.value))
+            return atom.map_sizes(self.size)
+
+        return sizes.map_atoms(size, change)
+
+
+class Substitution(Rewriter):
+    """Replaces names by sizes, all at once."""
+
+    def __init__(self, values: Mapping[Name, Size]) -> None:
+        super().__init__(self._substitute)
+        self._values = values
+        self._sizes: dict[Size, Size] = {name.size: value for name, value in values.items()}
+
+    def scalar(self, old: Scalar) -> Scalar:
+        return old if old.names.isdisjoint(self._values) else super().scalar(old)
+
+    def _substitute(self, size: Size) -> Size:
+        if sizes.names_in(size).isdisjoint(self._values):
+            return size
+        if size not in self._sizes:
+            self._sizes[size] = sizes.map_atoms(size, self._atom)
+        return self._sizes[size]
+
+    def _atom(self, atom: Atom) -> Size:
+        if isinstance(atom, Name):
+            return self._values.get(atom, atom.size)
+        return self._through_atoms(atom.size)
+
+
+def _without_quotient(condition: Size) -> Size:
+    """m // d + r ≥ 0 means m + r·d ≥ 0, and r − m // d ≥ 0 means r·d + d − 1 − m ≥ 0."""
+    quotients = [atom for atom in sizes.atoms_in(condition) if isinstance(atom, sizes.Quotient)]
+    if len(quotients) != 1 or not isinstance(divisor := quotients[0].divisor, int):
+        return condition
+    (quotient,) = quotients
+    sign = sizes.terms_of(condition).get((quotient,))
+    if sign not in (1, -1) or not isinstance(rest := condition - quotient.size * sign, int):
+        return condition
+    return rest * divisor + (quotient.dividend if sign == 1 else divisor - 1 - quotient.dividend)
