@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from pullback.compiler.arguments import is_tensor, is_torch, split
 from pullback.compiler.dynamic_axes import DynamicAxes
 from pullback.compiler.function import Specialization, TracedFunction
 from pullback.ir import Composite
@@ -28,16 +29,19 @@ class CompiledFunction(TracedFunction):
         """Write an ONNX file, for these arguments or the latest call's.
 
         Inputs are named after the tensor arguments. The result is `output`, or if it is nested,
-        `output.0`, `output.key` and so on.
+        `output.0`, `output.key` and so on. Given arguments, the file is first checked on them.
         """
         from pullback.compiler.onnx import export_graph
 
         found = self.specialize(args, kwargs) if args or kwargs else self._latest("export_onnx")
+        tensors, _ = split((args, kwargs), is_tensor)
+        example = [x.numpy(force=True) if is_torch(x) else x for x in tensors]
         export_graph(
             found.routine.graph,
             path,
             input_names=found.routine.labels,
             output_names=found.results.paths("output"),
+            example=example or None,
         )
 
     def _latest(self, method: str) -> Specialization:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from pullback.backends import GraphBackend, backend_for
+from pullback.compiler.lowering import plan_kernels
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
@@ -50,8 +51,6 @@ def compile_graph(
     _verify_updates(stage)
     if isinstance(backend, GraphBackend):
         return Program(graph, stage, alarms, backend.compile(stage))
-    from pullback.compiler.lowering import plan_kernels
-
     optimized = gather_overlap_adds(simplify(checked))
     verify(optimized)
     plan = plan_kernels(dataclasses.replace(stage, graph=optimized))

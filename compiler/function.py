@@ -112,10 +112,11 @@ class TracedFunction:
 
         inputs = _as_torch(inputs)
         if autograd.is_intercepted(inputs):
-            from pullback.compiler.torch.recording import types_of
+            from pullback.compiler.torch.recording import specialize
 
             labelled = dict(zip(self._labels(template), inputs, strict=True))
-            found = self._trace(template, types_of(labelled, self._generalizer(template)))
+            trace = functools.partial(self._trace, template)
+            found = specialize(labelled, self._generalizer(template), trace)
         else:
             found = self._specialize(template, inputs)
         layouts = self.result_layouts(found.routine, inputs)

@@ -1,0 +1,74 @@
+"""Place temporaries in one arena, sharing bytes between those that are never live together.
+
+Offsets must hold for every value of the named sizes. Buffers whose sizes are multiples of one
+expression, such as the batch size, are therefore packed together, in units of that expression.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import Buffer
+
+CACHE_LINE = 64
+_WORD = 8
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: Mapping[Buffer, Size]
+    """In bytes."""
+    size: Size
+
+
+@dataclass
+class _Tenant:
+    buffer: Buffer
+    first: int
+    last: int
+    units: int = 0
+    offset: int = 0
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
+    """`uses` holds the temporaries that each step touches, in the order of the steps."""
+    tenants: dict[Buffer, _Tenant] = {}
+    for step, buffers in enumerate(uses):
+        for buffer in buffers:
+            tenants.setdefault(buffer, _Tenant(buffer, step, step)).last = step
+    regions: dict[tuple[Size, int], list[_Tenant]] = defaultdict(list)
+    for tenant in tenants.values():
+        length = tenant.buffer.count * tenant.buffer.dtype.itemsize
+        factor = math.gcd(*sizes.terms_of(length).values()) or 1
+        # Padding is multiplied by the unit, so a few bytes per unit are only padded to a word.
+        alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else _WORD
+        tenant.units = round_up(factor, alignment)
+        regions[length // factor, alignment].append(tenant)
+    offsets: dict[Buffer, Size] = {}
+    start: Size = 0
+    for (unit, _), members in sorted(regions.items(), key=lambda region: -region[0][1]):
+        height = _pack(members)
+        offsets |= {tenant.buffer: start + unit * tenant.offset for tenant in members}
+        start += unit * height
+    return Arena(offsets, start)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _pack(tenants: Sequence[_Tenant]) -> int:
+    """Largest first, each into the lowest gap that is free for its whole life."""
+    placed: list[_Tenant] = []
+    for tenant in sorted(tenants, key=lambda tenant: -tenant.units):
+        rivals = [t for t in placed if t.first <= tenant.last and tenant.first <= t.last]
+        for rival in sorted(rivals, key=lambda rival: rival.offset):
+            if tenant.offset + tenant.units <= rival.offset:
+                break
+            tenant.offset = max(tenant.offset, rival.offset + rival.units)
+        placed.append(tenant)
+    return max(tenant.offset + tenant.units for tenant in placed)

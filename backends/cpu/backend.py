@@ -1,0 +1,49 @@
+"""Compile a plan: schedule each distinct kernel, fetch or build its object, and link them."""
+
+from __future__ import annotations
+
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from pullback.backends import cache
+from pullback.backends.contract import Executable, KernelBackend
+from pullback.backends.cpu import threads
+from pullback.backends.cpu.executable import NativeStage
+from pullback.backends.cpu.launches import KernelCode, Launches, cache_key, sequence
+from pullback.backends.cpu.machine import Machine, this_machine
+from pullback.backends.cpu.schedule import Context
+from pullback.ir.kernels import Plan
+
+
+class CpuBackend(KernelBackend):
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or this_machine()
+
+    def compile(self, plan: Plan) -> Executable:
+        context = Context(self.machine, plan.typical_sizes)
+        launches = sequence(plan, context)
+        return NativeStage(self.objects(launches), launches, list(plan.constants.values()), context)
+
+    def objects(self, launches: Launches) -> list[bytes]:
+        """Everything that the stage is linked from."""
+        machine = self.machine
+
+        def kernel(code: KernelCode) -> bytes:
+            return cache.cached(
+                code.key, lambda: _codegen().kernel_object(code, launches.size_names, machine)
+            )
+
+        runtime = cache.cached(cache_key(machine), lambda: _codegen().runtime_object(machine))
+        entry = cache.cached(
+            cache_key(launches.signature(), machine),
+            lambda: _codegen().entry_object(launches, machine),
+        )
+        # LLVM runs without the interpreter's lock.
+        with ThreadPoolExecutor(min(threads.thread_count(), 8)) as pool:
+            return [runtime, entry, *pool.map(kernel, launches.kernels)]
+
+
+def _codegen() -> Any:
+    """Importing TVM takes a second, which a warm cache need not spend."""
+    return importlib.import_module("pullback.backends.cpu.codegen.objects")

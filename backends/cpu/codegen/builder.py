@@ -1,0 +1,297 @@
+"""A small builder for TVM's low-level IR. Every value is bound to a variable, in SSA style.
+
+The IR that we build is already flat and vectorised, so it goes straight to TVM's code generator.
+TVM's simplifier never sees it: it rewrites floats unsafely, as in `NaN * 0 → 0`.
+"""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from pullback.backends.cpu.machine import Machine
+from pullback.ir import DType
+from pullback.ir.types import BOOL, INT32, INT64, as_dtype
+
+BYTE = as_dtype("uint8")
+_COMPARISONS = {"EQ", "NE", "LT", "LE", "GT", "GE"}
+
+
+@dataclass(frozen=True)
+class Value:
+    expr: Any
+    dtype: DType
+    width: int = 1
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Elements in memory, where a bool takes a byte."""
+
+    buffer: Any
+    dtype: DType
+
+
+@functools.cache
+def _type(dtype: DType, width: int = 1) -> Any:
+    return tvm.ir.PrimType(f"{dtype}x{width}" if width > 1 else str(dtype))
+
+
+@functools.cache
+def integer(value: int, dtype: DType = INT64) -> Value:
+    return Value(tirx.const(bool(value) if dtype == BOOL else value, str(dtype)), dtype)
+
+
+def constant(value: float, dtype: DType) -> Value:
+    if dtype.kind != "f":
+        return integer(int(value), dtype)
+    return Value(tirx.FloatImm(str(dtype), value), dtype)
+
+
+def pointer_type(dtype: DType) -> Any:
+    return tvm.ir.PointerType(_type(BYTE if dtype == BOOL else dtype))
+
+
+class Builder:
+    """Builds one function."""
+
+    def __init__(self) -> None:
+        self._parameters: list[Any] = []
+        self._statements: list[Any] = []
+
+    def integer_parameter(self) -> Value:
+        self._parameters.append(tirx.Var("n", _type(INT64)))
+        return Value(self._parameters[-1], INT64)
+
+    def pointer_parameter(self, dtype: DType) -> Pointer:
+        self._parameters.append(tirx.Var("p", pointer_type(dtype)))
+        return self._declare(self._parameters[-1], dtype)
+
+    def pointer_at(self, address: Value, dtype: DType) -> Pointer:
+        return self._declare(tirx.reinterpret(pointer_type(dtype), address.expr), dtype)
+
+    def _declare(self, data: Any, dtype: DType) -> Pointer:
+        # TVM would assume 64-byte alignment, which callers' memory need not have.
+        stored = BYTE if dtype == BOOL else dtype
+        buffer = tirx.decl_buffer(
+            (integer(1 << 60).expr,), str(stored), data_alignment=stored.itemsize, layout=None
+        )
+        self._statements.append(tirx.DeclBuffer(buffer, data=data))
+        return Pointer(buffer, stored)
+
+    def bind(self, expr: Any, dtype: DType, width: int = 1) -> Value:
+        # Not `tirx.Bind`: the code generator analyses what is bound, and fails on vectors of bools.
+        # Nor can it store those, so they pass through bytes. LLVM removes both detours.
+        if dtype == BOOL:
+            stored = self.bind(tirx.Cast(_type(BYTE, width), expr), BYTE, width)
+            return Value(
+                tirx.NE(stored.expr, self.widened(integer(0, BYTE), width).expr), BOOL, width
+            )
+        return Value(self.variable(Value(expr, dtype, width)).expr, dtype, width)
+
+    def widened(self, value: Value, width: int) -> Value:
+        if value.width == width:
+            return value
+        return Value(tirx.Broadcast(value.expr, width), value.dtype, width)
+
+    def operation(self, node: str, *operands: Value) -> Value:
+        """The TIR node of that name. Scalars are broadcast to meet vectors."""
+        width = max(operand.width for operand in operands)
+        expr = getattr(tirx, node)(*(self.widened(operand, width).expr for operand in operands))
+        return self.bind(expr, BOOL if node in _COMPARISONS else operands[-1].dtype, width)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.bind(tirx.Cast(_type(dtype, value.width), value.expr), dtype, value.width)
+
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        width, dtype = max(operand.width for operand in operands), operands[0].dtype
+        arguments = [self.widened(operand, width).expr for operand in operands]
+        call = tirx.call_llvm_pure_intrin(_type(dtype, width), f"llvm.{name}", *arguments)
+        return self.bind(call, dtype, width)
+
+    def library_function(self, name: str, *operands: Value) -> Value:
+        """A function of the C maths library, called once for each lane."""
+        width, dtype = max(operand.width for operand in operands), operands[0].dtype
+        symbol = name + "f" * (dtype.itemsize == 4)
+        results = []
+        for lane in range(width):
+            arguments = [self.lane(operand, lane).expr for operand in operands]
+            results.append(self.bind(tirx.call_pure_extern(str(dtype), symbol, *arguments), dtype))
+        return self.shuffle(results, range(width))
+
+    def call(self, symbol: str, *arguments: Value, returns: DType = INT64) -> Value:
+        """Pointers travel as int64, as both calling conventions allow."""
+        call = tirx.call_extern(str(returns), symbol, *(argument.expr for argument in arguments))
+        return self.bind(call, returns)
+
+    def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        """Pick lanes from the concatenation of `vectors`."""
+        if len(vectors) == 1 and list(picks) == list(range(vectors[0].width)):
+            return vectors[0]
+        lanes = [integer(pick, INT32).expr for pick in picks]
+        # TVM refuses a result that is longer than its sources.
+        copies = -(-len(picks) // sum(vector.width for vector in vectors))
+        expr = tirx.Shuffle([vector.expr for vector in vectors] * copies, lanes)
+        return self.bind(expr, vectors[0].dtype, len(picks))
+
+    def lane(self, value: Value, lane: int) -> Value:
+        return value if value.width == 1 else self.shuffle([value], [lane])
+
+    def integers(self, values: Sequence[int], dtype: DType) -> Value:
+        """A constant vector."""
+        distinct = list(dict.fromkeys(values))
+        if len(distinct) == 1:
+            return self.widened(integer(distinct[0], dtype), len(values))
+        return self.shuffle(
+            [integer(v, dtype) for v in distinct], list(map(distinct.index, values))
+        )
+
+    def load(
+        self, pointer: Pointer, index: Value, width: int = 1, mask: Value | None = None
+    ) -> Value:
+        """`width` neighbours, or one element for each lane of `index`. Masked lanes are zero."""
+        width = max(width, index.width)
+        zero = self.widened(constant(0, pointer.dtype), width).expr
+        if mask is not None and mask.width > 1:
+            expr = tirx.call_llvm_intrin(
+                _type(pointer.dtype, width),
+                "llvm.masked.load",
+                _address(pointer, index),
+                mask.expr,
+                zero,
+            )
+        else:
+            expr = tirx.BufferLoad(pointer.buffer, [_run(index, width)])
+            if mask is not None:
+                expr = tirx.if_then_else(mask.expr, expr, zero)
+        return self.bind(expr, pointer.dtype, width)
+
+    def store(
+        self, pointer: Pointer, index: Value, value: Value, mask: Value | None = None
+    ) -> None:
+        """Store to neighbouring elements."""
+        if mask is not None and mask.width > 1:
+            address = _address(pointer, index)
+            call = tirx.call_llvm_intrin(
+                "void", "llvm.masked.store", value.expr, address, mask.expr
+            )
+            self._statements.append(tirx.Evaluate(call))
+            return
+        store = tirx.BufferStore(pointer.buffer, value.expr, [_run(index, value.width)])
+        self._statements.append(store if mask is None else tirx.IfThenElse(mask.expr, store, None))
+
+    def variable(self, initial: Value) -> Variable:
+        dtype = _type(initial.dtype, initial.width)
+        buffer = tirx.decl_buffer((1,), dtype, scope="local", layout=None)
+        self._statements.append(tirx.AllocBuffer(buffer))
+        variable = Variable(buffer, initial.dtype, initial.width)
+        self.assign(variable, initial)
+        return variable
+
+    def read(self, variable: Variable) -> Value:
+        return self.bind(variable.expr, variable.dtype, variable.width)
+
+    def assign(self, variable: Variable, value: Value) -> None:
+        wide = self.widened(value, variable.width)
+        self._statements.append(tirx.BufferStore(variable.buffer, wide.expr, [0]))
+
+    @contextmanager
+    def loop(self, count: Value) -> Iterator[Value]:
+        counter = tirx.Var("i", _type(INT64))
+        with self.block() as body:
+            yield Value(counter, INT64)
+        loop = tirx.For(counter, integer(0).expr, count.expr, tirx.ForKind.SERIAL, _sequence(body))
+        self._statements.append(loop)
+
+    @contextmanager
+    def while_not_negative(self, variable: Variable) -> Iterator[None]:
+        with self.block() as body:
+            yield
+        self._statements.append(
+            tirx.While(tirx.GE(variable.expr, integer(0).expr), _sequence(body))
+        )
+
+    @contextmanager
+    def block(self) -> Iterator[list[Any]]:
+        """Collect statements instead of emitting them. Their values are valid only inside."""
+        outer, self._statements = self._statements, []
+        yield self._statements
+        self._statements = outer
+
+    def branch(self, condition: Value, then: list[Any], otherwise: list[Any] | None = None) -> None:
+        other = _sequence(otherwise) if otherwise else None
+        self._statements.append(tirx.IfThenElse(condition.expr, _sequence(then), other))
+
+    def leave(self) -> None:
+        self._statements.append(tirx.Return(integer(0, INT32).expr))
+
+    def finish(self, symbol: str) -> Any:
+        self.leave()
+        function = tirx.PrimFunc(self._parameters, _sequence(self._statements), _type(INT32))
+        return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that can be assigned to. LLVM keeps it in a register."""
+
+    buffer: Any
+    dtype: DType
+    width: int
+
+    @property
+    def expr(self) -> Any:
+        return tirx.BufferLoad(self.buffer, [0])
+
+
+def object_code(functions: Sequence[Any], machine: Machine, optimization: int) -> bytes:
+    target = tvm.target.Target(
+        {
+            "kind": "llvm",
+            "mtriple": machine.triple,
+            "mcpu": machine.model,
+            "opt-level": optimization,
+        }
+    )
+    module = tvm.IRModule(
+        {f.attrs["global_symbol"]: f.with_attr("target", target) for f in functions}
+    )
+    return _emitted(tvm.target.codegen.build_module(module, target))
+
+
+def assemble(llvm_ir: str, machine: Machine) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "source.ll")
+        source.write_text(f'target triple = "{machine.triple}"\n{llvm_ir}')
+        return _emitted(tvm.runtime.load_module(str(source)))
+
+
+def _emitted(module: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "code.o")
+        module.write_to_file(str(path))
+        return path.read_bytes()
+
+
+def _address(pointer: Pointer, index: Value) -> Any:
+    return tirx.address_of(tirx.BufferLoad(pointer.buffer, [index.expr]))
+
+
+def _run(index: Value, width: int) -> Any:
+    return index.expr if index.width == width else tirx.Ramp(index.expr, integer(1).expr, width)
+
+
+def _sequence(statements: Sequence[Any]) -> Any:
+    if len(statements) == 1:
+        return statements[0]
+    return tirx.SeqStmt(statements) if statements else tirx.Evaluate(integer(0).expr)

@@ -1,0 +1,106 @@
+"""The IR's scalar functions on vectors, with the reference backend's answers for NaN and zero."""
+
+from __future__ import annotations
+
+from pullback.backends.cpu.codegen.builder import BYTE, Builder, Value, constant
+from pullback.ir import DType
+from pullback.ir.errors import UnsupportedError
+from pullback.ir.types import BOOL
+
+_NODES = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "logical_not": "Not",
+    "select": "Select",
+}
+_COMPARISONS = {"less": "LT", "less_equal": "LE", "equal": "EQ"}
+_INTRINSICS = {
+    "fma": "fmuladd",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "round": "nearbyint",
+    "exp": "exp",
+    "log": "log",
+    "sin": "sin",
+    "cos": "cos",
+    "tanh": "tanh",
+    "power": "pow",
+}
+_LIBRARY = {"erf", "expm1", "log1p"}
+
+
+def apply(b: Builder, function: str, *arguments: Value) -> Value:
+    def of(function: str, *arguments: Value) -> Value:
+        return apply(b, function, *arguments)
+
+    x = arguments[0]
+    is_float = x.dtype.kind == "f"
+    if function in _NODES:
+        return b.operation(_NODES[function], *arguments)
+    if function in _COMPARISONS:
+        ordered = [b.cast(a, BYTE) if a.dtype == BOOL else a for a in arguments]
+        return b.operation(_COMPARISONS[function], *ordered)
+    if function in _INTRINSICS:
+        return b.intrinsic(_INTRINSICS[function], *arguments)
+    if function in _LIBRARY:
+        return b.library_function(function, *arguments)
+    zero, one = constant(0, x.dtype), constant(1, x.dtype)
+    match function:
+        case "not_equal":
+            # TVM's own comparison is false for NaN.
+            return of("logical_not", of("equal", *arguments))
+        case "isnan":
+            return of("not_equal", x, x)
+        case "maximum" | "minimum":
+            y = arguments[1]
+            wins = of("less", y, x) if function == "maximum" else of("less", x, y)
+            return of("select", of("logical_or", wins, of("isnan", x)) if is_float else wins, x, y)
+        case "negative":
+            return of("subtract", constant(-0.0, x.dtype), x)
+        case "abs" if is_float:
+            return b.intrinsic("fabs", x)
+        case "abs":
+            return of("select", of("less", x, zero), of("negative", x), x)
+        case "relu":
+            return of("select", of("less_equal", x, zero), zero, x)
+        case "sign":
+            negative = of("select", of("less", x, zero), of("negative", one), x)
+            return of("select", of("less", zero, x), one, negative)
+        case "sigmoid":
+            return of("divide", one, of("add", one, of("exp", of("negative", x))))
+        case "floor_divide":
+            return _checked_floor_divide(b, *arguments)
+    raise UnsupportedError(f"cpu: no code for the scalar function {function}")
+
+
+def cast(b: Builder, x: Value, dtype: DType) -> Value:
+    if dtype == BOOL and x.dtype != BOOL:
+        return apply(b, "not_equal", x, constant(0, x.dtype))
+    return b.cast(x, dtype)
+
+
+def floor_divide(b: Builder, x: Value, y: Value) -> Value:
+    """For a divisor that cannot trap."""
+    zero = constant(0, x.dtype)
+    quotient = b.operation("Div", x, y)
+    if x.dtype.kind == "u":
+        return quotient
+    rest = b.operation("Mod", x, y)
+    signs_differ = b.operation("LT", b.operation("BitwiseXor", rest, y), zero)
+    rounded_up = b.operation("And", b.operation("NE", rest, zero), signs_differ)
+    return b.operation("Sub", quotient, b.cast(rounded_up, x.dtype))
+
+
+def _checked_floor_divide(b: Builder, x: Value, y: Value) -> Value:
+    """The processor traps on x / 0, and on the lowest integer / −1."""
+    zero, one = constant(0, x.dtype), constant(1, x.dtype)
+    traps = b.operation("EQ", y, zero)
+    if x.dtype.kind == "i":
+        traps = b.operation("Or", traps, b.operation("EQ", y, constant(-1, x.dtype)))
+    quotient = floor_divide(b, x, b.operation("Select", traps, one, y))
+    return b.operation("Select", traps, b.operation("Mul", x, y), quotient)

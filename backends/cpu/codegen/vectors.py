@@ -1,0 +1,222 @@
+"""Evaluate scalar expressions for all lanes of a vector at once.
+
+What does not depend on the lane stays scalar. Each memory access takes the cheapest form that its
+pattern allows: a broadcast, one vector, a few vectors and a shuffle, or one element at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from pullback.backends.cpu.codegen import functions
+from pullback.backends.cpu.codegen.builder import Builder, Pointer, Value, constant, integer
+from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import Buffer, Load, Scalar, scalars
+from pullback.ir.kernels.scalars import Conditions
+from pullback.ir.types import BOOL, INT32, INT64
+
+_NO_LANES = Lanes()
+_INT32_ROOM = 1 << 30
+
+
+@dataclass(frozen=True)
+class Scope:
+    builder: Builder
+    pointers: Mapping[Buffer, Pointer]
+    names: Mapping[str, Value]
+
+    def naming(self, values: Mapping[sizes.Name, Value]) -> Scope:
+        names = {**self.names, **{name.text: value for name, value in values.items()}}
+        return Scope(self.builder, self.pointers, names)
+
+
+class Vectorizer:
+    """It remembers what it has computed, so it must not outlive the block that it was made in."""
+
+    def __init__(self, scope: Scope, lanes: Lanes = _NO_LANES) -> None:
+        self.scope, self.lanes, self.b = scope, lanes, scope.builder
+        self.known: dict[Scalar, Value] = {}
+        self._sizes: dict[Size, Value] = {}
+        self._conditions: dict[Size, Value] = {}
+
+    def value(self, scalar: Scalar) -> Value:
+        if scalar not in self.known:
+            self.known[scalar] = self._computed(scalar)
+        return self.known[scalar]
+
+    def _computed(self, scalar: Scalar) -> Value:
+        match scalar:
+            case scalars.Literal():
+                return constant(scalar.value, scalar.dtype)
+            case scalars.IndexValue(index):
+                return self.size(index)
+            case scalars.Holds(when):
+                return self.mask(when) or integer(1, BOOL)
+            case scalars.Apply("cast", (x,), dtype):
+                return functions.cast(self.b, self.value(x), dtype)
+            case scalars.Apply(function, arguments):
+                return functions.apply(self.b, function, *map(self.value, arguments))
+        assert isinstance(scalar, Load)
+        return functions.cast(self.b, self._load(scalar), scalar.dtype)
+
+    def size(self, size: Size) -> Value:
+        if isinstance(size, int):
+            return integer(size)
+        if size not in self._sizes:
+            self._sizes[size] = self._computed_size(size)
+        return self._sizes[size]
+
+    def _computed_size(self, size: sizes.Symbolic) -> Value:
+        b = self.b
+        if offset := size.terms.get((), 0):
+            # Added last, so that unrolled accesses share the rest and differ by a displacement.
+            return b.operation("Add", self.size(size - offset), integer(offset))
+        if (atom := sizes.as_atom(size)) is not None:
+            return self._atom(atom)
+        terms = []
+        for monomial, coefficient in size.terms.items():
+            factors = [self.size(atom.size) for atom in monomial]
+            factors += [integer(coefficient)] * (coefficient != 1)
+            terms.append(reduce(lambda x, y: b.operation("Mul", x, y), factors))
+        return reduce(lambda x, y: b.operation("Add", x, y), sorted(terms, key=lambda t: t.width))
+
+    def _atom(self, atom: sizes.Atom) -> Value:
+        b = self.b
+        match atom:
+            case sizes.Name() if atom in self.lanes.names:
+                return b.integers(self.lanes.values(atom.size), INT64)
+            case sizes.Name(text):
+                return self.scope.names[text]
+            case sizes.Extremum(kind, left, right):
+                return b.operation(kind.title(), self.size(left), self.size(right))
+            case sizes.Quotient(dividend, divisor):
+                x, y = self.size(dividend), self.size(sizes.maximum(divisor, 1))
+                if sizes.at_most(0, dividend):
+                    return b.operation("Div", x, y)
+                return functions.floor_divide(b, x, y)
+        assert isinstance(atom, scalars.Data)
+        return b.cast(self.value(atom.value), INT64)
+
+    def mask(self, when: Conditions) -> Value | None:
+        """Where the conditions hold. None if that is everywhere."""
+        tests = sorted(map(self._condition, when), key=lambda test: test.width)
+        return reduce(lambda x, y: self.b.operation("And", x, y), tests) if tests else None
+
+    def _condition(self, condition: Size) -> Value:
+        if condition not in self._conditions:
+            b, spread = self.b, self.lanes.spread(condition)
+            if spread.varying != 0 or spread.span > _INT32_ROOM:
+                test = b.operation("GE", self.size(condition), integer(0))
+            elif spread.span == 1:
+                test = b.operation("GE", self.size(spread.base), integer(0))
+            elif isinstance(base := spread.base, int):
+                test = b.integers([base + offset >= 0 for offset in spread.offsets], BOOL)
+            else:
+                # In 32 bits, the comparison takes one vector and not two.
+                near = sizes.maximum(sizes.minimum(base, _INT32_ROOM), -_INT32_ROOM)
+                limits = b.integers([-offset for offset in spread.offsets], INT32)
+                test = b.operation("GE", b.cast(self.size(near), INT32), limits)
+            self._conditions[condition] = test
+        return self._conditions[condition]
+
+    def _load(self, load: Load) -> Value:
+        b, pointer = self.b, self.scope.pointers[load.buffer]
+        spread, mask = self.lanes.spread(load.index), self.mask(load.when)
+        by_lane = mask is not None and mask.width > 1
+        match spread.pattern:
+            case Pattern.UNIFORM if not by_lane:
+                return b.load(pointer, self.size(spread.base), 1, mask)
+            case Pattern.CONTIGUOUS:
+                return b.load(pointer, self.size(spread.base), self.lanes.width, mask)
+            case Pattern.NEARBY if not by_lane or len(set(spread.offsets)) == self.lanes.width:
+                pieces = [
+                    b.load(pointer, start, len(owners), self._piece_mask(owners, mask, not by_lane))
+                    for start, owners in self._pieces(spread)
+                ]
+                return b.shuffle(
+                    pieces, [offset - min(spread.offsets) for offset in spread.offsets]
+                )
+        # Masked lanes read element 0, which is why even an empty buffer has a valid address.
+        index = self.size(load.index)
+        if mask is None:
+            return b.load(pointer, index)
+        gathered = b.load(pointer, b.operation("Select", mask, index, integer(0)))
+        return b.operation("Select", mask, gathered, constant(0, pointer.dtype))
+
+    def store(self, buffer: Buffer, index: Size, when: Conditions, value: Value) -> None:
+        if when == scalars.NEVER:
+            return
+        b, pointer = self.b, self.scope.pointers[buffer]
+        spread, mask = self.lanes.spread(index), self.mask(when)
+        value = b.widened(b.cast(value, pointer.dtype), self.lanes.width)
+        if self.lanes.width == 1 or spread.pattern == Pattern.CONTIGUOUS:
+            b.store(pointer, self.size(spread.base), value, mask)
+        elif spread.pattern == Pattern.NEARBY and len(set(spread.offsets)) == self.lanes.width:
+            for start, owners in self._pieces(spread):
+                piece = b.shuffle([value], [lane or 0 for lane in owners])
+                b.store(pointer, start, piece, self._piece_mask(owners, mask, with_gaps=False))
+        else:
+            indices = self.size(index)
+            for lane in range(self.lanes.width):
+                b.store(
+                    pointer, b.lane(indices, lane), b.lane(value, lane), mask and b.lane(mask, lane)
+                )
+
+    def _pieces(self, spread: Spread) -> Iterator[tuple[Value, list[int | None]]]:
+        """Vectors that cover the elements: where each starts, and the lane that owns each slot."""
+        owner = {offset: lane for lane, offset in enumerate(spread.offsets)}
+        for start in range(min(owner), max(owner) + 1, self.lanes.width):
+            owners = [owner.get(start + i) for i in range(self.lanes.width)]
+            yield self.size(spread.base + start), owners
+
+    def _piece_mask(
+        self, owners: Sequence[int | None], mask: Value | None, with_gaps: bool
+    ) -> Value | None:
+        """The elements of a piece that may be touched. A load may also read those in between."""
+        b = self.b
+        if mask is not None and mask.width > 1:
+            mask = b.shuffle([mask], [lane or 0 for lane in owners])
+        owned = [lane is not None for lane in owners]
+        if all(owned) or (with_gaps and owned[-1]):
+            return mask
+        static = b.integers(owned, BOOL)
+        return static if mask is None else b.operation("And", mask, static)
+
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square block. Missing rows are arbitrary."""
+        b, width = self.b, self.lanes.width
+        rows = [b.widened(row, width) for row in (*rows, *[rows[-1]] * (width - len(rows)))]
+        # Swap ever smaller blocks across the diagonal, down to four elements …
+        group = min(width, 4)
+        half = width // 2
+        while half >= group:
+            low = [i + width - half if i & half else i for i in range(width)]
+            high = [pick + half for pick in low]
+            rows = [
+                b.shuffle([rows[i & ~half], rows[i | half]], high if i & half else low)
+                for i in range(width)
+            ]
+            half //= 2
+        # … and finish by zipping within groups of four, which every instruction set does well.
+        for _ in range(group.bit_length() - 1):
+            zipped = []
+            for i in range(width):
+                first = i - i % group + i % group // 2
+                side = i % 2 * group // 2
+                picks = [
+                    j - j % group + side + j % group // 2 + j % 2 * width for j in range(width)
+                ]
+                zipped.append(b.shuffle([rows[first], rows[first + group // 2]], picks))
+            rows = zipped
+        return rows
+
+    def folded(self, function: str, vector: Value) -> Value:
+        """All lanes, combined as a tree."""
+        while vector.width > 1:
+            half = vector.width // 2
+            sides = (self.b.shuffle([vector], range(i, i + half)) for i in (0, half))
+            vector = functions.apply(self.b, function, *sides)
+        return vector

@@ -1,0 +1,81 @@
+"""How an index varies across the lanes of a vector, which decides how memory is accessed."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import scalars
+from pullback.ir.sizes import Name
+
+# Elements that lie within this many vectors are loaded whole and shuffled.
+_WIDEST_SPAN = 4
+
+
+class Pattern(enum.Enum):
+    UNIFORM = enum.auto()
+    CONTIGUOUS = enum.auto()
+    NEARBY = enum.auto()
+    SCATTERED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An index as `base + offsets[lane] + varying`. Only `varying` needs vector arithmetic."""
+
+    base: Size
+    offsets: tuple[int, ...]
+    varying: Size
+
+    @property
+    def span(self) -> int:
+        return max(self.offsets) - min(self.offsets) + 1
+
+    @property
+    def pattern(self) -> Pattern:
+        width = len(self.offsets)
+        if self.varying != 0 or self.span > _WIDEST_SPAN * width:
+            return Pattern.SCATTERED
+        if self.span == 1:
+            return Pattern.UNIFORM
+        return Pattern.CONTIGUOUS if self.offsets == tuple(range(width)) else Pattern.NEARBY
+
+
+class Lanes:
+    """The names that count within one vector, outermost first."""
+
+    def __init__(self, names: Sequence[Name] = ()) -> None:
+        self.names = frozenset(names)
+        counts = [int(name.bounds[1]) + 1 for name in names]
+        self.width = math.prod(counts)
+        self._points = [
+            {name.text: value for name, value in zip(names, point, strict=True)}
+            for point in itertools.product(*map(range, counts))
+        ]
+        self._offsets: dict[Size, tuple[int, ...]] = {}
+
+    def spread(self, index: Size) -> Spread:
+        base: list[Size] = []
+        static: list[Size] = []
+        varying: list[Size] = []
+        for monomial, coefficient in sizes.terms_of(index).items():
+            term = sizes.Symbolic({monomial: coefficient}) if monomial else coefficient
+            names = sizes.names_in(term)
+            if names.isdisjoint(self.names):
+                base.append(term)
+            else:
+                is_static = names <= self.names and not scalars.data_in(term)
+                (static if is_static else varying).append(term)
+        offsets = self.values(sizes.total(static))
+        shifted = tuple(offset - offsets[0] for offset in offsets)
+        return Spread(sizes.total(base) + offsets[0], shifted, sizes.total(varying))
+
+    def values(self, static: Size) -> tuple[int, ...]:
+        """A size that depends on nothing but the lane, for each lane."""
+        if static not in self._offsets:
+            self._offsets[static] = tuple(sizes.evaluate(static, point) for point in self._points)
+        return self._offsets[static]

@@ -1,0 +1,90 @@
+"""Scheduled code: what `schedule` decides and `codegen` spells out.
+
+Everything that runs is a `Nest`. Packing an operand, the matrix micro-kernel and an epilogue
+differ only in their stores and in their tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from pullback.ir import Size
+from pullback.ir.kernels import Buffer, MapReduce
+from pullback.ir.kernels.indexing import volume
+from pullback.ir.sizes import Name
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The points that one pass through the innermost loop keeps in registers."""
+
+    lanes: Mapping[Name, int] = field(default_factory=dict)
+    """The axes that share a vector, outermost first. Each count is a power of two."""
+    unroll: Mapping[Name, int] = field(default_factory=dict)
+    across: Name | None = None
+    """An unrolled axis along which some accesses are contiguous. They are transposed."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.lanes.values())
+
+    def count(self, axis: Name) -> int:
+        return self.lanes.get(axis, 1) * self.unroll.get(axis, 1)
+
+    def __str__(self) -> str:
+        unroll = "×".join(map(str, self.unroll.values())) or "1"
+        return f"{unroll} vectors of {self.width} lanes" + ", transposing" * bool(self.across)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Loops over the kernel's axes in their order, the reduced ones innermost, a tile at a time."""
+
+    kernel: MapReduce
+    tile: Tile
+    accumulates: bool = False
+    """Whether a reduction joins what its buffer holds, rather than replacing it."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Name
+    body: tuple[Statement, ...]
+    derived: Mapping[Name, Size] = field(default_factory=dict)
+    """Further names for the body, computed from the axis."""
+
+
+Statement: TypeAlias = Nest | Loop
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One task for each point of the grid. Tasks are independent, and any thread may take any."""
+
+    grid: tuple[Name, ...]
+    body: tuple[Statement, ...]
+    summary: str
+    scratch: tuple[Buffer, ...] = ()
+    """Private to the thread, and of constant size."""
+
+    @property
+    def tasks(self) -> Size:
+        return volume(self.grid)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """The shared buffers that it touches."""
+        touched = (b for n in nests_in(self.body) for b in (*n.kernel.reads, *n.kernel.writes))
+        return [buffer for buffer in dict.fromkeys(touched) if buffer not in self.scratch]
+
+
+def nests_in(body: tuple[Statement, ...]) -> Iterator[Nest]:
+    for statement in body:
+        if isinstance(statement, Nest):
+            yield statement
+        else:
+            yield from nests_in(statement.body)

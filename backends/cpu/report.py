@@ -1,0 +1,56 @@
+"""The kernels, schedules and memory of a stage, for people to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from pullback.backends.cpu.launches import Launch, Launches
+from pullback.backends.cpu.schedule import Context
+from pullback.ir.kernels import Contraction, Kernel, Scatter, scalars
+from pullback.ir.sizes import Name
+
+
+def describe(launches: Launches, context: Context) -> str:
+    lines = [f"target: {context.machine}", "kernels:"]
+    previous, count = None, 0
+    for step in launches.steps:
+        if not isinstance(step, Launch):
+            lines.append("       stop here if a check failed")
+            continue
+        if step.kernel is not previous:
+            previous, count = step.kernel, count + 1
+            lines.append(f"{count:5}. {describe_kernel(step.kernel)}")
+        lines.append(f"         schedule: {step.routine.tasks} tasks, {step.routine.summary}")
+    arena = launches.arena
+    typical = "".join(f" at {name} = {n}" for name, n in context.typical_sizes.items())
+    return "\n".join(
+        [
+            *lines,
+            f"{count} kernels, {len(launches.kernels)} of them distinct",
+            f"memory: {len(arena.offsets)} temporaries in an arena of "
+            f"{context.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
+            "of scratch for each thread",
+        ]
+    )
+
+
+def describe_kernel(kernel: Kernel) -> str:
+    if isinstance(kernel, Contraction):
+        family = f"contraction {_extents(kernel.axes)} over {_extents(kernel.summed)}"
+    elif isinstance(kernel, Scatter):
+        family = f"scatter {_extents(kernel.axes)}"
+    elif kernel.reduced:
+        kept = [axis for axis in kernel.axes if axis not in kernel.reduced]
+        family = f"reduce {_extents(kept)} over {_extents(kernel.reduced)}"
+    else:
+        family = f"map {_extents(kernel.axes)}"
+    applied = (s for s in scalars.subexpressions(kernel.roots) if isinstance(s, scalars.Apply))
+    counts = Counter(scalar.function for scalar in applied)
+    work = ", ".join(name if n == 1 else f"{name}×{n}" for name, n in counts.items())
+    reads, writes = (", ".join(map(str, side)) for side in (kernel.reads, kernel.writes))
+    return f"{family}: {writes} <- {reads or 'nothing'}" + f" ({work})" * bool(work)
+
+
+def _extents(axes: Iterable[Name]) -> str:
+    return str([axis.extent for axis in axes])

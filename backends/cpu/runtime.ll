@@ -1,0 +1,61 @@
+; How threads share a stage, with no pool of their own and no barriers.
+;
+; Every thread runs the whole stage. At each launch it claims tasks from a counter until none are
+; left, then waits until all of them are finished. So any number of threads can take part, one
+; that starts late merely catches up, and a slow core takes fewer tasks.
+;
+; A queue is two zeroed words: the tasks claimed, and the tasks finished.
+
+declare i32 @sched_yield()
+declare void @SPIN_HINT
+declare i64 @pullback_stage(ptr)
+
+; A number for the calling thread, which selects its scratch memory.
+define i64 @pullback_join(ptr %threads) {
+  %number = atomicrmw add ptr %threads, i64 1 monotonic
+  ret i64 %number
+}
+
+; The next task, or -1 once every task of the launch is finished.
+define i64 @pullback_claim(ptr %queue, i64 %tasks) {
+entry:
+  %finished = getelementptr i64, ptr %queue, i64 1
+  %task = atomicrmw add ptr %queue, i64 1 monotonic
+  %is_real = icmp slt i64 %task, %tasks
+  br i1 %is_real, label %claimed, label %look
+claimed:
+  ret i64 %task
+look:
+  %spins = phi i64 [ 0, %entry ], [ %more, %wait ], [ %more, %yield ]
+  %count = load atomic i64, ptr %finished acquire, align 8
+  %is_over = icmp sge i64 %count, %tasks
+  br i1 %is_over, label %over, label %wait
+wait:
+  call void @SPIN_HINT
+  %more = add i64 %spins, 1
+  ; After a while, assume that the thread we wait for needs this core.
+  %is_long = icmp ugt i64 %spins, 4096
+  br i1 %is_long, label %yield, label %look
+yield:
+  %ignored = call i32 @sched_yield()
+  br label %look
+over:
+  ret i64 -1
+}
+
+; Report a task as finished, and claim the next.
+define i64 @pullback_finish(ptr %queue, i64 %tasks) {
+  %finished = getelementptr i64, ptr %queue, i64 1
+  %before = atomicrmw add ptr %finished, i64 1 release
+  %task = call i64 @pullback_claim(ptr %queue, i64 %tasks)
+  ret i64 %task
+}
+
+; The loader hands out only functions with TVM's calling convention. This one returns, as an
+; integer (type code 1), the address of the stage.
+define i32 @__tvm_ffi_stage_address(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+  store i64 1, ptr %result
+  %value = getelementptr i64, ptr %result, i64 1
+  store ptr @pullback_stage, ptr %value
+  ret i32 0
+}

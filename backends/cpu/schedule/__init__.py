@@ -1,0 +1,20 @@
+"""Schedules: from a kernel's structure and the machine's numbers to routines of loop nests."""
+
+from __future__ import annotations
+
+from pullback.backends.cpu.loops import Routine
+from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.contraction import schedule_contraction
+from pullback.backends.cpu.schedule.maps import schedule_map_reduce, schedule_scatter
+from pullback.ir.kernels import Contraction, Kernel, Scatter
+
+__all__ = ["Context", "schedule"]
+
+
+def schedule(kernel: Kernel, context: Context) -> list[Routine]:
+    """Routines that do the kernel's work when they run one after the other."""
+    if isinstance(kernel, Contraction):
+        return schedule_contraction(kernel, context)
+    if isinstance(kernel, Scatter):
+        return schedule_scatter(kernel, context)
+    return schedule_map_reduce(kernel, context)

@@ -1,0 +1,124 @@
+"""Maps, reductions and scatters: cut the loops into tasks, each a run of neighbouring memory.
+
+A long reduction is a tree. Each task reduces one short stretch into a partial result, and a second
+kernel reduces those. The tree's shape follows from the geometry alone, so results are accurate,
+and the same on any number of threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from pullback.backends.arena import round_up
+from pullback.backends.cpu.loops import Nest, Routine, Tile
+from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.cpu.schedule import tiles
+from pullback.backends.cpu.schedule.context import Context
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scatter, Store, scalars
+from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.sizes import Name
+
+# Enough work to dwarf the cost of claiming a task.
+_POINTS_PER_TASK = 16384
+# How many terms one accumulator takes before it is handed to the next level of the tree.
+_TERMS_PER_SUM = 256
+# A reducing task spans at least this many results, so that it reads whole rows.
+_RESULTS_PER_TASK = 256
+
+
+def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> list[Routine]:
+    kernel = tiles.normalized(kernel, context)
+    tile = tiles.choose_tile(kernel, context)
+    reduced = kernel.reduced
+    kept = [axis for axis in kernel.axes if axis not in reduced]
+    most_terms = _TERMS_PER_SUM * (tile.width if set(tile.lanes) <= set(reduced) else 1)
+    terms = context.volume(reduced)
+    # The first level cuts even a typically short sum if nothing bounds its length.
+    is_tree = terms > 2 * most_terms or (level == 0 and not isinstance(volume(reduced), int))
+    results = _POINTS_PER_TASK // min(terms, most_terms)
+    if reduced and tile.lanes and set(tile.lanes) <= set(kept):
+        results = max(results, _RESULTS_PER_TASK * _unrolled_whole(kept, tile))
+    blocks = _blocks(kept, tile, results, context)
+    if not is_tree:
+        return [_routine(kernel, tile, blocks | {axis: ax.cut(axis, None) for axis in reduced})]
+    blocks |= _blocks(reduced, tile, most_terms, context)
+    first, second = _in_two_levels(kernel, tile, blocks)
+    return [_routine(first, tile, blocks), *schedule_map_reduce(second, context, level + 1)]
+
+
+def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
+    """A task owns a region of the table, and walks the indices in order."""
+    (store,) = kernel.stores
+    total = scalars.apply("add", scalars.load(store.buffer, store.index, store.when), store.value)
+    update = MapReduce(kernel.axes, (Store(store.buffer, store.index, total, when=store.when),))
+    tile = tiles.choose_tile(update, context, serial=kernel.colliding)
+    owned = [axis for axis in kernel.axes if axis not in kernel.colliding]
+    points = _POINTS_PER_TASK // context.volume(kernel.colliding)
+    blocks = _blocks(owned, tile, max(points, 4 * tile.width), context)
+    return [_routine(update, tile, blocks | {a: ax.cut(a, None) for a in kernel.colliding})]
+
+
+def _blocks(
+    axes: Sequence[Name], tile: Tile, points: int, context: Context
+) -> dict[Name, ax.Block]:
+    """Blocks of whole tiles and about `points` points, filled from the innermost axis outwards."""
+    blocks = {}
+    room = points
+    for axis in axes:
+        room //= tile.count(axis)
+    for axis in reversed(axes):
+        step = tile.count(axis)
+        available = -(-context.extent(axis) // step)
+        if isinstance(extent(axis), int):
+            taken = (
+                available if available <= room * 3 // 2 else _even_share(available, max(room, 1))
+            )
+        else:
+            taken = max(room, 1)
+        blocks[axis] = ax.cut(axis, taken * step)
+        room //= min(taken, available)
+    return blocks
+
+
+def _even_share(count: int, most: int) -> int:
+    """A divisor of `count` not far below `most`, or else the share that leaves the least over."""
+    divisors = [d for d in range(most, most // 2, -1) if count % d == 0]
+    return divisors[0] if divisors else -(-count // (round_up(count, most) // most))
+
+
+def _unrolled_whole(axes: Sequence[Name], tile: Tile) -> int:
+    whole = [a for a in axes if a not in tile.lanes and tile.count(a) == extent(a)]
+    return int(volume(whole))
+
+
+def _routine(kernel: MapReduce, tile: Tile, blocks: Mapping[Name, ax.Block]) -> Routine:
+    def moved(counts: Mapping[Name, int]) -> dict[Name, int]:
+        return {blocks[axis].inner or axis: count for axis, count in counts.items()}
+
+    local = kernel.reindexed(ax.inner_axes(blocks, kernel.axes), ax.within(blocks))
+    across = blocks[tile.across].inner if tile.across else None
+    body = Nest(local, Tile(moved(tile.lanes), moved(tile.unroll), across))
+    return Routine(ax.outer_axes(blocks, kernel.axes), (body,), f"tiles of {tile}")
+
+
+def _in_two_levels(
+    kernel: MapReduce, tile: Tile, blocks: Mapping[Name, ax.Block]
+) -> tuple[MapReduce, MapReduce]:
+    """The kernel with its reductions redirected to one row per block, and the sum of the rows."""
+    kept = [a for a in kernel.axes if a not in kernel.reduced and a not in tile.lanes]
+    kept += [axis for axis in tile.lanes if axis not in kernel.reduced]
+    cuts = ax.outer_axes(blocks, kernel.reduced)
+    part = Name("%part" + "".join(a.text[1:] for a in cuts), volume(cuts))
+    column = flat_index([axis.size for axis in kept], list(map(extent, kept)))
+    row = flat_index([axis.size for axis in cuts], list(map(extent, cuts)))
+    first, second = [], []
+    for store in kernel.stores:
+        if store.combine is None:
+            first.append(store)
+            continue
+        partial = Buffer(f"{store.buffer}.partial", store.buffer.dtype, volume([part, *kept]))
+        first.append(dataclasses.replace(store, buffer=partial, index=row * volume(kept) + column))
+        term = Load(partial, part.size * volume(kept) + column, ())
+        second.append(dataclasses.replace(store, value=term))
+    return MapReduce(kernel.axes, tuple(first)), MapReduce((part, *kept), tuple(second))

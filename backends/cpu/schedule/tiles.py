@@ -1,0 +1,185 @@
+"""Choose a map's register tile: the axes that fill the vector lanes, and those that are unrolled.
+
+Each possible choice of lanes is priced by the memory accesses that it leads to. That one rule
+vectorises over channels or over pixels, whichever is contiguous, packs several narrow groups into
+a vector, and transposes in registers when the two ends of a copy disagree.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
+from pullback.backends.cpu.loops import Nest, Tile
+from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.cpu.schedule.context import Context
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import MapReduce, Store, scalars
+from pullback.ir.kernels.indexing import extent
+from pullback.ir.sizes import Name
+
+# Costs are in cycles per vector.
+_OPERATION = 0.4
+_TRANSPOSE = 3.0
+# Independent sums in flight that hide an addition's latency.
+_CHAINS = 4
+# The most operations in an unrolled body. More would only cost compile time.
+_LARGEST_BODY = 320
+
+
+def nest(kernel: MapReduce, context: Context) -> Nest:
+    """The whole kernel as one serial nest."""
+    kernel = normalized(kernel, context)
+    return Nest(kernel, choose_tile(kernel, context))
+
+
+def normalized(kernel: MapReduce, context: Context) -> MapReduce:
+    kernel = ax.coalesced(ax.refined(kernel), lane_count(kernel, context))
+    return ax.in_memory_order(kernel, context)
+
+
+def lane_count(kernel: MapReduce, context: Context) -> int:
+    floats = [a.buffer.dtype.itemsize for a in ax.accesses(kernel) if a.buffer.dtype.kind == "f"]
+    return context.machine.vector_bytes // max(floats, default=4)
+
+
+def choose_tile(kernel: MapReduce, context: Context, serial: Collection[Name] = ()) -> Tile:
+    """Points that differ in a `serial` axis depend on each other, and never share a tile."""
+    pricing = _Pricing(kernel, context)
+    free = [axis for axis in kernel.axes if axis not in serial]
+    tile = min(_candidates(kernel, free, context), key=pricing.per_point)
+    return tile if serial or tile.across else _unrolled(kernel, tile, context)
+
+
+def _candidates(kernel: MapReduce, free: list[Name], context: Context) -> Iterator[Tile]:
+    yield Tile()
+    most = lane_count(kernel, context)
+    indices = {access.index for access in ax.accesses(kernel)}
+    steps = {a: {abs(context.stride(index, a)) for index in indices} for a in free}
+
+    def fitting(axis: Name, room: int) -> int:
+        length = extent(axis)
+        return min(room, 1 << (length - 1).bit_length()) if isinstance(length, int) else room
+
+    for inner in reversed(free):
+        count = fitting(inner, most)
+        if count == 1 or not any(0 < step <= 4 for step in steps[inner]):
+            continue
+        yield Tile({inner: count})
+        for other in (a for a in free if a != inner and fitting(a, most) > 1):
+            if count == extent(inner) < most and (other in kernel.reduced) == (
+                inner in kernel.reduced
+            ):
+                yield Tile({other: fitting(other, most // count), inner: count})
+            if 1 in steps[other] and not kernel.reduced and len(free) == len(kernel.axes):
+                rows = (
+                    length if isinstance(length := extent(other), int) and length < count else count
+                )
+                yield Tile({inner: count}, {other: rows}, across=other)
+
+
+def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
+    """Whether an access is better made along `across`, and transposed."""
+    is_awkward = spread.pattern in (Pattern.NEARBY, Pattern.SCATTERED)
+    is_plain = not scalars.data_in(index) and not any(ax.quotients_in(index))
+    return across is not None and is_awkward and is_plain and sizes.slope(index, across) == 1
+
+
+class _Pricing:
+    def __init__(self, kernel: MapReduce, context: Context) -> None:
+        self.kernel, self.context = kernel, context
+        self.operations = _operations(kernel)
+        # Accesses that differ by a constant behave alike. A reduction stores only once.
+        self.weights: Counter[tuple[Size, bool]] = Counter()
+        for access in ax.accesses(kernel):
+            if not (isinstance(access, Store) and access.combine):
+                moving = access.index - sizes.terms_of(access.index).get((), 0)
+                self.weights[moving, isinstance(access, Store)] += 1
+
+    def per_point(self, tile: Tile) -> float:
+        names = {axis: Name(axis.text + "v", count) for axis, count in tile.lanes.items()}
+        lanes = Lanes(list(names.values()))
+        tiled = scalars.Substitution(
+            {a: Name(a.text + "t").size * tile.lanes[a] + lane.size for a, lane in names.items()}
+        )
+        cycles = 1 + self.operations * _OPERATION
+        for (index, is_store), weight in self.weights.items():
+            spread = lanes.spread(tiled.size(index))
+            if is_transposed(index, spread, tile.across):
+                assert tile.across is not None
+                cycles += weight * _TRANSPOSE * tile.width / tile.unroll[tile.across]
+            else:
+                cycles += weight * _access_cycles(spread, is_store)
+        if reduced := self.kernel.reduced:
+            folds = 2 * math.log2(tile.width) * tile.width * (set(tile.lanes) <= set(reduced))
+            for store in (s for s in self.kernel.stores if s.combine):
+                last = _access_cycles(lanes.spread(tiled.size(store.index)), is_store=True)
+                cycles += (folds + last) / self.context.volume(reduced)
+        return cycles / tile.width / self._filled(tile)
+
+    def _filled(self, tile: Tile) -> float:
+        """The share of the tile's points that lie inside the loops."""
+        lengths = {axis: self.context.extent(axis) for axis in (*tile.lanes, *tile.unroll)}
+        return math.prod(n / (-(-n // tile.count(a)) * tile.count(a)) for a, n in lengths.items())
+
+
+def _access_cycles(spread: Spread, is_store: bool) -> float:
+    width = len(spread.offsets)
+    match spread.pattern:
+        case Pattern.UNIFORM | Pattern.CONTIGUOUS:
+            return 1 if is_store else 0.5
+        case Pattern.NEARBY:
+            return -(-spread.span // width) * (3 if is_store else 1)
+    return width * (1.5 if is_store else 1)
+
+
+def _operations(kernel: MapReduce) -> int:
+    return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
+
+
+def _unrolled(kernel: MapReduce, tile: Tile, context: Context) -> Tile:
+    """Unroll what folds a division away, then what reuses loads, then what hides latency."""
+    sums = sum(store.combine is not None for store in kernel.stores)
+    work = _operations(kernel) + len(kernel.loads) + len(kernel.stores)
+    unroll: dict[Name, int] = {}
+
+    def chains(counts: Mapping[Name, int]) -> int:
+        return sums * math.prod(n for axis, n in counts.items() if axis not in kernel.reduced)
+
+    def fits(counts: Mapping[Name, int]) -> bool:
+        is_small = work * math.prod(counts.values()) <= _LARGEST_BODY
+        return is_small and chains(counts) <= context.machine.registers * 5 // 8
+
+    def options(axis: Name) -> Iterator[dict[Name, int]]:
+        for count in (2, 3, 4, 5, 7):
+            divides = extent(axis) % (count * tile.lanes.get(axis, 1)) == 0
+            if divides and axis not in unroll and fits(counts := unroll | {axis: count}):
+                yield counts
+
+    def loads_per_point(counts: Mapping[Name, int]) -> float:
+        return sum(
+            1 / math.prod(n for axis, n in counts.items() if axis not in load.names)
+            for load in kernel.loads
+        )
+
+    divided = {a for size in ax.sizes_in(kernel) for q in ax.quotients_in(size) for a in q.names}
+    for axis in kernel.axes:
+        if axis in divided and axis not in tile.lanes:
+            unroll = next((c for c in options(axis) if c[axis] == extent(axis)), unroll)
+    while sums or len(kernel.loads) > 8:
+        choices = [counts for axis in reversed(kernel.axes) for counts in options(axis)]
+        best = min(choices, key=loads_per_point, default=unroll)
+        if loads_per_point(best) > min(
+            0.85 * loads_per_point(unroll), loads_per_point(unroll) - 0.2
+        ):
+            break
+        unroll = best
+    if tile.lanes and 0 < sums * math.prod(unroll.values()) < _CHAINS:
+        unroll = max(
+            options(next(iter(tile.lanes))),
+            key=lambda c: min(math.prod(c.values()), _CHAINS),
+            default=unroll,
+        )
+    return Tile(tile.lanes, unroll)

@@ -1,0 +1,62 @@
+"""Run a native function on all cores.
+
+A second pool beside torch's would fight it for the cores, since idle workers spin. So where torch
+is loaded, its OpenMP threads do the work, and `torch.set_num_threads` applies.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_entry_at = functools.lru_cache(maxsize=1024)(_Entry)
+_first_process = os.getpid()
+
+
+def thread_count() -> int:
+    if os.getpid() != _first_process:
+        # A fork has none of its parent's workers, and would wait for them forever.
+        return 1
+    if (torch := sys.modules.get("torch")) is not None:
+        return int(torch.get_num_threads())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(asked), 1) if asked.isdecimal() else len(os.sched_getaffinity(0))
+
+
+def run_on_threads(function: int, argument: int, threads: int) -> None:
+    """Call `function(argument)` on up to `threads` threads, and wait for all of them."""
+    if threads == 1:
+        _entry_at(function)(argument)
+    elif (torch := sys.modules.get("torch")) is not None and (parallel := _openmp(torch)):
+        parallel(function, argument, threads, 0)
+    else:
+        helpers = [
+            _pool(threads - 1).submit(_entry_at(function), argument) for _ in range(threads - 1)
+        ]
+        try:
+            _entry_at(function)(argument)
+        finally:
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+
+
+@functools.cache
+def _openmp(torch: Any) -> Callable[[int, int, int, int], None] | None:
+    """Looked up through torch's own library, which finds the very OpenMP that it is linked to."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel
+
+
+@functools.cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, thread_name_prefix="pullback")
