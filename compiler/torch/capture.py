@@ -16,7 +16,12 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from pullback.compiler.torch.refusals import Refusals, failure_place
-from pullback.compiler.torch.watch import Watcher, refuse_hooks, restoring_python_state
+from pullback.compiler.torch.watch import (
+    Watcher,
+    refuse_hooks,
+    refusing_python_state,
+    restoring_attributes,
+)
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
@@ -58,8 +63,9 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
+            watcher = Watcher(self, refusals)
             before = dict(self.named_buffers(remove_duplicate=False))
-            with restoring_python_state(self, refusals), Watcher(self, refusals) as watcher:
+            with restoring_attributes(self), refusing_python_state(self, refusals), watcher:
                 loss = self.loss_fn(self.model(*batch[:-1]), batch[-1])
                 # torch.export forgets `self.buffer = value`, so such values become results.
                 after = dict(self.named_buffers(remove_duplicate=False))
@@ -77,7 +83,8 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
 
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), _quietly():
+        # Leaving inference mode also turns gradients on, whatever the caller's mode is.
+        with restoring_attributes(objective), torch.inference_mode(False), _quietly():
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
     except PullbackError:

@@ -14,7 +14,7 @@ from pullback.compiler.torch.aliasing import Storage
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
 from pullback.compiler.torch.refusals import Refusals
 from pullback.compiler.torch.symbols import type_of
-from pullback.compiler.torch.tensors import dtype_of
+from pullback.compiler.torch.tensors import dtype_of, layout_of
 from pullback.compiler.torch.translate import Translator, gradient_sources
 from pullback.compiler.torch.watch import has_gradient_hook
 from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder
@@ -79,32 +79,39 @@ def import_loss(
         general = example.trace_any_size()
         imported = _translate(general, BATCH, _SizeOracle(example, general))
     except PullbackError:
-        # The model may fix the size, as `view(32, -1)` does. If not, this raises the fault again.
-        return example.import_fixed_size()
-    try:
-        if not imported.fits(example.size):
-            return example.import_fixed_size()
-    except ShapeError:
-        pass  # Batch norm may reject an example of one, and still accept the real batches.
-    return imported
+        # The model may fix the size, as `view(32, -1)` does. If not, the fault comes up again.
+        pass
+    else:
+        try:
+            if imported.fits(example.size):
+                return imported
+        except ShapeError:
+            return imported  # Batch norm may reject an example of one, and accept real batches.
+    return example.import_fixed_size()
+
+
+def require_batch(batch: Sequence[torch.Tensor]) -> None:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        got = f"{len(batch)} of them" if isinstance(batch, tuple | list) else type(batch).__name__
+        raise ArgumentError(
+            f"batch: expected a tuple of the model's inputs followed by the target, got {got}"
+        )
+    for position, x in enumerate(batch):
+        if not isinstance(x, torch.Tensor):
+            raise DTypeError(f"batch[{position}]: expected a torch tensor, got {type(x).__name__}")
+        dtype_of(x, f"batch[{position}]")
+    if not batch[0].ndim or not batch[0].shape[0]:
+        raise ShapeError(f"batch[0]: expected at least one example, got shape {[*batch[0].shape]}")
 
 
 class _Example:
     """The shapes, dtypes and strides of a batch, which can be traced at any size."""
 
     def __init__(self, objective: Objective, batch: Sequence[torch.Tensor]) -> None:
-        if not isinstance(batch, tuple | list) or len(batch) < 2:
-            raise ArgumentError(
-                "expected the example batch to be a tuple of the model's inputs and the target, "
-                f"got {f'{len(batch)} of them' if isinstance(batch, tuple | list) else type(batch)}"
-            )
-        for position, x in enumerate(batch):
-            _require_plain(f"batch[{position}]", x)
-        if not batch[0].ndim or not len(batch[0]):
-            raise ShapeError(f"expected at least one example, got shape {list(batch[0].shape)}")
+        require_batch(batch)
         self.objective = objective
         self.size = len(batch[0])
-        self._tensors = [torch.empty_like(x, device="meta") for x in batch]
+        self._views = [(x.shape, layout_of(x), x.dtype) for x in batch]
         self._varying = [x.shape[:1] == (self.size,) for x in batch]
 
     def trace_any_size(self) -> Capture:
@@ -119,10 +126,8 @@ class _Example:
 
     def _resized(self, size: int) -> list[torch.Tensor]:
         return [
-            torch.empty_permuted(
-                (size, *x.shape[1:]) if varies else x.shape, x.dim_order(), dtype=x.dtype
-            )
-            for x, varies in zip(self._tensors, self._varying, strict=True)
+            torch.empty_permuted((size, *shape[1:]) if varies else shape, layout, dtype=dtype)
+            for (shape, layout, dtype), varies in zip(self._views, self._varying, strict=True)
         ]
 
 
@@ -134,7 +139,7 @@ class _SizeOracle:
         size = general.placeholders[len(general.state)].meta["val"].shape[0]
         if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
             raise ShapeError("the model fixes its batch size")
-        self._assumptions = size.node.shape_env
+        self._assumptions: Any = size.node.shape_env
         self._verdicts: dict[int, bool] = {}
 
     def __call__(self, size: int) -> bool:
@@ -215,7 +220,7 @@ class _State:
         if id(value) not in self.storages:
             name = path.removeprefix("model.")
             name = path if name in self.values else name
-            _require_plain(name, value)
+            dtype_of(value, name)
             if has_gradient_hook(value):
                 self._refusals.add("a backward hook on a parameter", path)
             if value.grad_fn is not None:
@@ -231,9 +236,3 @@ class _State:
 
 def _label(position: int, count: int) -> str:
     return "target" if position == count - 1 else "input" if count == 2 else f"input_{position}"
-
-
-def _require_plain(name: str, x: Any) -> None:
-    if not isinstance(x, torch.Tensor):
-        raise DTypeError(f"{name}: expected a torch tensor, got {type(x).__name__}")
-    dtype_of(x, name)

@@ -5,14 +5,16 @@ Importing this loads torch's compiler, which takes a second, so only recorded ca
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from pullback.compiler.function import FUNCTIONS
+from pullback.compiler.function import FUNCTIONS, Specialization
 from pullback.compiler.torch.tensors import dtype_of
 from pullback.ir import Size, TensorType, named, trees
+from pullback.ir.errors import ShapeError, TracingError
 
 Types = dict[str, TensorType]
 
@@ -21,21 +23,25 @@ Types = dict[str, TensorType]
 def call_unseen(handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hide pullback's own tracing from Dynamo, whose graphs can hold numbers but no functions."""
     run = torch.compiler.disable(FUNCTIONS[handle].run)  # type: ignore[no-untyped-call]
-    return run(*trees.map_leaves(_specialized, (args, kwargs)))
+    return run(*trees.map_leaves(_guarded, (args, kwargs)))
 
 
-def types_of(inputs: Mapping[str, torch.Tensor], generalize: Callable[[Types], Types]) -> Types:
-    """The types to trace with, for tensors whose sizes may be torch's symbols.
+def specialize(
+    inputs: Mapping[str, torch.Tensor],
+    generalize: Callable[[Types], Types],
+    trace: Callable[[Types], Specialization],
+) -> Specialization:
+    """Trace for tensors whose sizes may be torch's symbols.
 
-    An export keeps every symbol, as its caller asked. `torch.compile` only guesses which sizes
-    vary, so it gets one program for each size of an axis that `generalize` does not name.
+    An export keeps those symbolic if the function allows it. `torch.compile` only guesses which
+    sizes vary, so it gets a program for each size of an axis that `generalize` does not name.
     """
-    names: dict[str, Size] = {}
+    symbols: dict[str, Size] = {}
 
     def size_of(size: int | torch.SymInt) -> Size:
         if isinstance(size, int):
             return size
-        return names.setdefault(str(size), named(f"torch_size{len(names)}"))
+        return symbols.setdefault(str(size), named(f"torch_size{len(symbols)}"))
 
     types = generalize(
         {
@@ -43,17 +49,18 @@ def types_of(inputs: Mapping[str, torch.Tensor], generalize: Callable[[Types], T
             for label, x in inputs.items()
         }
     )
-    guessed = [] if torch.compiler.is_exporting() else list(names.values())
-    return {
-        label: type.with_shape(
-            int(actual) if size in guessed else size
-            for size, actual in zip(type.shape, inputs[label].shape, strict=True)
-        )
-        for label, type in types.items()
-    }
+    if torch.compiler.is_exporting():
+        with contextlib.suppress(TracingError, ShapeError):
+            return trace(types)
+    for label, x in inputs.items():
+        # int() makes torch guard on the value.
+        pairs = zip(types[label].shape, x.shape, strict=True)
+        fixed = [int(actual) if size in symbols.values() else size for size, actual in pairs]
+        types[label] = types[label].with_shape(fixed)
+    return trace(types)
 
 
-def _specialized(value: Any) -> Any:
+def _guarded(value: Any) -> Any:
     """What is not a tensor is static, so torch must guard on its value."""
     if isinstance(value, torch.SymInt | torch.SymFloat):
         return int(value) if isinstance(value, torch.SymInt) else float(value)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -80,6 +81,7 @@ class Translator:
         return map_arg(output.args[0], values.__getitem__)
 
     def _evaluate(self, module: GraphModule, node: Node, values: dict[Node, Any], at: str) -> Any:
+        args: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         fake, op = node.meta.get("val"), node.target
         if node.op == "get_attr":
@@ -88,14 +90,14 @@ class Translator:
             return self._item(node, *args)
         if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
             return self._with_grad_mode(*args)
-        if not isinstance(op, OpOverload) or op.name().startswith("aten::sym_"):
+        if not isinstance(op, OpOverload) or _overload(op).startswith("aten::sym_"):
             if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
                 return self._number(fake)
             if isinstance(fake, int | float):
                 return fake
         if not isinstance(op, OpOverload):
             raise UnsupportedError
-        if op.name() in _ASSERTIONS:
+        if _overload(op) in _ASSERTIONS:
             return None
         has_rule = _pure_name(op) in RULES
         if not has_rule and not op._can_decompose():
@@ -112,7 +114,7 @@ class Translator:
     def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
         rule = RULES[_pure_name(op)]
         first, *rest = arguments.values()
-        is_in_place = _pure_name(op) != op.name()
+        is_in_place = _pure_name(op) != _overload(op)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, first, lambda base: rule(out, base, *rest), out)
         result = rule(out, *map_aggregate((first, *rest), self._read))
@@ -205,10 +207,15 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def _overload(op: OpOverload) -> str:
+    """Such as aten::add.Tensor."""
+    return str(op._name)
+
+
 def _pure_name(op: OpOverload) -> str:
     """aten::add_.Tensor is aten::add.Tensor."""
-    name, dot, overload = op.name().partition(".")
-    return op.name() if name.endswith("__") else name.removesuffix("_") + dot + overload
+    name, dot, overload = _overload(op).partition(".")
+    return _overload(op) if name.endswith("__") else name.removesuffix("_") + dot + overload
 
 
 def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -248,7 +255,7 @@ def _expand(op: OpOverload, node: Node) -> GraphModule:
     if mode is None:
         raise UnsupportedError("whose value depends on data")
     try:
-        with mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+        with mode, torch.no_grad(), enable_python_dispatcher():
             # Distinct objects, since an in-place operator's result is the same one as its input.
             distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
             expansion: GraphModule = make_fx(composition)(*distinct)

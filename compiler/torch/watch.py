@@ -7,7 +7,9 @@ no Python state. Each of these is rewritten into operators here, or refused.
 from __future__ import annotations
 
 import contextlib
+import copy
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,7 +41,6 @@ class Watcher(TorchFunctionMode):
     def __init__(self, root: nn.Module, refusals: Refusals) -> None:
         super().__init__()
         self._refusals = refusals
-        self._has_custom_forward = False
         # With momentum=None, batch norm reads its count of batches into a Python float.
         self._counts = {
             id(norm.running_mean): norm.num_batches_tracked
@@ -61,8 +62,7 @@ class Watcher(TorchFunctionMode):
         elif func is nn.functional.batch_norm and id(args[1]) in self._counts:
             return self._cumulative_batch_norm(func, *args, **kwargs)
         elif not torch._C._is_fwd_grad_enabled() and _needs_gradient((args, kwargs)):
-            # Only these two switch forward-mode differentiation off.
-            self._has_custom_forward = True
+            # Inference mode and a custom function's forward switch forward-mode autograd off.
             kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
             self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
         return func(*args, **kwargs)
@@ -75,9 +75,10 @@ class Watcher(TorchFunctionMode):
 
         for step in postorder([loss.grad_fn] if loss.grad_fn else [], earlier):
             if isinstance(step, BackwardCFunction):
-                function = step._forward_cls  # type: ignore[attr-defined]
+                function = step._forward_cls
                 # A module's backward hooks are such a function too, and are reported by module.
-                if function.__name__ != "BackwardHookFunction":
+                # The backward of pullback's own operator is imported together with its forward.
+                if not re.fullmatch("BackwardHookFunction|.*_pullback_call_.*", function.__name__):
                     what = f"the custom backward of the autograd.Function {function.__name__}"
                     self._refusals.add(what, function.__module__)
 
@@ -114,32 +115,44 @@ def refuse_hooks(root: nn.Module, refusals: Refusals) -> None:
             refusals.add("averaging gradients over processes", where)
 
 
-@contextlib.contextmanager
-def restoring_python_state(root: nn.Module, refusals: Refusals) -> Iterator[None]:
-    """Undo what the forward pass does to its modules, and refuse what would differ next time."""
-    modules = dict(root.named_modules())
-    containers: list[Any] = [
+def containers_of(root: nn.Module) -> list[Any]:
+    """Each module's attributes, and the dicts and lists among them, such as its parameters."""
+    return [
         container
-        for module in modules.values()
+        for module in root.modules()
         for container in (vars(module), *vars(module).values())
         if isinstance(container, dict | list)
     ]
-    contents = [container.copy() for container in containers]
-    attributes = {path: dict(vars(module)) for path, module in modules.items()}
-    draws = _random_state()
+
+
+@contextlib.contextmanager
+def restoring_attributes(root: nn.Module) -> Iterator[None]:
+    saved = [(container, copy.copy(container)) for container in containers_of(root)]
     try:
         yield
-        if _random_state() != draws:
-            refusals.add("random numbers from Python or numpy", "the forward pass")
-        for path, module in modules.items():
-            for name, old in attributes[path].items():
-                if _is_carried_over(old, vars(module).get(name)):
-                    what = "an attribute that each forward pass changes; make it a buffer"
-                    refusals.add(what, f"{path}.{name}")
     finally:
-        for container, content in zip(containers, contents, strict=True):
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(content)
+        for container, content in saved:
+            if isinstance(container, list):
+                container[:] = content
+            else:
+                container.clear()
+                for key, value in content.items():
+                    container[key] = value
+
+
+@contextlib.contextmanager
+def refusing_python_state(root: nn.Module, refusals: Refusals) -> Iterator[None]:
+    """Refuse a forward pass that would do something else the next time."""
+    attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
+    draws = _random_state()
+    yield
+    if _random_state() != draws:
+        refusals.add("random numbers from Python or numpy", "the forward pass")
+    for path, after, before in attributes:
+        for name, old in before.items():
+            if _is_carried_over(old, after.get(name)):
+                what = "an attribute that each forward pass changes; make it a buffer"
+                refusals.add(what, f"{path}.{name}")
 
 
 def _is_carried_over(old: object, new: object) -> bool:

@@ -1,15 +1,10 @@
 """What each aten operator is in `pullback.ops`, one family a file."""
 
-from pullback.compiler.torch.rules import indexing, layers, losses, movement, pointwise, reduction
+import importlib
+
 from pullback.compiler.torch.rules.table import RULES, Mutation
 
-__all__ = [
-    "RULES",
-    "Mutation",
-    "indexing",
-    "layers",
-    "losses",
-    "movement",
-    "pointwise",
-    "reduction",
-]
+for _family in ("indexing", "layers", "losses", "movement", "own", "pointwise", "reduction"):
+    importlib.import_module(f"{__name__}.{_family}")
+
+__all__ = ["RULES", "Mutation"]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from pullback import ops
 from pullback.compiler.torch.rules.table import rule
@@ -39,12 +42,12 @@ def _comparison(name: str) -> None:
 
 
 def _scaled(x: Operand, alpha: Operand) -> Operand:
-    return x if isinstance(alpha, int | float) and alpha == 1 else alpha * x
+    return x if isinstance(alpha, int | float) and alpha == 1 else operator.mul(alpha, x)
 
 
 def _power(x: Tensor, exponent: Operand) -> Tensor:
-    is_whole = isinstance(exponent, float) and exponent in (1, 2, 3, 4)
-    return x ** (int(exponent) if isinstance(exponent, float) and is_whole else exponent)
+    """Small whole exponents become products, which they do only as ints."""
+    return x ** (int(exponent) if type(exponent) is float and exponent.is_integer() else exponent)
 
 
 def _divide(a: Tensor, b: Operand, rounding: str | None = None) -> Tensor:
@@ -55,9 +58,29 @@ def _divide(a: Tensor, b: Operand, rounding: str | None = None) -> Tensor:
     raise UnsupportedError(f"with rounding_mode={rounding!r} on {a.dtype}")
 
 
-def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
-    """Unlike `clamp`, it passes no gradient at the limits themselves."""
-    return ops.where(x <= low, low, ops.where(x >= high, high, x))
+def _clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
+    slope = _slope_at_limits(isinstance(low, Tensor) or isinstance(high, Tensor))
+    if slope == 1:
+        return ops.clip(x, low, high)
+    if slope == 0:
+        return _hardtanh(x, low, high)
+    x = x if low is None else ops.maximum(x, low)
+    return x if high is None else ops.minimum(x, high)
+
+
+@functools.cache
+def _slope_at_limits(are_tensors: bool) -> float:
+    """Releases of torch disagree on whether it is 0, ½ or 1, so ask the one that is installed."""
+    with torch.inference_mode(False):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = x.clamp(min=x.detach()) if are_tensors else x.clamp(min=0)
+        return float(torch.autograd.grad(y, x)[0])
+
+
+def _hardtanh(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    """It passes no gradient at the limits themselves."""
+    x = x if low is None else ops.where(x <= low, low, x)
+    return x if high is None else ops.where(x >= high, high, x)
 
 
 def _hardsigmoid(x: Tensor) -> Tensor:
@@ -79,25 +102,14 @@ def _xlogy(x: Tensor, y: Tensor) -> Tensor:
     return x * ops.log(ops.where((x == 0) & (y <= 0), 1, y))
 
 
-for _name in [
-    "abs",
-    "ceil",
-    "cos",
-    "erf",
-    "exp",
-    "expm1",
-    "floor",
-    "log",
-    "log1p",
-    "relu",
-    "round",
-    "rsqrt",
-    "sigmoid",
-]:
-    _arithmetic(_name, getattr(ops, _name))
-for _name in ["sign", "silu", "sin", "sqrt", "tanh", "maximum", "minimum", "log_sigmoid"]:
-    _arithmetic(_name, getattr(ops, _name))
-for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+def _namesakes(names: str) -> None:
+    for name in names.split():
+        _arithmetic(name, getattr(ops, name))
+
+
+_namesakes("abs ceil cos erf exp expm1 floor log log1p maximum minimum round rsqrt sign sin sqrt")
+_namesakes("leaky_relu log_sigmoid relu sigmoid silu tanh")
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_name)
 
 _arithmetic("add.Tensor add.Scalar", lambda a, b, alpha: a + _scaled(b, alpha))
@@ -116,13 +128,12 @@ _arithmetic("xlogy.Tensor", _xlogy)
 _arithmetic("lerp.Scalar lerp.Tensor", lambda a, b, weight: a + weight * (b - a))
 _arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a * b, value))
 _arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a / b, value))
-_arithmetic("clamp clamp.Tensor clamp_min", ops.clip)
-_arithmetic("clamp_max", lambda x, high: ops.clip(x, None, high))
+_arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
+_arithmetic("clamp_max clamp_max.Tensor", lambda x, high: _clamp(x, None, high))
 _arithmetic("logical_not bitwise_not", operator.invert)
 _arithmetic("logical_and bitwise_and.Tensor", operator.and_)
 _arithmetic("logical_or bitwise_or.Tensor", operator.or_)
 
-_arithmetic("leaky_relu", ops.leaky_relu)
 _arithmetic("_prelu_kernel", lambda x, slope: ops.where(x > 0, x, x * slope))
 _arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
 _arithmetic("hardtanh", _hardtanh)

@@ -1,0 +1,7 @@
+"""`python -m pullback`."""
+
+import sys
+
+from pullback.cli import main
+
+sys.exit(main())

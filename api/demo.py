@@ -1,0 +1,161 @@
+"""`pullback demo`: train on scikit-learn's digits, then export and check the gradient graph."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import onnxruntime
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from pullback.export import export_gradient
+from pullback.ir.errors import VerificationError
+from pullback.training import train_step
+
+Batch: TypeAlias = tuple[torch.Tensor, torch.Tensor]
+Step: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+EPOCHS = 12
+BATCH_SIZE = 64
+# The export may be this many times as far from float64 as eager float32 is, or within the floor.
+ERROR_MULTIPLE, ERROR_FLOOR = 10, 1e-3
+
+
+def run(output: Path | None = None) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    torch.manual_seed(0)
+    train, test = _digits()
+    console.print(f"Handwritten digits: {len(train[0])} to train on, {len(test[0])} held out")
+    model = _cnn()
+    eager_model = copy.deepcopy(model)
+    optimizer, eager_optimizer = _sgd(model), _sgd(eager_model)
+
+    def eager_step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        eager_optimizer.zero_grad()
+        loss = cross_entropy(eager_model(x), y)
+        torch.autograd.backward(loss)
+        eager_optimizer.step()
+        return loss.detach()
+
+    start = time.perf_counter()
+    with console.status("Compiling the training step"):
+        example = train[0][:BATCH_SIZE], train[1][:BATCH_SIZE]
+        step = train_step(model, cross_entropy, optimizer, example)
+    console.print(f"Compiled forward, backward and update in {time.perf_counter() - start:.1f} s\n")
+
+    ours = _train(console, "pullback", step, optimizer, train)
+    theirs = _train(console, "eager torch", eager_step, eager_optimizer, train)
+    console.print(
+        f"\nTest accuracy: [bold]{_accuracy(model, test):.2%}[/] "
+        f"(eager torch: {_accuracy(eager_model, test):.2%})"
+    )
+    console.print(
+        f"Median step:   [bold]{ours * 1e3:.2f} ms[/] (eager torch: {theirs * 1e3:.2f} ms), "
+        f"{theirs / ours:.2f}× its speed on {torch.get_num_threads()} threads"
+    )
+
+    with tempfile.TemporaryDirectory() as scratch, console.status("Exporting the gradient graph"):
+        path = output or Path(scratch, "digits_grad.onnx")
+        export_gradient(model, cross_entropy, example, path)
+        error = _check_export(path, model, test)
+    console.print(
+        f"ONNX gradient graph: matches autograd in onnxruntime, relative error {error:.1e}"
+        + (f"; saved as {output}" if output else ""),
+        markup=False,
+    )
+
+
+def _digits() -> tuple[Batch, Batch]:
+    digits = load_digits()
+    images = (digits.images[:, None] / 16).astype("float32")
+    parts = train_test_split(
+        images, digits.target.astype("int64"), test_size=0.2, stratify=digits.target, random_state=0
+    )
+    train_x, test_x, train_y, test_y = map(torch.from_numpy, parts)
+    return (train_x, train_y), (test_x, test_y)
+
+
+def _cnn() -> nn.Module:
+    def block(inputs: int, outputs: int) -> nn.Module:
+        conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    return nn.Sequential(
+        block(1, 32),
+        block(32, 64),
+        nn.MaxPool2d(2),
+        block(64, 64),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, 10),
+    )
+
+
+def _sgd(model: nn.Module) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
+
+
+def _train(
+    console: Console, label: str, step: Step, optimizer: torch.optim.SGD, data: Batch
+) -> float:
+    """Returns the median seconds of a step. Every call sees the same batches."""
+    x, y = data
+    shuffle = torch.Generator().manual_seed(0)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    seconds = []
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("epochs, loss {task.fields[loss]:.4f}")
+    # Redrawing from a thread would take a core from the steps that are being timed.
+    with Progress(f"{label:12}", *columns, console=console, auto_refresh=False) as progress:
+        task = progress.add_task(label, total=EPOCHS, loss=float("nan"))
+        for _ in range(EPOCHS):
+            losses = []
+            for chosen in torch.randperm(len(x), generator=shuffle).tensor_split(
+                list(range(BATCH_SIZE, len(x), BATCH_SIZE))
+            ):
+                batch = x[chosen], y[chosen]
+                start = time.perf_counter()
+                losses.append(step(*batch).item())
+                seconds.append(time.perf_counter() - start)
+            scheduler.step()
+            progress.update(task, advance=1, loss=statistics.mean(losses), refresh=True)
+    return statistics.median(seconds)
+
+
+def _accuracy(model: nn.Module, data: Batch) -> float:
+    with torch.no_grad():
+        predictions = copy.deepcopy(model).eval()(data[0]).argmax(1)
+    return float((predictions == data[1]).float().mean())
+
+
+def _check_export(path: Path, model: nn.Module, data: Batch) -> float:
+    """The relative L2 distance of onnxruntime's gradients from autograd's in float64."""
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), data, strict=True)}
+    grads = session.run([f"{name}_grad" for name, _ in model.named_parameters()], feed)
+    exported = torch.from_numpy(np.concatenate([grad.ravel() for grad in grads]))
+    exact, eager = (_gradient(model, data, dtype) for dtype in (torch.float64, torch.float32))
+    error, eager_error = (float(torch.dist(g, exact) / exact.norm()) for g in (exported, eager))
+    if not error <= (allowed := max(ERROR_MULTIPLE * eager_error, ERROR_FLOOR)):
+        raise VerificationError(
+            f"{path}: expected gradients within {allowed:.1e} of autograd's, got {error:.1e}"
+        )
+    return error
+
+
+def _gradient(model: nn.Module, data: Batch, dtype: torch.dtype) -> torch.Tensor:
+    model = copy.deepcopy(model).to(dtype)
+    loss = cross_entropy(model(data[0].to(dtype)), data[1])
+    grads = torch.autograd.grad(loss, list(model.parameters()))
+    return torch.cat([grad.flatten() for grad in grads]).double()
