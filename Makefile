@@ -4,11 +4,31 @@ BIN := $(VENV)/bin
 # The source folders, arranged as they are imported: mypy and import-linter need real packages.
 TREE := build/lint
 
-.PHONY: lint
+.PHONY: demo test lint bench
 
-lint:
+demo: $(VENV)/demo.stamp
+	$(BIN)/pullback demo $(ARGS)
+
+# For example: make test ARGS="tests/ops -k conv"
+test: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(TREE) && mkdir -p $(TREE)
 	cp -Rp api $(TREE)/pullback && cp -Rp backends compiler ir ops $(TREE)/pullback/
-	cd $(TREE) && $(CURDIR)/$(BIN)/mypy --strict --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache -p pullback
+	cd $(TREE) && "$(CURDIR)/$(BIN)/mypy" --strict --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p pullback
+	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache
+
+# For example: make bench ARGS="conv step.mlp --eager-only"
+bench: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra. It is older than pyproject.toml when the dependencies may have changed.
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[$*]"
+	touch $@

@@ -1,0 +1,208 @@
+"""`export_gradient`: files run in stock onnxruntime, on new data, against torch's autograd."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from onnx_running import OnnxFile
+from torch import nn
+
+import pullback as pb
+from pullback.ir import primitives as p
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(model, loss_fn, batch, **options):
+        pb.export_gradient(model, loss_fn, batch, tmp_path / "grad.onnx", **options)
+        return OnnxFile(tmp_path / "grad.onnx")
+
+    return run
+
+
+def autograd(model, loss_fn, batch, dtype):
+    model = copy.deepcopy(model).to(dtype)
+    *inputs, target = (x.to(dtype) if x.is_floating_point() else x for x in batch)
+    loss = loss_fn(model(*inputs), target)
+    loss.backward()
+    grads = {f"{name}_grad": x.grad for name, x in model.named_parameters() if x.requires_grad}
+    return {name: y.detach().numpy() for name, y in {"loss": loss, **grads}.items()}
+
+
+def assert_matches_autograd(got, model, loss_fn, batch):
+    """In relative L2 norm from float64: at most 10 times eager float32's error, plus 1e-4."""
+    exact = autograd(model, loss_fn, batch, torch.float64)
+    eager = autograd(model, loss_fn, batch, torch.float32)
+    assert list(got) == list(exact)
+    for name, truth in exact.items():
+        assert got[name].shape == truth.shape
+        allowed = 10 * np.linalg.norm(eager[name] - truth) + 1e-4 * np.linalg.norm(truth)
+        assert np.linalg.norm(got[name] - truth) <= allowed, name
+
+
+def images(count, channels=3, side=8):
+    return torch.randn(count, channels, side, side), torch.randint(10, (count,))
+
+
+def rows(count):
+    return torch.randn(count, 4), torch.randn(count, 4)
+
+
+def group_norm_cnn():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.GroupNorm(2, 8),
+        nn.ReLU(),
+        nn.AvgPool2d(2),
+        nn.Conv2d(8, 12, 3, stride=2, padding=1, groups=2),
+        nn.GroupNorm(3, 12),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(48, 10),
+    )
+
+
+class Scaled(nn.Linear):
+    """A linear layer, then `finish(self, y)`."""
+
+    def __init__(self, finish):
+        super().__init__(4, 4)
+        self.finish = finish
+
+    def forward(self, x):
+        return self.finish(self, super().forward(x))
+
+
+def test_resnet18_in_training_mode(export):
+    model = torchvision.models.resnet18(num_classes=10)
+    file = export(model, F.cross_entropy, images(2, side=40))
+    # Each of 20 convolutions has a forward pass and a weight gradient; all but the first have dx.
+    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (40, 19)
+    assert file.operators["MatMul"] == 3
+    assert {node.domain for node in file.model.graph.node} == {""}
+    weights = sum(x.numel() * 4 for x in model.parameters())
+    assert file.model.ByteSize() < weights + 100_000
+    batch = images(3, side=40)
+    assert_matches_autograd(file(*batch), model, F.cross_entropy, batch)
+
+
+def test_group_norm_cnn_at_other_batch_sizes(export):
+    model = group_norm_cnn()
+    file = export(model, F.cross_entropy, images(4))
+    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (4, 1)
+    signature = [(x.name, x.shape) for x in file.session.get_inputs()]
+    assert signature == [("input", ["batch", 3, 8, 8]), ("target", ["batch"])]
+    for batch in map(images, (1, 7)):
+        assert_matches_autograd(file(*batch), model, F.cross_entropy, batch)
+    _, *grads = file(*images(0)).values()
+    assert not any(grad.any() for grad in grads)
+    with pytest.raises(Exception, match="expected"):
+        file(images(2)[0], torch.tensor([3, 10]))
+
+
+def test_training_by_overriding_the_initializers(export):
+    model, batch = group_norm_cnn(), images(4)
+    file = export(model, F.cross_entropy, batch)
+    weights = {name: x.detach().numpy().copy() for name, x in model.named_parameters()}
+    assert [x.name for x in file.session.get_overridable_initializers()] == list(weights)
+    for _ in range(3):
+        got = file(*batch, **weights)
+        weights = {name: x - 0.1 * got[f"{name}_grad"] for name, x in weights.items()}
+    model.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+    assert_matches_autograd(file(*batch, **weights), model, F.cross_entropy, batch)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_keeps_its_mode_and_the_model_is_untouched(export, training):
+    # In training mode, the gradient of the bias before the batch norm is mathematically zero.
+    model = nn.Sequential(nn.Conv2d(3, 1, 3), nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(36, 10))
+    model(images(5)[0] + 2)
+    model.train(training)
+    before = copy.deepcopy(model.state_dict())
+    file = export(model, F.cross_entropy, images(4))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training == training
+    assert all(x.grad is None for x in model.parameters())
+    stored = {x.name for x in file.session.get_overridable_initializers()}
+    assert ("1.running_mean" in stored) != training
+    batch = images(6)
+    for name, truth in autograd(model, F.cross_entropy, batch, torch.float64).items():
+        np.testing.assert_allclose(file(*batch)[name], truth, rtol=0, atol=1e-5)
+
+
+def test_frozen_tied_and_unused_parameters(export):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    model[2].weight = model[0].weight
+    model[0].bias.requires_grad_(False)
+    model.target = nn.Parameter(torch.ones(2))
+    file, batch = export(model, F.mse_loss, rows(3)), rows(5)
+    got = file(*batch, target=np.zeros(2, "float32"))
+    assert list(got) == ["loss", "target_grad", "0.weight_grad", "2.bias_grad"]
+    np.testing.assert_array_equal(got.pop("target_grad"), [0, 0])
+    del model.target
+    assert_matches_autograd(got, model, F.mse_loss, batch)
+
+
+def test_two_inputs_in_float64(export):
+    class Pair(nn.Linear):
+        def forward(self, a, b):
+            return super().forward(a) * b
+
+    model = Pair(4, 4).double()
+    batch = [torch.randn(3, 4, dtype=torch.float64) for _ in range(3)]
+    file = export(model, F.mse_loss, batch)
+    assert [x.name for x in file.session.get_inputs()] == ["input_0", "input_1", "target"]
+    for name, truth in autograd(model, F.mse_loss, batch, torch.float64).items():
+        np.testing.assert_allclose(file(*batch)[name], truth, rtol=1e-12)
+
+
+def test_the_self_check_follows_a_loss_into_its_closure(export):
+    model, scale = Scaled(lambda self, y: y.float()), torch.rand(4, 4)
+
+    def penalised(y, target):
+        return F.mse_loss(y @ scale, target) + model.weight.square().sum()
+
+    batch = rows(3)
+    got = export(model, penalised, batch)(*batch)
+    penalised(model(batch[0]), batch[1]).backward()
+    np.testing.assert_allclose(got["weight_grad"], model.weight.grad, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("finish", "refused", "message"),
+    [
+        (lambda self, y: y if y.shape[0] > 1 else 2 * y, 1, "more than one"),
+        (lambda self, y: y if y.shape[0] < 5 else 2 * y, 6, "a batch of 3"),
+    ],
+)
+def test_a_batch_size_at_which_the_model_differs_stops_the_run(export, finish, refused, message):
+    model, batch = Scaled(finish), rows(3)
+    file = export(model, F.mse_loss, batch)
+    assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
+    with pytest.raises(Exception, match=message):
+        file(*rows(refused))
+
+
+def test_a_wrong_derivative_is_caught_and_not_written(export, tmp_path, monkeypatch):
+    wrong = p.pointwise.ScalarFunction(1, "f", lambda g, y, x: [g * (1.01 - y * y)])
+    monkeypatch.setitem(p.SCALAR_FUNCTIONS, "tanh", wrong)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    with pytest.raises(pb.VerificationError, match=r"autograd.*0\.weight_grad by"):
+        export(model, F.mse_loss, rows(3))
+    assert not list(tmp_path.iterdir())
+    export(model, F.mse_loss, rows(3), check=False)
+
+
+def test_refusals(export):
+    with pytest.raises(pb.ArgumentError, match="requires grad"):
+        export(nn.Linear(4, 4).requires_grad_(False), F.mse_loss, rows(3))
+    with pytest.raises(pb.OutOfRangeError, match="example batch"):
+        export(nn.Linear(4, 4), F.cross_entropy, (torch.randn(2, 4), torch.tensor([0, 4])))

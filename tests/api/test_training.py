@@ -1,0 +1,255 @@
+"""`train_step` on the cpu target, against eager torch."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_training import Formula, Twins, assert_same, normal, sgd, state_of, weight
+from torch import nn
+from torch.optim import SGD
+
+import pullback as pb
+from pullback.compiler.torch import step as step_module
+
+TARGET = "cpu"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Grows by one for each program that a step compiles."""
+    graphs, compile_graph = [], step_module.compile_graph
+
+    def counting(graph, *args, **kwargs):
+        graphs.append(graph)
+        return compile_graph(graph, *args, **kwargs)
+
+    monkeypatch.setattr(step_module, "compile_graph", counting)
+    return graphs
+
+
+def rows(count=4):
+    return normal(count, 5), torch.randint(3, (count,))
+
+
+def images(count=4):
+    return normal(count, 2, 6, 6), torch.randint(3, (count,))
+
+
+def mlp(make_optimizer=sgd, example=4):
+    model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 3))
+    return Twins(model, F.cross_entropy, rows(example), make_optimizer, TARGET)
+
+
+def cnn():
+    return nn.Sequential(
+        nn.Conv2d(2, 4, 3, padding=1),
+        nn.GroupNorm(2, 4),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(36, 3),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight_decay": 0.1, "maximize": True},
+        {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.01},
+        {"momentum": 0.8, "nesterov": True, "lr": torch.tensor(0.0625)},
+    ],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_sgd_options(options):
+    twins = mlp(lambda model: SGD(model.parameters(), **{"lr": 0.1, **options}))
+    for _ in range(3):
+        twins.check_step(*rows())
+    assert all(x.grad is None for x in twins.model.parameters())
+
+
+def test_groups_under_a_scheduler_need_one_compilation(compilations):
+    def grouped(model):
+        groups = [{"params": model[0].parameters(), "weight_decay": 0.1}, {"params": model[3].bias}]
+        return SGD(groups, lr=0.1, momentum=0.9)
+
+    twins = mlp(grouped)
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=10)
+        for _, optimizer in twins.sides
+    ]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for count in (4, 2, 9, 33):
+            twins.check_step(*rows(count))
+            for scheduler, (_, optimizer) in zip(schedulers, twins.sides, strict=True):
+                scheduler.step()
+                optimizer.param_groups[1]["weight_decay"] += 0.01
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("example", [1, 4])
+def test_any_batch_size_needs_one_compilation(example, compilations):
+    twins = Twins(cnn(), F.cross_entropy, images(example), target=TARGET)
+    for count in (1, 4, 7):
+        twins.check_step(*images(count))
+    assert len(compilations) == 1
+
+
+def test_train_and_eval_modes_each_compile_once(compilations):
+    twins = mlp()
+    for mode in (True, False, True, False):
+        for model, _ in twins.sides:
+            model.train(mode)
+        twins.check_step(*rows())
+    assert len(compilations) == 2
+
+
+def test_changes_between_steps_are_honoured():
+    def add_group(model, optimizer):
+        optimizer.add_param_group({"params": model[0].weight, "lr": 0.02})
+
+    def replace_data(model, _):
+        model[3].weight.data = model[3].weight.data * 0.5
+
+    twins = mlp(lambda m: SGD([*m.parameters()][1:], lr=0.1, momentum=0.9, dampening=0.5))
+    for model, _ in twins.sides:
+        model[3].bias.requires_grad_(False)
+    for change in (
+        replace_data,
+        lambda model, _: model[3].bias.requires_grad_(True),
+        replace_data,
+        add_group,
+        lambda model, _: setattr(model[1], "momentum", 0.5),
+        lambda _, optimizer: optimizer.state.clear(),
+    ):
+        for side in twins.sides:
+            change(*side)
+        twins.check_step(*rows())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_loading_a_checkpoint(assign, compilations):
+    twins = mlp()
+    twins.check_step(*rows())
+    checkpoint = copy.deepcopy((twins.model.state_dict(), twins.optimizer.state_dict()))
+    velocities = checkpoint[1]["state"][0]
+    velocities["momentum_buffer"] = velocities["momentum_buffer"].T.contiguous().T
+    twins.check_step(*rows())
+    for model, optimizer in twins.sides:
+        model.load_state_dict(copy.deepcopy(checkpoint[0]), assign=assign)
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        optimizer.load_state_dict(copy.deepcopy(checkpoint[1]))
+    twins.check_step(*rows())
+    assert len(compilations) == 1 + assign
+
+
+def test_channels_last_parameters_and_inputs():
+    x, y = images()
+    example = x.contiguous(memory_format=torch.channels_last), y
+    twins = Twins(
+        cnn().to(memory_format=torch.channels_last), F.cross_entropy, example, sgd, TARGET
+    )
+    twins.check_step(*example)
+    twins.check_step(x, y)
+    assert twins.model[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_inputs_of_any_strides():
+    twins, (x, y) = mlp(), rows()
+    twins.check_step(x.T.contiguous().T, torch.randint(3, (8,))[::2])
+    twins.check_step(normal(21)[1:].view(4, 5), y[:1].expand(4))
+    twins.check_step(torch._neg_view(x), y)
+
+
+def test_input_that_is_a_parameters_memory():
+    model = Formula(lambda m, x: x @ m.w @ x, w=weight(3, 3))
+    twins = Twins(model, F.mse_loss, (normal(3, 3), normal(3, 3)), target=TARGET)
+    twins.check_step(model.w.detach(), model.w.detach())
+
+
+def test_autograd_notices_the_update():
+    twins = mlp()
+    stale = twins.model(rows()[0]).sum()
+    twins.step(*rows())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_each_loss_is_a_tensor_of_its_own():
+    twins = mlp()
+    first = twins.step(*rows())
+    value = first.item()
+    with torch.inference_mode():
+        assert twins.step(*rows()) != value
+    assert first.item() == value and first.shape == ()
+
+
+@pytest.mark.parametrize(
+    ("batch", "error", "message"),
+    [
+        ((normal(2, 5), torch.tensor([0, 3])), IndexError, r"\[0, 3\), got 3 at position \[1\]"),
+        ((normal(2, 5), torch.tensor([-1, 0])), IndexError, "got -1"),
+        (rows(1), ValueError, "more than 1 value per channel"),
+        (rows(0), ValueError, "at least one example"),
+        ((normal(2, 6), rows(2)[1]), ValueError, r"expected shape \[batch, 5\]"),
+        ((normal(2, 5), rows(3)[1]), ValueError, "target: expected shape"),
+        ((normal(2, 5).float(), rows(2)[1]), TypeError, "expected dtype float64"),
+        ((normal(2, 5).numpy(), rows(2)[1]), TypeError, "expected a torch tensor"),
+        ((normal(2, 5).requires_grad_(), rows(2)[1]), NotImplementedError, "detach"),
+        ((*rows(2), normal(2)), ValueError, "2 tensors, got 3"),
+    ],
+)
+def test_a_refused_call_changes_nothing(batch, error, message):
+    twins = mlp()
+    for _ in range(2):  # before the optimizer has state, and after
+        before = state_of(twins.model, twins.optimizer)
+        with pytest.raises(error, match=message) as caught:
+            twins.step(*batch)
+        assert isinstance(caught.value, pb.PullbackError)
+        assert_same(state_of(twins.model, twins.optimizer), before)
+        twins.check_step(*rows())
+
+
+def test_batch_norm_accepts_an_example_of_one():
+    mlp(example=1).check_step(*rows())
+
+
+def test_parameters_that_overlap_are_refused():
+    model = Formula(lambda m, x: x * m.a + m.b, a=weight(5), b=weight(5))
+    batch = normal(2, 5), normal(2, 5)
+    step = pb.train_step(model, F.mse_loss, sgd(model), batch, target="reference")
+    model.b.data = model.a.data
+    with pytest.raises(pb.UnsupportedError, match="shares memory with b"):
+        step(*batch)
+
+
+def with_step_hook(model):
+    optimizer = sgd(model)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "options", "error", "message"),
+    [
+        (lambda m: torch.optim.RMSprop(m.parameters()), {}, pb.UnsupportedError, "RMSprop"),
+        (with_step_hook, {}, pb.UnsupportedError, "step hooks"),
+        (lambda m: sgd(copy.deepcopy(m)), {}, pb.ArgumentError, "a parameter that the loss"),
+        (sgd, {"clip_grad_norm": 1.0}, pb.UnsupportedError, "clip_grad_norm"),
+        (sgd, {"privacy": object()}, pb.UnsupportedError, "privacy"),
+        (sgd, {"process_group": object()}, pb.UnsupportedError, "process_group"),
+        (sgd, {"target": "abacus"}, pb.UnsupportedError, "abacus"),
+    ],
+)
+def test_refused_options(make_optimizer, options, error, message):
+    model = nn.Linear(5, 3).double()
+    with pytest.raises(error, match=message):
+        pb.train_step(model, F.cross_entropy, make_optimizer(model), rows(), **options)

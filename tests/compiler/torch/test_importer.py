@@ -1,0 +1,294 @@
+"""What a model means in eager torch, it means in a step; or else it is refused."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_training import Formula, Twins, assert_close, eager_step, normal, sgd, weight
+from torch import nn
+
+import pullback as pb
+from pullback.compiler.torch.importer import import_loss
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def batch(count=4):
+    return normal(count, 3), normal(count, 3)
+
+
+def with_weights(function, **members):
+    return Formula(function, a=weight(3, 3), b=weight(3), **members)
+
+
+def check(model, sizes=(4, 5), example=4):
+    twins = Twins(model, F.mse_loss, batch(example))
+    for size in sizes:
+        twins.check_step(*batch(size))
+    return twins
+
+
+def refusal(model, loss_fn=F.mse_loss):
+    with pytest.raises(pb.UnsupportedError) as caught:
+        import_loss(model.double(), loss_fn, batch())
+    return str(caught.value)
+
+
+def without_gradient(m, x):
+    h = x @ m.a
+    with torch.no_grad():
+        scale = (h * m.b).abs()
+        scale += 1
+        same = h.double()  # returns h itself, with its gradient
+        view = h[:, :1]
+        with torch.enable_grad():
+            inner = h * 2
+    return same * scale + inner + view
+
+
+def through_views(m, x):
+    h = x @ m.a
+    row = h.view(-1)
+    h[:, :2] *= 3
+    h[0] = m.b
+    h.t()[1].add_(x[:, 0])
+    F.dropout(h, 0.0).relu_()
+    return h + row.view_as(h)
+
+
+def into_new_tensors(m, x):
+    out, mask = torch.zeros_like(x), torch.ones(3, dtype=torch.bool)
+    before = out.detach()
+    mask[1] = False
+    out[:, 1:] = (x @ m.a)[:, :2]
+    out += m.b
+    return (out * mask + before).unsqueeze_(1).squeeze_(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x @ m.a * (x @ m.a).detach() + m.b.detach(),
+        lambda m, x: x @ m.a * m.a.data[0] + m.b.sign(),
+        without_gradient,
+        through_views,
+        into_new_tensors,
+    ],
+    ids=["detach", "data", "no_grad", "views", "new tensors"],
+)
+def test_gradient_flow_and_writes_in_place(function):
+    check(with_weights(function))
+
+
+def test_frozen_unused_and_tied_parameters():
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3)
+    second.weight = first.weight
+    first.bias.requires_grad_(False)
+    model = Formula(lambda m, x: m.second(m.first(x)), first=first, second=second, idle=weight(2))
+    imported = import_loss(model.double(), F.mse_loss, batch())
+    assert sorted(imported.parameters) == ["first.bias", "first.weight", "idle", "second.bias"]
+    assert sorted(imported.trained) == ["first.weight", "second.bias"]
+    check(model)
+
+
+def test_buffers_written_in_every_way():
+    def forward(m, x):
+        h = x @ m.a
+        with torch.no_grad():
+            m.written.mul_(0.5).add_(h.mean(0))
+        m.assigned = 0.9 * m.assigned + h.detach().sum(0)
+        m.by_data.data[1:] += h[0, 1:]
+        return h + m.written + m.assigned + m.by_data
+
+    model = with_weights(forward)
+    for name in ("written", "assigned", "by_data"):
+        model.register_buffer(name, normal(3))
+    check(model)
+
+
+@pytest.mark.parametrize("momentum", [None, 0.2])
+def test_batch_norm_used_twice(momentum):
+    norm = nn.BatchNorm1d(3, momentum=momentum)
+    check(with_weights(lambda m, x: m.norm(m.norm(x @ m.a).exp()), norm=norm), sizes=(4, 5, 3))
+
+
+def test_loss_function_that_closes_over_tensors():
+    def train(compiled):
+        torch.manual_seed(0)
+        model, temperature, scale = nn.Linear(3, 3).double(), weight(1), normal(3)
+        bias = model.bias
+
+        def loss_fn(y, target):
+            penalty = sum(p.square().sum() for p in model.parameters()) + bias.abs().sum()
+            return F.mse_loss(y * temperature * (scale * 2), target) + 0.1 * penalty
+
+        optimizer = torch.optim.SGD([*model.parameters(), temperature], lr=0.1)
+        data = batch()
+        step = pb.train_step(model, loss_fn, optimizer, data, target="reference")
+        for _ in range(2):
+            step(*data) if compiled else eager_step(model, loss_fn, optimizer, data)
+            scale.mul_(0.5)
+        return model.state_dict(), temperature
+
+    assert_close(train(compiled=True), train(compiled=False))
+
+
+def test_forward_hooks_and_parametrizations():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.Tanh())
+    model[1].register_forward_hook(lambda module, inputs, y: y * 2)
+    check(model)
+
+
+def test_several_inputs_and_one_without_a_batch_axis():
+    model = with_weights(lambda m, x, z, shared: x @ m.a + z * shared)
+    twins = Twins(model, F.mse_loss, (normal(4, 3), normal(4, 1), normal(3), normal(4, 3)))
+    twins.check_step(normal(2, 3), normal(2, 1), normal(3), normal(2, 3))
+
+
+def test_importing_leaves_the_model_alone():
+    def forward(m, x):
+        m.latest = m.norm(x @ m.a)
+        m.history.append(m.latest)
+        return m.latest
+
+    model = with_weights(forward, norm=nn.BatchNorm1d(3).double(), latest=None, history=[])
+    history, tensors = model.history, model.state_dict(keep_vars=True)
+    values, generator = {k: v.clone() for k, v in tensors.items()}, torch.get_rng_state()
+    import_loss(model, F.mse_loss, (torch.ones(4, 3).double(), torch.ones(4, 3).double()))
+    assert model.latest is None and model.history is history and not history
+    for name, x in model.state_dict(keep_vars=True).items():
+        assert x is tensors[name] and torch.equal(x, values[name]) and x.grad is None
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("example", [1, 4])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x @ m.a * (2 if x.shape[0] == 1 else 1),
+        lambda m, x: x @ m.a * (2 if x.shape[0] > 4 else 1),
+        lambda m, x: x @ m.a * (2 if x.shape[0] % 2 else 1),
+        lambda m, x: x @ m.a / len(x),
+        lambda m, x: torch.stack([row @ m.a for row in x]),
+        lambda m, x: x @ m.a + (x @ m.a)[:3].sum(0),
+        lambda m, x: x @ m.a + (x @ m.a).squeeze().sum(0),
+    ],
+    ids=["one", "large", "odd", "len", "loop", "slice", "squeeze"],
+)
+def test_model_that_depends_on_the_batch_size(function, example):
+    check(with_weights(function), sizes=(4, 1, 5, 2), example=example)
+
+
+def test_unsupported_operators_are_listed_together_with_their_places():
+    model = nn.Sequential(
+        nn.Linear(3, 3),
+        Formula(lambda m, x: x.cumsum(1).sort().values.lgamma() + x[x > 0].sum()),
+        nn.Sequential(nn.Dropout(0.5), nn.Dropout(0.5)),
+    )
+    message = refusal(model, lambda y, target: (y - target).atan().mean())
+    for name in ("cumsum", "sort", "lgamma", "index.Tensor", "dropout with p=0.5", "atan"):
+        assert f"aten.{name}" in message
+    for place in ("model.1 (Formula)", "model.2.0 (Dropout)", "model.2.1", "the loss function"):
+        assert place in message
+    assert f"{__file__}:" in message
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def hooked(m, x):
+    h = x @ m.a
+    if h.requires_grad:
+        h.register_hook(torch.neg)
+    return h
+
+
+def clamped_unseen(m, x):
+    h = x @ m.a
+    with torch.no_grad():
+        h.clamp_(0, 1)
+    return h
+
+
+def inferred(m, x):
+    with torch.inference_mode():
+        scale = m.b * 2
+    return x @ m.a + scale
+
+
+def counting(m, x):
+    m.calls += 1
+    return x @ m.a * m.calls
+
+
+def recurrent(m, x):
+    m.hidden = m.hidden + x.mean(0)
+    return x @ m.a + m.hidden
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda m, x: Reversal.apply(x @ m.a), "autograd.Function Reversal"),
+        (hooked, "backward hook on a tensor"),
+        (clamped_unseen, "under no_grad"),
+        (inferred, "inference_mode"),
+        (lambda m, x: x @ m.a + m.b.data.mul_(2), "writes to a parameter"),
+        (counting, "model.calls"),
+        (recurrent, "model.hidden"),
+        (lambda m, x: x @ m.a * random.random(), "random numbers"),
+        (lambda m, x: x @ m.a + torch.randn_like(x), "aten.randn_like"),
+        (lambda m, x: x @ m.a if x.sum() > 0 else x, "branches on a tensor's value"),
+        (lambda m, x: x @ m.a * x.sum().item(), "depends on data"),
+    ],
+)
+def test_what_a_trace_would_lose_is_refused(function, reason):
+    model = with_weights(function, calls=0, hidden=normal(3))
+    assert reason in refusal(model)
+    assert model.calls == 0
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda layer: layer.register_full_backward_hook(lambda *_: None),
+        lambda layer: layer.register_full_backward_pre_hook(lambda *_: None),
+        lambda layer: layer.weight.register_hook(torch.neg),
+        lambda layer: layer.weight.register_post_accumulate_grad_hook(lambda _: None),
+        lambda _: nn.modules.module.register_module_full_backward_hook(lambda *_: None),
+    ],
+)
+def test_backward_hooks_are_refused_even_if_added_later(register):
+    twins = check(nn.Sequential(nn.Linear(3, 3)), sizes=[4])
+    with register(twins.model[0]), pytest.raises(pb.UnsupportedError, match="backward hook"):
+        twins.step(*batch())
+    twins.check_step(*batch())
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "example", "error", "message"),
+    [
+        (nn.MSELoss(reduction="none"), batch(), pb.ShapeError, "one element"),
+        (F.mse_loss, (normal(4, 5), normal(4, 3)), pb.ShapeError, r"\[4, 5\]"),
+        (F.mse_loss, normal(4, 3), pb.ArgumentError, "followed by the target"),
+        (F.mse_loss, (normal(4, 3), [1, 2]), pb.DTypeError, r"batch\[1\].*list"),
+        (F.mse_loss, (normal(4, 3).half(), normal(4, 3)), pb.DTypeError, "float16"),
+        (F.mse_loss, (normal(4, 3).float(), normal(4, 3)), pb.PullbackError, "(?i)float"),
+        (F.mse_loss, batch(0), pb.ShapeError, "at least one example"),
+    ],
+)
+def test_bad_examples(loss_fn, example, error, message):
+    model = nn.Linear(3, 3).double()
+    with pytest.raises(error, match=message):
+        pb.train_step(model, loss_fn, sgd(model), example, target="reference")

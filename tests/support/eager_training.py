@@ -1,0 +1,75 @@
+"""Training in eager torch, as the oracle for compiled steps."""
+
+import copy
+
+import torch
+from torch import nn
+
+import pullback as pb
+
+
+def eager_step(model, loss_fn, optimizer, batch):
+    optimizer.zero_grad()
+    loss = loss_fn(model(*(x.clone() for x in batch[:-1])), batch[-1])
+    loss.backward()
+    optimizer.step()
+    return loss.detach().reshape(())
+
+
+def assert_close(got, expected):
+    """For float64, where only the order of sums may differ."""
+    torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-11, check_stride=False)
+
+
+def state_of(model, optimizer):
+    return copy.deepcopy({"model": model.state_dict(), "state": optimizer.state_dict()["state"]})
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def sgd(model):
+    """With weight decay and momentum, a gradient of zero differs from no gradient."""
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+class Twins:
+    """One model trained twice over in float64: by a compiled step, and eagerly."""
+
+    def __init__(self, model, loss_fn, example, make_optimizer=sgd, target="reference"):
+        self.model, self.loss_fn = model.double(), loss_fn
+        self.eager_model = copy.deepcopy(self.model)
+        self.optimizer = make_optimizer(self.model)
+        self.eager_optimizer = make_optimizer(self.eager_model)
+        self.step = pb.train_step(self.model, loss_fn, self.optimizer, example, target=target)
+
+    @property
+    def sides(self):
+        return (self.model, self.optimizer), (self.eager_model, self.eager_optimizer)
+
+    def check_step(self, *batch):
+        expected = eager_step(self.eager_model, self.loss_fn, self.eager_optimizer, batch)
+        assert_close(self.step(*batch), expected)
+        assert_close(*(state_of(*side) for side in self.sides))
+
+
+class Formula(nn.Module):
+    """A model whose forward is `function(self, *inputs)`, with the given attributes."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def weight(*shape):
+    return nn.Parameter(normal(*shape))

@@ -1,0 +1,192 @@
+"""One table of small graphs that between them use every primitive and every scalar function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pullback import ir, ops
+from pullback.ir import primitives as p
+from pullback.ir import sizes
+
+N = ir.named("n")
+
+
+@dataclass(frozen=True)
+class Given:
+    """An input. Without a dtype it has the one under test."""
+
+    shape: tuple
+    dtype: str | None = None
+    between: tuple | None = None
+
+    def type(self, dtype):
+        return ir.TensorType(self.shape, np.dtype(self.dtype or dtype))
+
+    def draw(self, rng, dtype, n):
+        shape = [sizes.evaluate(size, {"n": n}) for size in self.shape]
+        dtype = self.type(dtype).dtype
+        if dtype.kind == "b":
+            return np.asarray(rng.random(shape) < 0.5)
+        if dtype.kind == "f":
+            return np.asarray(rng.uniform(*self.between or (-2, 2), shape), dtype)
+        low, high = self.between or (0 if dtype.kind == "u" else -9, 9)
+        return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable
+    inputs: tuple
+    dtypes: tuple = ("float32",)
+    """Those for which backends are compared. Derivatives are always checked in float64."""
+    step: float = 1e-6
+
+    def __str__(self):
+        return self.name
+
+    def types(self, dtype):
+        return [given.type(dtype) for given in self.inputs]
+
+    def draw(self, dtype, n):
+        rng = np.random.default_rng(n)
+        return [given.draw(rng, dtype, n) for given in self.inputs]
+
+
+def case(name, function, *inputs, dtypes="float32", **options):
+    """`function` may be a primitive, and an input a bare shape."""
+    if isinstance(op := function, ir.Primitive):
+
+        def function(first, *rest):
+            return first.apply(op, *rest)
+
+    given = tuple(x if isinstance(x, Given) else Given(x) for x in inputs)
+    return Case(name, function, given, tuple(dtypes.split()), **options)
+
+
+def index(*shape, dtype="int64", between=(-2, 6)):
+    """Indices that repeat, and that fall off both ends of a table of five rows."""
+    return Given(shape, dtype, between)
+
+
+def _scalar_case(name, definition):
+    kinds = {"f": "float32 float64", "i": "int32 int64", "u": "uint8", "b": "bool"}
+    dtypes = " ".join(kinds[kind] for kind in definition.accepts)
+    # Inside the function's domain, and clear of its poles.
+    positive = {"divide": [1], "log": [0], "log1p": [0], "power": [0], "sqrt": [0]}.get(name, [])
+    inputs = [
+        Given((N, 19), between=(0.5, 2) if i in positive else None) for i in range(definition.arity)
+    ]
+    if name == "select":
+        inputs[0] = Given((N, 19), "bool")
+    return case(name, p.Elementwise(name), *inputs, dtypes=dtypes)
+
+
+SCALAR_CASES = [_scalar_case(*entry) for entry in p.SCALAR_FUNCTIONS.items()]
+
+
+@ir.Composite
+def _polar(x, y):
+    return ops.sqrt(x * x + y * y + 1), x * ops.sin(y)
+
+
+@ir.Composite
+def _cube(x):
+    return x * x * x
+
+
+@_cube.backward
+def _(grad, x):
+    return 3 * grad * x * x
+
+
+def _casts(x):
+    return [abs(x).astype(dtype) for dtype in ("bool", "uint8", "int16", "uint64", "float64")]
+
+
+S = p.Slide
+ALL = "float32 float64 int32"
+
+STRUCTURE_CASES = [
+    case("input", lambda x, unused: (x, x), (N, 3), (2,), dtypes="float32 bool"),
+    case("const", lambda x: x * np.arange(6, dtype=x.dtype).reshape(2, 3), (2, 3), dtypes=ALL),
+    case("const-alone", lambda x: ops.as_tensor(np.array([-0.0, 7.5])), (1,)),
+    case("size-value", lambda x: x * ((3 * N + 1) // 2), (N,), dtypes="float32 int64"),
+    case("iota", lambda x: (x * ir.iota(N), ir.iota(2 * N + 1), ir.iota(0)), (N,)),
+    case("cast", _casts, (N, 7), dtypes="float32 float64 int64"),
+    case("cast-signed", lambda x: (x * 3).astype("int32"), (9,), dtypes="float32 uint8"),
+    case("cast-from-bool", lambda x, on: x * on.astype(x.dtype), (9,), Given((9,), "bool")),
+    # Linear, so a step that float32 can resolve is exact.
+    case("cast-narrowing", p.Cast(np.dtype("float32")), (9,), dtypes="float64", step=1e3),
+    case("reshape", p.Reshape((5, 2, 3)), (3, 10), dtypes="float32 uint8"),
+    case("reshape-named", p.Reshape((3, 2 * N)), (N, 6)),
+    case("reshape-scalar", p.Reshape(()), (1, 1)),
+    case("reshape-transposed", lambda x: x.T.reshape(2, 3 * N), (N, 6)),
+    case("transpose", p.Transpose((2, 0, 1)), (N, 7, 17), dtypes="float32 float64 bool"),
+    case("transpose-ones", p.Transpose((3, 1, 0, 2)), (1, 5, 1, 3)),
+    case("flip", p.Flip((0, 2)), (N, 3, 11), dtypes="float32 int16"),
+    case("slice", p.Slice((1, 2), (1, 3), (2, 4)), (4, 13), dtypes=ALL),
+    case("slice-outside", p.Slice((-1, -3), (2, 2), (N + 1, 9)), (N, 7)),
+    case("slice-named-start", p.Slice((N // 2,), (1,), (N - N // 2,)), (N,)),
+    case("slice-empty", p.Slice((0, 2), (1, 1), (3, 0)), (3, 4)),
+    case("pad", p.Pad((1, 2), (1, 1), (N + 3, 12), 7), (N, 9), dtypes=ALL),
+    case("pad-spread", p.Pad((0, 1), (2, 3), (2 * N, 17)), (N, 5)),
+    case("pad-cropping", p.Pad((-1, -2), (1, 2), (2, 5)), (4, 6)),
+    case("pad-nothing", p.Pad((1,), (1,), (3,), -1), (0,)),
+    case("concat", p.Concat(1), (N, 3), (N, 1), (N, 0), (N, 9), dtypes="float32 bool"),
+    case("concat-named", p.Concat(0), (N, 3), (2, 3), (N, 3)),
+    case("concat-one", p.Concat(0), (3,)),
+    case("interleave", p.Interleave((2, 2), (3, 5)), (2, 3), (2, 2), (1, 3), (1, 2)),
+    case("interleave-named", p.Interleave((1, 3), (N, 2)), (N, 1), (N, 1), (N, 0)),
+    case("broadcast", p.Broadcast((N, 3, 9)), (N, 1, 1), dtypes="float32 int8"),
+    case("broadcast-to-named", lambda x, like: x.broadcast_to((N, 5)), (1, 5), (N,)),
+    case("broadcast-to-empty", p.Broadcast((0, 2)), (1, 2)),
+    case("sum-inner", p.Sum((1,)), (N, 37), dtypes=ALL),
+    case("sum-outer", p.Sum((0,)), (N, 37), dtypes="float32 uint8"),
+    case("sum-around", p.Sum((0, 2)), (N, 3, 11)),
+    case("sum-all", p.Sum((0, 1)), (N, 1031)),
+    case("sum-ones", p.Sum((0, 1)), (1, 1, 3)),
+    case("sum-empty", p.Sum((1,)), (3, 0)),
+    case("max-inner", p.Max((1,)), (N, 37), dtypes=ALL),
+    case("max-outer", p.Max((0,)), (7, N, 9), dtypes="float32 uint8"),
+    case("max-all", p.Max((0, 1)), (3, 131), dtypes="float32 int64"),
+    case("window", p.Window((S(3),)), (N, 11), dtypes="float32 bool"),
+    case("window-2d", p.Window((S(3, 2, 1, (1, 2)), S(2, 3, 2, (2, 0))), 5), (N, 2, 7, 9)),
+    case("window-cropping", p.Window((S(2, 1, 1, (-1, -2)),)), (3, 9), dtypes="int32"),
+    case("window-named", p.Window((S(3, 2, 1, (1, 1)),)), (2, N)),
+    case("window-too-wide", p.Window((S(5),)), (2, 3)),
+    case("unwindow", p.Unwindow((S(3),), (11,)), (N, 9, 3), dtypes=ALL),
+    case(
+        "unwindow-2d",
+        p.Unwindow((S(3, 2, 1, (1, 2)), S(2, 3, 2, (2, 0))), (7, 9)),
+        (N, 4, 3, 3, 2),
+    ),
+    case("unwindow-gaps", p.Unwindow((S(2, 4, 1, (0, -1)),), (12,)), (2, 3, 2)),
+    case("unwindow-named", p.Unwindow((S(3, 1, 1, (1, 1)),), (N,)), (2, N, 3)),
+    case("gather", p.Gather(0), (5, 9), index(N, 3), dtypes="float32 float64 bool"),
+    case("gather-batched", p.Gather(1), (N, 5), index(N, 11, dtype="int32")),
+    case("gather-unsigned", p.Gather(0), (N, 2), index(7, dtype="uint8", between=(0, 6))),
+    case("gather-one", p.Gather(0), (5, 3), index(between=(0, 4))),
+    case("gather-far", p.Gather(0), (5,), index(9, between=(-(2**62), 2**62))),
+    case("scatter-add", p.ScatterAdd(0, 5), (N, 7, 9), index(N, 7), dtypes=ALL),
+    case("scatter-add-batched", p.ScatterAdd(1, 5), (N, 33), index(N, 33, dtype="int8")),
+    case("scatter-add-named", lambda x, i, like: ops.scatter_add(x, i, N), (9, 2), index(9), (N,)),
+    case("scatter-add-far", p.ScatterAdd(0, 5), (9,), index(9, between=(-(2**62), 2**62))),
+    case("contract-matrices", p.Contract("mk", "kn", "mn"), (N, 19), (19, 35), dtypes=ALL),
+    case("contract-transposed", p.Contract("km", "nk", "nm"), (N, 13), (7, N)),
+    case("contract-batched", p.Contract("bmk", "kbn", "mbn"), (N, 7, 3), (3, N, 9)),
+    case("contract-two-sums", p.Contract("mij", "jni", "mn"), (5, 3, N), (N, 17, 3)),
+    case("contract-vector", p.Contract("mk", "k", "m"), (11, 21), (21,)),
+    case("contract-dot", p.Contract("k", "k", ""), (N,), (N,)),
+    case("contract-outer", p.Contract("m", "n", "nm"), (5,), (9,)),
+    case("contract-pointwise", p.Contract("ab", "ba", "ab"), (3, 5), (5, 3)),
+    case("contract-ones", p.Contract("mk", "kn", "mn"), (1, 1), (1, 1)),
+    case("contract-empty", p.Contract("mk", "kn", "mn"), (3, 0), (0, 4)),
+    case("call", _polar, (N, 3), (N, 3)),
+    case("call-one-output", lambda x: _polar(x, x * x)[1], (5,)),
+    case("call-with-rule", lambda x: _cube(_cube(x) / 4), (N, 3)),
+    case("check", lambda x: ops.check(x, ~(x > 9) | (x > 0), "never") * 2, (N, 3)),
+]
+
+CASES = SCALAR_CASES + STRUCTURE_CASES
