@@ -6,6 +6,7 @@ import array
 import ctypes
 import functools
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ import numpy as np
 
 from pullback.backends.arena import CACHE_LINE
 from pullback.backends.contract import Executable
-from pullback.backends.cpu import threads
-from pullback.backends.cpu.launches import Launches
+from pullback.backends.cpu import profiling, threads
+from pullback.backends.cpu.launches import COUNTER_BYTES, Launches
 from pullback.backends.cpu.report import describe
 from pullback.backends.cpu.schedule import Context
 from pullback.ir import Array, sizes
@@ -66,7 +67,12 @@ class NativeStage(Executable):
         ctypes.memset(start, 0, self._counter_bytes)
         header = [start, start + self._counter_bytes, start + before_arena]
         frame = array.array("Q", [*header, *sizes, *addresses, *self._constant_addresses])
+        began = time.monotonic_ns()
         threads.run_on_threads(self._entry, frame.buffer_info()[0], count)
+        if (profile := profiling.current.get()) is not None:
+            words = np.frombuffer(ctypes.string_at(start, self._counter_bytes), np.int64)
+            queues = words.reshape(-1, COUNTER_BYTES // words.itemsize)[1:]
+            profile.record(self.launches, began, queues[:, 2] * 10**9 + queues[:, 3])
 
     def explain(self) -> str:
         return describe(self.launches, self.context)

@@ -20,7 +20,7 @@ from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
 # A call's frame is an array of int64: the addresses of the counters, the scratch memory and the
 # arena; then the named sizes; then the addresses of the external buffers.
 FRAME_HEADER = 3
-COUNTER_BYTES = 16
+COUNTER_BYTES = CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class KernelCode:
         return [f"pullback_{self.key[:32]}_{i}" for i in range(len(self.routines))]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     symbol: str
     routine: Routine
@@ -66,7 +66,7 @@ class Launches:
     @property
     def counter_bytes(self) -> int:
         """A queue for each step, after one that counts the threads."""
-        return round_up((len(self.steps) + 1) * COUNTER_BYTES, CACHE_LINE)
+        return (len(self.steps) + 1) * COUNTER_BYTES
 
     def signature(self) -> str:
         """All that the entry function depends on."""

@@ -4,9 +4,11 @@
 ; left, then waits until all of them are finished. So any number of threads can take part, one
 ; that starts late merely catches up, and a slow core takes fewer tasks.
 ;
-; A queue is two zeroed words: the tasks claimed, and the tasks finished.
+; A queue starts zeroed. It holds the tasks claimed, the tasks finished, and the time at which
+; the last one finished, as seconds and nanoseconds.
 
 declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
 declare void @SPIN_HINT
 declare i64 @pullback_stage(ptr)
 
@@ -45,8 +47,18 @@ over:
 
 ; Report a task as finished, and claim the next.
 define i64 @pullback_finish(ptr %queue, i64 %tasks) {
+entry:
   %finished = getelementptr i64, ptr %queue, i64 1
   %before = atomicrmw add ptr %finished, i64 1 release
+  %now = add i64 %before, 1
+  %was_last = icmp eq i64 %now, %tasks
+  br i1 %was_last, label %stamp, label %next
+stamp:
+  %time = getelementptr i64, ptr %queue, i64 2
+  ; 1 is CLOCK_MONOTONIC.
+  %ignored = call i32 @clock_gettime(i32 1, ptr %time)
+  br label %next
+next:
   %task = call i64 @pullback_claim(ptr %queue, i64 %tasks)
   ret i64 %task
 }

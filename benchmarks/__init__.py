@@ -1,0 +1,1 @@
+"""pullback against its peers. Run `make bench`; docs/performance.md gives the method."""

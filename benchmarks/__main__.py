@@ -1,0 +1,71 @@
+"""The command line: build each workload, time it, and print a table."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import sys
+from collections import defaultdict
+
+# With these, the allocator keeps its memory, and page faults do not decide a contest.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+if not ALLOCATOR.items() <= os.environ.items():
+    os.execve(sys.executable, sys.orig_argv, os.environ | ALLOCATOR)
+
+import torch  # noqa: E402
+
+from benchmarks import convolutions, steps  # noqa: E402
+from benchmarks.contest import Contest, median_seconds  # noqa: E402
+from pullback.backends.cpu import profile  # noqa: E402
+from pullback.backends.cpu.machine import this_machine  # noqa: E402
+
+WORKLOADS = [*convolutions.WORKLOADS, *steps.WORKLOADS]
+
+
+def main() -> None:
+    names = sorted({name for workload in WORKLOADS for name in (workload.name, workload.family)})
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names)}")
+    parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--seconds", type=float, default=8, help="to time each workload for")
+    parser.add_argument("--profile", action="store_true", help="list pullback's slowest kernels")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"expected workloads among {', '.join(names)}, got {', '.join(unknown)}")
+
+    print(f"{this_machine()}; {torch.get_num_threads()} threads; torch {torch.__version__}\n")
+    print("| Workload | pullback, ms | channels-last, ms | Fastest peer | ms | Ratio |")
+    print("|---|--:|--:|---|--:|--:|")
+    ratios = defaultdict(list)
+    for workload in WORKLOADS:
+        if not options.names or {workload.name, workload.family} & set(options.names):
+            contest = workload.build(not options.eager_only)
+            ratios[workload.family].append(_print_row(workload.name, contest, options.seconds))
+            if options.profile:
+                _print_profiles(contest)
+    print()
+    for family, found in ratios.items():
+        print(f"{family}: geometric mean {statistics.geometric_mean(found):.2f}×")
+
+
+def _print_row(name: str, contest: Contest, budget: float) -> float:
+    seconds = median_seconds({**contest.ours, **contest.peers}, budget)
+    peer = min(contest.peers, key=seconds.__getitem__)
+    ours = [seconds[contestant] for contestant in contest.ours]
+    ratio = seconds[peer] / ours[0]
+    default, channels_last, *_ = *(f"{1e3 * s:.2f}" for s in ours), "–"
+    cells = name, default, channels_last, peer, f"{1e3 * seconds[peer]:.2f}", f"{ratio:.2f}×"
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return ratio
+
+
+def _print_profiles(contest: Contest) -> None:
+    for name, run in contest.ours.items():
+        with profile() as kernels:
+            for _ in range(10):
+                run()
+        print(f"\n{name}\n{kernels.table()}\n")
+
+
+main()

@@ -1,0 +1,54 @@
+"""What a workload is, and how its contestants are timed."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Run = Callable[[], object]
+
+_WARM_UP_ROUNDS = 2
+_FEWEST_ROUNDS = 11
+# A short call is repeated, so that the timer and a cold cache do not decide the result.
+_SHORTEST_SAMPLE = 0.02
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Callables that do the same work. Whoever builds one has compared their results."""
+
+    ours: Mapping[str, Run]
+    """The first is the one that counts: what a user gets with torch's default memory format."""
+    peers: Mapping[str, Run]
+    flops: float = 0
+    """By the textbook algorithm, where that is meaningful."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[bool], Contest]
+    """Takes whether `torch.compile` is among the peers."""
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0]
+
+
+def median_seconds(runs: Mapping[str, Run], budget: float) -> dict[str, float]:
+    """Time the callables in turn, round after round, so that drift hits all of them alike."""
+    for _ in range(_WARM_UP_ROUNDS):
+        first = {name: _seconds(run, 1) for name, run in runs.items()}
+    repeats = max(1, round(_SHORTEST_SAMPLE / min(first.values())))
+    rounds = max(_FEWEST_ROUNDS, round(budget / (repeats * sum(first.values()))))
+    samples = [[_seconds(run, repeats) for run in runs.values()] for _ in range(rounds)]
+    return dict(zip(runs, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+
+def _seconds(run: Run, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats

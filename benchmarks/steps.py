@@ -1,0 +1,157 @@
+"""Whole training steps: forward, cross-entropy, backward, and SGD with momentum."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torchvision
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import pullback as pb
+from benchmarks.contest import Contest, Run, Workload
+
+# A contestant's first gradient may be this many times further from the float64 one than eager
+# float32's is, in relative L2 norm, and may always be as far as the floor.
+ERROR_MULTIPLE = 5
+ERROR_FLOOR = 1e-4
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Callable[[], nn.Module]
+    inputs: Callable[[], torch.Tensor]
+    classes: int
+
+    def __call__(self, with_torch_compile: bool) -> Contest:
+        torch.manual_seed(0)
+        original, x = self.model(), self.inputs()
+        y = torch.randint(self.classes, x.shape[:1])
+        formats = {"": torch.contiguous_format}
+        if x.ndim == 4:
+            formats[", channels-last"] = torch.channels_last
+        gradients: dict[str, torch.Tensor] = {}
+
+        def contestant(name: str, kind: Trainer, model: nn.Module, x: torch.Tensor) -> Run:
+            optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+            run = kind(model, optimizer, x, y)
+            run()
+            # After one step, the momentum is the gradient.
+            first = [optimizer.state[p]["momentum_buffer"].flatten() for p in model.parameters()]
+            gradients[name] = torch.cat(first).double()
+            return run
+
+        def entrants(kinds: dict[str, Trainer]) -> dict[str, Run]:
+            return {
+                name + label: contestant(
+                    name + label,
+                    kind,
+                    copy.deepcopy(original).to(memory_format=memory),
+                    x.contiguous(memory_format=memory),
+                )
+                for (name, kind), (label, memory) in itertools.product(
+                    kinds.items(), formats.items()
+                )
+            }
+
+        torch.compiler.reset()
+        rivals = {"eager": _eager} | ({"torch.compile": _inductor} if with_torch_compile else {})
+        contest = Contest(entrants({"pullback": _pullback}), entrants(rivals))
+        wide = x.double() if x.is_floating_point() else x
+        contestant("exact", _eager, copy.deepcopy(original).double(), wide)
+        exact = gradients.pop("exact")
+        errors = {name: float((g - exact).norm() / exact.norm()) for name, g in gradients.items()}
+        usual = max(error for name, error in errors.items() if name.startswith("eager"))
+        for name, error in errors.items():
+            if not error <= max(ERROR_MULTIPLE * usual, ERROR_FLOOR):
+                raise AssertionError(f"{name}'s gradient is off by {error:.1e}; all: {errors}")
+        return contest
+
+
+Trainer = Callable[[nn.Module, torch.optim.SGD, torch.Tensor, torch.Tensor], Run]
+
+
+def _pullback(
+    model: nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor
+) -> Run:
+    step = pb.train_step(model, cross_entropy, optimizer, (x, y))
+    return lambda: step(x, y)
+
+
+def _eager(model: nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor) -> Run:
+    return _loop(lambda: cross_entropy(model(x), y), optimizer)
+
+
+def _inductor(
+    model: nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor
+) -> Run:
+    loss = torch.compile(lambda x, y: cross_entropy(model(x), y), dynamic=False)
+    return _loop(lambda: loss(x, y), optimizer)
+
+
+def _loop(loss: Callable[[], torch.Tensor], optimizer: torch.optim.SGD) -> Run:
+    # torch's fastest SGD on a CPU, and not its default.
+    optimizer.param_groups[0]["fused"] = True
+
+    def run() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return run
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    )
+
+
+def cnn() -> nn.Module:
+    blocks = [
+        nn.Sequential(
+            nn.Conv2d(narrow, wide, 3, padding=1), nn.GroupNorm(8, wide), nn.ReLU(), nn.AvgPool2d(2)
+        )
+        for narrow, wide in itertools.pairwise([3, 32, 64, 128, 128])
+    ]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128 * 2 * 2, 10))
+
+
+def mobilenet_v2() -> nn.Module:
+    # Without dropout, so that all contestants compute the same gradient.
+    return torchvision.models.mobilenet_v2(dropout=0.0)
+
+
+class Encoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(8192, 256)
+        self.layers = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(256, 4, 1024, 0.0, "gelu", batch_first=True)
+                for _ in range(4)
+            )
+        )
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.embedding(tokens)).mean(1))
+
+
+def _images(*shape: int) -> Callable[[], torch.Tensor]:
+    return lambda: torch.randn(shape)
+
+
+WORKLOADS = [
+    Workload("step.mlp", Training(mlp, _images(64, 784), 10)),
+    Workload("step.cnn", Training(cnn, _images(128, 3, 32, 32), 10)),
+    Workload(
+        "step.resnet18", Training(torchvision.models.resnet18, _images(16, 3, 128, 128), 1000)
+    ),
+    Workload("step.mobilenet_v2", Training(mobilenet_v2, _images(16, 3, 128, 128), 1000)),
+    Workload("step.encoder", Training(Encoder, lambda: torch.randint(8192, (16, 128)), 10)),
+]
