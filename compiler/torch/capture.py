@@ -6,7 +6,7 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,10 +14,12 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
 
 from pullback.compiler.torch.refusals import Refusals, failure_place
 from pullback.compiler.torch.watch import (
     Watcher,
+    containers_of,
     refuse_hooks,
     refusing_python_state,
     restoring_attributes,
@@ -60,12 +62,14 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
         **dict(objective.named_buffers(remove_duplicate=False)),
     }
     rebound: list[torch.Tensor] = []
+    read = {id(x): x for x in pytree.tree_leaves(containers_of(objective))}
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
             watcher = Watcher(self, refusals)
             before = dict(self.named_buffers(remove_duplicate=False))
-            with restoring_attributes(self), refusing_python_state(self, refusals), watcher:
+            python_state = refusing_python_state(self, watcher, refusals)
+            with restoring_attributes(self), python_state, watcher:
                 loss = self.loss_fn(self.model(*batch[:-1]), batch[-1])
                 # torch.export forgets `self.buffer = value`, so such values become results.
                 after = dict(self.named_buffers(remove_duplicate=False))
@@ -73,6 +77,7 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
                 got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss)
                 raise ShapeError(f"loss_fn: expected a tensor of one element, got {got}")
             watcher.refuse_custom_backward(loss)
+            read.update(watcher.read)
             for name in before.keys() ^ after.keys():
                 refusals.add("creating or deleting a buffer in the forward pass", name)
             assigned = [
@@ -97,8 +102,16 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
         value = live.get(str(spec.target), program.constants.get(str(spec.target)))
         if spec.kind == InputKind.CUSTOM_OBJ or not isinstance(value, torch.Tensor):
             raise UnsupportedError(f"expected the model to read only tensors, got {spec.target}")
-        state.append((str(spec.target), value))
+        state.append((str(spec.target), _original(value, read)))
     return Capture(program, state, rebound, refusals)
+
+
+def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:
+    """torch.export freezes a parameter that it did not reach through a module, as its `.data`."""
+    if id(constant) in read:
+        return constant
+    loose = (x for x in read.values() if type(x) is nn.Parameter)
+    return next((x for x in loose if x.is_set_to(constant)), constant)
 
 
 def _explained(error: Exception, batch: Sequence[torch.Tensor]) -> PullbackError:

@@ -41,6 +41,8 @@ class Watcher(TorchFunctionMode):
     def __init__(self, root: nn.Module, refusals: Refusals) -> None:
         super().__init__()
         self._refusals = refusals
+        self.read: dict[int, torch.Tensor] = {}
+        """Every tensor that a call has taken, by identity."""
         # With momentum=None, batch norm reads its count of batches into a Python float.
         self._counts = {
             id(norm.running_mean): norm.num_batches_tracked
@@ -53,6 +55,8 @@ class Watcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.read.update({id(x): x for x in tensors})
         if func in _REFUSED:
             self._refusals.add(_REFUSED[func], current_place())
         elif func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -61,7 +65,7 @@ class Watcher(TorchFunctionMode):
             return 1.0
         elif func is nn.functional.batch_norm and id(args[1]) in self._counts:
             return self._cumulative_batch_norm(func, *args, **kwargs)
-        elif not torch._C._is_fwd_grad_enabled() and _needs_gradient((args, kwargs)):
+        elif not torch._C._is_fwd_grad_enabled() and any(x.requires_grad for x in tensors):
             # Inference mode and a custom function's forward switch forward-mode autograd off.
             kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
             self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
@@ -92,12 +96,6 @@ class Watcher(TorchFunctionMode):
         for average, statistic in zip(running, latest, strict=False):
             average.add_((statistic - average) / count)
         return y
-
-
-def _needs_gradient(arguments: Any) -> bool:
-    return any(
-        isinstance(x, torch.Tensor) and x.requires_grad for x in pytree.tree_leaves(arguments)
-    )
 
 
 def has_gradient_hook(x: torch.Tensor) -> bool:
@@ -141,7 +139,7 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_python_state(root: nn.Module, refusals: Refusals) -> Iterator[None]:
+def refusing_python_state(root: nn.Module, watcher: Watcher, refusals: Refusals) -> Iterator[None]:
     """Refuse a forward pass that would do something else the next time."""
     attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
     draws = _random_state()
@@ -150,22 +148,16 @@ def refusing_python_state(root: nn.Module, refusals: Refusals) -> Iterator[None]
         refusals.add("random numbers from Python or numpy", "the forward pass")
     for path, after, before in attributes:
         for name, old in before.items():
-            if _is_carried_over(old, after.get(name)):
+            if _is_carried_over(old, after.get(name), watcher):
                 what = "an attribute that each forward pass changes; make it a buffer"
                 refusals.add(what, f"{path}.{name}")
 
 
-def _is_carried_over(old: object, new: object) -> bool:
+def _is_carried_over(old: object, new: object, watcher: Watcher) -> bool:
     """Whether an attribute is state, rather than a result that is kept for people to look at."""
     if isinstance(old, torch.Tensor) and new is not old:
-        return _was_read(old)
+        return id(old) in watcher.read
     return isinstance(old, int | float | str) and new != old
-
-
-def _was_read(x: torch.Tensor) -> bool:
-    """Whether the trace so far holds x."""
-    tracer = torch.fx.experimental.proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
-    return x in tracer.tensor_tracker
 
 
 def _random_state() -> object:

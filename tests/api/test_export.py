@@ -86,7 +86,8 @@ def test_resnet18_in_training_mode(export):
     file = export(model, F.cross_entropy, images(2, side=40))
     # Each of 20 convolutions has a forward pass and a weight gradient; all but the first have dx.
     assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (40, 19)
-    assert file.operators["MatMul"] == 3
+    # The linear layer has three, and the integer sum that counts the targets is one more.
+    assert file.operators["MatMul"] == 4
     assert {node.domain for node in file.model.graph.node} == {""}
     weights = sum(x.numel() * 4 for x in model.parameters())
     assert file.model.ByteSize() < weights + 100_000

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pullback import ops
-from pullback.compiler.torch.rules.table import Mutation, rule
+from pullback.compiler.torch.rules.table import Mutation, require_one_dtype, rule
 from pullback.ir import Tensor, TensorType, sizes
 from pullback.ir.errors import UnsupportedError
 from pullback.ops.normalization import batch_axes
@@ -16,7 +16,15 @@ from pullback.ops.normalization import batch_axes
 
 @rule("linear")
 def _linear(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_one_dtype("linear", x, weight, bias)
     return ops.linear(x, weight, bias)
+
+
+@rule("_weight_norm_interface")
+def _weight_norm(outs: Sequence[TensorType], v: Tensor, g: Tensor, axis: int) -> list[Tensor]:
+    others = [a for a in range(v.ndim) if a != axis]
+    norm = ops.sqrt((v * v).sum(others, keepdims=True)).reshape(g.shape)
+    return [v * (g / norm), ops.stop_gradient(norm)]
 
 
 @rule("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback import ops
-from pullback.compiler.torch.rules.table import rule
+from pullback.compiler.torch.rules.table import require_one_dtype, rule
 from pullback.ir import Tensor, TensorType, sizes, types
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.tensor import Axes
@@ -107,6 +107,7 @@ def _log_softmax(out: TensorType, x: Tensor, dim: int, _: object) -> Tensor:
 
 @rule("matmul mm bmm mv dot")
 def _matmul(out: TensorType, a: Tensor, b: Tensor) -> Tensor:
+    require_one_dtype("matmul", a, b)
     return a @ b
 
 
@@ -114,5 +115,6 @@ def _matmul(out: TensorType, a: Tensor, b: Tensor) -> Tensor:
 def _add_product(
     out: TensorType, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
 ) -> Tensor:
+    require_one_dtype("addmm", x, a, b)
     # A beta of zero ignores x, NaN included.
     return ops.where(beta == 0, 0, x) * beta + (a @ b) * alpha

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from pullback.ir import Tensor
+from pullback.ir.errors import DTypeError
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -38,3 +39,10 @@ def rule(overloads: str) -> Callable[[R], R]:
         return function
 
     return register
+
+
+def require_one_dtype(user: str, *tensors: Tensor | None) -> None:
+    """Eager torch refuses mixed dtypes in some operators whose trace lets them pass."""
+    given = [x.type for x in tensors if x is not None]
+    if len({x.dtype for x in given}) > 1:
+        raise DTypeError(f"{user}: expected one dtype, got {', '.join(map(str, given))}")

@@ -137,6 +137,18 @@ def test_loss_function_that_closes_over_tensors():
     assert_close(train(compiled=True), train(compiled=False))
 
 
+def test_parameter_that_only_a_list_holds():
+    def train(compiled):
+        torch.manual_seed(0)
+        model = Formula(lambda m, x: x @ m.loose[0], loose=[weight(3, 3)])
+        optimizer, data = torch.optim.SGD(model.loose, lr=0.1), batch()
+        step = pb.train_step(model, F.mse_loss, optimizer, data, target="reference")
+        step(*data) if compiled else eager_step(model, F.mse_loss, optimizer, data)
+        return model.loose
+
+    assert_close(train(compiled=True), train(compiled=False))
+
+
 def test_forward_hooks_and_parametrizations():
     model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)), nn.Tanh())
     model[1].register_forward_hook(lambda module, inputs, y: y * 2)
@@ -194,7 +206,7 @@ def test_unsupported_operators_are_listed_together_with_their_places():
         assert f"aten.{name}" in message
     for place in ("model.1 (Formula)", "model.2.0 (Dropout)", "model.2.1", "the loss function"):
         assert place in message
-    assert f"{__file__}:" in message
+    assert f"{Formula.forward.__code__.co_filename}:" in message
 
 
 class Reversal(torch.autograd.Function):
