@@ -1,16 +1,15 @@
-"""The command line. Each command imports what it needs only when it runs."""
+"""The command line: finds the commands, and turns their errors into one message."""
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from pullback.ir.errors import PullbackError, UnsupportedError
-
-_DEMO_MODULES = ("torch", "onnx", "onnxruntime", "rich", "sklearn")
+from pullback import commands
+from pullback.ir.errors import PullbackError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,24 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pullback", description="A compiler for backward passes.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "train a CNN on handwritten digits with a compiled step, and export its gradients"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="keep the ONNX gradient graph here"
-    )
-    demo.set_defaults(run=_demo)
+    choices = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        command = choices.add_parser(found.name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
     return parser
-
-
-def _demo(options: argparse.Namespace) -> None:
-    if missing := [name for name in _DEMO_MODULES if importlib.util.find_spec(name) is None]:
-        raise UnsupportedError(
-            f"this needs {', '.join(missing)}, from the extra pullback[demo]; "
-            'in a checkout of pullback, run: pip install ".[demo]"'
-        )
-    if options.output is not None and not options.output.parent.is_dir():
-        raise NotADirectoryError(f"cannot write {options.output}: its directory does not exist")
-    from pullback import demo
-
-    demo.run(options.output)

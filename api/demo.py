@@ -141,7 +141,9 @@ def _accuracy(model: nn.Module, data: Batch) -> float:
 
 def _check_export(path: Path, model: nn.Module, data: Batch) -> float:
     """The relative L2 distance of onnxruntime's gradients from autograd's in float64."""
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # It warns of every initializer that can be overridden.
+    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), data, strict=True)}
     grads = session.run([f"{name}_grad" for name, _ in model.named_parameters()], feed)
     exported = torch.from_numpy(np.concatenate([grad.ravel() for grad in grads]))
