@@ -162,16 +162,30 @@ class Tensor:
         return self.map("abs")
 
     def __invert__(self) -> Tensor:
-        return self.map("logical_not")
+        return (
+            self.map("logical_not")
+            if self.dtype == BOOL
+            else self ^ full((), -1).astype(self.dtype)
+        )
 
     def __and__(self, other: Operand) -> Tensor:
-        return elementwise("logical_and", self, other)
+        return _bit_by_bit("logical_and", "bitwise_and", self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return elementwise("logical_or", self, other)
+        return _bit_by_bit("logical_or", "bitwise_or", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return _bit_by_bit("not_equal", "bitwise_xor", self, other)
 
     __rand__ = __and__
     __ror__ = __or__
+    __rxor__ = __xor__
+
+    def __lshift__(self, count: Operand) -> Tensor:
+        return elementwise("left_shift", self, count)
+
+    def __rshift__(self, count: Operand) -> Tensor:
+        return elementwise("right_shift", self, count)
 
     def __lt__(self, other: Operand) -> Tensor:
         return elementwise("less", self, other)
@@ -294,6 +308,10 @@ def _weak_dtype(value: object) -> DType | None:
     if isinstance(value, int | Symbolic):
         return INT64
     return FLOAT32 if isinstance(value, float) else None
+
+
+def _bit_by_bit(on_bools: str, on_integers: str, *operands: Operand) -> Tensor:
+    return elementwise(on_bools if promote(*operands)[0].dtype == BOOL else on_integers, *operands)
 
 
 def _reduce(kind: type[p.Reduction], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -1,8 +1,18 @@
 """Operators, as compositions of primitives. They take tensors that are being traced."""
 
 from pullback.ir.tensor import as_tensor, full, matmul
+from pullback.ops.attention import attention
 from pullback.ops.convolution import conv, conv1d, conv2d, conv3d, conv_transpose
-from pullback.ops.indexing import check, check_index, gather, scatter_add, take, take_along_axis
+from pullback.ops.indexing import (
+    check,
+    check_index,
+    gather,
+    scatter_add,
+    scatter_max,
+    scatter_set,
+    take,
+    take_along_axis,
+)
 from pullback.ops.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -34,6 +44,7 @@ from pullback.ops.optimizers import sgd
 from pullback.ops.pointwise import (
     abs,
     add,
+    arctan,
     cast,
     ceil,
     clip,
@@ -69,6 +80,7 @@ from pullback.ops.pointwise import (
 )
 from pullback.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from pullback.ops.product import einsum, linear
+from pullback.ops.random import derive_key, dropout, random_bits, random_normal, random_uniform
 from pullback.ops.reduction import (
     all,
     any,
@@ -82,7 +94,9 @@ from pullback.ops.reduction import (
     sum,
     var,
 )
+from pullback.ops.scan import cumsum
 from pullback.ops.sliding import unwindow, window
+from pullback.ops.sorting import argsort, sort
 
 __all__ = [
     "abs",
@@ -92,8 +106,11 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arctan",
     "argmax",
+    "argsort",
     "as_tensor",
+    "attention",
     "avg_pool",
     "batch_norm",
     "binary_cross_entropy",
@@ -112,7 +129,10 @@ __all__ = [
     "conv_transpose",
     "cos",
     "cross_entropy",
+    "cumsum",
+    "derive_key",
     "divide",
+    "dropout",
     "einsum",
     "erf",
     "exp",
@@ -152,17 +172,23 @@ __all__ = [
     "ones_like",
     "pad",
     "power",
+    "random_bits",
+    "random_normal",
+    "random_uniform",
     "relu",
     "reshape",
     "round",
     "rsqrt",
     "scatter_add",
+    "scatter_max",
+    "scatter_set",
     "sgd",
     "sigmoid",
     "sign",
     "silu",
     "sin",
     "softmax",
+    "sort",
     "sqrt",
     "square",
     "stack",

@@ -1,10 +1,10 @@
-"""Reading and adding at positions that are data, and checking such positions."""
+"""Reading and writing at positions that are data, and checking such positions."""
 
 from __future__ import annotations
 
-from pullback.ir import Operand, Size, Tensor, as_tensor, types
+from pullback.ir import Operand, Size, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
-from pullback.ir.errors import ArgumentError, OutOfRangeError, PullbackError
+from pullback.ir.errors import ArgumentError, OutOfRangeError, PullbackError, ShapeError
 from pullback.ops.movement import moveaxis
 
 
@@ -16,6 +16,28 @@ def gather(table: Operand, index: Operand, batch: int = 0) -> Tensor:
 def scatter_add(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
     """The adjoint of `gather`, into a table of `rows` zeros. An index out of range adds nothing."""
     return as_tensor(values).apply(p.ScatterAdd(batch, rows), as_tensor(index))
+
+
+def scatter_max(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
+    """As `scatter_add`, but the greatest value stays. An empty row has the dtype's lowest value."""
+    return as_tensor(values).apply(p.ScatterMax(batch, rows), as_tensor(index))
+
+
+def scatter_set(table: Operand, values: Operand, index: Operand, batch: int = 0) -> Tensor:
+    """`table` with `table[b, index[b, p], r] = values[b, p, r]`. Of equal indices the last wins.
+
+    An index out of range writes nothing.
+    """
+    table, values, index = as_tensor(table), as_tensor(values), as_tensor(index)
+    if values.type != (expected := gather(table, index, batch).type):
+        raise ShapeError(f"scatter_set: expected values of type {expected}, got {values.type}")
+    lead, count = index.shape[:batch], sizes.product(index.shape[batch:])
+    rows, *rest = table.shape[batch:]
+    writer = scatter_max(
+        iota(count).broadcast_to((*lead, count)), index.reshape(lead, count), rows, batch
+    )
+    written = gather(values.reshape(lead, count, rest), writer, batch)
+    return (writer >= 0).reshape(lead, rows, [1] * len(rest)).select(written, table)
 
 
 def take(x: Operand, index: Operand, axis: int = 0) -> Tensor:

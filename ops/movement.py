@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from numpy.typing import DTypeLike
 
-from pullback.ir import Operand, Size, Tensor, as_tensor, full, iota, types
+from pullback.ir import Operand, Size, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import Axes, promote
@@ -84,3 +84,10 @@ def pad(x: Operand, widths: Sequence[tuple[Size, Size]], fill: float = 0) -> Ten
         size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)
     )
     return x.apply(p.Pad(tuple(before for before, _ in pairs), (1,) * x.ndim, shape, fill))
+
+
+def in_blocks(x: Tensor, size: int) -> Tensor:
+    """The last axis as `[blocks, size]`, with zeros at the end of the last block."""
+    *lead, length = x.shape
+    count = sizes.ceil_divide(length, size)
+    return pad(x, [(0, count * size - length)]).reshape(lead, count, size)

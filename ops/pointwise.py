@@ -28,6 +28,7 @@ def _binary(name: str) -> Callable[[Operand, Operand], Tensor]:
 
 
 abs = _unary("abs")
+arctan = _unary("arctan")
 ceil = _unary("ceil")
 cos = _unary("cos")
 erf = _unary("erf")

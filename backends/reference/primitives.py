@@ -11,6 +11,7 @@ import numpy as np
 from pullback.ir import Array, Node, Size, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.primitives import random
 
 Concrete = Callable[[Sequence[Size]], tuple[int, ...]]
 
@@ -42,6 +43,8 @@ def _compute(node: Node, inputs: Sequence[Array], concrete: Concrete) -> Any:
             return np.arange(*shape)
         case p.Elementwise(function), _:
             return (_SCALAR_FUNCTIONS.get(function) or getattr(np, function))(*inputs)
+        case p.Random(), [key, counter]:
+            return _threefry(key, counter)
         case p.Cast(), [x]:
             return x
         case p.Reshape(), [x]:
@@ -89,14 +92,32 @@ def _compute(node: Node, inputs: Sequence[Array], concrete: Concrete) -> Any:
             valid, rows = _rows(index, batch, table.shape[batch])
             result[valid] = table[rows]
             return result
-        case p.ScatterAdd(batch), [values, index]:
-            result = np.zeros(shape, values.dtype)
+        case p.Scatter(batch) as scatter, [values, index]:
+            adds = isinstance(scatter, p.ScatterAdd)
+            result = np.full(shape, 0 if adds else types.lowest(values.dtype), values.dtype)
             valid, rows = _rows(index, batch, shape[batch])
-            np.add.at(result, rows, values[valid])
+            (np.add if adds else np.maximum).at(result, rows, values[valid])
             return result
         case p.Contract() as contract, _:
             return np.einsum(str(contract), *inputs, optimize=True)
     raise UnsupportedError(f"reference: no rule for the primitive {node.op.name}")
+
+
+def _threefry(key: Array, counter: Array) -> Array:
+    def words(x: Array) -> Array:
+        return np.array(x, "<u8").reshape(-1).view("<u4").reshape(-1, 2).T
+
+    (low, high), state = words(key), words(counter)
+    schedule = np.stack([low, high, low ^ high ^ np.uint32(random.KEY_PARITY)])
+    for step in range(random.ROUNDS + 1):
+        if step % 4 == 0:
+            state += np.roll(schedule, -(step // 4), axis=0)[:2]
+            state[1] += step // 4
+        if step < random.ROUNDS:
+            turn = random.ROTATIONS[step % 8]
+            state[0] += state[1]
+            state[1] = (state[1] << turn | state[1] >> 32 - turn) ^ state[0]
+    return state.T.view("<u8").reshape(counter.shape)
 
 
 def _overlap(

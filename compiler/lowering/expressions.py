@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.compiler.lowering.storage import Storage, taps_over_an_element
-from pullback.ir import Layout, Node, Shape, Size, sizes, types
+from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.indexing import axes_in, flat_index, unflatten
@@ -136,6 +136,8 @@ class Expressions:
             case p.Elementwise(function):
                 arguments = [source(which=which) for which in range(len(node.inputs))]
                 return apply(function, *arguments, dtype=node.dtype)
+            case p.Random() as op:
+                return self.element(op.spelled_out(*map(Tensor, node.inputs)).node, index, when)
             case p.Reshape():
                 return source(_before_reshape(index, node.shape, shape))
             case p.Transpose() as op:
@@ -201,7 +203,9 @@ def term_shape(node: Node) -> Shape:
 
 
 def identity(node: Node) -> Scalar:
-    return literal(types.lowest(node.dtype) if isinstance(node.op, p.Max) else 0, node.dtype)
+    return literal(
+        types.lowest(node.dtype) if isinstance(node.op, p.Max | p.ScatterMax) else 0, node.dtype
+    )
 
 
 def _add(a: Scalar, b: Scalar) -> Scalar:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 
 from pullback.compiler.lowering import layout as layouts
-from pullback.compiler.lowering.expressions import Expressions, Home, Index, term_shape
+from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
 from pullback.compiler.lowering.storage import Storage
 from pullback.ir import Array, Layout, Node, Shape, Size, Stage, sizes
 from pullback.ir import primitives as p
@@ -87,7 +87,7 @@ class _Writer:
                 self.constants[home.buffer] = const.value
             case p.Assembly() as op:
                 home = self._assemble(node, op.places([piece.shape for piece in node.inputs]))
-            case p.ScatterAdd(batch):
+            case p.Scatter(batch):
                 home = self._scatter(node, batch)
             case p.Contract() as op if self.storage.is_matrix_product(node):
                 home = self._matrix_product(node, op)
@@ -154,13 +154,16 @@ class _Writer:
         values, rows = node.inputs
         home = self._home(node, row_major(node.type.rank))
         table = _index("i", node.shape)
-        self._map(table, home, table, scalars.literal(0, node.dtype))
+        self._map(table, home, table, identity(node))
         index = _index("i", values.shape)
         picks = rows.type.rank
         row = scalars.as_index(self.expressions.element(rows, index[:picks]))
         address = home.address([*index[:batch], row, *index[picks:]])
         inside = scalars.in_range(row, node.shape[batch])
-        store = Store(home.buffer, address, self.expressions.element(values, index), "add", inside)
+        combine = "add" if isinstance(node.op, p.ScatterAdd) else "maximum"
+        store = Store(
+            home.buffer, address, self.expressions.element(values, index), combine, inside
+        )
         self._add(Scatter(_axes(index), (store,), _axes(index[batch:picks])))
         return home
 

@@ -21,6 +21,7 @@ UNROLLED_TERMS = 4
 UNROLLED_TAPS = 49
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
+RANDOM_BITS = 120
 LARGEST_EXPRESSION = 400
 DEEPEST_EXPRESSION = 40
 
@@ -83,12 +84,14 @@ class Storage:
         slides = isinstance(node.op, p.Window) or any(source.slides for source in sources)
         operations = sum(source.operations for source in dict.fromkeys(sources))
         match node.op:
-            case p.Input() | p.ScatterAdd() | p.Assembly():
+            case p.Input() | p.Scatter() | p.Assembly():
                 return None
             case p.Const() if node.type.count != 1:
                 return None
             case p.Elementwise() as op:
                 operations += COSTLY_FUNCTION if op.definition.is_costly else 1
+            case p.Random():
+                operations += RANDOM_BITS
             case p.Cast() | p.Gather():
                 operations += 1
             case p.Reduction() | p.Contract() | p.Unwindow():
@@ -149,7 +152,7 @@ class Storage:
             case p.Contract() as op:
                 points = sizes.product(op.extents([x.type for x in user.inputs]).values())
                 return _Demand(frozenset([user]), repeated=points != node.type.count)
-            case p.Gather() | p.ScatterAdd():
+            case p.Gather() | p.Scatter():
                 is_table = isinstance(user.op, p.Gather) and node is user.inputs[0]
                 values = user if isinstance(user.op, p.Gather) else user.inputs[0]
                 return _Demand(frozenset([user]), is_table or node.shape != values.shape)

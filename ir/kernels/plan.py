@@ -128,7 +128,7 @@ class Contraction(Loops):
 
 @dataclass(frozen=True)
 class Scatter(Loops):
-    """Adds to what its buffer already holds, at indices that are data and may collide."""
+    """Combines with what its buffer already holds, at indices that are data and may collide."""
 
     colliding: tuple[Name, ...]
     """Points that differ in any other axis never share an index."""

@@ -1,7 +1,7 @@
 """The primitives, each with its shape rule and its derivative. The set is closed under both."""
 
 from pullback.ir.primitives.control import Call, Check, Function
-from pullback.ir.primitives.indexed import Gather, ScatterAdd
+from pullback.ir.primitives.indexed import Gather, Scatter, ScatterAdd, ScatterMax
 from pullback.ir.primitives.leaves import Const, Input, Iota, Leaf, SizeValue
 from pullback.ir.primitives.movement import (
     Assembly,
@@ -15,6 +15,7 @@ from pullback.ir.primitives.movement import (
 )
 from pullback.ir.primitives.pointwise import SCALAR_FUNCTIONS, Cast, Elementwise
 from pullback.ir.primitives.product import Contract
+from pullback.ir.primitives.random import Random
 from pullback.ir.primitives.reduction import Broadcast, Max, Reduction, Sum
 from pullback.ir.primitives.sliding import Slide, Unwindow, Window
 
@@ -38,9 +39,12 @@ __all__ = [
     "Leaf",
     "Max",
     "Pad",
+    "Random",
     "Reduction",
     "Reshape",
+    "Scatter",
     "ScatterAdd",
+    "ScatterMax",
     "SizeValue",
     "Slice",
     "Slide",

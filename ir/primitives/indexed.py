@@ -1,4 +1,4 @@
-"""Reading and adding at positions that are data. An index out of range touches nothing.
+"""Reading and writing at positions that are data. An index out of range touches nothing.
 
 With B the `batch` leading axes that both inputs share:
 
@@ -39,8 +39,8 @@ class Gather(Primitive):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Primitive):
-    """(values, index) to a fresh table: `table[b, index[b, p], r] += values[b, p, r]`."""
+class Scatter(Primitive):
+    """(values, index) to a fresh table, where the values that meet in a row are combined."""
 
     batch: int
     rows: Size
@@ -55,8 +55,25 @@ class ScatterAdd(Primitive):
         rest = values.shape[index.rank :]
         return values.with_shape((*index.shape[: self.batch], self.rows, *rest))
 
+
+@dataclass(frozen=True)
+class ScatterAdd(Scatter):
+    """`table[b, index[b, p], r] += values[b, p, r]`, starting from zeros."""
+
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
         return grad.apply(Gather(self.batch), inputs[1]), None
+
+
+@dataclass(frozen=True)
+class ScatterMax(Scatter):
+    """The greatest value in each place, as `Max` defines it: the lowest if there is none."""
+
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        # Ties share the gradient evenly.
+        (values, index), back = inputs, Gather(self.batch)
+        wins = (values == result.apply(back, index)) | values.map("isnan")
+        ties = wins.astype(values.dtype).apply(ScatterAdd(self.batch, self.rows), index)
+        return wins.select((grad / ties.map("maximum", 1)).apply(back, index), 0), None
 
 
 def _require_index(op: Primitive, index: TensorType, batch: int) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pullback.ir.tensor import Tensor
 
 # Sets of numpy's dtype kinds.
-FLOATS, NUMBERS, ANY = "f", "fiu", "fiub"
+FLOATS, INTEGERS, NUMBERS, ANY = "f", "iu", "fiu", "fiub"
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ SCALAR_FUNCTIONS: dict[str, ScalarFunction] = {
     "subtract": ScalarFunction(2, NUMBERS, lambda g, y, a, b: (g, -g)),
     "multiply": ScalarFunction(2, NUMBERS, lambda g, y, a, b: (g * b, g * a)),
     "divide": ScalarFunction(2, FLOATS, lambda g, y, a, b: (g / b, -(g / b) * y)),
-    # Integers only; dividing by zero gives zero.
-    "floor_divide": ScalarFunction(2, "iu", is_costly=True),
+    # Dividing by zero gives zero.
+    "floor_divide": ScalarFunction(2, INTEGERS, is_costly=True),
     "power": ScalarFunction(2, FLOATS, _power, is_costly=True),
     # Both return NaN if either side is NaN, and split the gradient evenly on a tie.
     "maximum": ScalarFunction(2, ANY, _extremum(lambda a, b: a > b)),
@@ -75,6 +75,7 @@ SCALAR_FUNCTIONS: dict[str, ScalarFunction] = {
     "log1p": _costly(lambda g, y, x: g / (1 + x)),
     "sin": _costly(lambda g, y, x: g * x.map("cos")),
     "cos": _costly(lambda g, y, x: -g * x.map("sin")),
+    "arctan": _costly(lambda g, y, x: g / (1 + x * x)),
     "tanh": _costly(lambda g, y, x: g * (1 - y * y)),
     "sigmoid": _costly(lambda g, y, x: g * y * (1 - y)),
     "erf": _costly(lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-x * x).map("exp")),
@@ -86,6 +87,12 @@ SCALAR_FUNCTIONS: dict[str, ScalarFunction] = {
     "logical_and": ScalarFunction(2, "b"),
     "logical_or": ScalarFunction(2, "b"),
     "logical_not": ScalarFunction(1, "b"),
+    "bitwise_and": ScalarFunction(2, INTEGERS),
+    "bitwise_or": ScalarFunction(2, INTEGERS),
+    "bitwise_xor": ScalarFunction(2, INTEGERS),
+    # A count outside [0, width) shifts every bit out. A signed right shift copies the sign.
+    "left_shift": ScalarFunction(2, INTEGERS),
+    "right_shift": ScalarFunction(2, INTEGERS),
     # The first input is a bool condition; `accepts` speaks of the other two.
     "select": ScalarFunction(3, ANY, lambda g, y, c, a, b: (None, c.select(g, 0), c.select(0, g))),
     "stop_gradient": ScalarFunction(1, ANY),
@@ -117,7 +124,7 @@ class Elementwise(Primitive):
         if len({x.dtype for x in inputs}) != 1:
             self.refuse("tensors of one dtype", listed, DTypeError)
         if inputs[0].dtype.kind not in self.definition.accepts:
-            kinds = {FLOATS: "floats", NUMBERS: "numbers", "iu": "integers", "b": "bools"}
+            kinds = {FLOATS: "floats", NUMBERS: "numbers", INTEGERS: "integers", "b": "bools"}
             self.refuse(kinds[self.definition.accepts], listed, DTypeError)
         return TensorType(inputs[0].shape, BOOL) if self.definition.is_predicate else inputs[0]
 

@@ -40,6 +40,24 @@ def test_scatter_add():
     )
 
 
+def test_scatter_max_shares_the_gradient_among_ties():
+    assert_matches_torch(
+        lambda values, index: ops.scatter_max(values, index, 3),
+        lambda values, index: values.new_full((3,), -9).scatter_reduce(0, index, values, "amax"),
+        *(np.array([1.0, 4, 1, 2, 0, 1]), INDEX.ravel()),
+    )
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_scatter_set_lets_the_last_write_win(target):
+    assert_matches_torch(
+        ops.scatter_set,
+        lambda table, values, _: torch.stack([values[0, 1], table[1], values[1, 0], table[3]]),
+        *(normal(4, 5), normal(2, 3, 5), np.array([[2, 0, 2], [2, -1, 4]])),
+        target=target,
+    )
+
+
 def test_an_index_out_of_range_reads_zero_and_adds_nothing():
     table, index = np.array([1.0, 2.0, 4.0]), np.array([-1, 2, 3])
     assert run(ops.gather, table, index)[0].tolist() == [0, 4, 0]

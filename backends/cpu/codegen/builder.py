@@ -41,7 +41,7 @@ class Pointer:
 
 
 @functools.cache
-def _type(dtype: DType, width: int = 1) -> Any:
+def _type(dtype: DType | str, width: int = 1) -> Any:
     return tvm.ir.PrimType(f"{dtype}x{width}" if width > 1 else str(dtype))
 
 
@@ -107,6 +107,18 @@ class Builder:
         width = max(operand.width for operand in operands)
         expr = getattr(tirx, node)(*(self.widened(operand, width).expr for operand in operands))
         return self.bind(expr, BOOL if node in _COMPARISONS else operands[-1].dtype, width)
+
+    def wrapping(self, node: str, x: Value, y: Value) -> Value:
+        """Integer arithmetic that may overflow, which TVM tells LLVM never happens.
+
+        At twice the width it does not. LLVM narrows the operation again, without that promise.
+        """
+        width, bits = max(x.width, y.width), 8 * x.dtype.itemsize
+        signed, double = (_type(f"int{n}", width) for n in (bits, 2 * bits))
+        wide = (tirx.Cast(double, tirx.Cast(signed, self.widened(v, width).expr)) for v in (x, y))
+        return self.bind(
+            tirx.Cast(_type(x.dtype, width), getattr(tirx, node)(*wide)), x.dtype, width
+        )
 
     def cast(self, value: Value, dtype: DType) -> Value:
         if value.dtype == dtype:

@@ -15,6 +15,9 @@ _NODES = {
     "logical_and": "And",
     "logical_or": "Or",
     "logical_not": "Not",
+    "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
     "select": "Select",
 }
 _COMPARISONS = {"less": "LT", "less_equal": "LE", "equal": "EQ"}
@@ -28,6 +31,7 @@ _INTRINSICS = {
     "log": "log",
     "sin": "sin",
     "cos": "cos",
+    "arctan": "atan",
     "tanh": "tanh",
     "power": "pow",
 }
@@ -40,6 +44,8 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
 
     x = arguments[0]
     is_float = x.dtype.kind == "f"
+    if function in ("add", "subtract", "multiply") and not is_float:
+        return b.wrapping(_NODES[function], *arguments)
     if function in _NODES:
         return b.operation(_NODES[function], *arguments)
     if function in _COMPARISONS:
@@ -73,6 +79,8 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
             return of("select", of("less", zero, x), one, negative)
         case "sigmoid":
             return of("divide", one, of("add", one, of("exp", of("negative", x))))
+        case "left_shift" | "right_shift":
+            return _checked_shift(b, function == "left_shift", *arguments)
         case "floor_divide":
             return _checked_floor_divide(b, *arguments)
     raise UnsupportedError(f"cpu: no code for the scalar function {function}")
@@ -104,3 +112,14 @@ def _checked_floor_divide(b: Builder, x: Value, y: Value) -> Value:
         traps = b.operation("Or", traps, b.operation("EQ", y, constant(-1, x.dtype)))
     quotient = floor_divide(b, x, b.operation("Select", traps, one, y))
     return b.operation("Select", traps, b.operation("Mul", x, y), quotient)
+
+
+def _checked_shift(b: Builder, is_left: bool, x: Value, count: Value) -> Value:
+    """LLVM leaves a shift by the whole width undefined."""
+    zero, last = constant(0, x.dtype), constant(8 * x.dtype.itemsize - 1, x.dtype)
+    fits = b.operation("EQ", b.operation("BitwiseAnd", count, last), count)
+    shifted = b.operation(
+        "LShift" if is_left else "RShift", x, b.operation("Select", fits, count, last)
+    )
+    keeps_sign = x.dtype.kind == "i" and not is_left
+    return shifted if keeps_sign else b.operation("Select", fits, shifted, zero)

@@ -50,7 +50,8 @@ def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> 
 def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     """A task owns a region of the table, and walks the indices in order."""
     (store,) = kernel.stores
-    total = scalars.apply("add", scalars.load(store.buffer, store.index, store.when), store.value)
+    held = scalars.load(store.buffer, store.index, store.when)
+    total = scalars.apply(store.combine or "add", held, store.value)
     update = MapReduce(kernel.axes, (Store(store.buffer, store.index, total, when=store.when),))
     tile = tiles.choose_tile(update, context, serial=kernel.colliding)
     owned = [axis for axis in kernel.axes if axis not in kernel.colliding]

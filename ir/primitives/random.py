@@ -1,0 +1,51 @@
+"""Random bits as a pure function, so that they can be recomputed, in any order, on any backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pullback.ir.errors import DTypeError
+from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.types import UINT64, TensorType
+
+if TYPE_CHECKING:
+    from pullback.ir.tensor import Tensor
+
+ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+ROUNDS = 20
+KEY_PARITY = 0x1BD11BDA
+
+
+@dataclass(frozen=True)
+class Random(Primitive):
+    """(key, counter) to 64 random bits, pointwise. Under each key it is a permutation.
+
+    This is Threefry-2×32 (Salmon et al., 2011), with each uint64's low half as its first word.
+    """
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        key, counter = inputs
+        if key != counter or key.dtype != UINT64:
+            self.refuse("two uint64 tensors of one shape", f"{key} and {counter}", DTypeError)
+        return counter
+
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        return None, None
+
+    @staticmethod
+    def spelled_out(key: Tensor, counter: Tensor) -> Tensor:
+        """The same bits from additions, shifts and xors. No kernel needs anything else."""
+        (k0, k1), (a, b) = (
+            (x.astype("uint32"), (x >> 32).astype("uint32")) for x in (key, counter)
+        )
+        schedule = (k0, k1, k0 ^ k1 ^ KEY_PARITY)
+        a, b = a + k0, b + k1
+        for step in range(ROUNDS):
+            a, turn = a + b, ROTATIONS[step % len(ROTATIONS)]
+            b = (b << turn | b >> 32 - turn) ^ a
+            if step % 4 == 3:
+                done = step // 4 + 1
+                a, b = a + schedule[done % 3], b + (schedule[(done + 1) % 3] + done)
+        return b.astype(UINT64) << 32 | a.astype(UINT64)

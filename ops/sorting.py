@@ -1,0 +1,101 @@
+"""Stable sorting by counting: a fixed number of passes, each linear in the length.
+
+An element's place is the number of elements that go before it. A short row counts them directly.
+A long one is sorted a byte at a time, lowest first, counting within blocks and adding up the rest.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes
+from pullback.ir.types import INT32, UINT64
+from pullback.ops.indexing import gather, scatter_add
+from pullback.ops.movement import flip, in_blocks, moveaxis, pad
+from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
+from pullback.ops.scan import running_sum
+
+_SHORT_ROW = 1024
+_DIGIT_BITS = 8
+_BLOCK = 128
+
+
+def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
+    rows = moveaxis(x, axis, -1)
+    return moveaxis(gather(rows, argsort(rows, -1, descending), rows.ndim - 1), -1, axis)
+
+
+def argsort(
+    x: Operand, axis: int = -1, descending: bool = False, *, bound: int | None = None
+) -> Tensor:
+    """The positions in sorted order. Equal elements keep theirs, and NaN is the greatest.
+
+    `bound` promises integers in [0, bound), which saves the passes over their high bytes.
+    """
+    rows = stop_gradient(moveaxis(x, axis, -1))
+    if descending:
+        order = rows.shape[-1] - 1 - flip(ascending_order(flip(rows, -1), bound), -1)
+    else:
+        order = ascending_order(rows, bound)
+    return moveaxis(order, -1, axis)
+
+
+@Composite
+def ascending_order(x: Tensor, bound: int | None) -> Tensor:
+    """Along the last axis."""
+    length, batch = x.shape[-1], x.ndim - 1
+    order = iota(length).broadcast_to(x.shape)
+    if sizes.at_most(length, _SHORT_ROW):
+        return scatter_add(order, _places_in_short_rows(x), length, batch)
+    keys = _ordinals(x) if bound is None else x.astype(UINT64)
+    bits = 8 * x.dtype.itemsize if bound is None else (bound - 1).bit_length()
+    for shift in range(0, bits, _DIGIT_BITS):
+        digits = (gather(keys, order, batch) >> shift).astype(INT32) & (1 << _DIGIT_BITS) - 1
+        order = scatter_add(order, _places_by_digit(digits), length, batch)
+    return order
+
+
+def _places_in_short_rows(x: Tensor) -> Tensor:
+    other, own = x[..., None], x[..., None, :]
+    is_less, is_greater = (
+        (a < b) | (isnan(b) & ~isnan(a)) for a, b in ((other, own), (own, other))
+    )
+    return where(_is_earlier(x), ~is_greater, is_less).sum(-2)
+
+
+def _places_by_digit(digits: Tensor) -> Tensor:
+    *lead, length = digits.shape
+    blocks = in_blocks(digits, _BLOCK)
+    count = blocks.shape[-2]
+    alike = ((blocks[..., None] == blocks[..., None, :]) & _is_earlier(blocks)).sum(-2)
+    within = pad(alike.reshape(lead, count * _BLOCK), [(0, length - count * _BLOCK)])
+    # A bucket for each digit and block, in the order that they will have in the result.
+    buckets = digits * as_tensor(count) + iota(length) // _BLOCK
+    ones = as_tensor(1).broadcast_to(digits.shape)
+    filled = scatter_add(ones, buckets, count * (1 << _DIGIT_BITS), len(lead))
+    return gather(running_sum(filled) - filled, buckets, len(lead)) + within
+
+
+def _is_earlier(x: Tensor) -> Tensor:
+    return iota(x.shape[-1])[:, None] < iota(x.shape[-1])
+
+
+def _ordinals(x: Tensor) -> Tensor:
+    """Unsigned integers of x's width that are ordered as x is."""
+    signed = where(x < 0, -_magnitude_bits(x), _magnitude_bits(x)) if x.type.is_float else x
+    return signed.astype(UINT64) + (1 << 8 * x.dtype.itemsize - 1) * (x.dtype.kind in "fi")
+
+
+def _magnitude_bits(x: Tensor) -> Tensor:
+    """The bits of |x| as an integer, found by arithmetic, since ONNX cannot reinterpret them."""
+    limits, size = np.finfo(x.dtype), abs(x)
+    powers = np.ldexp(x.dtype.type(1), np.arange(limits.minexp, limits.maxexp))
+    nearest = round(log(size) / math.log(2)) - limits.minexp
+    exponent = clip(nearest, 0, len(powers) - 1).astype("int64")
+    exponent = where((size < gather(powers, exponent)) & (exponent > 0), exponent - 1, exponent)
+    significand = (size / gather(powers, exponent) * 2.0**limits.nmant).astype("int64")
+    infinity = len(powers) + 1 << limits.nmant
+    finite = (exponent << limits.nmant) + significand
+    return where(size < math.inf, finite, infinity + isnan(x).astype("int64"))
