@@ -25,6 +25,7 @@ from pullback.ir.errors import (
     ShapeError,
     UnsupportedError,
 )
+from pullback.ir.graph import ancestry
 
 BATCH = named("batch")
 
@@ -41,6 +42,8 @@ class ImportedLoss:
     """The live tensor of each parameter and buffer."""
     loss: Tensor
     buffer_updates: dict[str, Tensor]
+    key: Tensor | None
+    """`random_key`, an int64 scalar, if the model draws random numbers."""
     fits: Callable[[int], bool] = field(default=lambda size: True, repr=False)
     """Whether the model computes this graph at that batch size. Raises if it fails there."""
 
@@ -56,8 +59,9 @@ class ImportedLoss:
 
     @property
     def graph(self) -> Graph:
-        """From the batch, the parameters and the buffers, to the loss and the buffers' updates."""
+        """From the batch, parameters, buffers and key, to the loss and the buffers' updates."""
         inputs = [*self.batch, *self.parameters.values(), *self.buffers.values()]
+        inputs += [] if self.key is None else [self.key]
         outputs = [self.loss, *self.buffer_updates.values()]
         return Graph(tuple(x.node for x in inputs), tuple(y.node for y in outputs))
 
@@ -185,9 +189,8 @@ def _translate(
     state = _State(refusals)
     held = [state.hold(*item, node) for item, node in zip(captured.state, nodes, strict=False)]
     trainable = {x.node for name, x in state.parameters.items() if state.values[name].requires_grad}
-    loss, *assigned = Translator(symbols, trainable, refusals).run(
-        captured.program.graph_module, [*held, *map(Storage, batch)]
-    )
+    translator = Translator(symbols, trainable, refusals)
+    result, *assigned = translator.run(captured.program.graph_module, [*held, *map(Storage, batch)])
     refusals.raise_if_any()
     final = {key: storage.read() for key, storage in state.storages.items()}
     final |= {id(x): new.read() for x, new in zip(captured.rebound, assigned, strict=True)}
@@ -199,8 +202,11 @@ def _translate(
                     f"buffer {name}: expected it to stay {old.type}, got {new.type}"
                 )
             updates[name] = new
+    loss = result.read().reshape()
+    draws = translator.key.node in ancestry(y.node for y in (loss, *updates.values()))
+    key = translator.key if draws else None
     return ImportedLoss(
-        batch, state.parameters, state.buffers, state.values, loss.read().reshape(), updates, fits
+        batch, state.parameters, state.buffers, state.values, loss, updates, key, fits
     )
 
 

@@ -8,6 +8,8 @@ composition, so the gradient cannot change.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -24,7 +26,7 @@ from torch.utils import _pytree as pytree
 from pullback import ir, ops
 from pullback.compiler.torch.aliasing import Alias, Storage, View
 from pullback.compiler.torch.refusals import Refusals, place_of
-from pullback.compiler.torch.rules import RULES, Mutation
+from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
@@ -64,6 +66,9 @@ class Translator:
         self._trainable = trainable
         self._refusals = refusals
         self._grad_enabled = True
+        self._draws = itertools.count()
+        self.key = placeholder("random_key", (), "int64")
+        """All random numbers follow from it."""
 
     def run(self, module: GraphModule, arguments: Sequence[Any], within: str = "") -> Any:
         """The module's results. `within` is the place of the operator that it expands."""
@@ -113,6 +118,10 @@ class Translator:
 
     def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
         rule = RULES[_pure_name(op)]
+        if rule in DRAWING:
+            if arguments.get("generator") is not None:
+                raise UnsupportedError("with a generator of its own")
+            rule = functools.partial(rule, ops.derive_key(self.key, next(self._draws)))
         first, *rest = arguments.values()
         is_in_place = _pure_name(op) != _overload(op)
         if op.is_view or torch.Tag.inplace_view in op.tags:

@@ -2,9 +2,18 @@
 
 import importlib
 
-from pullback.compiler.torch.rules.table import RULES, Mutation
+from pullback.compiler.torch.rules.table import DRAWING, RULES, Mutation
 
-for _family in ("indexing", "layers", "losses", "movement", "own", "pointwise", "reduction"):
+for _family in (
+    "indexing",
+    "layers",
+    "losses",
+    "movement",
+    "own",
+    "pointwise",
+    "random",
+    "reduction",
+):
     importlib.import_module(f"{__name__}.{_family}")
 
-__all__ = ["RULES", "Mutation"]
+__all__ = ["DRAWING", "RULES", "Mutation"]

@@ -1,4 +1,4 @@
-"""Convolution, pooling, normalisation and dropout."""
+"""Convolution, pooling and normalisation."""
 
 from __future__ import annotations
 
@@ -140,12 +140,3 @@ def _group_norm(out: TensorType, *arguments: Any) -> Tensor:
 def _layer_norm(out: TensorType, *arguments: Any) -> Tensor:
     x, shape, weight, bias, eps, _ = arguments
     return ops.layer_norm(x, weight, bias, eps, len(shape))
-
-
-@rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def _dropout(out: TensorType, x: Tensor, probability: float, training: bool) -> None:
-    if training and probability > 0:
-        raise UnsupportedError(
-            f"with p={probability} in training mode, which draws random numbers; "
-            "set p=0 or call eval() on that module"
-        )

@@ -19,6 +19,9 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 """By overload, such as "aten::add.Tensor". An in-place operator uses its pure twin's rule."""
 
+DRAWING: set[Rule] = set()
+"""The rules that take a random key of their own, before all else."""
+
 
 @dataclass(frozen=True)
 class Mutation:
@@ -37,6 +40,14 @@ def rule(overloads: str) -> Callable[[R], R]:
     def register(function: R) -> R:
         RULES.update({f"aten::{name}": function for name in overloads.split()})
         return function
+
+    return register
+
+
+def drawing_rule(overloads: str) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        DRAWING.add(function)
+        return rule(overloads)(function)
 
     return register
 
