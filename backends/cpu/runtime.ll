@@ -9,7 +9,6 @@
 
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
-declare void @SPIN_HINT
 declare i64 @pullback_stage(ptr)
 
 ; A number for the calling thread, which selects its scratch memory.

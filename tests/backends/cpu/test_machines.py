@@ -1,0 +1,56 @@
+"""One schedule, parametrised by the machine."""
+
+import dataclasses
+import struct
+
+import pytest
+import torch.nn.functional as F
+from against_torch import assert_matches_torch, normal
+
+from pullback import ops
+from pullback.backends.cpu import CpuBackend, machine
+from pullback.backends.cpu.launches import sequence
+from pullback.backends.cpu.schedule import Context
+from pullback.compiler import driver
+
+MACHINES = {"avx2": machine.AVX2, "avx512": machine.AVX512, "neon": machine.NEON}
+
+
+def block(x, weight, bias):
+    y = ops.relu(ops.batch_norm(ops.conv2d(x, weight, bias, stride=2, padding=1)))
+    return ops.max_pool(y, (2, 2))
+
+
+def torch_block(x, weight, bias):
+    y = F.batch_norm(F.conv2d(x, weight, bias, stride=2, padding=1), None, None, training=True)
+    return F.max_pool2d(y.relu(), 2)
+
+
+def arrays():
+    return normal(3, 19, 13, 11), normal(37, 19, 3, 3), normal(37)
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_each_machines_schedule_is_right(name, monkeypatch):
+    # Its vectors and registers, in this processor's instructions.
+    other = MACHINES[name]
+    shaped = dataclasses.replace(
+        machine.this_machine(), vector_bytes=other.vector_bytes, registers=other.registers
+    )
+    monkeypatch.setattr(driver, "backend_for", lambda target: CpuBackend(shaped))
+    assert_matches_torch(block, torch_block, *arrays(), target="cpu")
+
+
+@pytest.mark.parametrize(("name", "elf_machine"), [("avx2", 62), ("avx512", 62), ("neon", 183)])
+def test_each_machines_code_is_built_anywhere(name, elf_machine, monkeypatch):
+    class Built(Exception):
+        pass
+
+    class Builder(CpuBackend):
+        def compile(self, plan):
+            raise Built(self.objects(sequence(plan, Context(self.machine, plan.typical_sizes))))
+
+    monkeypatch.setattr(driver, "backend_for", lambda target: Builder(MACHINES[name]))
+    with pytest.raises(Built) as caught:
+        assert_matches_torch(block, torch_block, *arrays(), target="cpu")
+    assert {struct.unpack_from("<H", code, 18)[0] for code in caught.value.args[0]} == {elf_machine}
