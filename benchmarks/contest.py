@@ -22,8 +22,6 @@ class Contest:
     ours: Mapping[str, Run]
     """The first is the one that counts: what a user gets with torch's default memory format."""
     peers: Mapping[str, Run]
-    flops: float = 0
-    """By the textbook algorithm, where that is meaningful."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from pullback.ir.tensor import as_tensor, full, matmul
 from pullback.ops.attention import attention
 from pullback.ops.convolution import conv, conv1d, conv2d, conv3d, conv_transpose
+from pullback.ops.deformable import deform_conv2d
 from pullback.ops.indexing import (
     check,
     check_index,
@@ -94,6 +95,7 @@ from pullback.ops.reduction import (
     sum,
     var,
 )
+from pullback.ops.sampling import affine_grid, grid_sample, sample
 from pullback.ops.scan import cumsum
 from pullback.ops.sliding import unwindow, window
 from pullback.ops.sorting import argsort, sort
@@ -103,6 +105,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "add",
+    "affine_grid",
     "all",
     "any",
     "arange",
@@ -130,6 +133,7 @@ __all__ = [
     "cos",
     "cross_entropy",
     "cumsum",
+    "deform_conv2d",
     "derive_key",
     "divide",
     "dropout",
@@ -143,6 +147,7 @@ __all__ = [
     "full",
     "gather",
     "gelu",
+    "grid_sample",
     "group_norm",
     "huber_loss",
     "isnan",
@@ -179,6 +184,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "sample",
     "scatter_add",
     "scatter_max",
     "scatter_set",

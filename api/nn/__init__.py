@@ -1,6 +1,7 @@
-"""Drop-in replacements for torch's layers, computed by pullback's kernels."""
+"""Drop-in layers for torch, whose forward and backward passes are compiled by pullback."""
 
 from pullback.nn import functional
 from pullback.nn.convolution import Conv2d
+from pullback.nn.sampling import DeformConv2d
 
-__all__ = ["Conv2d", "functional"]
+__all__ = ["Conv2d", "DeformConv2d", "functional"]
