@@ -23,7 +23,7 @@ lint: $(VENV)/dev.stamp
 
 # For example: make bench ARGS="conv step.mlp --eager-only"
 bench: $(VENV)/dev.stamp
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(if $(TARGET),--target $(TARGET)) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

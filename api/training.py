@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
+from typing import Any
 
 import torch
 
-from pullback.compiler.torch.capture import LossFunction
-from pullback.compiler.torch.step import TrainStep
-from pullback.ir.errors import UnsupportedError
+from pullback.compiler.torch.accumulation import Group, group_to_use
+from pullback.compiler.torch.capture import LossFunction, Objective
+from pullback.compiler.torch.step import Recipe, TrainStep
+from pullback.ir.errors import ArgumentError, UnsupportedError
 
 __all__ = ["TrainStep", "train_step"]
 
@@ -17,11 +20,11 @@ def train_step(
     model: torch.nn.Module,
     loss_fn: LossFunction,
     optimizer: torch.optim.Optimizer,
-    example_batch: Sequence[torch.Tensor],
+    example_batch: Sequence[Any],
     privacy: object = None,
     target: str = "cpu",
     clip_grad_norm: float | None = None,
-    process_group: object = None,
+    process_group: Group = None,
 ) -> TrainStep:
     """Compile `loss_fn(model(*inputs), target)`, its backward pass and the optimizer's update.
 
@@ -30,12 +33,18 @@ def train_step(
             loss = step(x, y)
 
     The example batch is the model's inputs followed by the target. Only its shapes, dtypes and
-    strides matter, and its first axis may have any size later.
+    strides matter, and its first axis may have any size later. Inputs may be nested, and a last
+    input that is a dict of the model's parameter names is passed as keywords.
+
+    `clip_grad_norm` limits the joint norm of the optimizer's gradients. Once torch.distributed is
+    initialised, gradients are averaged over `process_group`, by default over all processes, and
+    each process starts from the first one's weights.
     """
-    options = {"privacy": privacy, "clip_grad_norm": clip_grad_norm, "process_group": process_group}
-    for name, value in options.items():
-        if value is not None:
-            raise UnsupportedError(
-                f"train_step: {name} is not supported; expected None, got {value}"
-            )
-    return TrainStep(model, loss_fn, optimizer, example_batch, target)
+    if privacy is not None:
+        raise UnsupportedError(
+            f"train_step: privacy is not supported; expected None, got {privacy}"
+        )
+    if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and clip_grad_norm > 0):
+        raise ArgumentError(f"clip_grad_norm: expected a positive number, got {clip_grad_norm!r}")
+    recipe = Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm)
+    return TrainStep(recipe, example_batch, group_to_use(process_group))

@@ -41,7 +41,7 @@ from pullback.ops.movement import (
     zeros_like,
 )
 from pullback.ops.normalization import batch_norm, group_norm, layer_norm, moments, standardize
-from pullback.ops.optimizers import sgd
+from pullback.ops.optimizers import adagrad, adam, clip_by_global_norm, sgd
 from pullback.ops.pointwise import (
     abs,
     add,
@@ -102,6 +102,8 @@ from pullback.ops.sorting import argsort, sort
 
 __all__ = [
     "abs",
+    "adagrad",
+    "adam",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "add",
@@ -124,6 +126,7 @@ __all__ = [
     "check",
     "check_index",
     "clip",
+    "clip_by_global_norm",
     "concat",
     "conv",
     "conv1d",

@@ -5,14 +5,18 @@ Hyperparameters are scalar tensors: a scheduler changes their values, and never 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 from pullback.ir import Operand, Tensor, as_tensor
-from pullback.ops.pointwise import where
+from pullback.ir.types import FLOAT64
+from pullback.ops.pointwise import add, maximum, minimum, rsqrt, sqrt, where
 
 
 def sgd(
     parameter: Tensor,
     gradient: Tensor,
-    velocity: Tensor | None,
+    velocity: Tensor | None = None,
     *,
     lr: Operand,
     weight_decay: Operand = 0.0,
@@ -35,3 +39,73 @@ def sgd(
         velocity = where(is_first, direction, momentum * velocity + (1 - dampening) * direction)
         direction = direction + momentum * velocity if nesterov else velocity
     return parameter - lr * direction, velocity
+
+
+def adam(
+    parameter: Tensor,
+    gradient: Tensor,
+    step: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    peak: Tensor | None = None,
+    *,
+    lr: Operand,
+    beta1: Operand = 0.9,
+    beta2: Operand = 0.999,
+    eps: Operand = 1e-8,
+    weight_decay: Operand = 0.0,
+    decoupled: bool = False,
+    maximize: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """The new parameter, count of steps and moments, as `torch.optim.Adam` computes them.
+
+    Decoupled weight decay makes it AdamW. With a `peak` of the second moment it is AMSGrad.
+    """
+
+    def narrow(x: Tensor) -> Tensor:
+        return x.astype(parameter.dtype)
+
+    # 1 − β loses most of its digits in float32.
+    lr, beta1, beta2, eps, weight_decay, count = (
+        as_tensor(value, FLOAT64) for value in (lr, beta1, beta2, eps, weight_decay, step + 1)
+    )
+    gradient = -gradient if maximize else gradient
+    if decoupled:
+        parameter = parameter * narrow(1 - lr * weight_decay)
+    else:
+        gradient = gradient + narrow(weight_decay) * parameter
+    mean = mean + narrow(1 - beta1) * (gradient - mean)
+    square = narrow(beta2) * square + narrow(1 - beta2) * gradient * gradient
+    peak = None if peak is None else maximum(peak, square)
+    spread = sqrt(square if peak is None else peak) * narrow(rsqrt(1 - beta2**count)) + narrow(eps)
+    moved = parameter - narrow(lr / (1 - beta1**count)) * mean / spread
+    return moved, step + 1, mean, square, peak
+
+
+def adagrad(
+    parameter: Tensor,
+    gradient: Tensor,
+    step: Tensor,
+    squares: Tensor,
+    *,
+    lr: Operand,
+    lr_decay: Operand = 0.0,
+    eps: Operand = 1e-10,
+    weight_decay: Operand = 0.0,
+    maximize: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The new parameter, count of steps and sum of squares, as `torch.optim.Adagrad` has them."""
+    lr, lr_decay, eps, weight_decay = (
+        as_tensor(value, parameter.dtype) for value in (lr, lr_decay, eps, weight_decay)
+    )
+    gradient = (-gradient if maximize else gradient) + weight_decay * parameter
+    squares = squares + gradient * gradient
+    rate = lr / (1 + step.astype(lr.dtype) * lr_decay)
+    return parameter - rate * gradient / (sqrt(squares) + eps), step + 1, squares
+
+
+def clip_by_global_norm(gradients: Sequence[Tensor], limit: Operand) -> list[Tensor]:
+    """Scale all alike, so that their joint norm is at most `limit`, as `clip_grad_norm_` does."""
+    norm = sqrt(reduce(add, ((g * g).sum() for g in gradients)))
+    factor = minimum(as_tensor(limit, norm.dtype) / (norm + 1e-6), 1)
+    return [g * factor.astype(g.dtype) for g in gradients]

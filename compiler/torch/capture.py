@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from pullback.compiler.torch.batches import Form, call_model
 from pullback.compiler.torch.refusals import Refusals, failure_place
 from pullback.compiler.torch.watch import (
     Watcher,
@@ -53,7 +54,9 @@ class Capture:
         return [node for node in self.program.graph.nodes if node.op == "placeholder"]
 
 
-def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[bool]) -> Capture:
+def capture(
+    objective: Objective, batch: Sequence[torch.Tensor], form: Form, varying: list[bool]
+) -> Capture:
     """Trace on `batch`. Where `varying` says so, the first axis is symbolic if it can be."""
     refusals = Refusals()
     refuse_hooks(objective, refusals)
@@ -70,7 +73,8 @@ def capture(objective: Objective, batch: Sequence[torch.Tensor], varying: list[b
             before = dict(self.named_buffers(remove_duplicate=False))
             python_state = refusing_python_state(self, watcher, refusals)
             with restoring_attributes(self), python_state, watcher:
-                loss = self.loss_fn(self.model(*batch[:-1]), batch[-1])
+                *inputs, target = form.build(batch)
+                loss = self.loss_fn(call_model(self.model, inputs), target)
                 # torch.export forgets `self.buffer = value`, so such values become results.
                 after = dict(self.named_buffers(remove_duplicate=False))
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:

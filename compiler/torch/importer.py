@@ -11,6 +11,7 @@ from torch import nn
 
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.torch.aliasing import Storage
+from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
 from pullback.compiler.torch.refusals import Refusals
 from pullback.compiler.torch.symbols import type_of
@@ -20,7 +21,6 @@ from pullback.compiler.torch.watch import has_gradient_hook
 from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder
 from pullback.ir.errors import (
     ArgumentError,
-    DTypeError,
     PullbackError,
     ShapeError,
     UnsupportedError,
@@ -33,7 +33,7 @@ BATCH = named("batch")
 @dataclass(frozen=True, eq=False)
 class ImportedLoss:
     batch: list[Tensor]
-    """The model's inputs, then the target. The first axis is `batch`, unless the model fixes it."""
+    """The tensors of the inputs and the target. The first axis is `batch`, unless that is fixed."""
     parameters: dict[str, Tensor]
     """Frozen and unused ones too. A tied one appears once, under its first name."""
     buffers: dict[str, Tensor]
@@ -66,9 +66,7 @@ class ImportedLoss:
         return Graph(tuple(x.node for x in inputs), tuple(y.node for y in outputs))
 
 
-def import_loss(
-    model: nn.Module, loss_fn: LossFunction, batch: Sequence[torch.Tensor]
-) -> ImportedLoss:
+def import_loss(model: nn.Module, loss_fn: LossFunction, batch: Sequence[Any]) -> ImportedLoss:
     """`loss_fn(model(*batch[:-1]), batch[-1])`, in the model's present mode.
 
     The result holds at the example's batch size, and at every other that `fits`.
@@ -94,25 +92,11 @@ def import_loss(
     return example.import_fixed_size()
 
 
-def require_batch(batch: Sequence[torch.Tensor]) -> None:
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        got = f"{len(batch)} of them" if isinstance(batch, tuple | list) else type(batch).__name__
-        raise ArgumentError(
-            f"batch: expected a tuple of the model's inputs followed by the target, got {got}"
-        )
-    for position, x in enumerate(batch):
-        if not isinstance(x, torch.Tensor):
-            raise DTypeError(f"batch[{position}]: expected a torch tensor, got {type(x).__name__}")
-        dtype_of(x, f"batch[{position}]")
-    if not batch[0].ndim or not batch[0].shape[0]:
-        raise ShapeError(f"batch[0]: expected at least one example, got shape {[*batch[0].shape]}")
-
-
 class _Example:
     """The shapes, dtypes and strides of a batch, which can be traced at any size."""
 
-    def __init__(self, objective: Objective, batch: Sequence[torch.Tensor]) -> None:
-        require_batch(batch)
+    def __init__(self, objective: Objective, batch: Sequence[Any]) -> None:
+        batch, self._form = flatten_batch(batch)
         self.objective = objective
         self.size = len(batch[0])
         self._views = [(x.shape, layout_of(x), x.dtype) for x in batch]
@@ -120,10 +104,12 @@ class _Example:
 
     def trace_any_size(self) -> Capture:
         # torch takes a size of 1 for a constant.
-        return capture(self.objective, self._resized(max(self.size, 2)), self._varying)
+        return capture(self.objective, self._resized(max(self.size, 2)), self._form, self._varying)
 
     def trace_at(self, size: int) -> Capture:
-        return capture(self.objective, self._resized(size), [False] * len(self._varying))
+        return capture(
+            self.objective, self._resized(size), self._form, [False] * len(self._varying)
+        )
 
     def import_fixed_size(self) -> ImportedLoss:
         return _translate(self.trace_at(self.size), self.size, lambda size: size == self.size)

@@ -2,28 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.optim import optimizer as every_optimizer
 
 from pullback import ops
+from pullback.compiler.torch.tensors import TORCH_DTYPES
 from pullback.compiler.training import Phase
-from pullback.ir import Node, Tensor, placeholder
+from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 
-_HYPERPARAMETERS = ("lr", "weight_decay", "momentum", "dampening")
-_read_hyperparameters = operator.itemgetter(*_HYPERPARAMETERS)
+Group: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Method:
+    """What one group asks for."""
+
+    update: Callable[..., tuple[Tensor | None, ...]]
+    """(parameter, gradient, *state, **options, **hyperparameters) to (parameter, *state)."""
+    state: tuple[str, ...]
+    """torch's keys. All but "step" are shaped like the parameter."""
+    options: Mapping[str, bool]
+    hyperparameters: tuple[str, ...]
+
+
+def _sgd(group: Group) -> _Method:
+    options = {"nesterov": group["nesterov"], "maximize": group["maximize"]}
+    state = ("momentum_buffer",) * bool(group["momentum"])
+    return _Method(ops.sgd, state, options, ("lr", "weight_decay", "momentum", "dampening"))
+
+
+def _adam(group: Group) -> _Method:
+    options = {"decoupled": group["decoupled_weight_decay"], "maximize": group["maximize"]}
+    state = ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
+    return _Method(ops.adam, state, options, ("lr", "beta1", "beta2", "eps", "weight_decay"))
+
+
+def _adagrad(group: Group) -> _Method:
+    hyperparameters = ("lr", "lr_decay", "eps", "weight_decay")
+    return _Method(ops.adagrad, ("step", "sum"), {"maximize": group["maximize"]}, hyperparameters)
+
+
+# By exact class: a subclass may step in its own way.
+_METHODS: dict[type, Callable[[Group], _Method]] = {
+    torch.optim.SGD: _sgd,
+    torch.optim.Adam: _adam,
+    torch.optim.AdamW: _adam,
+    torch.optim.Adagrad: _adagrad,
+}
 
 
 def structure_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     """All about the optimizer that the graph depends on. Raises if it cannot be compiled."""
-    if type(optimizer) is not torch.optim.SGD:
+    if (method_of := _METHODS.get(type(optimizer))) is None:
         raise UnsupportedError(
-            f"optimizer: expected a torch.optim.SGD, got {type(optimizer).__qualname__}"
+            "optimizer: expected SGD, Adam, AdamW or Adagrad from torch.optim, "
+            f"got {type(optimizer).__module__}.{type(optimizer).__qualname__}"
         )
     if (
         optimizer._optimizer_step_pre_hooks
@@ -34,103 +75,132 @@ def structure_of(optimizer: torch.optim.Optimizer) -> list[Any]:
         raise UnsupportedError("optimizer: expected no step hooks, since step() is never called")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise UnsupportedError("optimizer: expected differentiable=False, got True")
-    return [
-        (list(map(id, g["params"])), bool(g["momentum"]), g["nesterov"], g["maximize"])
-        for g in optimizer.param_groups
-    ]
+    return [(list(map(id, group["params"])), method_of(group)) for group in optimizer.param_groups]
 
 
-class SgdUpdate:
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the optimizer's state."""
+
+    label: str
+    owner: torch.Tensor
+    key: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    initial: float
+
+    def filled(self, found: torch.Tensor | None) -> torch.Tensor:
+        """`found`, if it lies in memory as the program expects. A loaded checkpoint may not."""
+        if found is not None:
+            if found.shape != self.shape or (found.dtype != self.dtype and self.key != "step"):
+                raise (ShapeError if found.shape != self.shape else DTypeError)(
+                    f"the optimizer's {self.label}: expected {self.dtype}{list(self.shape)}, "
+                    f"got {found.dtype}{list(found.shape)}"
+                )
+            is_in_place = found.stride() == self.strides and found.device == self.device
+            if is_in_place and found.dtype == self.dtype and not found.is_neg():
+                return found
+        with torch.inference_mode(False):
+            new = torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
+            return new.fill_(self.initial) if found is None else new.copy_(found.detach())
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.key == "step" else self.owner.device
+
+
+class Update:
     """Updates those of the optimizer's parameters that get a gradient, and no others."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, trained: dict[str, tuple[Tensor, torch.Tensor]]
     ) -> None:
         self._optimizer = optimizer
-        groups = optimizer.param_groups
-        group_of = {id(live): i for i, group in enumerate(groups) for live in group["params"]}
-        if len(group_of) != sum(len(group["params"]) for group in groups):
-            raise ArgumentError("optimizer: expected each parameter once, got one of them twice")
-        owned = {name: pair for name, pair in trained.items() if id(pair[1]) in group_of}
-        if not owned:
+        self._methods = [method for _, method in structure_of(optimizer)]
+        group_of = _group_of_each_parameter(optimizer)
+        self.parameters = {name: x for name, (x, live) in trained.items() if id(live) in group_of}
+        if not self.parameters:
             raise ArgumentError(
                 "optimizer: expected it to hold a parameter that the loss depends on and that "
                 "requires a gradient, got none"
             )
         settings = [
-            {key: placeholder(f"group_{i}.{key}", (), "float64") for key in _HYPERPARAMETERS}
-            for i in range(len(groups))
+            {key: placeholder(f"group_{i}.{key}", (), "float64") for key in method.hyperparameters}
+            for i, method in enumerate(self._methods)
         ]
-        grads, velocities, firsts = [], [], []
+        self.slots: list[Slot] = []
+        grads, states, firsts = [], [], []
         writes: dict[Node, Node] = {}
-        self._with_momentum: dict[str, torch.Tensor] = {}
-        for name, (x, live) in owned.items():
-            group, velocity = groups[group_of[id(live)]], None
-            options: dict[str, Any] = {key: group[key] for key in ("nesterov", "maximize")}
-            grads.append(placeholder(f"{name}.grad", x.shape, x.dtype))
-            if group["momentum"]:
-                velocity = placeholder(f"{name}.momentum_buffer", x.shape, x.dtype)
+        for name, x in self.parameters.items():
+            live = trained[name][1]
+            method = self._methods[group_of[id(live)]]
+            options: dict[str, Any] = {**method.options, **settings[group_of[id(live)]]}
+            if "momentum_buffer" in method.state:
                 options["is_first"] = placeholder(f"{name}.is_first", (), bool)
-                velocities.append(velocity)
                 firsts.append(options["is_first"])
-                self._with_momentum[name] = live
-            options |= settings[group_of[id(live)]]
-            stepped, accelerated = ops.sgd(x, grads[-1], velocity, **options)
-            writes[x.node] = stepped.node
-            if velocity is not None and accelerated is not None:
-                writes[velocity.node] = accelerated.node
+            grads.append(placeholder(f"{name}.grad", x.shape, x.dtype))
+            state = [self._add_slot(f"{name}.{key}", x, live, key) for key in method.state]
+            states += state
+            new = method.update(x, grads[-1], *state, **options)
+            writes |= {
+                old.node: y.node for old, y in zip((x, *state), new, strict=False) if y is not None
+            }
 
-        self.parameters = [x for x, _ in owned.values()]
-        scalars = [*(x for group in settings for x in group.values()), *firsts]
-        inputs = [*grads, *self.parameters, *velocities, *scalars]
+        hyperparameters = [x for group in settings for x in group.values()]
+        inputs = [*grads, *self.parameters.values(), *states, *hyperparameters, *firsts]
         self.phase = Phase([x.node for x in inputs], [], writes)
         """Takes the gradients of `parameters`, those parameters, `state`, and then scalars."""
 
-        self._settings = np.zeros((len(groups), len(_HYPERPARAMETERS)), np.float64)
+        self._settings = np.zeros(len(hyperparameters), np.float64)
         self._is_first = np.zeros(len(firsts), np.bool_)
         self.scalar_addresses = [*_addresses(self._settings), *_addresses(self._is_first)]
         self.state: list[torch.Tensor] = []
+        """What each of `slots` holds, as of `load`."""
         self._is_installed = False
-
-    @property
-    def state_owners(self) -> Sequence[torch.Tensor]:
-        """For each tensor of `state`, the parameter whose shape and strides it has."""
-        return list(self._with_momentum.values())
 
     def load(self) -> None:
         """Read the hyperparameters and find `state`, leaving the optimizer as it is."""
-        for row, group in zip(self._settings, self._optimizer.param_groups, strict=True):
-            row[:] = tuple(map(float, _read_hyperparameters(group)))
+        self._settings[:] = [
+            float(group[key] if key in group else group["betas"][key == "beta2"])
+            for group, method in zip(self._optimizer.param_groups, self._methods, strict=True)
+            for key in method.hyperparameters
+        ]
         state = self._optimizer.state
-        found = [state.get(x, {}).get("momentum_buffer") for x in self._with_momentum.values()]
-        self.state = list(map(_velocity, self._with_momentum.items(), found))
-        self._is_first[:] = [velocity is None for velocity in found]
+        found = [state.get(slot.owner, {}).get(slot.key) for slot in self.slots]
+        self.state = list(map(Slot.filled, self.slots, found))
+        if self._is_first.size:
+            self._is_first[:] = [velocity is None for velocity in found]
         self._is_installed = all(map(operator.is_, found, self.state))
 
     def commit(self) -> None:
         """After a step that succeeded, leave what `optimizer.step()` would have."""
         if not self._is_installed:
-            for x, velocity in zip(self._with_momentum.values(), self.state, strict=True):
-                self._optimizer.state[x]["momentum_buffer"] = velocity
+            for slot, x in zip(self.slots, self.state, strict=True):
+                self._optimizer.state[slot.owner][slot.key] = x
         # Schedulers warn unless they find this mark of a step.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
 
-
-def _velocity(owner: tuple[str, torch.Tensor], found: torch.Tensor | None) -> torch.Tensor:
-    """`found`, if it lies in memory as its parameter does. A loaded checkpoint may not."""
-    name, x = owner
-    if found is not None:
-        if found.shape != x.shape or found.dtype != x.dtype:
-            raise (ShapeError if found.shape != x.shape else DTypeError)(
-                f"the momentum of {name}: expected {x.dtype}{list(x.shape)}, "
-                f"got {found.dtype}{list(found.shape)}"
-            )
-        if found.stride() == x.stride() and found.is_cpu and not found.is_neg():
-            return found
-    with torch.inference_mode(False):
-        velocity = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
-        return velocity.zero_() if found is None else velocity.copy_(found.detach())
+    def _add_slot(self, label: str, parameter: Tensor, live: torch.Tensor, key: str) -> Tensor:
+        if key == "step":
+            is_wide = torch.get_default_dtype() == torch.float64
+            x = placeholder(label, (), "float64" if is_wide else "float32")
+            self.slots.append(Slot(label, live, key, (), (), TORCH_DTYPES[x.dtype], 0))
+            return x
+        initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
+        self.slots.append(Slot(label, live, key, live.shape, live.stride(), live.dtype, initial))
+        return placeholder(label, parameter.shape, parameter.dtype)
 
 
-def _addresses(array: np.ndarray[Any, Any]) -> range:
+def _group_of_each_parameter(optimizer: torch.optim.Optimizer) -> dict[int, int]:
+    groups = optimizer.param_groups
+    group_of = {id(live): i for i, group in enumerate(groups) for live in group["params"]}
+    if len(group_of) != sum(len(group["params"]) for group in groups):
+        raise ArgumentError("optimizer: expected each parameter once, got one of them twice")
+    return group_of
+
+
+def _addresses(array: Array) -> range:
     return range(array.ctypes.data, array.ctypes.data + array.nbytes, array.itemsize)

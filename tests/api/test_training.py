@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD
 
 import pullback as pb
-from pullback.compiler.torch import step as step_module
+from pullback.compiler import driver
 
 TARGET = "cpu"
 
@@ -24,13 +24,13 @@ def seeded():
 @pytest.fixture
 def compilations(monkeypatch):
     """Grows by one for each program that a step compiles."""
-    graphs, compile_graph = [], step_module.compile_graph
+    graphs, compile_graph = [], driver.compile_graph
 
     def counting(graph, *args, **kwargs):
         graphs.append(graph)
         return compile_graph(graph, *args, **kwargs)
 
-    monkeypatch.setattr(step_module, "compile_graph", counting)
+    monkeypatch.setattr(driver, "compile_graph", counting)
     return graphs
 
 
@@ -243,9 +243,9 @@ def with_step_hook(model):
         (lambda m: torch.optim.RMSprop(m.parameters()), {}, pb.UnsupportedError, "RMSprop"),
         (with_step_hook, {}, pb.UnsupportedError, "step hooks"),
         (lambda m: sgd(copy.deepcopy(m)), {}, pb.ArgumentError, "a parameter that the loss"),
-        (sgd, {"clip_grad_norm": 1.0}, pb.UnsupportedError, "clip_grad_norm"),
+        (sgd, {"clip_grad_norm": -1.0}, pb.ArgumentError, "clip_grad_norm"),
         (sgd, {"privacy": object()}, pb.UnsupportedError, "privacy"),
-        (sgd, {"process_group": object()}, pb.UnsupportedError, "process_group"),
+        (sgd, {"process_group": object()}, pb.ArgumentError, "process_group"),
         (sgd, {"target": "abacus"}, pb.UnsupportedError, "abacus"),
     ],
 )

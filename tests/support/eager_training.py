@@ -8,10 +8,12 @@ from torch import nn
 import pullback as pb
 
 
-def eager_step(model, loss_fn, optimizer, batch):
+def eager_step(model, loss_fn, optimizer, batch, clip_grad_norm=None):
     optimizer.zero_grad()
     loss = loss_fn(model(*(x.clone() for x in batch[:-1])), batch[-1])
     loss.backward()
+    if clip_grad_norm is not None:
+        nn.utils.clip_grad_norm_(model.parameters(), clip_grad_norm)
     optimizer.step()
     return loss.detach().reshape(())
 
@@ -37,19 +39,28 @@ def sgd(model):
 class Twins:
     """One model trained twice over in float64: by a compiled step, and eagerly."""
 
-    def __init__(self, model, loss_fn, example, make_optimizer=sgd, target="reference"):
+    def __init__(self, model, loss_fn, example, make_optimizer=sgd, target="reference", **options):
+        self.options = options
         self.model, self.loss_fn = model.double(), loss_fn
         self.eager_model = copy.deepcopy(self.model)
         self.optimizer = make_optimizer(self.model)
         self.eager_optimizer = make_optimizer(self.eager_model)
-        self.step = pb.train_step(self.model, loss_fn, self.optimizer, example, target=target)
+        self.step = pb.train_step(
+            self.model, loss_fn, self.optimizer, example, target=target, **options
+        )
 
     @property
     def sides(self):
         return (self.model, self.optimizer), (self.eager_model, self.eager_optimizer)
 
-    def check_step(self, *batch):
-        expected = eager_step(self.eager_model, self.loss_fn, self.eager_optimizer, batch)
+    def check_step(self, *batch, after=(), accumulated=False):
+        """`after` holds micro-batches, which the step may have `accumulated` already."""
+        joined = [torch.cat(parts) for parts in zip(*after, batch, strict=True)] if after else batch
+        expected = eager_step(
+            self.eager_model, self.loss_fn, self.eager_optimizer, joined, **self.options
+        )
+        for micro_batch in () if accumulated else after:
+            self.step.accumulate(*micro_batch)
         assert_close(self.step(*batch), expected)
         assert_close(*(state_of(*side) for side in self.sides))
 

@@ -198,13 +198,13 @@ def test_model_that_depends_on_the_batch_size(function, example):
 def test_unsupported_operators_are_listed_together_with_their_places():
     model = nn.Sequential(
         nn.Linear(3, 3),
-        Formula(lambda m, x: x.cumsum(1).sort().values.lgamma() + x[x > 0].sum()),
-        nn.Sequential(nn.Dropout(0.5), nn.Dropout(0.5)),
+        Formula(lambda m, x: x.erfinv().digamma().lgamma() + x[x > 0].sum()),
+        nn.Sequential(nn.RReLU(), nn.RReLU()),
     )
-    message = refusal(model, lambda y, target: (y - target).atan().mean())
-    for name in ("cumsum", "sort", "lgamma", "index.Tensor", "dropout with p=0.5", "atan"):
+    message = refusal(model, lambda y, target: (y - target).i0().mean())
+    for name in ("erfinv", "digamma", "lgamma", "index.Tensor", "rrelu", "i0"):
         assert f"aten.{name}" in message
-    for place in ("model.1 (Formula)", "model.2.0 (Dropout)", "model.2.1", "the loss function"):
+    for place in ("model.1 (Formula)", "model.2.0 (RReLU)", "model.2.1", "the loss function"):
         assert place in message
     assert f"{Formula.forward.__code__.co_filename}:" in message
 
@@ -260,7 +260,7 @@ def recurrent(m, x):
         (counting, "model.calls"),
         (recurrent, "model.hidden"),
         (lambda m, x: x @ m.a * random.random(), "random numbers"),
-        (lambda m, x: x @ m.a + torch.randn_like(x), "aten.randn_like"),
+        (lambda m, x: x @ m.a + torch.poisson(x * x), "aten.poisson"),
         (lambda m, x: x @ m.a if x.sum() > 0 else x, "branches on a tensor's value"),
         (lambda m, x: x @ m.a * x.sum().item(), "depends on data"),
     ],

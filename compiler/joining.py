@@ -1,0 +1,84 @@
+"""How the losses of several batches give the loss of all their examples together.
+
+Repeating a batch k times multiplies some values by a power of k, their *degree*: 0 for a mean over
+the examples, 1 for a sum. Sums add up. Means are weighted by what they divide by, which under
+class weights or an ignored class is not the number of examples.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.simplify import splat_value
+from pullback.ir import Graph, Node, Size, Tensor, as_tensor, sizes
+from pullback.ir import primitives as p
+from pullback.ir.graph import ancestry
+from pullback.ir.types import FLOAT64
+
+# These give k·y when all their numeric inputs are k times as large.
+_HOMOGENEOUS = {"add", "subtract", "negative", "abs", "maximum", "minimum", "stop_gradient"}
+
+
+@dataclass(frozen=True)
+class Share:
+    """A batch's part in a joined one, whose loss is Σ weight · loss, over Σ weight for a mean."""
+
+    weight: Tensor
+    is_sum: bool
+
+
+def share_of(loss: Tensor, batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> Share:
+    """A loss that is neither a mean nor a sum is averaged, with the examples as its weight."""
+    graph = inline_calls(Graph((), (loss.node,)))
+    degrees: dict[Node, int | None] = {}
+    for node in graph.nodes:
+        degrees[node] = _degree(node, degrees)
+    root, examples = graph.outputs[0], batch[0].shape[0]
+    while isinstance(root.op, p.Reshape | p.Cast):
+        (root,) = root.inputs
+    # At a fixed size nothing has a degree, and only the last operation tells.
+    is_fixed = isinstance(examples, int)
+    if degrees[root] == 1 or (is_fixed and isinstance(root.op, p.Sum)):
+        return Share(as_tensor(1, FLOAT64), is_sum=True)
+    if root.op == p.Elementwise("divide") and (is_fixed or degrees[root.inputs[1]] == 1):
+        count = root.inputs[1]
+        read = set(ancestry([count]))
+        if any(x.node in read for x in batch) and not any(x.node in read for x in parameters):
+            return Share(Tensor(count).reshape().astype(FLOAT64), is_sum=False)
+    return Share(as_tensor(examples, FLOAT64), is_sum=False)
+
+
+def _degree(node: Node, known: dict[Node, int | None]) -> int | None:
+    """None if the value follows no power of k."""
+    inputs = [degree for source in node.inputs if (degree := known[source]) is not None]
+    if len(inputs) < len(node.inputs):
+        return None
+    match node.op:
+        case p.SizeValue(size):
+            return _size_degree(size)
+        case p.Sum(axes):
+            return _plus(inputs[0], sizes.product(node.inputs[0].shape[axis] for axis in axes))
+        case p.Contract() as op:
+            extents = op.extents([source.type for source in node.inputs])
+            return _plus(sum(inputs), sizes.product(extents[label] for label in op.summed))
+        case p.Elementwise("multiply"):
+            return sum(inputs)
+        case p.Elementwise("divide"):
+            return inputs[0] - inputs[1]
+        case p.Elementwise(function) if function not in _HOMOGENEOUS:
+            return None if any(inputs) else 0
+    # Zero has every degree.
+    found = {known[source] for source in node.inputs if splat_value(source) != 0}
+    return None if len(found) > 1 else next(iter(found), 0)
+
+
+def _plus(degree: int, terms: Size) -> int | None:
+    growth = _size_degree(terms)
+    return None if growth is None else degree + growth
+
+
+def _size_degree(size: Size) -> int | None:
+    found = {len(monomial) for monomial in sizes.terms_of(size)}
+    return None if len(found) > 1 else next(iter(found), 0)

@@ -1,0 +1,81 @@
+"""Two gloo processes on loopback against one process on the joined batch."""
+
+import copy
+import datetime
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from eager_training import assert_close, assert_same, eager_step, normal, state_of
+from torch import nn
+
+import pullback as pb
+
+
+def test_two_processes(tmp_path):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    workers = [
+        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
+        for rank in range(2)
+    ]
+    assert [worker.wait() for worker in workers] == [0, 0]
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.Linear(12, 3)).double()
+
+
+def images(count):
+    return normal(count, 2, 3, 3), torch.randint(3, (count,))
+
+
+def check_train_step(rank):
+    # Each process starts from weights of its own, and has a share of its own size.
+    model, alone = network(seed=rank), network(seed=0)
+    optimizer, eager = (torch.optim.AdamW(m.parameters(), 0.1) for m in (model, alone))
+    loss_fn = nn.CrossEntropyLoss(ignore_index=0)
+    step = pb.train_step(model, loss_fn, optimizer, images(2), clip_grad_norm=0.5)
+    for cuts in ([3, 5], [2, 1, 4, 3], [6, 6]):
+        batch = images(sum(cuts))
+        *early, last = list(zip(*(x.split(cuts) for x in batch), strict=True))[rank::2]
+        for micro_batch in early:
+            step.accumulate(*micro_batch)
+        expected = eager_step(alone, loss_fn, eager, batch, clip_grad_norm=0.5)
+        assert_close(step(*last), expected)
+        assert_close(state_of(model, optimizer), state_of(alone, eager))
+
+
+def check_a_refusal_reaches_every_process(rank):
+    model = nn.Sequential(nn.BatchNorm2d(2), network(seed=0)).double()
+    twin = copy.deepcopy(model)
+    steps = [
+        pb.train_step(
+            m, F.cross_entropy, torch.optim.SGD(m.parameters(), 0.1), images(2), target="reference"
+        )
+        for m in (model, twin)
+    ]
+    first, (x, y) = images(2), images(3)
+    for step in steps:
+        step.accumulate(*first)
+    with pytest.raises(pb.PullbackError, match="target class" if rank else "1 of 2 processes"):
+        steps[0](x, y + 9 * rank)
+    for step in steps:
+        step(x, y)
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+if __name__ == "__main__":
+    rank, patience = int(sys.argv[1]), datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", patience, world_size=2, rank=rank)
+    check_train_step(rank)
+    check_a_refusal_reaches_every_process(rank)
+    dist.destroy_process_group()
