@@ -1,6 +1,14 @@
 """Backends: what turns a stage into something that runs. Only the contract is imported here."""
 
-from pullback.backends.contract import Backend, Executable, GraphBackend, KernelBackend
+from pullback.backends.contract import Backend, Claim, Executable, GraphBackend, KernelBackend
 from pullback.backends.registry import backend_for, targets
 
-__all__ = ["Backend", "Executable", "GraphBackend", "KernelBackend", "backend_for", "targets"]
+__all__ = [
+    "Backend",
+    "Claim",
+    "Executable",
+    "GraphBackend",
+    "KernelBackend",
+    "backend_for",
+    "targets",
+]

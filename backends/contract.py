@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import ClassVar, Self, TypeAlias
 
-from pullback.ir import Stage
+import numpy as np
+
+from pullback.ir import Node, Stage
+from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
 
@@ -20,6 +24,9 @@ class Executable(ABC):
         `addresses` holds the stage's inputs, then its results. The caller guarantees that each
         is dense in its declared layout and aligned to its element size, and that whatever is
         written overlaps nothing else. `sizes` follows the order of `Stage.typical_sizes`.
+
+        Each address is in the host's memory, or on a device of the backend's `device_type`. Work
+        on a device may still be queued at the return, but the host's memory must be done with.
         """
 
     @abstractmethod
@@ -27,18 +34,48 @@ class Executable(ABC):
         """What the backend made of the stage, for people to read."""
 
 
-class GraphBackend(ABC):
+class _Target:
+    """A backend is made without arguments, and raises `UnsupportedError` if it cannot work here."""
+
+    device_type: ClassVar[str] = "cpu"
+    """torch's name for the device whose tensors it takes, besides those of the CPU."""
+
+    @classmethod
+    def variant(cls, name: str) -> Self:
+        """The backend for a target such as `cuda:sm_90`, given what follows the colon."""
+        raise UnsupportedError(f"expected no variant after the colon, got {name!r}")
+
+
+class GraphBackend(_Target, ABC):
     """Takes the graph as it was written, with calls inlined and checks lifted."""
 
     @abstractmethod
     def compile(self, stage: Stage) -> Executable: ...
 
 
-class KernelBackend(ABC):
+@dataclass(frozen=True)
+class Claim:
+    """A subgraph for a vendor's library: a node, and all between it and the `operands`."""
+
+    operands: tuple[Node, ...]
+    library: GraphBackend
+    """Compiles the subgraph as a stage of its own, whose inputs and one output are row-major."""
+
+
+class KernelBackend(_Target, ABC):
     """Takes fused kernels, with every layout chosen."""
 
     @abstractmethod
     def compile(self, plan: Plan) -> Executable: ...
+
+    def claim(self, node: Node) -> Claim | None:
+        """Keep a subgraph out of the plan. Nodes are offered from the outputs backwards."""
+        return None
+
+    def allocate(self, length: int) -> tuple[int, object]:
+        """Bytes for a tensor that passes to or from a library: their address, and their owner."""
+        memory = np.empty(length, np.uint8)
+        return memory.ctypes.data, memory
 
 
 Backend: TypeAlias = GraphBackend | KernelBackend

@@ -1,26 +1,50 @@
-"""Finding the backend for a target. A backend is imported only when it is asked for."""
+"""Finding the backend for a target. A backend is imported only when it is asked for.
+
+Another distribution adds one through an entry point, whose name is the target:
+
+    [project.entry-points."pullback.backends"]
+    opencl = "pullback_opencl:OpenClBackend"
+"""
 
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import pkgutil
 
-from pullback.backends.contract import Backend
+from pullback.backends.contract import Backend, GraphBackend, KernelBackend
 from pullback.ir.errors import UnsupportedError
 
-_FACTORIES = {
+ENTRY_POINTS = "pullback.backends"
+
+_BUILT_IN = {
     "cpu": "pullback.backends.cpu:CpuBackend",
+    "cuda": "pullback.backends.cuda:CudaBackend",
+    "cuda-sim": "pullback.backends.cuda.sim:SimulatedBackend",
     "reference": "pullback.backends.reference:ReferenceBackend",
 }
 
 
-def targets() -> list[str]:
-    return list(_FACTORIES)
+def targets() -> dict[str, str]:
+    """Each backend's name and where its class is. A plug-in cannot replace a built-in one."""
+    plug_ins = {x.name: x.value for x in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    return _BUILT_IN | {name: plug_ins[name] for name in sorted(plug_ins.keys() - _BUILT_IN.keys())}
 
 
 @functools.cache
 def backend_for(target: str) -> Backend:
-    if target not in _FACTORIES:
+    """For `name` or `name:variant`."""
+    name, colon, variant = str(target).partition(":")
+    path = _BUILT_IN.get(name) or targets().get(name)
+    if path is None:
         raise UnsupportedError(f"expected a target among {', '.join(targets())}; got {target!r}")
-    backend: Backend = pkgutil.resolve_name(_FACTORIES[target])()
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise UnsupportedError(f"{target}: cannot load {path}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, GraphBackend | KernelBackend)):
+        raise UnsupportedError(
+            f"{target}: expected {path} to subclass GraphBackend or KernelBackend, got {found!r}"
+        )
+    backend: Backend = found.variant(variant) if colon else found()
     return backend

@@ -1,0 +1,170 @@
+"""CUDA's driver API, as far as launching needs it. Through ctypes, so that it needs no package."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from pullback.ir.errors import PullbackError, UnsupportedError
+
+
+class DriverError(PullbackError, RuntimeError):
+    """The CUDA driver refused a call."""
+
+
+class KernelNode(ctypes.Structure):
+    """`CUDA_KERNEL_NODE_PARAMS_v2`: a kernel with its grid and its arguments."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("dynamic_shared_bytes", c_uint),
+        ("arguments", POINTER(c_void_p)),
+        ("extra", c_void_p),
+        ("kernel", c_void_p),
+        ("context", c_void_p),
+    )
+
+
+_Handle, _Address, _Out = c_void_p, c_uint64, POINTER(c_void_p)
+PROTOTYPES: dict[str, Sequence[Any]] = {
+    "cuInit": [c_uint],
+    "cuGetErrorName": [c_int, POINTER(c_char_p)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [_Out, c_int],
+    "cuCtxPushCurrent_v2": [_Handle],
+    "cuCtxPopCurrent_v2": [_Out],
+    "cuPointerGetAttributes": [c_uint, POINTER(c_int), POINTER(c_void_p), _Address],
+    "cuMemAlloc_v2": [POINTER(_Address), c_size_t],
+    "cuMemFree_v2": [_Address],
+    "cuMemcpyHtoDAsync_v2": [_Address, c_void_p, c_size_t, _Handle],
+    "cuMemcpyDtoHAsync_v2": [c_void_p, _Address, c_size_t, _Handle],
+    "cuStreamIsCapturing": [_Handle, POINTER(c_int)],
+    "cuStreamSynchronize": [_Handle],
+    "cuCtxSynchronize": [],
+    "cuModuleLoadData": [_Out, c_char_p],
+    "cuModuleGetFunction": [_Out, _Handle, c_char_p],
+    "cuLaunchKernel": [_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), c_void_p],
+    "cuGraphCreate": [_Out, c_uint],
+    "cuGraphAddKernelNode_v2": [_Out, _Handle, POINTER(_Handle), c_size_t, POINTER(KernelNode)],
+    "cuGraphInstantiateWithFlags": [_Out, _Handle, c_uint64],
+    "cuGraphExecKernelNodeSetParams_v2": [_Handle, _Handle, POINTER(KernelNode)],
+    "cuGraphLaunch": [_Handle, _Handle],
+    "cuGraphExecDestroy": [_Handle],
+    "cuGraphDestroy": [_Handle],
+}
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
+_DEVICE_MEMORY = 2
+
+
+class Driver:
+    """`driver("cuInit", 0)` calls the library, and raises unless that succeeds."""
+
+    def __init__(self, library: Any) -> None:
+        self._functions = {name: getattr(library, name) for name in PROTOTYPES}
+        for name, function in self._functions.items():
+            function.argtypes = PROTOTYPES[name]
+        self.device = functools.cache(functools.partial(Device, self))
+        self("cuInit", 0)
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        if status := self._functions[name](*arguments):
+            text = c_char_p(b"an unknown error")
+            self._functions["cuGetErrorName"](status, byref(text))
+            raise DriverError(f"cuda: {name} failed with {(text.value or b'').decode()} ({status})")
+
+    def get(self, name: str, *arguments: Any) -> int:
+        """Call a function whose first argument receives its result."""
+        result = PROTOTYPES[name][0]._type_()
+        self(name, byref(result), *arguments)
+        return result.value or 0
+
+    def ordinal_at(self, address: int) -> int | None:
+        """The GPU whose memory that is. None for the host's, which includes pinned memory."""
+        kind, ordinal = c_uint(), c_int()
+        answers = (c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(ordinal))
+        self(
+            "cuPointerGetAttributes",
+            2,
+            (c_int * 2)(_MEMORY_TYPE, _DEVICE_ORDINAL),
+            answers,
+            address,
+        )
+        return ordinal.value if kind.value == _DEVICE_MEMORY else None
+
+
+class Device:
+    """One GPU in its primary context, which is the one that torch uses."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.ordinal = driver, ordinal
+        handle = driver.get("cuDeviceGet", ordinal)
+        self.architecture = "sm_{}{}".format(
+            *(
+                driver.get("cuDeviceGetAttribute", attribute, handle)
+                for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+            )
+        )
+        self._context = driver.get("cuDevicePrimaryCtxRetain", handle)
+        self.function = functools.cache(self._load)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        self.driver("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self.driver.get("cuCtxPopCurrent_v2")
+
+    def current_stream(self) -> int:
+        """torch's, or else the default stream."""
+        cuda = _torch_cuda()
+        stream = cuda.current_stream(self.ordinal).cuda_stream if cuda else 0
+        self.driver("cuStreamIsCapturing", stream, byref(is_capturing := c_int()))
+        if is_capturing.value:
+            raise UnsupportedError(
+                "cuda: expected a stream that runs, got one that is being captured into a graph; "
+                "pullback replays its stages as graphs of their own"
+            )
+        return stream
+
+    def release(self, *calls: tuple[str, int]) -> None:
+        """Give up resources, once all work that may use them is done."""
+        with self.entered():
+            self.driver("cuCtxSynchronize")
+            for name, handle in calls:
+                self.driver(name, handle)
+
+    def _load(self, cubin: bytes, symbol: str) -> int:
+        module = self.driver.get("cuModuleLoadData", cubin)
+        return self.driver.get("cuModuleGetFunction", module, symbol.encode())
+
+
+@functools.cache
+def load() -> Driver:
+    try:
+        return Driver(ctypes.CDLL("libcuda.so.1"))
+    except (OSError, AttributeError, DriverError) as error:
+        raise UnsupportedError(
+            f"cuda: expected an NVIDIA GPU with a driver for CUDA 12 or later, got: {error}. "
+            "Without one, the target cuda:sm_80 still compiles, and cuda-sim runs on the CPU"
+        ) from error
+
+
+def current_device() -> Device:
+    cuda = _torch_cuda()
+    return load().device(cuda.current_device() if cuda else 0)
+
+
+def _torch_cuda() -> Any:
+    """`torch.cuda`, if this process uses it."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch is not None and torch.cuda.is_initialized() else None

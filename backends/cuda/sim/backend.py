@@ -1,0 +1,82 @@
+"""Runs a launch list in the caller's own memory."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from pullback.backends.contract import Executable
+from pullback.backends.cuda.language import NVIDIA
+from pullback.backends.cuda.sim.kernels import Region, SimulatedKernel, toolchain
+from pullback.backends.gpu import Call, Gpu, GpuBackend, Launch, LaunchList
+from pullback.ir.errors import UnsupportedError, VerificationError
+from pullback.ir.kernels import Buffer
+
+# Unused bytes around each buffer of a checked launch, so that an overrun hits no other.
+_MOAT = 1 << 12
+
+
+class SimulatedBackend(GpuBackend):
+    """`cuda-sim`, or `cuda-sim:check`, which raises at the first race or overrun."""
+
+    def __init__(self, is_checked: bool = False, gpu: Gpu = NVIDIA) -> None:
+        toolchain()
+        super().__init__(gpu)
+        self._is_checked = is_checked
+
+    @classmethod
+    def variant(cls, name: str) -> Self:
+        if name != "check":
+            raise UnsupportedError(f"expected cuda-sim or cuda-sim:check, got cuda-sim:{name}")
+        return cls(is_checked=True)
+
+    def load(self, launches: LaunchList) -> Executable:
+        return _SimulatedStage(launches, self._is_checked)
+
+
+class _SimulatedStage(Executable):
+    def __init__(self, launches: LaunchList, is_checked: bool) -> None:
+        self._launches, self._is_checked = launches, is_checked
+        counts = {x.code: len(launches.size_names) + len(x.buffers) for x in launches.launches}
+        self._kernels = launches.built(lambda x: SimulatedKernel(x, counts[x], is_checked))
+        self._constants = {
+            buffer: np.array(x, order="C") for buffer, x in launches.constants.items()
+        }
+
+    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        call = self._launches.call(sizes)
+        # All ones is a NaN, which shows in the results if a temporary is read before it is written.
+        arena = np.full(call.arena_length, 0xFF, np.uint8)
+        places = dict(zip(self._launches.arguments, addresses, strict=True))
+        places |= {buffer: array.ctypes.data for buffer, array in self._constants.items()}
+        places |= {buffer: arena.ctypes.data + offset for buffer, offset in call.offsets.items()}
+        for launch, blocks in call.launches:
+            if self._is_checked:
+                self._check(launch, blocks, call, places)
+            else:
+                words = [*sizes, *(places[buffer] for buffer in launch.buffers)]
+                self._kernels[launch.code].launch(blocks, words)
+
+    def _check(self, launch: Launch, blocks: int, call: Call, places: Mapping[Buffer, int]) -> None:
+        """Launch on copies of the buffers, which lie well apart."""
+        lengths = call.lengths
+        for a, b in itertools.product(launch.writes, launch.buffers):
+            stop = min(places[x] + lengths[x] for x in (a, b))
+            if a is not b and max(places[a], places[b]) < stop:
+                raise VerificationError(f"cuda-sim: {a} is written, but overlaps {b}")
+        copies = {x: np.empty(lengths[x] + 2 * _MOAT, np.uint8) for x in launch.buffers}
+        starts = {buffer: copy.ctypes.data + _MOAT for buffer, copy in copies.items()}
+        for buffer, start in starts.items():
+            ctypes.memmove(start, places[buffer], lengths[buffer])
+        regions = [Region(x.name.encode(), starts[x], lengths[x], x.dtype.itemsize) for x in starts]
+        self._kernels[launch.code].launch(blocks, [*call.sizes, *starts.values()], regions)
+        for buffer in launch.writes:
+            ctypes.memmove(places[buffer], starts[buffer], lengths[buffer])
+
+    def explain(self) -> str:
+        checking = ", checking for races and overruns" * self._is_checked
+        return f"target: CUDA, simulated on the CPU{checking}\n{self._launches.description}"

@@ -1,0 +1,161 @@
+"""The builder of TVM's low-level IR, for one GPU kernel in a language of the C family."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from pullback.backends.cpu.codegen.builder import BYTE, Builder, Pointer, Value, constant, integer
+from pullback.backends.gpu.hardware import Gpu
+from pullback.ir import DType
+from pullback.ir.types import BOOL, INT32, as_dtype
+
+# CUDA C and OpenCL C both overload the maths library for either precision.
+_C_NAMES = {"fmuladd": "fma", "nearbyint": "rint"}
+_KERNEL_CALLING_CONVENTION = 2
+_WIDEST_ACCESS = 16
+_environment = threading.Lock()
+
+
+class KernelBuilder(Builder):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self._gpu = gpu
+        self.block_number, self.thread_number = (_variable(x, INT32) for x in ("block", "thread"))
+
+    def pointer_parameter(self, dtype: DType) -> Pointer:
+        element = tvm.ir.PrimType(str(_stored(dtype)))
+        name = f"p{len(self._parameters)}"
+        self._parameters.append(tirx.Var(name, tvm.ir.PointerType(element, "global")))
+        return self._declare(self._parameters[-1], dtype)
+
+    def array(self, name: str, dtype: DType, count: int, scope: str) -> Pointer:
+        stored = _stored(dtype)
+        buffer = tirx.decl_buffer(
+            (count,), str(stored), name, scope=scope, data_alignment=_WIDEST_ACCESS, layout=None
+        )
+        self._statements.append(tirx.AllocBuffer(buffer))
+        return Pointer(buffer, stored)
+
+    def bind(self, expr: Any, dtype: DType, width: int = 1) -> Value:
+        value = _variable("v", dtype)
+        self._statements.append(tirx.Bind(value.expr, expr))
+        return value
+
+    def literal(self, value: float, dtype: DType) -> Value:
+        """TVM prints floats with too few digits, 1e-20 as 0.000000000000000. Bits are exact."""
+        if dtype.kind != "f" or (math.isfinite(value) and abs(value) < 1000 and value % 0.125 == 0):
+            return constant(value, dtype)
+        bits = np.array(value, dtype).view(f"i{dtype.itemsize}")
+        return self.pure(f"{dtype}_from_bits", dtype, integer(int(bits), as_dtype(bits.dtype)))
+
+    def operation(self, node: str, *operands: Value) -> Value:
+        if node == "Select" and operands[-1].dtype == BOOL:
+            # OpenCL's `select` takes no bools.
+            return self.bind(tirx.if_then_else(*(x.expr for x in operands)), BOOL)
+        if node == "LShift":
+            return self.wrapping(node, *operands)
+        return super().operation(node, *operands)
+
+    def wrapping(self, node: str, x: Value, y: Value) -> Value:
+        """In C, only unsigned arithmetic may overflow."""
+        unsigned = as_dtype(f"u{max(x.dtype.itemsize, 4)}")
+        result = super().operation(node, self.cast(x, unsigned), self.cast(y, unsigned))
+        return self.cast(result, x.dtype)
+
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        return self.pure(_C_NAMES.get(name, name), operands[0].dtype, *operands)
+
+    def library_function(self, name: str, *operands: Value) -> Value:
+        return self.pure(name, operands[0].dtype, *operands)
+
+    def pure(self, symbol: str, dtype: DType, *arguments: Value) -> Value:
+        call = tirx.call_pure_extern(str(dtype), symbol, *(x.expr for x in arguments))
+        return self.bind(call, dtype)
+
+    def atomic(self, symbol: str, pointer: Pointer, index: Value, value: Value) -> None:
+        address = tirx.address_of(tirx.BufferLoad(pointer.buffer, [index.expr]))
+        self._statements.append(
+            tirx.Evaluate(tirx.call_extern("void", symbol, address, value.expr))
+        )
+
+    def only_where(self, condition: Value | None, statements: list[Any]) -> None:
+        if condition is None:
+            self._statements += statements
+        else:
+            self.branch(condition, statements)
+
+    def barrier(self) -> None:
+        self._statements.append(tirx.Evaluate(tirx.op.tvm_storage_sync("shared")))
+
+    @contextmanager
+    def loop(self, count: Value, is_unrolled: bool = False) -> Iterator[Value]:
+        counter = _variable("i", count.dtype)
+        with self.block() as body:
+            yield counter
+        kind = tirx.ForKind.UNROLLED if is_unrolled else tirx.ForKind.SERIAL
+        start = integer(0, count.dtype)
+        self._statements.append(tirx.For(counter.expr, start.expr, count.expr, kind, _joined(body)))
+
+    def source(self, symbol: str) -> str:
+        """The finished kernel, which takes the parameters in the order they were made."""
+        body, most_blocks = _joined(self._statements), np.iinfo(INT32).max
+        indices = {
+            "threadIdx.x": (self.thread_number, self._gpu.threads),
+            "blockIdx.x": (self.block_number, most_blocks),
+        }
+        # One resident block is enough. Aiming for more, the assembler would rather spill.
+        body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, body)
+        for tag, (number, count) in indices.items():
+            axis = tirx.IterVar(tvm.ir.Range(0, count), number.expr, tirx.IterVar.ThreadIndex, tag)
+            body = tirx.AttrStmt(axis, "thread_extent", integer(count, INT32).expr, body)
+        target = tvm.target.Target(dict(self._gpu.target))
+        function = tirx.PrimFunc(self._parameters, body).with_attr(
+            {
+                "global_symbol": symbol,
+                "target": target,
+                "calling_conv": _KERNEL_CALLING_CONVENTION,
+                "tirx.is_global_func": True,
+                "tirx.kernel_launch_params": list(indices),
+                "tirx.launch_bounds_min_blocks_per_sm": 1,
+                "tirx.noalias": True,
+            }
+        )
+        with _source_only():
+            module = tvm.target.codegen.build_module(tvm.IRModule({symbol: function}), target)
+        return f"{self._gpu.prelude}\n{module.inspect_source()}"
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where it finds a driver, TVM would go on to compile the source itself."""
+    switch = "TVM_COMPILE_FORCE_FALLBACK"
+    with _environment:
+        before = os.environ.get(switch)
+        os.environ[switch] = "1"
+        try:
+            yield
+        finally:
+            del os.environ[switch]
+            if before is not None:
+                os.environ[switch] = before
+
+
+def _variable(name: str, dtype: DType) -> Value:
+    return Value(tirx.Var(name, tvm.ir.PrimType(str(dtype))), dtype)
+
+
+def _stored(dtype: DType) -> DType:
+    return BYTE if dtype == BOOL else dtype
+
+
+def _joined(statements: list[Any]) -> Any:
+    return tirx.SeqStmt([*statements, *[tirx.Evaluate(0)] * (2 - len(statements))])

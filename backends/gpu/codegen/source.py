@@ -1,0 +1,160 @@
+"""Spell out a routine, statement by statement."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from pullback.backends.cpu.codegen import functions
+from pullback.backends.cpu.codegen.builder import Pointer, Value, integer
+from pullback.backends.gpu import threads
+from pullback.backends.gpu.codegen.builder import KernelBuilder
+from pullback.backends.gpu.hardware import Gpu
+from pullback.backends.gpu.widths import Widths
+from pullback.ir import DType, Size, sizes
+from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent
+from pullback.ir.types import BOOL, INT32, INT64, as_dtype
+
+
+def kernel_source(
+    symbol: str, routine: threads.Routine, size_names: Sequence[str], widths: Widths, gpu: Gpu
+) -> str:
+    """`symbol(sizes…, buffers…)`, where each size is an int64."""
+    b = KernelBuilder(gpu)
+    names = {name: b.integer_parameter() for name in size_names}
+    names |= {threads.BLOCK: b.block_number, threads.THREAD: b.thread_number}
+    pointers = {buffer: b.pointer_parameter(buffer.dtype) for buffer in routine.buffers}
+    for scope, arrays in (("shared", routine.shared), ("local", routine.registers)):
+        for x in arrays:
+            pointers[x] = b.array(re.sub(r"\W", "_", x.name), x.dtype, int(x.count), scope)
+    _Emitter(b, pointers, widths, names).emit(routine.body)
+    return b.source(symbol)
+
+
+class _Emitter:
+    """It remembers what it has computed, so each statement gets one of its own."""
+
+    def __init__(
+        self,
+        builder: KernelBuilder,
+        pointers: Mapping[Buffer, Pointer],
+        widths: Widths,
+        names: Mapping[str, Value],
+    ) -> None:
+        self.b, self.pointers, self.widths, self.names = builder, pointers, widths, names
+        self._known: dict[Scalar | Size, Value] = {}
+
+    def naming(self, values: Mapping[sizes.Name, Value]) -> _Emitter:
+        names = {**self.names, **{name.text: value for name, value in values.items()}}
+        return _Emitter(self.b, self.pointers, self.widths, names)
+
+    def emit(self, body: threads.Body) -> None:
+        b, scope = self.b, self
+        for statement in body:
+            defined: dict[sizes.Name, Value] = {}
+            match statement:
+                case threads.Define(values):
+                    defined = {name: scope.size(value) for name, value in values.items()}
+                case threads.Assign(stores, is_atomic):
+                    scope._assign(stores, is_atomic)
+                case threads.Loop(axis, inner, is_unrolled):
+                    with b.loop(scope.size(extent(axis)), is_unrolled) as counter:
+                        scope.naming({axis: counter}).emit(inner)
+                case threads.When(conditions, inner):
+                    holds = scope.mask(conditions)
+                    with b.block() as then:
+                        scope.naming({}).emit(inner)
+                    b.only_where(holds, then)
+                case threads.Barrier():
+                    b.barrier()
+            scope = scope.naming(defined)
+
+    def _assign(self, stores: Sequence[Store], is_atomic: bool) -> None:
+        b = self.b
+        ready = [(s, self.size(s.index), self.value(s.value), self.mask(s.when)) for s in stores]
+        for store, index, value, mask in ready:
+            pointer, dtype = self.pointers[store.buffer], store.buffer.dtype
+            with b.block() as writing:
+                if is_atomic:
+                    b.atomic(threads.atomic_function(store.combine, dtype), pointer, index, value)
+                else:
+                    if store.combine:
+                        held = functions.cast(b, b.load(pointer, index), dtype)
+                        value = functions.apply(b, store.combine, held, value)
+                    b.store(pointer, index, b.cast(value, pointer.dtype))
+            b.only_where(mask, writing)
+
+    def value(self, scalar: Scalar) -> Value:
+        if scalar not in self._known:
+            self._known[scalar] = self._computed(scalar)
+        return self._known[scalar]
+
+    def _computed(self, scalar: Scalar) -> Value:
+        b = self.b
+        match scalar:
+            case scalars.Literal():
+                return b.literal(scalar.value, scalar.dtype)
+            case scalars.IndexValue(index):
+                return self.size_as(index, INT64)
+            case scalars.Holds(when):
+                return self.mask(when) or integer(1, BOOL)
+            case scalars.Apply("cast", (x,), dtype):
+                return functions.cast(b, self.value(x), dtype)
+            case scalars.Apply("shuffle_down", (x, distance), dtype):
+                arguments = self.value(x), b.cast(self.value(distance), INT32)
+                return b.call("shuffle_down", *arguments, returns=dtype)
+            case scalars.Apply(function, arguments):
+                return functions.apply(b, function, *map(self.value, arguments))
+        assert isinstance(scalar, Load)
+        pointer, index = self.pointers[scalar.buffer], self.size(scalar.index)
+        return functions.cast(b, b.load(pointer, index, 1, self.mask(scalar.when)), scalar.dtype)
+
+    def mask(self, when: scalars.Conditions) -> Value | None:
+        """Where the conditions hold. None if that is everywhere."""
+        tests = [self.b.operation("GE", x, integer(0, x.dtype)) for x in map(self.size, when)]
+        return reduce(lambda x, y: self.b.operation("And", x, y), tests) if tests else None
+
+    def size(self, size: Size) -> Value:
+        """In the narrowest type that holds it."""
+        if size not in self._known:
+            self._known[size] = self._computed_size(size, self.widths.dtype(size))
+        return self._known[size]
+
+    def size_as(self, size: Size, dtype: DType) -> Value:
+        return (
+            integer(size, dtype) if isinstance(size, int) else self.b.cast(self.size(size), dtype)
+        )
+
+    def _computed_size(self, size: Size, dtype: DType) -> Value:
+        if isinstance(size, int):
+            return integer(size, dtype)
+        if (atom := sizes.as_atom(size)) is not None:
+            return self.b.cast(self._atom(atom), dtype)
+        parts: list[Size]
+        if len(size.terms) > 1:
+            # The constant comes last, so that unrolled accesses differ only by a displacement.
+            terms = sorted(size.terms.items(), key=lambda term: not term[0])
+            node, parts = "Add", [sizes.Symbolic({m: c}) if m else c for m, c in terms]
+        else:
+            ((monomial, scale),) = size.terms.items()
+            node, parts = "Mul", [*(atom.size for atom in monomial), *[scale] * (scale != 1)]
+        values = [self.size_as(part, dtype) for part in parts]
+        return reduce(lambda x, y: self.b.operation(node, x, y), values)
+
+    def _atom(self, atom: sizes.Atom) -> Value:
+        b = self.b
+        match atom:
+            case sizes.Name(text):
+                return self.names[text]
+            case sizes.Extremum(kind, left, right):
+                dtype = self.widths.dtype(left, right)
+                return b.operation(kind.title(), *(self.size_as(x, dtype) for x in (left, right)))
+            case sizes.Quotient(dividend, divisor):
+                sides, dtype = (dividend, sizes.maximum(divisor, 1)), self.widths.dtype(*atom.parts)
+                if sizes.at_most(0, dividend):
+                    dtype = as_dtype(f"u{dtype.itemsize}")
+                return functions.floor_divide(b, *(self.size_as(x, dtype) for x in sides))
+        assert isinstance(atom, scalars.Data)
+        return self.value(atom.value)

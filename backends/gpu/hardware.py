@@ -1,0 +1,42 @@
+"""What the schedules and the code generator know about a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pullback.ir.kernels import Estimator
+
+# Threads for each processor, enough that some are always ready while others wait for memory.
+_RESIDENT_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Gpu:
+    target: Mapping[str, str]
+    """TVM's target, which selects the language."""
+    prelude: str
+    """Source that precedes every kernel. It defines `float32_from_bits` and `float64_from_bits`,
+    the `atomics`, and `shuffle_down(value, distance)` unless `warp` is 1."""
+    processors: int
+    threads: int = 256
+    """In a block: 256 or 64."""
+    shared_bytes: int = 48 << 10
+    warp: int = 1
+    """How many neighbouring threads can read each other's registers."""
+    atomics: tuple[str, ...] = ()
+    """Functions such as `atomic_add_float32(address, value)` or `atomic_maximum_int32`."""
+
+    @property
+    def capacity(self) -> int:
+        """How many threads keep it busy."""
+        return self.processors * _RESIDENT_THREADS
+
+
+class Context(Estimator):
+    """All that a schedule may depend on besides its kernel."""
+
+    def __init__(self, gpu: Gpu, typical_sizes: Mapping[str, int]) -> None:
+        super().__init__(typical_sizes)
+        self.gpu = gpu
+        self.threads = gpu.threads

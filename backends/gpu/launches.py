@@ -1,0 +1,110 @@
+"""A compiled stage as plain data: source code, and the list of its launches."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+from pullback.backends.arena import Arena
+from pullback.ir import Array, Size, sizes
+from pullback.ir.errors import ShapeError
+from pullback.ir.kernels import Buffer
+
+T = TypeVar("T")
+
+MOST_BLOCKS = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Code:
+    """One kernel. It takes each named size as an int64, and then its buffers."""
+
+    symbol: str
+    source: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    code: Code
+    blocks: Size
+    buffers: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    is_deterministic: bool | None
+    """Unless None, it runs only in calls that ask for determinism, or only in the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A launch list at given sizes, where everything is a number."""
+
+    sizes: tuple[int, ...]
+    launches: tuple[tuple[Launch, int], ...]
+    """Those that have work to do, in order, each with its number of blocks."""
+    lengths: Mapping[Buffer, int]
+    """In bytes, as are the next two."""
+    offsets: Mapping[Buffer, int]
+    """Of the temporaries within the arena."""
+    arena_length: int
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchList:
+    launches: tuple[Launch, ...]
+    size_names: tuple[str, ...]
+    arguments: tuple[Buffer, ...]
+    constants: Mapping[Buffer, Array]
+    arena: Arena
+    ceilings: Mapping[str, int]
+    """The code is right for named sizes up to these."""
+    description: str
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(buffer for launch in self.launches for buffer in launch.writes)
+
+    def built(self, build: Callable[[Code], T]) -> dict[Code, T]:
+        """`build` of each distinct kernel, several at a time."""
+        codes = list(dict.fromkeys(launch.code for launch in self.launches))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            return dict(zip(codes, pool.map(build, codes), strict=True))
+
+    def admits(self, values: Sequence[int]) -> bool:
+        pairs = zip(self.size_names, values, strict=True)
+        return all(value <= self.ceilings.get(name, value) for name, value in pairs)
+
+    def call(self, values: Sequence[int]) -> Call:
+        """What to launch for these sizes. It heeds `torch.use_deterministic_algorithms`."""
+        torch = sys.modules.get("torch")
+        call: Call = self._calls(
+            tuple(values), torch is not None and torch.are_deterministic_algorithms_enabled()
+        )
+        return call
+
+    @cached_property
+    def _calls(self) -> Any:
+        return lru_cache(maxsize=64)(self._evaluate)
+
+    def _evaluate(self, values: tuple[int, ...], is_deterministic: bool) -> Call:
+        bound = dict(zip(self.size_names, values, strict=True))
+        chosen = [x for x in self.launches if x.is_deterministic in (None, is_deterministic)]
+        grids = [(launch, sizes.evaluate(launch.blocks, bound)) for launch in chosen]
+        for launch, blocks in grids:
+            if blocks > MOST_BLOCKS:
+                raise ShapeError(
+                    f"{launch.code.symbol}: expected at most {MOST_BLOCKS} blocks of threads, "
+                    f"got {blocks} for the sizes {bound}"
+                )
+        buffers = (*self.arguments, *self.constants, *self.arena.offsets)
+        return Call(
+            values,
+            tuple((launch, blocks) for launch, blocks in grids if blocks > 0),
+            {b: sizes.evaluate(b.count, bound) * b.dtype.itemsize for b in buffers},
+            {b: sizes.evaluate(offset, bound) for b, offset in self.arena.offsets.items()},
+            sizes.evaluate(self.arena.size, bound),
+        )

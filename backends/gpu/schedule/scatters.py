@@ -1,0 +1,90 @@
+"""Scatters, in two forms: with atomics, and in order.
+
+Atomics add floats in whatever order the threads arrive. For the same bits on every run, each
+element of the table instead belongs to one thread, which walks all indices that might name it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.gpu import threads
+from pullback.backends.gpu.hardware import Context
+from pullback.backends.gpu.schedule import grid
+from pullback.backends.gpu.schedule.reductions import identity
+from pullback.backends.gpu.threads import Assign, Body, Loop, Routine, at, when
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scatter, Store, scalars
+from pullback.ir.kernels.indexing import volume
+from pullback.ir.sizes import Name
+
+# A sum this short is taken by one thread, which then needs only one atomic.
+_MOST_TERMS = 256
+# A prime number of owners share the rows evenly, whatever their stride.
+_OWNERS = (1, 7, 31, 127)
+
+
+def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
+    order = ax.in_memory_order(MapReduce(kernel.axes, kernel.stores), context).axes
+    kernel = dataclasses.replace(kernel, axes=order)
+    needed = {threads.atomic_function(s.combine, s.buffer.dtype) for s in kernel.stores}
+    if not needed <= set(context.gpu.atomics):
+        return [_in_order(kernel, context)]
+    if all(store.buffer.dtype.kind != "f" for store in kernel.stores):
+        return [_with_atomics(kernel, context)]
+    return [
+        dataclasses.replace(_with_atomics(kernel, context), is_deterministic=False),
+        dataclasses.replace(_in_order(kernel, context), is_deterministic=True),
+    ]
+
+
+def _with_atomics(kernel: Scatter, context: Context) -> Routine:
+    placing = {
+        name for s in kernel.stores for i in (s.index, *s.when) for name in sizes.names_in(i)
+    }
+    summed = [axis for axis in kernel.colliding if axis not in placing]
+    if not sizes.at_most(volume(summed), _MOST_TERMS):
+        summed = []
+    spread = [axis for axis in kernel.axes if axis not in summed]
+    totals = {s: Buffer(f"total{i}", s.buffer.dtype, 1) for i, s in enumerate(kernel.stores)}
+    sums = [dataclasses.replace(s, value=Load(total, 0, ())) for s, total in totals.items()]
+    folds = Assign(tuple(Store(total, 0, s.value, s.combine) for s, total in totals.items()))
+    blocks, point = grid.one_thread_each(volume(spread), context)
+    body = at(
+        spread,
+        point,
+        Assign(tuple(Store(total, 0, identity(s)) for s, total in totals.items())),
+        *_nested(summed, (folds,)),
+        Assign(tuple(sums), is_atomic=True),
+    )
+    return Routine("scatter", blocks, (body,), "atomics", registers=tuple(totals.values()))
+
+
+def _in_order(kernel: Scatter, context: Context) -> Routine:
+    """Few free axes would mean few threads, so the rows are dealt out among several owners."""
+    free = [axis for axis in kernel.axes if axis not in kernel.colliding]
+    store, *others = kernel.stores
+    room = min(context.gpu.capacity // context.volume(free), context.volume(kernel.colliding))
+    count = 1 if others else max(n for n in _OWNERS if n <= max(room, 1))
+    owner = Name("%owner", count)
+    update: Body = (Assign(kernel.stores),)
+    if count > 1:
+        is_own = scalars.in_range(_row(store.index, kernel.colliding) % count - owner.size, 1)
+        update = (when(store.when, when(is_own, *update)),)
+    blocks, point = grid.one_thread_each(volume([owner, *free]), context)
+    body = at([owner, *free], point, *_nested(kernel.colliding, update))
+    return Routine("scatter", blocks, (body,), f"in order, {count} owners of the rows")
+
+
+def _row(index: Size, colliding: Sequence[Name]) -> Size:
+    """The part of `index` in which colliding points can differ."""
+    terms = (sizes.Symbolic({m: c}) for m, c in sizes.terms_of(index).items() if m)
+    return sizes.total(term for term in terms if not term.names.isdisjoint(colliding))
+
+
+def _nested(axes: Sequence[Name], body: Body) -> Body:
+    for axis in reversed(axes):
+        body = (Loop(axis, body),)
+    return body

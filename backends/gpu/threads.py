@@ -1,0 +1,129 @@
+"""Scheduled code: the program that every thread of a launch runs.
+
+Registers and shared memory are buffers like any other, so the plan's own loads and stores serve
+for a tile, an accumulator and an epilogue alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from pullback.ir import DType, Size
+from pullback.ir.kernels import Buffer, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent, unflatten, volume
+from pullback.ir.kernels.scalars import NEVER, Conditions
+from pullback.ir.sizes import Name
+
+BLOCK, THREAD = "%block", "%thread"
+
+
+@dataclass(frozen=True)
+class Define:
+    """Names for the statements that follow. Each value lies within its name's extent."""
+
+    values: Mapping[Name, Size]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """All loads, then all stores. A store that combines joins what its buffer holds."""
+
+    stores: tuple[Store, ...]
+    is_atomic: bool = False
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Name
+    body: Body
+    is_unrolled: bool = False
+
+
+@dataclass(frozen=True)
+class When:
+    conditions: Conditions
+    body: Body
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for the whole block, and makes its writes to shared memory visible."""
+
+
+Statement: TypeAlias = Define | Assign | Loop | When | Barrier
+Body: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One launch. Its body tells threads apart by the names `BLOCK` and `THREAD`."""
+
+    family: str
+    blocks: Size
+    body: Body
+    summary: str
+    shared: tuple[Buffer, ...] = ()
+    registers: tuple[Buffer, ...] = ()
+    is_deterministic: bool | None = None
+    """Unless None, it runs only in calls that ask for determinism, or only in the others."""
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        stores = (store for s in walk(self.body) if isinstance(s, Assign) for store in s.stores)
+        return self._global(store.buffer for store in stores)
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """What it touches in global memory."""
+        roots: list[Scalar] = []
+        for statement in walk(self.body):
+            if isinstance(statement, Assign):
+                roots += [root for store in statement.stores for root in store.roots]
+            elif isinstance(statement, When):
+                roots += [value for c in statement.conditions for value in scalars.data_in(c)]
+        return self._global([*(load.buffer for load in scalars.loads_in(roots)), *self.writes])
+
+    def _global(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        return [b for b in dict.fromkeys(buffers) if b not in (*self.shared, *self.registers)]
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from walk(statement.body)
+
+
+def assign(buffer: Buffer, index: Size, value: Scalar, combine: str | None = None) -> Assign:
+    return Assign((Store(buffer, index, value, combine),))
+
+
+def when(conditions: Iterable[Size], *body: Statement) -> When:
+    kept = scalars.conditions(conditions)
+    return When(kept, () if kept == NEVER else body)
+
+
+def unrolled(axis: Name, *body: Statement) -> Loop:
+    return Loop(axis, body, is_unrolled=True)
+
+
+def digits(axes: Sequence[Name], point: Size) -> Define:
+    """The axes at their `point`-th point, which must exist. The last axis counts fastest."""
+    return Define(dict(zip(axes, unflatten(point, list(map(extent, axes))), strict=True)))
+
+
+def at(axes: Sequence[Name], point: Size, *body: Statement) -> When:
+    """`body` at the `point`-th point of the axes, if they have that many."""
+    return when([volume(axes) - 1 - point], digits(axes, point), *body)
+
+
+def shuffle_down(value: Scalar, distance: int) -> Scalar:
+    """The value of the thread that is `distance` further on. A whole warp must ask together."""
+    return scalars.apply("shuffle_down", value, scalars.index_value(distance), dtype=value.dtype)
+
+
+def atomic_function(combine: str | None, dtype: DType) -> str:
+    return f"atomic_{combine}_{dtype}"
