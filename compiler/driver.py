@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from pullback.backends import GraphBackend, backend_for
+from pullback.compiler.claims import compile_with_claims
 from pullback.compiler.lowering import plan_kernels
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
@@ -13,7 +14,8 @@ from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.program import Program
 from pullback.ir import Graph, Layout, Node, Stage, verify
-from pullback.ir.errors import VerificationError
+from pullback.ir.errors import UnsupportedError, VerificationError
+from pullback.ir.kernels import Plan
 from pullback.ir.stage import row_major
 from pullback.ir.verify import size_names
 
@@ -51,10 +53,25 @@ def compile_graph(
     _verify_updates(stage)
     if isinstance(backend, GraphBackend):
         return Program(graph, stage, alarms, backend.compile(stage))
-    optimized = gather_overlap_adds(simplify(checked))
+    executable = compile_with_claims(stage, backend, lambda piece: backend.compile(_plan(piece)))
+    return Program(graph, stage, alarms, executable)
+
+
+def target_for(target: str | None, device_type: str) -> str:
+    """The target that runs on tensors of that device: the given one, or by default its own."""
+    chosen = device_type if target is None else target
+    if device_type != "cpu" and (own := backend_for(chosen).device_type) != device_type:
+        raise UnsupportedError(
+            f"the target {chosen}: expected tensors on {own}, got some on {device_type}; "
+            f'move them, or pass target="{device_type}"'
+        )
+    return chosen
+
+
+def _plan(stage: Stage) -> Plan:
+    optimized = gather_overlap_adds(simplify(stage.graph))
     verify(optimized)
-    plan = plan_kernels(dataclasses.replace(stage, graph=optimized))
-    return Program(graph, stage, alarms, backend.compile(plan))
+    return plan_kernels(dataclasses.replace(stage, graph=optimized))
 
 
 def _layouts(nodes: Sequence[Node], given: Sequence[Layout] | None) -> tuple[Layout, ...]:

@@ -41,12 +41,15 @@ class Specialization:
 
 
 class TracedFunction:
-    """Runs on numpy arrays or torch tensors. Within a trace, it is the plain function."""
+    """Runs on numpy arrays or torch tensors. Within a trace, it is the plain function.
+
+    Without a target, it runs on the device that its tensors are on.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
-        target: str = "cpu",
+        target: str | None = None,
         dynamic_axes: axes.DynamicAxes | None = None,
     ) -> None:
         if not callable(function):
@@ -95,8 +98,7 @@ class TracedFunction:
         from pullback.compiler.torch import tensors
 
         inputs = _as_torch(inputs)
-        views = tuple(map(tensors.view_of, inputs, routine.labels))
-        return routine.prepare(views, self.result_layouts(routine, inputs))
+        return tensors.prepare(routine, inputs, self.result_layouts(routine, inputs))[0]
 
     def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
         """The layouts of the torch tensors that a call returns."""

@@ -53,10 +53,12 @@ class Adjoint:
 
 
 class Routine:
+    """Without a target, it runs on the device that its tensors are on."""
+
     def __init__(
         self,
         graph: Graph,
-        target: str,
+        target: str | None = None,
         *,
         updates: Mapping[int, int] | None = None,
         origin: Trace | None = None,
@@ -67,8 +69,8 @@ class Routine:
         self.updates = dict(updates or {})
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
         self._latest: Launch | None = None
-        self._programs: dict[tuple[Layouts, Layouts], Program] = {}
-        self._launches: dict[tuple[tuple[View, ...], Layouts], Launch] = {}
+        self._programs: dict[tuple[Layouts, Layouts, str], Program] = {}
+        self._launches: dict[tuple[tuple[View, ...], Layouts, str], Launch] = {}
         self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Adjoint] = {}
 
     @cached_property
@@ -92,19 +94,24 @@ class Routine:
             return self.origin.run(tensors)[0]
         return [Tensor(node) for node in self.graph.apply([x.node for x in tensors])]
 
-    def prepare(self, views: tuple[View, ...], output_layouts: Layouts) -> Launch:
+    def prepare(
+        self, views: tuple[View, ...], output_layouts: Layouts, device_type: str = "cpu"
+    ) -> Launch:
         """How to run on tensors like `views`. Compiles if their layouts are new."""
-        launch = self._launches.get((views, output_layouts))
+        launch = self._launches.get(key := (views, output_layouts, device_type))
         if launch is None:
             if len(self._launches) >= MOST_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[views, output_layouts] = self._plan(views, output_layouts)
+            target = driver.target_for(self.target, device_type)
+            launch = self._launches[key] = self._plan(views, output_layouts, target)
         self._latest = launch
         return launch
 
     def latest_program(self) -> Program:
         """The program that was last prepared, or before that the one for row-major tensors."""
-        return self._compile((), (), {}) if self._latest is None else self._latest.program
+        if self._latest is None:
+            return self._compile((), (), driver.target_for(self.target, "cpu"), {})
+        return self._latest.program
 
     def adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Adjoint:
         """The gradients of the `wanted` inputs, from the cotangents of the `given` outputs."""
@@ -126,23 +133,21 @@ class Routine:
         graph = Graph((*(inputs[i] for i in saved), *seeds), results)
         return Adjoint(Routine(graph, self.target), saved, reached)
 
-    def _plan(self, views: tuple[View, ...], output_layouts: Layouts) -> Launch:
+    def _plan(self, views: tuple[View, ...], output_layouts: Layouts, target: str) -> Launch:
         self._check_types(views)
 
         def fits(layouts: Layouts) -> tuple[bool, ...]:
             pairs = zip(views, layouts, strict=True)
             return tuple(strides.is_dense(*view[:2], layout) for view, layout in pairs)
 
-        compiled = [ins for ins, outs in tuple(self._programs) if outs == output_layouts]
+        compiled = [key[0] for key in tuple(self._programs) if key[1:] == (output_layouts, target)]
         natural = tuple(strides.layout_of(*view[:2]) for view in views)
         layouts = next((known for known in compiled if all(fits(known))), natural)
         shapes = [shape for shape, _, _ in views]
-        if (layouts, output_layouts) not in self._programs:
+        if (key := (layouts, output_layouts, target)) not in self._programs:
             typical = {name: n for name, n in bind_names(self.graph, shapes).items() if n}
-            self._programs[layouts, output_layouts] = self._compile(
-                layouts, output_layouts, typical
-            )
-        program = self._programs[layouts, output_layouts]
+            self._programs[key] = self._compile(*key, typical)
+        program = self._programs[key]
         bound = program.bind(shapes)
         results = []
         for type, layout in zip(program.result_types, program.result_layouts, strict=True):
@@ -159,13 +164,15 @@ class Routine:
             if dtype != node.dtype or len(shape) != node.type.rank:
                 raise DTypeError(f"input {label}: expected {node.type}, got {dtype}{list(shape)}")
 
-    def _compile(self, inputs: Layouts, outputs: Layouts, typical: Mapping[str, int]) -> Program:
+    def _compile(
+        self, inputs: Layouts, outputs: Layouts, target: str, typical: Mapping[str, int]
+    ) -> Program:
         """Equal graphs share a program, so tracing a function again compiles nothing."""
-        key = (self._structure, self.target, tuple(self.updates.items()), inputs, outputs)
+        key = (self._structure, target, tuple(self.updates.items()), inputs, outputs)
         with _sharing:
             program = _shared.pop(key, None) or driver.compile_graph(
                 self.graph,
-                self.target,
+                target,
                 updates=self.updates,
                 input_layouts=inputs,
                 output_layouts=outputs,

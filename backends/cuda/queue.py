@@ -56,8 +56,8 @@ class Queue:
         executable, handles = self._graph
         # Only the launches whose tensors have moved: in a step, those of the batch and the loss.
         for number in sorted(self._stale):
-            node = byref(self._nodes[number])
-            driver("cuGraphExecKernelNodeSetParams_v2", executable, handles[number], node)
+            moved = byref(self._nodes[number])
+            driver("cuGraphExecKernelNodeSetParams_v2", executable, handles[number], moved)
         self._stale.clear()
         driver("cuGraphLaunch", executable, stream)
 

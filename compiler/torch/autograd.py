@@ -119,13 +119,13 @@ def _call(name: str, inputs: list[torch.Tensor], layouts: list[int]) -> list[tor
 def _without_data(name: str, inputs: list[torch.Tensor], layouts: list[int]) -> list[torch.Tensor]:
     routine = routine_named(name)
     bound = bind_names(routine.graph, [x.shape for x in inputs])
+    device = tensors.device_of(zip(routine.labels, inputs, strict=True))
     results = []
     for y, layout in zip(routine.graph.outputs, _unpack(routine, layouts), strict=True):
         shape = [_evaluate(size, bound) for size in y.shape]
         steps = strides.dense_strides(shape, layout)
-        results.append(
-            inputs[0].new_empty_strided(shape, steps, dtype=tensors.TORCH_DTYPES[y.dtype])
-        )
+        dtype = tensors.TORCH_DTYPES[y.dtype]
+        results.append(inputs[0].new_empty_strided(shape, steps, dtype=dtype, device=device))
     return results
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import torch
 from pullback.compiler import strides
 from pullback.compiler.routine import Launch, Layouts, Routine, View
 from pullback.ir import Array, DType, Layout, types
-from pullback.ir.errors import DTypeError, UnsupportedError
+from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
 _DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -19,8 +20,8 @@ _CPU = torch.device("cpu")
 
 def dtype_of(tensor: torch.Tensor, label: str) -> DType:
     """The element type. Raises for a tensor that no kernel can read."""
-    if not tensor.is_cpu:
-        raise UnsupportedError(f"{label}: expected a tensor on the CPU, got one on {tensor.device}")
+    if tensor.is_meta:
+        raise UnsupportedError(f"{label}: expected a tensor with data, got one on meta")
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise UnsupportedError(f"{label}: expected a strided tensor, got a {kind} one")
@@ -28,6 +29,15 @@ def dtype_of(tensor: torch.Tensor, label: str) -> DType:
         expected = ", ".join(map(str, types.DTYPES))
         raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
     return _DTYPES[tensor.dtype]
+
+
+def device_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device:
+    """The device that the tensors share. As in torch, a scalar on the CPU goes with any."""
+    labels = {x.device: label for label, x in labelled if x.ndim or not x.is_cpu}
+    if len(labels) > 1:
+        listed = " and ".join(f"{label} on {device}" for device, label in labels.items())
+        raise ArgumentError(f"expected all tensors on one device, got {listed}")
+    return next(iter(labels), _CPU)
 
 
 def view_of(tensor: torch.Tensor, label: str) -> View:
@@ -44,11 +54,21 @@ def from_array(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, order="C"))
 
 
+def prepare(
+    routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
+) -> tuple[Launch, torch.device]:
+    views = tuple(map(view_of, inputs, routine.labels))
+    if all(x.is_cpu for x in inputs):
+        return routine.prepare(views, layouts), _CPU
+    device = device_of(zip(routine.labels, inputs, strict=False))
+    return routine.prepare(views, layouts, device.type), device
+
+
 def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
     """The routine's results as new tensors, each in its given layout."""
-    launch = routine.prepare(tuple(map(view_of, inputs, routine.labels)), layouts)
+    launch, device = prepare(routine, inputs, layouts)
     results = [
-        torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=_CPU)
+        torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
         for shape, steps, dtype in launch.results
     ]
     _launch(launch, _readable(launch, inputs), results)
@@ -63,7 +83,8 @@ def run_into(
     The caller has checked the outputs' types, and that they overlap nothing else.
     """
     layouts = tuple(map(layout_of, outputs))
-    launch = routine.prepare(tuple(map(view_of, inputs, routine.labels)), layouts)
+    device_of([*zip(routine.labels, inputs, strict=False), *(("out", x) for x in outputs)])
+    launch, _ = prepare(routine, inputs, layouts)
     readable = _readable(launch, inputs)
     written = []
     for position, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
@@ -110,7 +131,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _empty_like(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     steps = strides.dense_strides(tensor.shape, layout)
-    return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=_CPU)
+    return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=tensor.device)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -120,7 +141,12 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _raw(tensor: torch.Tensor) -> Array:
-    """An array on the same memory, whatever torch's flags say about it."""
-    plain = torch.empty(0, dtype=tensor.dtype, device=_CPU)
-    offset = tensor.storage_offset()
-    return plain.set_(tensor.untyped_storage(), offset, tensor.shape, tensor.stride()).numpy()
+    """An array at the same addresses. It must not be read, since they may be a device's."""
+    size = tensor.element_size()
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * size for step in tensor.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -108,8 +108,8 @@ class _Emitter:
             case scalars.Apply(function, arguments):
                 return functions.apply(b, function, *map(self.value, arguments))
         assert isinstance(scalar, Load)
-        pointer, index = self.pointers[scalar.buffer], self.size(scalar.index)
-        return functions.cast(b, b.load(pointer, index, 1, self.mask(scalar.when)), scalar.dtype)
+        pointer, at = self.pointers[scalar.buffer], self.size(scalar.index)
+        return functions.cast(b, b.load(pointer, at, 1, self.mask(scalar.when)), scalar.dtype)
 
     def mask(self, when: scalars.Conditions) -> Value | None:
         """Where the conditions hold. None if that is everywhere."""

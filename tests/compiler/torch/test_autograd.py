@@ -140,7 +140,7 @@ def test_no_grad_inference_mode_and_numpy_arguments():
 @pytest.mark.parametrize(
     ("x", "error", "message"),
     [
-        (torch.ones(2, 3, device="meta"), pb.UnsupportedError, "x: .* on the CPU, got one on meta"),
+        (torch.ones(2, 3, device="meta"), pb.UnsupportedError, "x: .* with data, got one on meta"),
         (torch.ones(2, 3).double().to_sparse(), pb.UnsupportedError, "x: expected a strided"),
         (torch.ones(2, 3).bfloat16(), pb.DTypeError, "x: expected a dtype .* torch.bfloat16"),
     ],
