@@ -8,12 +8,30 @@ from typing import Any
 
 import torch
 
+from pullback.backends.cpu import profiling
+from pullback.compiler.torch import step
 from pullback.compiler.torch.accumulation import Group, group_to_use
 from pullback.compiler.torch.capture import LossFunction, Objective
-from pullback.compiler.torch.step import Recipe, TrainStep
 from pullback.ir.errors import ArgumentError, UnsupportedError
 
 __all__ = ["TrainStep", "train_step"]
+
+
+class TrainStep(step.TrainStep):
+    def profile(self, *batch: Any, runs: int = 5, rows: int | None = None) -> str:
+        """The median time of each kernel, slowest first, with the modules that it came from.
+
+        It runs on the latest batch unless given one, and changes neither model nor optimizer.
+        """
+        if runs < 1:
+            raise ArgumentError(f"profile: expected at least one run, got {runs}")
+        run = self.rehearsal(*batch)
+        with profiling.profile() as kernels:
+            for _ in range(runs):
+                run()
+        if not kernels.medians():
+            raise UnsupportedError(f"profile: expected a cpu target, got {self._recipe.target}")
+        return kernels.table(rows)
 
 
 def train_step(
@@ -46,5 +64,5 @@ def train_step(
         )
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and clip_grad_norm > 0):
         raise ArgumentError(f"clip_grad_norm: expected a positive number, got {clip_grad_norm!r}")
-    recipe = Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm)
+    recipe = step.Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm)
     return TrainStep(recipe, example_batch, group_to_use(process_group))

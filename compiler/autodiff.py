@@ -12,7 +12,7 @@ from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Graph, Node, Tensor, full, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError, UnsupportedError
-from pullback.ir.graph import Cotangents, ancestry, dependents, replace
+from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, replace
 
 
 def gradients(
@@ -42,7 +42,8 @@ def sparse_gradients(
     for y, grad in zip(outputs, cotangents, strict=True):
         contribute(y.node, grad)
     calls = _calls_by_first_output(nodes)
-    for node in reversed(nodes):
+
+    def pull_back(node: Node) -> None:
         sources = [Tensor(source) for source in node.inputs]
         if isinstance(node.op, p.Call):
             # Going backwards, a call's first output comes after every use of any of them.
@@ -53,6 +54,10 @@ def sparse_gradients(
         if grads is not None:
             for source, grad in zip(node.inputs, grads, strict=True):
                 contribute(source, grad)
+
+    for node in reversed(nodes):
+        with attributed_to(node.origin and f"backward of {node.origin}"):
+            pull_back(node)
     return [sums.get(x.node) for x in inputs]
 
 

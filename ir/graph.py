@@ -6,7 +6,9 @@ import re
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
@@ -49,10 +51,12 @@ class Node:
     therefore structural equality, and common subexpressions never arise.
     """
 
-    __slots__ = ("__weakref__", "inputs", "op", "type")
+    __slots__ = ("__weakref__", "inputs", "op", "origin", "type")
     op: Primitive
     inputs: tuple[Node, ...]
     type: TensorType
+    origin: str
+    """For reports only: the part of the user's model that first asked for this node."""
 
     def __new__(cls, op: Primitive, *inputs: Node) -> Node:
         # Keyed by id, so that the table keeps nothing alive: a live node holds its own inputs.
@@ -61,7 +65,7 @@ class Node:
             node = _interned.get(key)
             if node is None:
                 node = super().__new__(cls)
-                node.op, node.inputs = op, inputs
+                node.op, node.inputs, node.origin = op, inputs, _origin.get()
                 node.type = op.infer([source.type for source in inputs])
                 _interned[key] = node
         return node
@@ -80,6 +84,17 @@ class Node:
 
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_origin = ContextVar("origin", default="")
+
+
+@contextmanager
+def attributed_to(origin: str) -> Iterator[None]:
+    """New nodes get this origin meanwhile, unless it is empty."""
+    token = _origin.set(origin or _origin.get())
+    try:
+        yield
+    finally:
+        _origin.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +163,8 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
     done: dict[Node, Node] = {}
     for node in ancestry(roots):
         inputs = tuple(done[source] for source in node.inputs)
-        done[node] = rule(node if inputs == node.inputs else Node(node.op, *inputs))
+        with attributed_to(node.origin):
+            done[node] = rule(node if inputs == node.inputs else Node(node.op, *inputs))
     return tuple(done[root] for root in roots)
 
 
@@ -157,7 +173,8 @@ def replace(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[N
     done = dict(replacements)
     for node in postorder(roots, lambda node: () if node in replacements else node.inputs):
         if node not in done:
-            done[node] = Node(node.op, *(done[source] for source in node.inputs))
+            with attributed_to(node.origin):
+                done[node] = Node(node.op, *(done[source] for source in node.inputs))
     return tuple(done[root] for root in roots)
 
 

@@ -13,6 +13,7 @@ from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import KernelCode, Launches, cache_key, sequence
 from pullback.backends.cpu.machine import Machine, this_machine
 from pullback.backends.cpu.schedule import Context
+from pullback.backends.progress import tracked
 from pullback.ir.kernels import Plan
 
 
@@ -41,7 +42,11 @@ class CpuBackend(KernelBackend):
         )
         # LLVM runs without the interpreter's lock.
         with ThreadPoolExecutor(min(threads.thread_count(), 8)) as pool:
-            return [runtime, entry, *pool.map(kernel, launches.kernels)]
+            return [
+                runtime,
+                entry,
+                *tracked(pool.map(kernel, launches.kernels), len(launches.kernels)),
+            ]
 
 
 def _codegen() -> Any:

@@ -37,7 +37,7 @@ class Profile:
         """The seconds of each launch, in the order that they ran."""
         return {launch: statistics.median(times) for launch, times in self._seconds.items()}
 
-    def table(self, rows: int = 20) -> str:
+    def table(self, rows: int | None = 20) -> str:
         """The slowest routines, with the launches of each added up."""
         by_symbol = defaultdict(list)
         for launch, seconds in self.medians().items():
@@ -50,6 +50,8 @@ class Profile:
                 f"{1e3 * totals[symbol]:9.3f} ms  {count}× {describe_kernel(launch.kernel)}"
             )
             lines.append(f"{'':17}{launch.routine.tasks} tasks, {launch.routine.summary}")
+            origins = dict.fromkeys(use.kernel.origin for use, _ in by_symbol[symbol])
+            lines += [f"{'':17}from {origin}" for origin in origins if origin]
         return "\n".join(lines)
 
 

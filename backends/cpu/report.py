@@ -21,6 +21,7 @@ def describe(launches: Launches, context: Context) -> str:
         if step.kernel is not previous:
             previous, count = step.kernel, count + 1
             lines.append(f"{count:5}. {describe_kernel(step.kernel)}")
+            lines += [f"         from: {step.kernel.origin}"] * bool(step.kernel.origin)
         lines.append(f"         schedule: {step.routine.tasks} tasks, {step.routine.summary}")
     arena = launches.arena
     typical = "".join(f" at {name} = {n}" for name, n in context.typical_sizes.items())

@@ -7,6 +7,7 @@ pure graph into updates in place.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -73,6 +74,7 @@ class _Writer:
         """Results, which are computed straight into the caller's memory."""
         self.constants: dict[Buffer, Array] = {}
         self.steps: list[Kernel | Guard] = []
+        self._origin = ""
         self._serial = itertools.count()
 
     def new_home(self, node: Node, layout: Layout) -> Home:
@@ -81,6 +83,7 @@ class _Writer:
         return Home(buffer, node.shape, layout)
 
     def store(self, node: Node) -> None:
+        self._origin = node.origin
         match node.op:
             case p.Const() as const:
                 home = self.new_home(node, row_major(node.type.rank))
@@ -98,6 +101,7 @@ class _Writer:
         self.homes[node] = home
 
     def copy(self, node: Node, home: Home) -> Home:
+        self._origin = node.origin
         index = _index("i", node.shape)
         self._map(index, home, index, self.expressions.element(node, index))
         return home
@@ -107,7 +111,7 @@ class _Writer:
 
     def _add(self, kernel: Kernel) -> None:
         if all(store.buffer.count != 0 for store in kernel.stores):
-            self.steps.append(kernel)
+            self.steps.append(dataclasses.replace(kernel, origin=self._origin))
 
     def _map(
         self,

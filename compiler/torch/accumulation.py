@@ -65,7 +65,7 @@ class Accumulator:
             counts = [x.numel() for x in parameters if x.dtype == dtype]
             with torch.inference_mode(False):
                 self._flats.append(parameters[0].new_zeros(sum(counts), dtype=dtype))
-                pieces[dtype] = iter(self._flats[-1].split(counts))
+                pieces[dtype] = iter(torch.split(self._flats[-1], counts))
         self.sums = [_laid_out_as(x, next(pieces[x.dtype])) for x in parameters]
         self._owners = owners
 

@@ -17,6 +17,7 @@ from pullback.compiler.torch.tensors import TORCH_DTYPES
 from pullback.compiler.training import Phase
 from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from pullback.ir.graph import attributed_to
 
 Group: TypeAlias = Mapping[str, Any]
 
@@ -144,7 +145,8 @@ class Update:
             grads.append(placeholder(f"{name}.grad", x.shape, x.dtype))
             state = [self._add_slot(f"{name}.{key}", x, live, key) for key in method.state]
             states += state
-            new = method.update(x, grads[-1], *state, **options)
+            with attributed_to(f"update of {name}"):
+                new = method.update(x, grads[-1], *state, **options)
             writes |= {
                 old.node: y.node for old, y in zip((x, *state), new, strict=False) if y is not None
             }
@@ -160,6 +162,11 @@ class Update:
         self.state: list[torch.Tensor] = []
         """What each of `slots` holds, as of `load`."""
         self._is_installed = False
+
+    @property
+    def scalars(self) -> list[np.generic]:
+        """The values of the phase's last inputs, as of `load`."""
+        return [*self._settings, *self._is_first]
 
     def load(self) -> None:
         """Read the hyperparameters and find `state`, leaving the optimizer as it is."""

@@ -34,13 +34,17 @@ class Refusals:
             raise UnsupportedError("\n".join(["cannot compile this model. Unsupported:", *lines]))
 
 
+def module_of(node: torch.fx.Node) -> str:
+    """Such as `model.layer1.0 (Block)`."""
+    path, kind = list(node.meta.get("nn_module_stack", {"": ("", "")}).values())[-1]
+    return f"{path} ({kind.rpartition('.')[2]})" if path else "the loss function"
+
+
 def place_of(node: torch.fx.Node) -> str:
     """Such as `model.layer1.0 (Block), net.py:12`."""
-    path, kind = list(node.meta.get("nn_module_stack", {"": ("", "")}).values())[-1]
-    module = f"{path} ({kind.rpartition('.')[2]})" if path else "the loss function"
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
-    return ", ".join([module, *own[-1:]])
+    return ", ".join([module_of(node), *own[-1:]])
 
 
 def current_place() -> str:

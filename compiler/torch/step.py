@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,11 @@ class TrainStep:
         """The graph of the latest step, then its kernels, their schedules and its memory."""
         return "\n\n".join(stage.program.explain() for stage in self._variants[0].latest)
 
+    def rehearsal(self, *batch: Any) -> Callable[[], object]:
+        """A step on copies of all state, in this process alone. By default on the latest batch."""
+        variant, tensors = self._prepare(batch or self._latest_batch, {})
+        return variant.rehearsal(tensors)
+
     def _prepare(
         self, batch: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[_Variant, Sequence[torch.Tensor]]:
@@ -93,6 +98,7 @@ class TrainStep:
         if self._variants[:1] != [variant]:
             others = [known for known in self._variants if known is not variant]
             self._variants = [variant, *others][:MOST_VARIANTS]
+        self._latest_batch: Sequence[Any] = batch
         return variant, tensors
 
 
@@ -155,6 +161,11 @@ class _Variant:
         (loss,) = whole(batch, state, update.scalar_addresses)
         update.commit()
         return loss
+
+    def rehearsal(self, batch: Sequence[torch.Tensor]) -> Callable[[], object]:
+        whole = self.compile_whole(batch)
+        state = [x.detach().clone() for x in (*self._held, *self._keys, *self._update.state)]
+        return lambda: whole(batch, state, self._update.scalar_addresses)
 
     def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> InPlace:
         """Returns the first."""

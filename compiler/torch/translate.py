@@ -25,13 +25,13 @@ from torch.utils import _pytree as pytree
 
 from pullback import ir, ops
 from pullback.compiler.torch.aliasing import Alias, Storage, View
-from pullback.compiler.torch.refusals import Refusals, place_of
+from pullback.compiler.torch.refusals import Refusals, module_of, place_of
 from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, UnsupportedError
-from pullback.ir.graph import postorder
+from pullback.ir.graph import attributed_to, postorder
 
 # What these assert about sizes is among the trace's guards, and about dtypes in its types.
 _ASSERTIONS = {
@@ -77,7 +77,8 @@ class Translator:
         for node in nodes[len(arguments) :]:
             place = within or place_of(node)
             try:
-                values[node] = self._evaluate(module, node, values, place)
+                with attributed_to("" if within else module_of(node)):
+                    values[node] = self._evaluate(module, node, values, place)
             except UnsupportedError as error:
                 self._refusals.add(f"{_name(node)} {error}".strip(), place)
                 values[node] = self._stand_in(node)

@@ -52,6 +52,8 @@ class Loops:
 
     axes: tuple[Name, ...]
     stores: tuple[Store, ...]
+    origin: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
+    """That of the first node that it computes."""
 
     @property
     def roots(self) -> list[Scalar]:

@@ -1,6 +1,7 @@
 """`train_step` on the cpu target, against eager torch."""
 
 import copy
+import sys
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.optim import SGD
 
 import pullback as pb
+from pullback.backends import progress
 from pullback.compiler import driver
 
 TARGET = "cpu"
@@ -216,6 +218,25 @@ def test_a_refused_call_changes_nothing(batch, error, message):
         assert isinstance(caught.value, pb.PullbackError)
         assert_same(state_of(twins.model, twins.optimizer), before)
         twins.check_step(*rows())
+
+
+def test_a_profile_names_modules_and_changes_nothing():
+    twins = mlp()
+    twins.check_step(*rows())
+    report = twins.step.profile()
+    for origin in ("model.0 (Linear)", "backward of model.1 (BatchNorm1d)", "the loss function"):
+        assert f"from {origin}" in report and f"from: {origin}" in twins.step.explain()
+    assert float(report.split()[0]) > 0
+    twins.check_step(*rows())
+
+
+def test_a_terminal_shows_the_progress_of_a_long_compilation(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    mlp()
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    mlp()
+    assert "pullback: compiling" in capsys.readouterr().err
 
 
 def test_batch_norm_accepts_an_example_of_one():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from pullback import ops
 from pullback.compiler.torch.rules.table import drawing_rule
 from pullback.ir import Operand, Shape, Size, Tensor, TensorType
@@ -23,7 +25,7 @@ def _dropout(name: str, whole_channels: bool, keeps_moments: bool) -> None:
 def _alpha_dropout(x: Tensor, key: Tensor, rate: float, shape: Shape) -> Tensor:
     """Dropped elements saturate, and an affine map restores a mean of 0 and a variance of 1."""
     dropped = ops.where(ops.random_uniform(key, shape) >= rate, x, -_SELU_DEPTH)
-    return (dropped + _SELU_DEPTH * rate) * ((_SELU_DEPTH**2 * rate + 1) * (1 - rate)) ** -0.5
+    return (dropped + _SELU_DEPTH * rate) / math.sqrt((_SELU_DEPTH**2 * rate + 1) * (1 - rate))
 
 
 _dropout("dropout", whole_channels=False, keeps_moments=False)
