@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pullback.compiler import driver, strides
-from pullback.compiler.torch.tensors import TORCH_DTYPES, dtype_of, layout_of
+from pullback.compiler.torch.tensors import TORCH_DTYPES, device_of, dtype_of, layout_of
 from pullback.compiler.training import Phase
 from pullback.ir import Layout
 from pullback.ir import primitives as p
@@ -32,6 +32,7 @@ class InPlace:
     ) -> None:
         self._batch = phase.inputs[: len(batch)]
         self._names = [x.op.label for x in phase.inputs[len(batch) :] if isinstance(x.op, p.Input)]
+        self._device = device_of([*_labelled(batch), *zip(self._names, state, strict=False)])
         self._layouts = list(map(layout_of, [*batch, *state]))
         self.written = [position - len(batch) for position in phase.updates.values()]
         """The positions in the state that a run overwrites."""
@@ -47,7 +48,7 @@ class InPlace:
         self._result_dtypes = [TORCH_DTYPES[y.dtype] for y in phase.results]
         self.program = driver.compile_graph(
             phase.graph,
-            target,
+            driver.target_for(target, self._device.type),
             updates=phase.updates,
             input_layouts=self._layouts,
             typical_sizes={"batch": len(batch[0])} if batch else {},
@@ -65,7 +66,7 @@ class InPlace:
             self._edges = self._written_extents(state)
             self._addresses = addresses
         inputs = list(map(self._readable, batch, self._layouts))
-        results = [torch.empty((), dtype=t, device=state[0].device) for t in self._result_dtypes]
+        results = [torch.empty((), dtype=t, device=self._device) for t in self._result_dtypes]
         self.program.launch(
             [
                 *map(torch.Tensor.data_ptr, inputs),
@@ -80,7 +81,7 @@ class InPlace:
         return results
 
     def _bind(self, batch: Sequence[torch.Tensor]) -> dict[str, int]:
-        key = tuple([(x.shape, x.dtype) for x in batch])
+        key = tuple([(x.shape, x.dtype, x.device) for x in batch])
         if key not in self._bound:
             if len(batch) != len(self._batch):
                 raise ArgumentError(
@@ -89,6 +90,7 @@ class InPlace:
             for position, (x, traced) in enumerate(zip(batch, self._batch, strict=True)):
                 if dtype_of(x, label := f"batch[{position}]") != traced.dtype:
                     raise DTypeError(f"{label}: expected dtype {traced.dtype}, got {x.dtype}")
+            device_of([("the model", torch.empty(0, device=self._device)), *_labelled(batch)])
             others = self.program.graph.inputs[len(batch) :]
             shapes = [*(x.shape for x in batch), *(list(map(int, x.shape)) for x in others)]
             self._bound[key] = self.program.bind(shapes)
@@ -118,6 +120,10 @@ class InPlace:
         if _is_dense(x, layout) and not _meets(self._edges, x.data_ptr(), x.data_ptr() + x.nbytes):
             return x
         return _copy(x, layout)
+
+
+def _labelled(batch: Sequence[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    return [(f"batch[{position}]", x) for position, x in enumerate(batch)]
 
 
 def _meets(edges: Sequence[int], start: int, stop: int) -> bool:

@@ -23,7 +23,7 @@ _GLOBAL_HOOKS = (
     every_module._global_forward_hooks,
     every_module._global_forward_pre_hooks,
 )
-_describe = operator.attrgetter("shape", "dtype", "requires_grad", "is_cpu")
+_describe = operator.attrgetter("shape", "dtype", "requires_grad", "device")
 
 
 class Snapshot:

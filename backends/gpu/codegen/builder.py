@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from pullback.backends.cpu.codegen.builder import BYTE, Builder, Pointer, Value, constant, integer
+from pullback.backends.cpu.codegen.builder import BYTE, Builder, Pointer, Value, integer
 from pullback.backends.gpu.hardware import Gpu
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, as_dtype
@@ -50,14 +49,17 @@ class KernelBuilder(Builder):
         self._statements.append(tirx.Bind(value.expr, expr))
         return value
 
-    def literal(self, value: float, dtype: DType) -> Value:
-        """TVM prints floats with too few digits, 1e-20 as 0.000000000000000. Bits are exact."""
-        if dtype.kind != "f" or (math.isfinite(value) and abs(value) < 1000 and value % 0.125 == 0):
-            return constant(value, dtype)
-        bits = np.array(value, dtype).view(f"i{dtype.itemsize}")
-        return self.pure(f"{dtype}_from_bits", dtype, integer(int(bits), as_dtype(bits.dtype)))
+    def exact(self, x: Value) -> Value:
+        """TVM prints floats with too few digits, 1e-20 as 0.000000000000000. Bits lose nothing."""
+        if not isinstance(x.expr, tirx.FloatImm):
+            return x
+        if abs(x.expr.value) < 1000 and x.expr.value % 0.125 == 0:
+            return x
+        bits = np.array(x.expr.value, x.dtype).view(f"i{x.dtype.itemsize}")
+        return self.pure(f"{x.dtype}_from_bits", x.dtype, integer(int(bits), as_dtype(bits.dtype)))
 
     def operation(self, node: str, *operands: Value) -> Value:
+        operands = tuple(map(self.exact, operands))
         if node == "Select" and operands[-1].dtype == BOOL:
             # OpenCL's `select` takes no bools.
             return self.bind(tirx.if_then_else(*(x.expr for x in operands)), BOOL)
@@ -112,8 +114,6 @@ class KernelBuilder(Builder):
             "threadIdx.x": (self.thread_number, self._gpu.threads),
             "blockIdx.x": (self.block_number, most_blocks),
         }
-        # One resident block is enough. Aiming for more, the assembler would rather spill.
-        body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", 1, body)
         for tag, (number, count) in indices.items():
             axis = tirx.IterVar(tvm.ir.Range(0, count), number.expr, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", integer(count, INT32).expr, body)
@@ -125,6 +125,7 @@ class KernelBuilder(Builder):
                 "calling_conv": _KERNEL_CALLING_CONVENTION,
                 "tirx.is_global_func": True,
                 "tirx.kernel_launch_params": list(indices),
+                # Aiming for more resident blocks, the assembler would spill registers.
                 "tirx.launch_bounds_min_blocks_per_sm": 1,
                 "tirx.noalias": True,
             }

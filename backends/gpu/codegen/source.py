@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from pullback.backends.cpu.codegen import functions
-from pullback.backends.cpu.codegen.builder import Pointer, Value, integer
+from pullback.backends.cpu.codegen.builder import Pointer, Value, constant, integer
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.codegen.builder import KernelBuilder
 from pullback.backends.gpu.hardware import Gpu
@@ -95,7 +95,7 @@ class _Emitter:
         b = self.b
         match scalar:
             case scalars.Literal():
-                return b.literal(scalar.value, scalar.dtype)
+                return b.exact(constant(scalar.value, scalar.dtype))
             case scalars.IndexValue(index):
                 return self.size_as(index, INT64)
             case scalars.Holds(when):

@@ -1,76 +1,17 @@
 """One table of small graphs that between them use every primitive and every scalar function."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from __future__ import annotations
 
 import numpy as np
 
 from pullback import ir, ops
+from pullback.conformance.cases import Case, Given, N, case, index
+from pullback.ir import Tensor
 from pullback.ir import primitives as p
-from pullback.ir import sizes
-
-N = ir.named("n")
+from pullback.ir.primitives.pointwise import ScalarFunction
 
 
-@dataclass(frozen=True)
-class Given:
-    """An input. Without a dtype it has the one under test."""
-
-    shape: tuple
-    dtype: str | None = None
-    between: tuple | None = None
-
-    def type(self, dtype):
-        return ir.TensorType(self.shape, np.dtype(self.dtype or dtype))
-
-    def draw(self, rng, dtype, n):
-        shape = [sizes.evaluate(size, {"n": n}) for size in self.shape]
-        dtype = self.type(dtype).dtype
-        if dtype.kind == "b":
-            return np.asarray(rng.random(shape) < 0.5)
-        if dtype.kind == "f":
-            return np.asarray(rng.uniform(*self.between or (-2, 2), shape), dtype)
-        low, high = self.between or (0 if dtype.kind == "u" else -9, 9)
-        return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    function: Callable
-    inputs: tuple
-    dtypes: tuple = ("float32",)
-    """Those for which backends are compared. Derivatives are always checked in float64."""
-    step: float = 1e-6
-
-    def __str__(self):
-        return self.name
-
-    def types(self, dtype):
-        return [given.type(dtype) for given in self.inputs]
-
-    def draw(self, dtype, n):
-        rng = np.random.default_rng(n)
-        return [given.draw(rng, dtype, n) for given in self.inputs]
-
-
-def case(name, function, *inputs, dtypes="float32", **options):
-    """`function` may be a primitive, and an input a bare shape."""
-    if isinstance(op := function, ir.Primitive):
-
-        def function(first, *rest):
-            return first.apply(op, *rest)
-
-    given = tuple(x if isinstance(x, Given) else Given(x) for x in inputs)
-    return Case(name, function, given, tuple(dtypes.split()), **options)
-
-
-def index(*shape, dtype="int64", between=(-2, 6)):
-    """Indices that repeat, and that fall off both ends of a table of five rows."""
-    return Given(shape, dtype, between)
-
-
-def _scalar_case(name, definition):
+def _scalar_case(name: str, definition: ScalarFunction) -> Case:
     kinds = {"f": "float32 float64", "i": "int32 int64", "u": "uint8", "b": "bool"}
     dtypes = " ".join(kinds[kind] for kind in definition.accepts)
     # Inside the function's domain, and clear of its poles.
@@ -87,21 +28,21 @@ SCALAR_CASES = [_scalar_case(*entry) for entry in p.SCALAR_FUNCTIONS.items()]
 
 
 @ir.Composite
-def _polar(x, y):
+def _polar(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return ops.sqrt(x * x + y * y + 1), x * ops.sin(y)
 
 
 @ir.Composite
-def _cube(x):
+def _cube(x: Tensor) -> Tensor:
     return x * x * x
 
 
 @_cube.backward
-def _(grad, x):
+def _(grad: Tensor, x: Tensor) -> Tensor:
     return 3 * grad * x * x
 
 
-def _casts(x):
+def _casts(x: Tensor) -> list[Tensor]:
     return [abs(x).astype(dtype) for dtype in ("bool", "uint8", "int16", "uint64", "float64")]
 
 

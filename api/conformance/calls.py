@@ -1,0 +1,92 @@
+"""What `Executable.run` promises besides values: layouts, updates, checks and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from pullback import ops
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.program import Program
+from pullback.conformance.cases import Given, N, case, index
+from pullback.conformance.comparing import require_same
+from pullback.ir import Array, Shape, Tensor
+from pullback.ir.errors import OutOfRangeError, VerificationError
+
+
+def layouts(target: str) -> None:
+    orders = {"input_layouts": [(2, 0, 1)], "output_layouts": [(1, 2, 0)]}
+    program, (x,) = _prepared(lambda x: x + 1, [(N, 18, 35)], target, **orders)
+    require_same("the result", program(x)[0], x + 1)
+
+
+def unaligned(target: str) -> None:
+    program, (x,) = _prepared(lambda x: x * 2, [(N, 64)], target)
+    for offset in (1, 2, 3):
+        shifted = np.concatenate([np.zeros(offset), x.ravel()])[offset:].reshape(x.shape)
+        require_same(f"the result at offset {offset}", program(shifted)[0], x * 2)
+
+
+def shared_inputs(target: str) -> None:
+    program, (x, _) = _prepared(lambda x, y: x * y.T, [(9, 9), (9, 9)], target)
+    require_same("the result", program(x, x)[0], x * x.T)
+
+
+def updates(target: str) -> None:
+    """Each new state is computed from the old one, even if it moves it."""
+
+    def step(a: Tensor, b: Tensor, square: Tensor) -> list[Tensor]:
+        return [b, a, square @ square.T + square, a.sum()]
+
+    inputs: list[Given | Shape] = [(N, 3), (N, 3), (20, 20)]
+    program, state = _prepared(step, inputs, target, updates={0: 0, 1: 1, 2: 2})
+    for _ in range(3):
+        a, b, square = (x.copy() for x in state)
+        got, expected = [*state, *program(*state)], [b, a, square @ square.T + square, a.sum()]
+        for number, pair in enumerate(zip(got, map(np.asarray, expected), strict=True)):
+            require_same(f"output {number}", *pair, least_scale=1)
+
+
+def failed_check(target: str) -> None:
+    """It leaves the state as it was, and the next call is not affected."""
+
+    def step(table: Tensor, rows: Tensor, more: Tensor) -> Tensor:
+        both = ops.concat([ops.check_index(x, 5, "step") for x in (rows, more)])
+        return table + ops.gather(table, both).sum(0)
+
+    inputs = [Given((5, 7)), *[index(N, between=(0, 4))] * 2]
+    program, (table, *indices) = _prepared(step, inputs, target, updates={0: 0})
+    for bad in indices:
+        before, bad[3] = table.copy(), 5
+        try:
+            program(table, *indices)
+        except OutOfRangeError:
+            require_same("the state after a failed check", table, before)
+        else:
+            raise VerificationError("expected an index out of range to raise, got a result")
+        bad[3] = 4
+        program(table, *indices)
+        require_same("the state", table, before + before[np.concatenate(indices)].sum(0), 1)
+
+
+def threads(target: str) -> None:
+    program, (x,) = _prepared(
+        lambda x: x / x.sum(1)[:, None], [Given((N, 99), None, (1, 2))], target
+    )
+    batches = [x[: 1 + i % 5] + i for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        for batch, (result,) in zip(batches, pool.map(program, batches), strict=True):
+            require_same("a thread's result", result, batch / batch.sum(1, keepdims=True))
+
+
+def _prepared(
+    function: Callable[..., Any], inputs: list[Any], target: str, **options: Any
+) -> tuple[Program, list[Array]]:
+    subject = case(function.__name__, function, *inputs)
+    return compile_graph(subject.graph("float64"), target, **options), subject.draw("float64", 5)
+
+
+CALL_CHECKS = (layouts, unaligned, shared_inputs, updates, failed_check, threads)
