@@ -32,7 +32,8 @@ class Given:
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
         if dtype.kind == "f":
-            return np.asarray(rng.uniform(*self.between or (-2, 2), shape), dtype)
+            low, high = self.between or (-2, 2)
+            return np.asarray(rng.uniform(low, high, shape), dtype)
         low, high = self.between or (0 if dtype.kind == "u" else -9, 9)
         return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
 
