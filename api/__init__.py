@@ -21,7 +21,7 @@ from pullback.ir.errors import (
 from pullback.transforms import grad, jvp, value_and_grad, vjp
 
 if TYPE_CHECKING:
-    from pullback import nn
+    from pullback import nn, onnx_backend
     from pullback.export import export_gradient
     from pullback.training import train_step
 
@@ -42,6 +42,7 @@ __all__ = [
     "ir",
     "jvp",
     "nn",
+    "onnx_backend",
     "op",
     "ops",
     "train_step",
@@ -49,8 +50,13 @@ __all__ = [
     "vjp",
 ]
 
-# The names that need torch, and the module of each.
-_LAZY = {"export_gradient": "export", "nn": "nn", "train_step": "training"}
+# The names that need torch or onnx, and the module of each.
+_LAZY = {
+    "export_gradient": "export",
+    "nn": "nn",
+    "onnx_backend": "onnx_backend",
+    "train_step": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pullback.compiler.onnx.files import write_atomically
+from pullback.compiler.onnx.files import drafting
 from pullback.compiler.onnx.lowering import lower
-from pullback.compiler.onnx.self_check import Oracle, ReferenceOracle, check_model
-from pullback.ir import Array, Graph, Node, verify
+from pullback.compiler.onnx.self_check import Oracle, ReferenceOracle, check_model, precision_of
+from pullback.compiler.onnx.standard import DEFAULT_OPSET, OLDEST_OPSET
+from pullback.ir import Array, Graph, Node, TensorType, verify
 from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
-from pullback.ir.types import FLOAT32, FLOAT64
 
 
 class MissingPackageError(PullbackError, ImportError):
@@ -30,12 +30,15 @@ def export_graph(
     initializers: Mapping[str, Array] | None = None,
     example: Sequence[Array] | None = None,
     oracle: Oracle | None = None,
+    opset: int = DEFAULT_OPSET,
+    axis_names: Mapping[str, str] | None = None,
 ) -> None:
     """Write `graph` to `path`, or raise and leave `path` as it was.
 
     `initializers` gives some of the inputs a default value, which a caller may override.
     `example` has an array for each of the other inputs. With it, the model first runs in
     onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
+    `axis_names` gives named sizes other names in the file.
     """
     _require("onnx")
     if example is not None:
@@ -43,24 +46,22 @@ def export_graph(
     from pullback.compiler.onnx.serialize import serialize
 
     verify(graph)
+    _check_opset(opset)
     _check_names(graph, input_names, output_names)
     inputs = dict(zip(input_names, graph.inputs, strict=True))
     defaults = {name: np.asarray(array) for name, array in (initializers or {}).items()}
     _check_arrays("initializer", defaults, inputs)
-    lowered = lower(graph)
-    model = serialize(lowered, input_names, output_names, defaults)
-    if example is not None:
-        fed = [name for name in input_names if name not in defaults]
-        if len(example) != len(fed):
-            raise ArgumentError(
-                f"export: expected an example for each of {fed}, got {len(example)}"
-            )
-        given = {name: np.asarray(array) for name, array in zip(fed, example, strict=True)}
-        _check_arrays("example", given, inputs)
-        values = {name: given[name] if name in given else defaults[name] for name in input_names}
-        precision = FLOAT32 if any(node.dtype == FLOAT32 for node in lowered.nodes) else FLOAT64
-        check_model(model, values, fed, oracle or ReferenceOracle(graph), precision)
-    write_atomically(path, model)
+    fed = [name for name in input_names if name not in defaults]
+    if example is not None and len(example) != len(fed):
+        raise ArgumentError(f"export: expected an example for each of {fed}, got {len(example)}")
+    given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
+    _check_arrays("example", given, inputs)
+    lowered = lower(graph, opset)
+    with drafting(path) as draft:
+        serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
+        if example is not None:
+            values = {name: (given if name in given else defaults)[name] for name in input_names}
+            check_model(draft, values, fed, oracle or ReferenceOracle(graph), precision_of(lowered))
 
 
 def _require(package: str) -> None:
@@ -71,6 +72,15 @@ def _require(package: str) -> None:
             f"ONNX export needs the package {package}, which comes with the `onnx` extra: "
             "pip install 'pullback[onnx]'"
         ) from error
+
+
+def _check_opset(opset: int) -> None:
+    import onnx
+
+    if opset not in range(OLDEST_OPSET, (newest := onnx.defs.onnx_opset_version()) + 1):
+        raise ArgumentError(
+            f"export: expected an opset from {OLDEST_OPSET} to {newest}, got {opset!r}"
+        )
 
 
 def _check_names(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
@@ -93,12 +103,16 @@ def _check_arrays(role: str, arrays: Mapping[str, Array], inputs: Mapping[str, N
         if name not in inputs:
             raise ArgumentError(f"export: expected an {role} among {list(inputs)}, got {name!r}")
         type = inputs[name].type
-        fits = array.ndim == type.rank and all(
-            size == length or not isinstance(size, int)
-            for size, length in zip(type.shape, array.shape, strict=True)
-        )
-        if not fits or array.dtype != type.dtype:
-            raise (DTypeError if fits else ShapeError)(
+        if not fits(array, type) or array.dtype != type.dtype:
+            raise (DTypeError if fits(array, type) else ShapeError)(
                 f"export: expected the {role} {name} to be {type}, "
                 f"got {array.dtype}{list(array.shape)}"
             )
+
+
+def fits(array: Array, type: TensorType) -> bool:
+    """Whether the array has the type's rank and its fixed sizes."""
+    return array.ndim == type.rank and all(
+        size == length or not isinstance(size, int)
+        for size, length in zip(type.shape, array.shape, strict=True)
+    )

@@ -11,6 +11,8 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -47,11 +49,10 @@ class Oracle(ABC):
 class ReferenceOracle(Oracle):
     """The graph itself, on the backend that shares no rewrite with the exporter."""
 
-    name = "the reference backend"
-
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, name: str = "the reference backend") -> None:
+        self.name = name
         self._program = compile_graph(graph, "reference")
-        self._wide_program = compile_graph(_in_float64(graph), "reference")
+        self._wide_program = compile_graph(in_float64(graph), "reference")
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         return self._program(*inputs)
@@ -60,13 +61,21 @@ class ReferenceOracle(Oracle):
         return self._wide_program(*inputs)
 
 
+def precision_of(graph: Graph) -> DType:
+    return FLOAT32 if any(node.dtype == FLOAT32 for node in graph.nodes) else FLOAT64
+
+
 def check_model(
-    model: bytes, inputs: Mapping[str, Array], fed: Sequence[str], oracle: Oracle, precision: DType
+    model: Path | bytes,
+    inputs: Mapping[str, Array],
+    fed: Sequence[str],
+    oracle: Oracle,
+    precision: DType,
 ) -> None:
     """Raise unless the model matches `oracle`. It is given only the inputs named in `fed`."""
     arrays = list(inputs.values())
     plain = oracle.run(arrays)
-    exact = oracle.run_in_float64([x.astype(_wide(x.dtype)) for x in arrays])
+    exact = oracle.run_in_float64(widen(arrays))
     names, got = _run_in_onnxruntime(model, {name: inputs[name] for name in fed})
     for name, y, expected in zip(names, got, plain, strict=True):
         if (y.shape, y.dtype) != (expected.shape, expected.dtype):
@@ -146,30 +155,51 @@ def _distance(result: Array, exact: Array, differs: Array) -> float:
 
 
 def _norm(x: Array) -> float:
-    return float(np.hypot.reduce(x.ravel(), dtype=FLOAT64, initial=0))  # squares would overflow
+    peak = float(np.abs(x).max(initial=0))  # taken out, because squares would overflow
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * float(np.linalg.norm(np.divide(x, peak, dtype=FLOAT64)))
 
 
 def _same(a: Array, b: Array) -> Array:
     return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
 
 
-def _run_in_onnxruntime(model: bytes, feed: Mapping[str, Array]) -> tuple[list[str], list[Array]]:
+def open_session(model: Path | bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # it warns of every initializer that can be overridden
-    try:
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    with _reported():
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _run_in_onnxruntime(
+    model: Path | bytes, feed: Mapping[str, Array]
+) -> tuple[list[str], list[Array]]:
+    session = open_session(model)
+    with _reported():
         return [output.name for output in session.get_outputs()], session.run(None, feed)
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # onnxruntime's errors have no base class of their own
         raise VerificationError(f"export: onnxruntime cannot run the graph: {error}") from error
+
+
+def widen(arrays: Sequence[Array]) -> list[Array]:
+    return [x.astype(_wide(x.dtype)) for x in arrays]
 
 
 def _wide(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT32 else dtype
 
 
-def _in_float64(graph: Graph) -> Graph:
+def in_float64(graph: Graph) -> Graph:
     inputs = {x: placeholder("input", x.shape, _wide(x.dtype)).node for x in graph.inputs}
 
     def rule(node: Node) -> Node:

@@ -1,60 +1,91 @@
-"""Write a lowered graph as a ModelProto, and have onnx check it."""
+"""Write a lowered graph as an ONNX file, and have onnx check it."""
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from pullback.compiler.onnx.standard import IR_VERSION, OPSET, Standard
-from pullback.ir import Array, Graph, Node, TensorType
+from pullback.compiler.onnx.standard import Standard
+from pullback.ir import Array, Graph, Node, TensorType, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError, VerificationError
+
+MOST_INLINE_BYTES = 2**31 - 2**26
+"""Of tensors. A protobuf holds 2 GiB, and the nodes need room too."""
+_LEAST_EXTERNAL_BYTES = 1024
+"""Smaller tensors always stay inline, where shape inference can read them."""
 
 
 def serialize(
     graph: Graph,
+    path: Path,
     input_names: Sequence[str],
     output_names: Sequence[str],
     initializers: Mapping[str, Array],
-) -> bytes:
+    axis_names: Mapping[str, str],
+    opset: int,
+) -> None:
+    """Tensors that would not fit in the file go to `<its name>.data`."""
     names = _value_names(graph, input_names, output_names)
     constants = {names[x]: x.op.value for x in graph.nodes if isinstance(x.op, p.Const)}
-    # An initializer that is also an input is a default. The others are true constants.
-    stored = {**initializers, **constants}
-    if (size := sum(array.nbytes for array in stored.values())) >= onnx.checker.MAXIMUM_PROTOBUF:
-        raise UnsupportedError(
-            f"export: expected less than 2 GiB of weights and constants, got {size} bytes"
-        )
     computed = [node for node in graph.nodes if not isinstance(node.op, p.Input | p.Const)]
-    nodes = [_node(node, names) for node in computed]
+    nodes = [_node(node, names, opset) for node in computed]
     nodes += [
         helper.make_node("Identity", [names[node]], [name])
         for node, name in zip(graph.outputs, output_names, strict=True)
         if names[node] != name
     ]
-    body = helper.make_graph(
-        nodes,
-        "pullback",
-        [_value_info(name, x.type) for name, x in zip(input_names, graph.inputs, strict=True)],
-        [_value_info(name, y.type) for name, y in zip(output_names, graph.outputs, strict=True)],
-        [numpy_helper.from_array(array, name) for name, array in stored.items()],
+    inputs, outputs = (
+        [_value_info(name, x.type, axis_names) for name, x in zip(labels, side, strict=True)]
+        for labels, side in ((input_names, graph.inputs), (output_names, graph.outputs))
     )
-    model = helper.make_model(
-        body,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
+    # An initializer that is also an input is a default. The others are true constants.
+    stored = _tensors({**initializers, **constants}, path)
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "pullback", inputs, outputs, stored),
+        opset_imports=[helper.make_opsetid("", opset)],
         producer_name="pullback",
     )
-    data: bytes = model.SerializeToString()
+    path.write_bytes(model.SerializeToString())
     try:
-        onnx.checker.check_model(data, full_check=True)
+        onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise VerificationError(f"export: the ONNX checker refuses the graph: {error}") from error
-    return data
+
+
+def _tensors(arrays: Mapping[str, Array], path: Path) -> list[onnx.TensorProto]:
+    if sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES:
+        return [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    with path.with_name(f"{path.name}.data").open("wb") as file:
+        return [
+            numpy_helper.from_array(array, name)
+            if array.nbytes < _LEAST_EXTERNAL_BYTES
+            else _external(array, name, file)
+            for name, array in arrays.items()
+        ]
+
+
+def _external(array: Array, name: str, file: BinaryIO) -> onnx.TensorProto:
+    # On a page boundary, a runtime can map the data instead of reading it.
+    file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
+    place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
+    file.write(np.ascontiguousarray(array).data)
+    return onnx.TensorProto(
+        name=name,
+        dims=array.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[
+            onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()
+        ],
+    )
 
 
 def _value_names(
@@ -72,9 +103,14 @@ def _fresh_names(taken: Collection[str]) -> Iterator[str]:
     return (name for number in count() if (name := f"v{number}") not in taken)
 
 
-def _node(node: Node, names: Mapping[Node, str]) -> onnx.NodeProto:
+def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
     if not isinstance(op := node.op, Standard):
         raise UnsupportedError(f"export: the primitive {op.name} ({node.type}) has no ONNX form")
+    if not _exists(op, opset):
+        needed = next(later for later in count(opset) if _exists(op, later))
+        raise UnsupportedError(
+            f"export: expected an opset of at least {needed}, for {op.op_type}, got {opset}"
+        )
     inputs = [names[source] for source in node.inputs]
     # Runtimes want node names to be unique, and two checks may have one message.
     title = f"{op.title} ({names[node]})" if op.title else None
@@ -85,6 +121,16 @@ def _node(node: Node, names: Mapping[Node, str]) -> onnx.NodeProto:
     return proto
 
 
-def _value_info(name: str, type: TensorType) -> onnx.ValueInfoProto:
-    shape = [size if isinstance(size, int) else str(size) for size in type.shape]
+def _exists(op: Standard, opset: int) -> bool:
+    if not onnx.defs.has(op.op_type, opset):
+        return False
+    known = onnx.defs.get_schema(op.op_type, opset).attributes
+    # Scatters could add two opsets before they could take a maximum.
+    is_early = ("reduction", "max") in op.attributes and opset < 18
+    return not is_early and all(key in known for key, _ in op.attributes)
+
+
+def _value_info(name: str, type: TensorType, axis_names: Mapping[str, str]) -> onnx.ValueInfoProto:
+    renamed = {sizes.Name(own): sizes.Name(text).size for own, text in axis_names.items()}
+    shape = [n if isinstance(n, int) else str(sizes.substitute(n, renamed)) for n in type.shape]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type.dtype), shape)

@@ -18,10 +18,10 @@ from pullback.ir.errors import VerificationError
 from pullback.ir.graph import Cotangents
 from pullback.ir.types import INT32, INT64
 
-OPSET = 20
-IR_VERSION = 9
+DEFAULT_OPSET = 20
+OLDEST_OPSET = 14
 
-Attribute: TypeAlias = int | str | DType | tuple[int, ...]
+Attribute: TypeAlias = int | float | str | DType | tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.batches import Form, call_model
-from pullback.compiler.torch.refusals import Refusals, failure_place
+from pullback.compiler.torch.refusals import failure_place
 from pullback.compiler.torch.watch import (
     Watcher,
     containers_of,

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Storage
 from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
-from pullback.compiler.torch.refusals import Refusals
 from pullback.compiler.torch.symbols import type_of
 from pullback.compiler.torch.tensors import dtype_of, layout_of
 from pullback.compiler.torch.translate import Translator, gradient_sources

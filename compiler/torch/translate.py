@@ -24,8 +24,9 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from pullback import ir, ops
+from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Alias, Storage, View
-from pullback.compiler.torch.refusals import Refusals, module_of, place_of
+from pullback.compiler.torch.refusals import module_of, place_of
 from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
 from pullback.ir import Tensor, as_tensor, placeholder

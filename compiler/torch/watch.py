@@ -22,7 +22,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from pullback.compiler.torch.refusals import Refusals, current_place
+from pullback.compiler.refusals import Refusals
+from pullback.compiler.torch.refusals import current_place
 from pullback.ir.graph import postorder
 
 _REFUSED: dict[Any, str] = {

@@ -17,7 +17,7 @@ class OnnxFile:
     """An exported file, loaded with every optimisation and several threads."""
 
     def __init__(self, path):
-        self.model = onnx.load(path)
+        self.model = path if isinstance(path, onnx.ModelProto) else onnx.load(path)
         onnx.checker.check_model(self.model, full_check=True)
         self.operators = Counter(node.op_type for node in self.model.graph.node)
         options = onnxruntime.SessionOptions()

@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
+from pullback.compiler.onnx.lowering.calls import lower_calls
 from pullback.compiler.onnx.lowering.convolutions import recognise_convolution
 from pullback.compiler.onnx.lowering.indexed import lower_indexed
 from pullback.compiler.onnx.lowering.lattices import lower_lattice
 from pullback.compiler.onnx.lowering.movement import lower_movement
 from pullback.compiler.onnx.lowering.named_sizes import compute_sizes
-from pullback.compiler.onnx.lowering.pointwise import expand_function, lower_pointwise
+from pullback.compiler.onnx.lowering.opsets import in_older_form
+from pullback.compiler.onnx.lowering.pointwise import (
+    expand_function,
+    lower_pointwise,
+    spell_out_random,
+)
 from pullback.compiler.onnx.lowering.pooling import recognise_pooling
 from pullback.compiler.onnx.lowering.products import absorb_transposes, lower_product
 from pullback.compiler.onnx.lowering.reductions import lower_reduction
 from pullback.compiler.onnx.lowering.tidy import drop_empty, shorten_chain
 from pullback.compiler.onnx.lowering.windows import lower_window
-from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.simplify import simplify
-from pullback.ir import Graph
-
-# A rule may build any primitive that a later rule lowers. Structure is recognised first, while the
-# windows are still there to be seen.
-_RULES = (
-    drop_empty,
-    recognise_convolution,
-    recognise_pooling,
-    lower_window,
-    lower_indexed,
-    expand_function,
-    lower_reduction,
-    lower_product,
-    lower_lattice,
-    shorten_chain,
-    lower_pointwise,
-    shorten_chain,
-    lower_movement,
-)
+from pullback.ir import Graph, Node
 
 
-def lower(graph: Graph) -> Graph:
+def lower(graph: Graph, opset: int) -> Graph:
     """The same function, made of inputs, constants and `Standard` operators alone."""
-    graph = absorb_transposes(simplify(inline_calls(graph)))
-    for rule in _RULES:
+    # A rule may build any primitive that a later rule lowers. Structure is recognised first, while
+    # the windows are still there to be seen.
+    rules: list[Callable[[Node], Node]] = [
+        drop_empty,
+        recognise_convolution,
+        partial(recognise_pooling, opset=opset),
+        partial(lower_window, opset=opset),
+        spell_out_random,
+        lower_indexed,
+        expand_function,
+        lower_reduction,
+        lower_product,
+        lower_lattice,
+        shorten_chain,
+        lower_pointwise,
+        shorten_chain,
+        lower_movement,
+    ]
+    graph = absorb_transposes(simplify(lower_calls(graph, opset)))
+    for rule in rules:
         graph = graph.rewrite(rule)
-    return compute_sizes(graph)
+    return compute_sizes(graph).rewrite(partial(in_older_form, opset=opset))

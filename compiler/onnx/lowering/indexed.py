@@ -6,9 +6,11 @@ one is an error, so such indices are redirected first. That same error is how a 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pullback import ops
 from pullback.compiler.onnx.standard import Standard, standard
-from pullback.ir import Node, Size, Tensor, full, iota, sizes
+from pullback.ir import Node, Size, Tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import INT32, INT64
@@ -18,8 +20,9 @@ def lower_indexed(node: Node) -> Node:
     match node.op, [Tensor(source) for source in node.inputs]:
         case p.Gather(batch), [table, index]:
             return _gather(table, index, batch).node
-        case p.ScatterAdd(batch, rows), [values, index]:
-            return _scatter_add(values, index, batch, rows).reshape(node.shape).node
+        case p.Scatter(batch, rows), [values, index]:
+            combine = add_at if isinstance(node.op, p.ScatterAdd) else _max_at
+            return _scatter(combine, values, index, batch, rows).reshape(node.shape).node
         case p.Check(message), [x, ok]:
             return _check(x, ok, message).node
     return node
@@ -35,6 +38,17 @@ def add_at(values: Tensor, index: Tensor, length: Size, axis: int) -> Tensor:
     return standard("ScatterElements", zeros, places, values, axis=axis, reduction="add")
 
 
+def _max_at(values: Tensor, index: Tensor, length: Size, axis: int) -> Tensor:
+    floor = full(put(values.shape, axis, length), types.lowest(values.dtype), values.dtype)
+    places = index.broadcast_to(values.shape)
+    peaks = standard("ScatterElements", floor, places, values, axis=axis, reduction="max")
+    if not values.type.is_float:
+        return peaks
+    # The maximum may skip a NaN, and a sum never does.
+    witness = add_at(abs(values), index, length, axis)
+    return ops.isnan(witness).select(witness, peaks)
+
+
 def _gather(table: Tensor, index: Tensor, batch: int) -> Tensor:
     rest = table.shape[batch + 1 :]
     valid, row = _flat_rows(index, batch, table.shape[batch])
@@ -46,13 +60,15 @@ def _gather(table: Tensor, index: Tensor, batch: int) -> Tensor:
     return valid.reshape(index.shape, [1] * len(rest)).select(values, full((), 0, table.dtype))
 
 
-def _scatter_add(values: Tensor, index: Tensor, batch: int, rows: Size) -> Tensor:
+def _scatter(
+    combine: Callable[..., Tensor], values: Tensor, index: Tensor, batch: int, rows: Size
+) -> Tensor:
     """The table, with its batch axes merged into the rows. Strays land on a spare last row."""
     rest = values.shape[index.ndim :]
     spare = sizes.product(index.shape[:batch]) * rows
     valid, row = _flat_rows(index, batch, rows)
     places = valid.select(row, spare).reshape(index.size, [1] * len(rest))
-    return add_at(values.reshape(index.size, rest), places, spare + 1, axis=0)[:spare]
+    return combine(values.reshape(index.size, rest), places, spare + 1, axis=0)[:spare]
 
 
 def _flat_rows(index: Tensor, batch: int, rows: Size) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,12 @@ import numpy as np
 
 from pullback import ops
 from pullback.compiler.onnx.standard import standard, widened
+from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import DType, Node, Tensor, as_tensor, types
 from pullback.ir import primitives as p
-from pullback.ir.types import BOOL, FLOAT64
+from pullback.ir.types import BOOL, FLOAT32, FLOAT64, UINT64
+
+UINT32 = np.dtype("uint32")
 
 # Any other scalar function has its own name, capitalised.
 _OPERATORS = {
@@ -32,7 +35,19 @@ _OPERATORS = {
     "logical_and": "And",
     "logical_or": "Or",
     "logical_not": "Not",
+    "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
+    "arctan": "Atan",
 }
+
+
+def spell_out_random(node: Node) -> Node:
+    """ONNX's own random operators take no key, and so could not repeat the source's numbers."""
+    if not isinstance(node.op, p.Random):
+        return node
+    key, counter = node.inputs
+    return node.op.spelled_out(_unstretched(key), Tensor(counter)).broadcast_to(node.shape).node
 
 
 def expand_function(node: Node) -> Node:
@@ -56,6 +71,10 @@ def expand_function(node: Node) -> Node:
             return _expm1(x).node
         case "erf", [x] if x.dtype == FLOAT64:
             return _erf(x).node
+        case "arctan", [x] if x.dtype == FLOAT64:
+            return _arctan(x).node
+        case ("left_shift" | "right_shift") as function, [x, count]:
+            return _shift(function, x, count).node
     return node
 
 
@@ -86,8 +105,10 @@ def _apply(op: p.Elementwise, operands: list[Tensor]) -> Tensor:
     if op.function == "select":
         condition, a, b = operands[0], *map(widened, operands[1:])
         return standard("Where", condition, a, b, shape=shape, dtype=a.dtype)
-    # int64 would misorder a large uint64, which has the kernels that it needs anyway.
-    if op.definition.accepts != "b" and operands[0].dtype != np.uint64:
+    if op.function.endswith("shift"):
+        return standard("BitShift", *operands, shape=shape, direction=op.function[:-6].upper())
+    # int64 would misorder a large uint64. That and uint32 have the kernels that they need anyway.
+    if op.definition.accepts != "b" and operands[0].dtype not in (UINT32, UINT64):
         operands = list(map(widened, operands))
     dtype: DType = BOOL if op.definition.is_predicate else operands[0].dtype
     op_type = _OPERATORS.get(op.function, op.function.capitalize())
@@ -103,6 +124,28 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     cut = a // divisor
     overshot = ops.sign(a - cut * divisor) * ops.sign(divisor) < 0
     return is_trivial.select(a * b, cut - overshot.astype(a.dtype))
+
+
+def _shift(function: str, x: Tensor, count: Tensor) -> Tensor:
+    """BitShift takes unsigned integers of some widths, and counts below the width."""
+    width = 8 * x.dtype.itemsize
+    if x.dtype.kind == "i" and function == "right_shift":
+        # Flipping the bits of a negative number before and after shifts ones in.
+        flip = ops.where(x < 0, -1, 0).astype(x.dtype)
+        return _shift(function, (x ^ flip).astype(f"uint{width}"), count).astype(x.dtype) ^ flip
+    bits = UINT64 if width == 64 else UINT32
+    if (fixed := splat_value(count.node)) is not None and 0 <= fixed < width:
+        return x.astype(bits).map(function, int(fixed)).astype(x.dtype)
+    is_within = (count >= 0) & (count < width)
+    shifted = x.astype(bits).map(function, is_within.select(count, 0).astype(bits))
+    return is_within.select(shifted.astype(x.dtype), 0)
+
+
+def _arctan(x: Tensor) -> Tensor:
+    """For lack of a float64 kernel: a float32 guess a, plus the tiny angle by which it is off."""
+    x = ops.clip(x, -1e30, 1e30)
+    a = ops.arctan(x.astype(FLOAT32)).astype(FLOAT64)
+    return a + (x * ops.cos(a) - ops.sin(a)) / (ops.cos(a) + x * ops.sin(a))
 
 
 def _log1p(x: Tensor) -> Tensor:

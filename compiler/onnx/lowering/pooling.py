@@ -18,7 +18,7 @@ from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
 
 
-def recognise_pooling(node: Node) -> Node:
+def recognise_pooling(node: Node, opset: int) -> Node:
     if isinstance(node.op, p.Max) and node.type.is_float and (window := _window_under(node)):
         return _max_pool(node, window).reshape(node.shape).node
     if node.op == p.Elementwise("divide") and node.dtype == FLOAT32:
@@ -29,6 +29,7 @@ def recognise_pooling(node: Node) -> Node:
             isinstance(total.op, p.Sum)
             and (window := _window_under(total))
             and splat_value(divisor) == math.prod(slide.size for slide in window.slides)
+            and (opset >= 19 or all(slide.dilation == 1 for slide in window.slides))
         ):
             images, geometry = _images(total, window, implied_fill=0)
             average = _pool("AveragePool", images, total, {**geometry, "count_include_pad": 1})

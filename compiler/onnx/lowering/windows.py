@@ -17,7 +17,7 @@ from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
 
 
-def lower_window(node: Node) -> Node:
+def lower_window(node: Node, opset: int) -> Node:
     match node.op:
         case p.Window(()) | p.Unwindow(()):
             return node.inputs[0]
@@ -25,7 +25,7 @@ def lower_window(node: Node) -> Node:
             return _window(Tensor(node.inputs[0]), slides, fill, node.shape).node
         case p.Unwindow(slides, lengths):
             padded = _padded_lengths(slides, lengths)
-            sums = _overlap_add(Tensor(node.inputs[0]), slides, padded)
+            sums = _overlap_add(Tensor(node.inputs[0]), slides, padded, opset)
             return crop(sums, [slide.padding[0] for slide in slides], lengths).node
     return node
 
@@ -65,12 +65,12 @@ def _window(x: Tensor, slides: Sequence[p.Slide], fill: float, shape: Shape) -> 
     return standard("Gather", flat, _cells(slides, padded, shape[lead:]), shape=shape, axis=lead)
 
 
-def _overlap_add(windows: Tensor, slides: Sequence[p.Slide], padded: Shape) -> Tensor:
+def _overlap_add(windows: Tensor, slides: Sequence[p.Slide], padded: Shape, opset: int) -> Tensor:
     rank = len(slides)
     lead, own = windows.shape[: -2 * rank], windows.shape[-2 * rank :]
     images, positions, taps = map(sizes.product, (lead, own[:rank], own[rank:]))
     # Col2Im needs no index per element, but onnxruntime's is float32 only, and wrong in 3-D.
-    if windows.dtype == FLOAT32 and rank == 2 and sizes.at_most(1, positions):
+    if opset >= 18 and windows.dtype == FLOAT32 and rank == 2 and sizes.at_most(1, positions):
         sums = standard(
             "Col2Im",
             windows.reshape(images, positions, taps).transpose(0, 2, 1),

@@ -48,6 +48,7 @@ MOVES = {
     ],
     "max": lambda x: [x.max(), x.max(0), x.max((0, 2), keepdims=True), x.max(1)],
     "leaves": lambda x: [iota(x.size), iota(3), x.shape[0] * 2, np.ones((2, 2), x.dtype), x, x],
+    "random": lambda x: [ops.random_bits(x.size, x.shape), ops.random_uniform(7, x.shape)],
     "check": lambda x: ops.check(x, True, "never fails"),
     "call": Composite(lambda x: (x.T, x[1:])),
 }
@@ -63,6 +64,12 @@ SUMS = {
         ops.scatter_add(x, index_like(x.shape), 3, batch=2),
         ops.scatter_add(x, 1, 2),
     ],
+    "scatter_max": lambda x: [
+        ops.scatter_max(x, index_like(x.shape[:1]), 4),
+        ops.scatter_max(x, index_like(x.shape), 3, batch=2),
+    ],
+    "cumsum": lambda x: [ops.cumsum(x, 0), ops.cumsum(x)],
+    "sort": lambda x: [ops.sort(x), ops.sort(x, 0, descending=True)],
     "contract": lambda x: [
         x.apply(p.Contract(*labels.split(",")), x)
         for labels in [
@@ -108,7 +115,7 @@ def test_with_fixed_sizes_of_zero_and_one(name, shape):
     assert_matches_reference(CASES[name], random_array(*shape))
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"leaves"}))
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"leaves", "random"}))
 def test_gradients(name):
     def gradient(x):
         results = CASES[name](x)

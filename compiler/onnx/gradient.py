@@ -1,0 +1,177 @@
+"""From an ONNX model to the ONNX graph of its gradients."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from pullback import ops
+from pullback.compiler.autodiff import sparse_gradients
+from pullback.compiler.onnx.export import export_graph
+from pullback.compiler.onnx.importer import ImportedModel, import_model
+from pullback.compiler.onnx.reading import Source
+from pullback.compiler.onnx.source_check import check_derivative, check_import, find_example, invent
+from pullback.compiler.onnx.standard import DEFAULT_OPSET
+from pullback.compiler.onnx.translate import NeedsExampleError
+from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.graph import replace
+
+LOSSES = ("cross_entropy", "mse")
+
+
+@dataclass(frozen=True)
+class GradientModel:
+    """A model with its backward pass."""
+
+    source: Source
+    forward: ImportedModel
+    seeds: Mapping[str, Tensor]
+    """The inputs that it adds: a loss's target, or the gradient of each float output."""
+    objective: Tensor
+    """The scalar whose gradients these are."""
+    variables: Mapping[str, Tensor]
+    results: Mapping[str, Tensor]
+    """The outputs that it adds: any loss, and then a gradient for each of `variables`."""
+    unreached: list[str]
+    """The variables whose gradient is zero whatever the data."""
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """In the file's order: the model's own, the seeds, any random key, the initializers."""
+        own = list(self.forward.inputs.items())
+        cut = len(own) - bool(self.forward.random_nodes)
+        free = {n: x for n, x in self.forward.initializers.items() if n not in self.forward.fixed}
+        return dict([*own[:cut], *self.seeds.items(), *own[cut:], *free.items()])
+
+    def graph(self, outputs: Sequence[Tensor]) -> Graph:
+        # An initializer that a shape depends on can no longer be overridden.
+        held = self.forward.initializers
+        fixed = {held[name].node: as_tensor(v).node for name, v in self.forward.fixed.items()}
+        inputs = tuple(x.node for x in self.inputs.values())
+        return Graph(inputs, replace([y.node for y in outputs], fixed))
+
+
+def differentiate(
+    source: Source,
+    wrt: Sequence[str] | None = None,
+    loss: str | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> GradientModel:
+    """By default with respect to every weight that the outputs depend on."""
+    _require_leaves(source, wrt or ())
+    try:
+        model = import_model(source, sizes=sizes, variables=wrt or ())
+    except NeedsExampleError as error:
+        raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
+    leaves = {**model.inputs, **model.initializers}
+    variables = {name: leaves[name] for name in wrt or model.weights}
+    for name, x in variables.items():
+        if not x.type.is_float:
+            raise DTypeError(f"expected a float to differentiate by, got '{name}', a {x.type}")
+        if name in model.fixed:
+            raise ArgumentError(f"cannot differentiate by '{name}', on which a shape depends")
+    floats = {name: y for name, y in model.outputs.items() if y.type.is_float}
+    if not floats:
+        raise DTypeError(f"expected a float output, got only {', '.join(model.outputs)}")
+
+    taken = {*leaves, *model.outputs}
+    if loss is None:
+        seeds = {
+            _fresh(f"{name}_grad", taken): placeholder(f"{name}_grad", y.shape, y.dtype)
+            for name, y in floats.items()
+        }
+        roots, cotangents, results = list(floats.values()), list(seeds.values()), {}
+    else:
+        target, value = _loss(loss, next(iter(floats.values())))
+        seeds, results = {_fresh("target", taken): target}, {_fresh("loss", taken): value}
+        roots, cotangents = [value], [ops.ones_like(value)]
+    objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))
+    found = sparse_gradients(roots, cotangents, list(variables.values()))
+    grads = dict(zip(variables, found, strict=True))
+    variables = {name: x for name, x in variables.items() if wrt or grads[name] is not None}
+    if not variables:
+        raise ArgumentError(
+            "expected a weight that the outputs depend on, got none; name what to differentiate "
+            f"by, such as one of the inputs {', '.join(model.inputs)}"
+        )
+    for name, x in variables.items():
+        grad = grads[name]
+        results[_fresh(f"{name}_grad", taken)] = ops.zeros_like(x) if grad is None else grad
+    unreached = [name for name in variables if grads[name] is None]
+    return GradientModel(source, model, seeds, as_tensor(objective), variables, results, unreached)
+
+
+def export_gradient_model(
+    model: GradientModel,
+    path: str | os.PathLike[str],
+    *,
+    check: bool = True,
+    example: Mapping[str, Array] | None = None,
+    opset: int = DEFAULT_OPSET,
+) -> list[str]:
+    """Returns what was checked, in words. Inputs that `example` lacks are made up."""
+    forward, inputs, passed = model.forward, model.inputs, []
+    outputs = {**forward.outputs, **model.results}
+    if check:
+        graph = model.graph(list(forward.outputs.values()))
+        values = find_example(forward, example or {})
+        values |= {name: invent(x, forward, values) for name, x in model.seeds.items()}
+        arrays = {name: {**forward.values, **values}[name] for name in inputs}
+        if check_import(model.source, forward, graph, arrays):
+            passed.append("the imported model against the original in onnxruntime")
+        grads = list(model.results.values())[-len(model.variables) :]
+        if check_derivative(model.graph([model.objective, *grads]), arrays, list(model.variables)):
+            passed.append("the gradients against finite differences in float64")
+        passed.append(
+            "the written file in onnxruntime against the imported model and its gradients"
+        )
+    export_graph(
+        model.graph(list(outputs.values())),
+        path,
+        input_names=list(inputs),
+        output_names=list(outputs),
+        initializers={name: value for name, value in forward.values.items() if name in inputs},
+        example=[values[n] for n in inputs if n not in forward.values] if check else None,
+        opset=opset,
+        axis_names=forward.axis_names,
+    )
+    return passed
+
+
+def _loss(name: str, y: Tensor) -> tuple[Tensor, Tensor]:
+    """A new input for the target, and the mean loss."""
+    if name == "mse":
+        target = placeholder("target", y.shape, y.dtype)
+        return target, ops.mse_loss(y, target)
+    if name != "cross_entropy":
+        raise ArgumentError(f"expected a loss among {', '.join(LOSSES)}; got {name!r}")
+    if not y.ndim:
+        raise ShapeError(f"cross_entropy: expected an output with a class axis, got {y.type}")
+    # Axis 1, as in torch and ONNX, unless that is a sequence's.
+    if y.ndim > 2 and not isinstance(y.shape[1], int):
+        y = ops.moveaxis(y, -1, 1)
+    target = placeholder("target", y.shape[: y.ndim > 1] + y.shape[2:], "int64")
+    return target, ops.cross_entropy(y, target)
+
+
+def _require_leaves(source: Source, names: Sequence[str]) -> None:
+    graph = source.model.graph
+    known = dict.fromkeys([*(x.name for x in graph.input), *(x.name for x in graph.initializer)])
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, cutoff=0)
+            raise ArgumentError(
+                f"expected an input or an initializer to differentiate by, got '{name}'; "
+                f"the nearest names are {', '.join(near) or 'none'}"
+            )
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    """A gradient graph can be differentiated again, and then has these names already."""
+    free = next(x for n in count(1) if (x := name if n == 1 else f"{name}_{n}") not in taken)
+    taken.add(free)
+    return free

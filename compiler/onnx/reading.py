@@ -1,0 +1,120 @@
+"""Reading an ONNX file and its tensors. Nothing in a file is taken on trust."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import TensorProto, helper, numpy_helper, version_converter
+
+from pullback.ir import Array, DType, types
+from pullback.ir.errors import ArgumentError, FileError, UnsupportedError
+
+OLDEST_OPSET = 11
+"""Older models go through ONNX's version converter."""
+
+_DTYPES: dict[int, DType] = {
+    helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in types.DTYPES
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, and the file that it came from, if any."""
+
+    model: onnx.ModelProto
+    path: Path | None = None
+
+    def array(self, tensor: TensorProto) -> Array:
+        dtype = dtype_of(tensor.data_type)
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                return self._external(tensor, dtype)
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise ArgumentError(f"the tensor '{tensor.name}' is damaged: {error}") from None
+
+    def _external(self, tensor: TensorProto, dtype: DType) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        what = f"the external data of '{tensor.name}'"
+        if self.path is None:
+            raise ArgumentError(f"{what} is not loaded; pass the model's path, or load it first")
+        file = Path(os.path.realpath(self.path.parent / location))
+        # A download cache links the model and its data into one other folder, which is as good.
+        folders = self.path.parent.resolve(), self.path.resolve().parent
+        if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
+            raise FileError(f"{what} lies outside the model's folder, at '{location}'")
+        if not file.is_file():
+            raise FileError(f"{what} is missing: there is no file {self.path.parent / location}")
+        length = math.prod(tensor.dims) * dtype.itemsize
+        if int(entries.get("length", length)) != length:
+            raise ValueError(f"expected {length} bytes of external data, got {entries['length']}")
+        if not 0 <= offset <= (size := file.stat().st_size) - length:
+            raise FileError(
+                f"{what} is truncated: expected {length} bytes from offset {offset} of "
+                f"'{location}', which has {size}"
+            )
+        if not length:
+            return np.empty(tensor.dims, dtype)
+        return np.asarray(np.memmap(file, dtype, "r", offset, tuple(tensor.dims)))
+
+
+def read(model: onnx.ModelProto | str | os.PathLike[str]) -> Source:
+    """External data stays on disk until it is used."""
+    if isinstance(model, onnx.ModelProto):
+        return Source(_in_a_known_opset(model))
+    try:
+        data = Path(model).read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read the file: {error.strerror}") from error
+    if not data:
+        raise FileError("expected an ONNX model, got an empty file")
+    try:
+        parsed = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise FileError("expected an ONNX model, got a truncated file or another format") from None
+    return Source(_in_a_known_opset(parsed), Path(model))
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {plain_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def plain_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def dtype_of(code: int) -> DType:
+    if code not in _DTYPES:
+        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+        raise UnsupportedError(f"with the element type {name}")
+    return _DTYPES[code]
+
+
+def _in_a_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    # A file that is cut between two fields still parses. The opsets come after the graph.
+    if not model.graph.output or not model.opset_import:
+        lacking = "an opset" if model.graph.output else "outputs"
+        raise ArgumentError(f"expected a whole ONNX model, got one without {lacking}")
+    opset = opsets_of(model).get("", OLDEST_OPSET)
+    if opset > (newest := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(
+            f"expected an opset of at most {newest}, the newest that onnx {onnx.__version__} "
+            f"knows, got {opset}"
+        )
+    if opset >= OLDEST_OPSET:
+        return model
+    try:
+        converted = version_converter.convert_version(model, OLDEST_OPSET)
+    except Exception as error:  # the converter's errors have no base class of their own
+        raise UnsupportedError(f"cannot convert the model from opset {opset}: {error}") from error
+    inputs = zip(model.graph.input, converted.graph.input, strict=False)
+    if any(old.type != new.type for old, new in inputs):
+        raise UnsupportedError(f"cannot convert the model from opset {opset}: its inputs change")
+    return converted
