@@ -12,7 +12,7 @@ from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Graph, Node, Tensor, full, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError, UnsupportedError
-from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, replace
+from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, postorder, replace
 
 
 def gradients(
@@ -59,6 +59,16 @@ def sparse_gradients(
         with attributed_to(node.origin and f"backward of {node.origin}"):
             pull_back(node)
     return [sums.get(x.node) for x in inputs]
+
+
+def gradient_sources(y: Tensor) -> set[Node]:
+    """The nodes that autograd would visit from y, even if only to give them zeros."""
+
+    def sources(node: Node) -> Sequence[Node]:
+        blocks = node.op == p.Elementwise("stop_gradient") or not node.type.is_float
+        return () if blocks else node.inputs
+
+    return set(postorder([y.node], sources))
 
 
 def tangents(

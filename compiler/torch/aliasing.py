@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from pullback import ops
 from pullback.compiler.autodiff import gradients
@@ -23,6 +23,8 @@ Alias: TypeAlias = "Storage | View"
 class Storage:
     value: Tensor
     is_parameter: bool = False
+    example: Any = None
+    """The fake tensor that it was made for, which has eager's strides."""
 
     @property
     def storage(self) -> Storage:

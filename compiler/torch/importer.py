@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pullback.compiler.autodiff import gradient_sources
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Storage
@@ -16,7 +17,7 @@ from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
 from pullback.compiler.torch.symbols import type_of
 from pullback.compiler.torch.tensors import dtype_of, layout_of
-from pullback.compiler.torch.translate import Translator, gradient_sources
+from pullback.compiler.torch.translate import Translator
 from pullback.compiler.torch.watch import has_gradient_hook
 from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder
 from pullback.ir.errors import (

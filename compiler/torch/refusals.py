@@ -13,8 +13,12 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
 
 def module_of(node: torch.fx.Node) -> str:
     """Such as `model.layer1.0 (Block)`."""
-    path, kind = list(node.meta.get("nn_module_stack", {"": ("", "")}).values())[-1]
-    return f"{path} ({kind.rpartition('.')[2]})" if path else "the loss function"
+    path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    if not path:
+        return "the loss function" if "nn_module_stack" in node.meta else "the function"
+    # Dynamo spells a path as Python code, and gives the class itself.
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path).replace("._modules['", ".").replace("']", "")
+    return f"{path} ({getattr(kind, '__name__', kind).rpartition('.')[2]})"
 
 
 def place_of(node: torch.fx.Node) -> str:

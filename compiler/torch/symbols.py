@@ -13,8 +13,8 @@ from pullback import ops
 from pullback.ir import Size, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
 
-Symbols = Mapping[Any, Size]
-"""What each of torch's sympy symbols stands for."""
+Symbols = Mapping[Any, Any]
+"""What each of torch's sympy symbols stands for: a size, or a float."""
 
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
@@ -45,8 +45,12 @@ def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
     return TensorType(tuple(shape), types.as_dtype(name))
 
 
-def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Size | Tensor:
-    """A size, or a float64 scalar."""
+def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Any:
+    """A size, a float, or a float64 scalar."""
+    if isinstance(number, torch.SymFloat):
+        floats = {symbol: x for symbol, x in symbols.items() if isinstance(x, float)}
+        if (known := number.node.expr.subs(floats)).is_Number:
+            return float(known)
     convert = _size if isinstance(number, torch.SymInt) else _float
     return convert(number.node.expr, symbols)
 
@@ -58,6 +62,8 @@ def _size(expr: Any, symbols: Symbols) -> Size:
         return symbols[expr]
     if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
         return sizes.product([_size(expr.base, symbols)] * int(expr.exp))
+    if type(expr).__name__ == "Abs":
+        return sizes.maximum(size := _size(expr.args[0], symbols), -size)
     combine = _lookup(_ON_SIZES, expr)
     return functools.reduce(combine, (_size(term, symbols) for term in expr.args))
 
@@ -65,6 +71,8 @@ def _size(expr: Any, symbols: Symbols) -> Size:
 def _float(expr: Any, symbols: Symbols) -> Tensor:
     if expr.is_Number:
         return as_tensor(float(expr), "float64")
+    if isinstance(symbols.get(expr), float):
+        return as_tensor(symbols[expr], "float64")
     if expr.is_integer:
         return as_tensor(_size(expr, symbols), "float64")
     combine = _lookup(_ON_FLOATS, expr)

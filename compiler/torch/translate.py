@@ -24,15 +24,15 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from pullback import ir, ops
+from pullback.compiler.autodiff import gradient_sources
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Alias, Storage, View
 from pullback.compiler.torch.refusals import module_of, place_of
 from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
 from pullback.ir import Tensor, as_tensor, placeholder
-from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, UnsupportedError
-from pullback.ir.graph import attributed_to, postorder
+from pullback.ir.graph import attributed_to
 
 # What these assert about sizes is among the trace's guards, and about dtypes in its types.
 _ASSERTIONS = {
@@ -40,6 +40,12 @@ _ASSERTIONS = {
     "aten::_assert_tensor_metadata",
     "aten::sym_constrain_range_for_size",
 }
+_NUMBERS = ("aten::sym_", "aten::item")
+_AUTOCAST = (
+    torch.ops.higher_order.wrap_with_autocast,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+)
 
 
 class _Unknown:
@@ -49,24 +55,18 @@ class _Unknown:
         self.reason = reason
 
 
-def gradient_sources(y: Tensor) -> set[ir.Node]:
-    """The nodes that autograd would visit from y, even if only to give them zeros."""
-
-    def sources(node: ir.Node) -> Sequence[ir.Node]:
-        blocks = node.op == p.Elementwise("stop_gradient") or not node.type.is_float
-        return () if blocks else node.inputs
-
-    return set(postorder([y.node], sources))
-
-
 class Translator:
     def __init__(
-        self, symbols: Symbols, trainable: Collection[ir.Node], refusals: Refusals
+        self,
+        symbols: Symbols,
+        trainable: Collection[ir.Node],
+        refusals: Refusals,
+        grad_enabled: bool = True,
     ) -> None:
         self._symbols = symbols
         self._trainable = trainable
         self._refusals = refusals
-        self._grad_enabled = True
+        self._grad_enabled = grad_enabled
         self._draws = itertools.count()
         self.key = placeholder("random_key", (), "int64")
         """All random numbers follow from it."""
@@ -85,6 +85,7 @@ class Translator:
                 values[node] = self._stand_in(node)
             except PullbackError as error:
                 raise error if within else type(error)(f"{error}\n  in {place}") from None
+            _note_examples(values[node], node.meta.get("val"))
         return map_arg(output.args[0], values.__getitem__)
 
     def _evaluate(self, module: GraphModule, node: Node, values: dict[Node, Any], at: str) -> Any:
@@ -97,11 +98,16 @@ class Translator:
             return self._item(node, *args)
         if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
             return self._with_grad_mode(*args)
-        if not isinstance(op, OpOverload) or _overload(op).startswith("aten::sym_"):
-            if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
-                return self._number(fake)
-            if isinstance(fake, int | float):
-                return fake
+        if op is torch._C._set_grad_enabled:
+            (self._grad_enabled,) = args
+            return None
+        if op in _AUTOCAST:
+            # Whatever it changes has a half-precision result, which is refused.
+            is_block = op is torch.ops.higher_order.wrap_with_autocast
+            return self.run(args[4], args[5:]) if is_block else None
+        is_number = isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+        if is_number and (not isinstance(op, OpOverload) or _overload(op).startswith(_NUMBERS)):
+            return self.number(fake)
         if not isinstance(op, OpOverload):
             raise UnsupportedError
         if _overload(op) in _ASSERTIONS:
@@ -190,8 +196,10 @@ class Translator:
             raise UnsupportedError(f"of the indices that {_name(node.all_input_nodes[0])} returns")
         return results[position]
 
-    def _number(self, fake: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    def number(self, fake: Any) -> Any:
         """A number that cannot be translated is refused only if an operator takes it."""
+        if not isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return fake
         if isinstance(fake, torch.SymBool):
             return _Unknown("on a comparison of sizes")
         try:
@@ -234,6 +242,15 @@ def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
         slot.name: args[i] if i < len(args) else kwargs.get(slot.name, slot.default_value)
         for i, slot in enumerate(op._schema.arguments)
     }
+
+
+def _note_examples(result: Any, fake: Any) -> None:
+    pairs = (
+        zip(result, fake, strict=False) if isinstance(result, list) and fake else [(result, fake)]
+    )
+    for value, example in pairs:
+        if isinstance(value, Storage) and value.example is None:
+            value.example = example
 
 
 def _nth(move: Callable[[Tensor], Sequence[Tensor]], n: int) -> Callable[[Tensor], Tensor]:

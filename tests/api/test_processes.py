@@ -73,9 +73,26 @@ def check_a_refusal_reaches_every_process(rank):
     assert_same(model.state_dict(), twin.state_dict())
 
 
+def check_distributed_data_parallel(rank):
+    # With more than one bucket of weights, Dynamo cuts the graph into pieces.
+    model = nn.Sequential(
+        network(seed=0), nn.Linear(3, 400), nn.Tanh(), nn.Linear(400, 400)
+    ).double()
+    alone = copy.deepcopy(model)
+    parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    compiled = torch.compile(parallel, backend="pullback")
+    optimizer, eager = (torch.optim.SGD(m.parameters(), 0.1) for m in (model, alone))
+    for count in (8, 8, 4):
+        batch = images(count)
+        eager_step(compiled, F.cross_entropy, optimizer, [x.chunk(2)[rank] for x in batch])
+        eager_step(alone, F.cross_entropy, eager, batch)
+        assert_close(model.state_dict(), alone.state_dict())
+
+
 if __name__ == "__main__":
     rank, patience = int(sys.argv[1]), datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", f"file://{sys.argv[2]}", patience, world_size=2, rank=rank)
     check_train_step(rank)
     check_a_refusal_reaches_every_process(rank)
+    check_distributed_data_parallel(rank)
     dist.destroy_process_group()

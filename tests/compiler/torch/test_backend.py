@@ -1,0 +1,203 @@
+"""`torch.compile(backend="pullback")` against eager torch."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compilations import compilations, torch_operators
+from eager_training import assert_close, normal
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import pullback as pb
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def compiled(function, target="reference", **options):
+    options = {"fullgraph": True, **options}
+    return torch.compile(function, backend="pullback", options={"target": target}, **options)
+
+
+def outcome(function, inputs):
+    """The results, which of them need gradients, and what becomes of the inputs and weights."""
+    leaves = pytree.tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(), inputs)
+    copies = pytree.tree_map_only(torch.Tensor, torch.clone, leaves)
+    results = [y for y in pytree.tree_leaves(function(*copies)) if torch.is_tensor(y)]
+    sum(y.sin().sum() for y in (*results, copies[0]) if y.requires_grad).backward()
+    weights = function.parameters() if isinstance(function, nn.Module) else ()
+    state = list(function.buffers()) if isinstance(function, nn.Module) else ()
+    grads = [x.grad for x in (*filter(torch.is_tensor, leaves), *weights)]
+    return results, [y.requires_grad for y in results], copies, grads, state
+
+
+def check(function, *calls, **options):
+    ours = compiled(copy.deepcopy(function), **options)
+    for inputs in calls:
+        assert_close(outcome(ours, inputs), outcome(function, inputs))
+
+
+def cnn():
+    layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)).double()
+
+
+def test_changing_shapes_share_one_program_for_each_pass():
+    model = cnn()
+    ours = torch.compile(copy.deepcopy(model), backend="pullback", dynamic=True)
+    with compilations() as programs:
+        for shape in [(3, 2, 6, 8), (5, 2, 9, 4), (7, 2, 6, 8)]:
+            x = normal(*shape)
+            assert_close(outcome(ours, [x]), outcome(model, [x]))
+    assert len(programs) == 2
+    used = torch_operators(lambda: ours(x.clone().requires_grad_().clone()).sum().backward())
+    assert not [name for name in used if "conv" in name or "mm" in name or "norm" in name]
+
+
+def test_sizes_that_an_operator_must_know_are_compiled_one_by_one():
+    model = nn.Sequential(nn.Conv2d(2, 2, 3), nn.AdaptiveAvgPool2d(3)).double()
+    check(model, *([normal(n, 2, size, size)] for n, size in [(3, 7), (4, 9), (5, 9), (1, 9)]))
+
+
+def test_attention_with_changing_lengths():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True).double()
+    check(layer, [normal(2, 5, 8)], [normal(3, 7, 8)], [normal(4, 6, 8)])
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_numbers_that_change(dynamic):
+    def function(x, scale, count):
+        return (x * scale + count)[:, : abs(count)] / x.shape[0]
+
+    calls = [(normal(3, 9), scale, n) for scale, n in [(0.5, 2), (0.7, 3), (0.9, 4), (0.5, -3)]]
+    check(function, *calls, dynamic=dynamic)
+
+
+def without_gradient(x, w):
+    with torch.no_grad():
+        scale = x * w
+    return x * scale, scale, (w * 2).detach(), x.argmax()
+
+
+def writes(x, w):
+    y = (x + 1) * w
+    x[1:].mul_(w[1:]).sin_()
+    return x * y
+
+
+def breaks(x, w):
+    y = x + w * w
+    row, column = y[0], x[:, 1]
+    torch.compiler.disable(lambda: (row.mul_(2), column.add_(1)))()
+    with torch.no_grad():
+        z = y * 3
+        torch._dynamo.graph_break()
+        z = z * w
+    return y + x + z, row
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [without_gradient, writes, breaks, lambda x, w: (x, x.T, w)])
+def test_gradient_flow_writes_and_views(function, dynamic):
+    check(function, [normal(3, 4), normal(3, 4)], fullgraph=function is not breaks, dynamic=dynamic)
+
+
+def test_an_unused_result_leaves_its_inputs_without_a_gradient():
+    x, w = normal(3).requires_grad_(), normal(3).requires_grad_()
+    used, _ = compiled(lambda x, w: (x.exp(), w.log() * x))(x, w)
+    used.sum().backward()
+    assert_close((x.grad, w.grad), (x.exp(), None))
+
+
+def test_inference():
+    model, x = cnn().eval(), normal(3, 2, 6, 6)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_close(y := compiled(model)(x), model(x))
+            assert not torch.is_grad_enabled() and not y.requires_grad
+
+
+def test_dropout_has_one_mask_for_both_passes_and_follows_the_seed():
+    drop, x = compiled(lambda x: F.dropout(x, 0.5)), torch.ones(200, requires_grad=True)
+    torch.manual_seed(3)
+    first, second = drop(x), drop(x)
+    first.sum().backward()
+    torch.manual_seed(3)
+    assert torch.equal(x.grad, first) and torch.equal(drop(x), first)
+    assert not torch.equal(first, second)
+
+
+def test_own_operators_keep_their_backward_rules():
+    @pb.op
+    def twice(x):
+        return x * 2
+
+    twice.backward(lambda grad, x: -grad)
+    check(lambda x: twice(x.exp()) * x, [normal(3)])
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def hooked(x):
+    x.register_hook(torch.neg)
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (nn.Sequential(nn.Tanh(), nn.RReLU()), r"aten.rrelu\w*\n +in \w+.1 \(RReLU\)"),
+        (lambda x: x.lgamma().i0(), r"(?s)aten.lgamma.*test_backend.py:\d+.*aten.i0"),
+        (lambda x: Reversal.apply(x), "autograd.Function"),
+        (lambda x: x.half() * 2, "float16"),
+    ],
+)
+def test_refusals(function, message):
+    with pytest.raises(pb.UnsupportedError, match=message):
+        compiled(function)(normal(3).requires_grad_())
+
+
+def test_a_hook_keeps_its_meaning_or_is_refused():
+    x = normal(3).requires_grad_()
+    try:
+        compiled(lambda x: hooked(x * 1), fullgraph=False)(x).sum().backward()
+    except pb.UnsupportedError as error:
+        assert "hook" in str(error)
+    else:
+        assert x.grad.tolist() == [-2] * 3
+
+
+def test_writing_to_inputs_that_overlap_is_refused():
+    x = normal(4)
+    with pytest.raises(pb.UnsupportedError, match="share no memory"):
+        compiled(lambda a, b: a.mul_(2) + b)(x[:3], x[1:])
+
+
+def test_a_second_derivative_is_refused():
+    x = normal(3).requires_grad_()
+    with pytest.raises(pb.UnsupportedError, match="create_graph"):
+        torch.autograd.grad(compiled(lambda x: x.exp().sum())(x), x, create_graph=True)
+
+
+def test_a_bad_index_raises_and_writes_nothing():
+    def function(count, table, index):
+        count += 1
+        return table[index]
+
+    count = torch.zeros(())
+    with pytest.raises(IndexError, match="got 7"):
+        compiled(function)(count, normal(3), torch.tensor([0, 7]))
+    assert count == 0
