@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -60,6 +61,7 @@ PROTOTYPES: dict[str, Sequence[Any]] = {
     "cuGraphExecDestroy": [_Handle],
     "cuGraphDestroy": [_Handle],
 }
+_LIBRARY = "libcuda.so.1"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
 _DEVICE_MEMORY = 2
@@ -72,7 +74,7 @@ class Driver:
         self._functions = {name: getattr(library, name) for name in PROTOTYPES}
         for name, function in self._functions.items():
             function.argtypes = PROTOTYPES[name]
-        self.device = functools.cache(functools.partial(Device, self))
+        self._devices: dict[int, Device] = {}
         self("cuInit", 0)
 
     def __call__(self, name: str, *arguments: Any) -> None:
@@ -86,6 +88,11 @@ class Driver:
         result = PROTOTYPES[name][0]._type_()
         self(name, byref(result), *arguments)
         return result.value or 0
+
+    def device(self, ordinal: int) -> Device:
+        return self._devices.get(ordinal) or self._devices.setdefault(
+            ordinal, Device(self, ordinal)
+        )
 
     def ordinal_at(self, address: int) -> int | None:
         """The GPU whose memory that is. None for the host's, which includes pinned memory."""
@@ -115,6 +122,8 @@ class Device:
         )
         self._context = driver.get("cuDevicePrimaryCtxRetain", handle)
         self.function = functools.cache(self._load)
+        self.lock = threading.RLock()
+        """Keeps the launches of two threads from interleaving."""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -151,7 +160,7 @@ class Device:
 @functools.cache
 def load() -> Driver:
     try:
-        return Driver(ctypes.CDLL("libcuda.so.1"))
+        return Driver(ctypes.CDLL(_LIBRARY))
     except (OSError, AttributeError, DriverError) as error:
         raise UnsupportedError(
             f"cuda: expected an NVIDIA GPU with a driver for CUDA 12 or later, got: {error}. "

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,10 +45,8 @@ class _Memory:
             weakref.finalize(self, device.release, ("cuMemFree_v2", self.address)).atexit = False
 
 
-# Stages on one stream run one after the other, so they share their working memory. The lock keeps
-# two threads from interleaving their launches there.
+# Stages on one stream run one after the other, so they share their working memory.
 _workspaces: dict[tuple[driver.Device, int], _Memory] = {}
-_launching = threading.RLock()
 
 
 def _workspace(device: driver.Device, stream: int, length: int) -> int:
@@ -101,21 +98,21 @@ class CudaStage(Executable):
         call = launches.call(sizes)
         pairs = zip(launches.arguments, addresses, strict=True)
         places = {buffer: address for buffer, address in pairs if call.lengths[buffer]}
-        with _launching:
-            ordinals = {buffer: self._ordinal(buffer, at) for buffer, at in places.items()}
-            device = _one_device(ordinals)
-            host = {buffer: at for buffer, at in places.items() if ordinals[buffer] is None}
-            with device.entered():
-                stream = device.current_stream()
-                if device not in self._loaded:
-                    self._loaded[device] = _Loaded(self.image, device, stream)
-                self._loaded[device].run(call, places, host, stream)
+        ordinals = {buffer: self._ordinal(buffer, at) for buffer, at in places.items()}
+        device = _one_device(ordinals)
+        host = {buffer: at for buffer, at in places.items() if ordinals[buffer] is None}
+        with device.lock, device.entered():
+            stream = device.current_stream()
+            if device not in self._loaded:
+                self._loaded[device] = _Loaded(self.image, device, stream)
+            self._loaded[device].run(call, places, host, stream)
 
     def _ordinal(self, buffer: Buffer, address: int) -> int | None:
         """Most arguments are where they were in the last call."""
-        if buffer not in self._seen or self._seen[buffer][0] != address:
-            self._seen[buffer] = address, driver.load().ordinal_at(address)
-        return self._seen[buffer][1]
+        seen = self._seen.get(buffer)
+        if seen is None or seen[0] != address:
+            seen = self._seen[buffer] = address, driver.load().ordinal_at(address)
+        return seen[1]
 
     def explain(self) -> str:
         cubins = self.image.cubins.values()

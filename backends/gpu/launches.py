@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from pullback.backends.arena import Arena
+from pullback.backends.progress import tracked
 from pullback.ir import Array, Size, sizes
 from pullback.ir.errors import ShapeError
 from pullback.ir.kernels import Buffer
@@ -72,7 +73,7 @@ class LaunchList:
         """`build` of each distinct kernel, several at a time."""
         codes = list(dict.fromkeys(launch.code for launch in self.launches))
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            return dict(zip(codes, pool.map(build, codes), strict=True))
+            return dict(zip(codes, tracked(pool.map(build, codes), len(codes)), strict=True))
 
     def admits(self, values: Sequence[int]) -> bool:
         pairs = zip(self.size_names, values, strict=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
 from pullback.ir.kernels import Contraction, Scalar, scalars
+from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
 VECTOR = 4
@@ -17,6 +18,7 @@ VECTOR = 4
 
 _COUNTS = (8, 4, 2, 1)
 _PARTS = tuple(1 << i for i in range(8))
+_UNBOUNDED_PARTS = 8
 # What a thread can keep in registers without spilling: accumulators, and the loads of an operand.
 _ACCUMULATOR_BYTES = 256
 _LOADS_IN_FLIGHT = 32
@@ -118,13 +120,21 @@ def choose_tiling(matrices: Matrices, epilogue: Sequence[Scalar], context: Conte
         context.volume, (matrices.batch, sides[0].axes, sides[1].axes, matrices.summed)
     )
 
+    is_bounded = isinstance(volume([*matrices.batch, *sides[0].axes, *sides[1].axes]), int)
+
+    def tiles(t: Tiling) -> int:
+        return batch * math.ceil(m / (side * t.rows)) * math.ceil(n / (side * t.columns))
+
     def fits(t: Tiling) -> bool:
         shared = 2 * side * (t.pitch(t.rows) + t.pitch(t.columns)) * itemsize
-        return t.rows * t.columns <= most and shared <= context.gpu.shared_bytes
+        # Each part takes a copy of the result, which must then be small.
+        is_lean = t.parts == 1 or (
+            tiles(t) < 2 * context.gpu.processors and (is_bounded or t.parts <= _UNBOUNDED_PARTS)
+        )
+        return is_lean and t.rows * t.columns <= most and shared <= context.gpu.shared_bytes
 
     def time(t: Tiling) -> float:
-        tiles = math.ceil(m / (side * t.rows)) * math.ceil(n / (side * t.columns))
-        waves = math.ceil(batch * tiles * t.parts / context.gpu.processors)
+        waves = math.ceil(tiles(t) * t.parts / context.gpu.processors)
         step = t.rows * t.columns + _FETCH_TIME * (t.rows * loads[0] + t.columns * loads[1])
         # Filling the pipeline and the epilogue take about a step each.
         steps = math.ceil(k / (side * t.parts)) + 2

@@ -1,0 +1,63 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+from eager_training import Twins, assert_close
+from small_models import MODELS, batch_of
+from torch.nn import functional
+
+import pullback as pb
+from pullback.conformance import CHECKS
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs an NVIDIA GPU, and torch finds none"
+)
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64, device="cuda", requires_grad=True)
+
+
+@pytest.mark.parametrize("group", sorted({name.partition("/")[0] for name in CHECKS}))
+def test_conformance(group):
+    for name in (name for name in CHECKS if name.startswith(group)):
+        CHECKS[name]("cuda")
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_a_step_matches_eager_torch(make):
+    torch.manual_seed(0)
+    model, draw = make()
+    # The repeated size is replayed as a graph, on tensors that have moved.
+    batches = [[x.cuda() for x in batch_of(draw, n)] for n in (4, 4, 4, 7, 4)]
+    twins = Twins(model.cuda(), functional.cross_entropy, batches[0], target="cuda")
+    for batch in batches:
+        twins.check_step(*batch)
+
+
+def test_a_layer_follows_its_tensors_to_the_gpu_and_its_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, weight = normal(8, 16, 32, 32), normal(24, 16, 3, 3)
+        results = []
+        for conv in (pb.nn.functional.conv2d, functional.conv2d):
+            # Only the stream's order keeps the layer from reading its input too early.
+            torch.cuda._sleep(10**7)
+            y = conv(x.sin(), weight, padding=1)
+            results.append([y, *torch.autograd.grad(y.square().sum(), (x, weight))])
+        assert_close(*results)
+
+
+def test_deterministic_algorithms_give_the_same_bits():
+    x, grid = normal(4, 8, 3, 3).float(), normal(4, 64, 64, 2).float()
+    torch.use_deterministic_algorithms(True)
+    try:
+        sums = (pb.nn.functional.grid_sample(x, grid, align_corners=True).sum() for _ in range(5))
+        first, *others = (torch.autograd.grad(y, x)[0] for y in sums)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_the_cpu_target_refuses_the_tensors_of_a_gpu():
+    with pytest.raises(pb.UnsupportedError, match="expected tensors on cpu, got some on cuda"):
+        pb.compile(pb.ops.exp, target="cpu")(normal(3))
