@@ -65,7 +65,7 @@ class Operator(CompiledFunction):
     def __init__(
         self,
         forward: Callable[..., Any],
-        target: str = "cpu",
+        target: str | None = None,
         dynamic_axes: DynamicAxes | None = None,
     ) -> None:
         self.composite = Composite(forward)
@@ -106,16 +106,19 @@ def compile(
 
 @overload
 def op(
-    forward: Callable[..., Any], *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+    forward: Callable[..., Any],
+    *,
+    target: str | None = None,
+    dynamic_axes: DynamicAxes | None = None,
 ) -> Operator: ...
 @overload
 def op(
-    *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+    *, target: str | None = None, dynamic_axes: DynamicAxes | None = None
 ) -> Callable[[Callable[..., Any]], Operator]: ...
 def op(
     forward: Callable[..., Any] | None = None,
     *,
-    target: str = "cpu",
+    target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
 ) -> Any:
     """Define an operator by its forward pass. Its gradients are derived, or given by `.backward`.

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+import pullback.backends
+import pullback.ir
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -16,6 +21,21 @@ def directory() -> Path:
     if chosen := os.environ.get("PULLBACK_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pullback")
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(repr((_toolchain(), parts)).encode()).hexdigest()
+
+
+@functools.cache
+def _toolchain() -> str:
+    """A digest of everything between a kernel and its code, so that no stale entry is ever used."""
+    digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
+    for package in (pullback.ir, pullback.backends):
+        for path in sorted(Path(package.__path__[0]).rglob("*")):
+            if path.suffix in (".py", ".ll"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

@@ -15,7 +15,7 @@ if not ALLOCATOR.items() <= os.environ.items():
 
 import torch  # noqa: E402
 
-from benchmarks import convolutions, sampling, steps  # noqa: E402
+from benchmarks import convolutions, cubins, sampling, steps  # noqa: E402
 from benchmarks.contest import Contest, median_seconds  # noqa: E402
 from pullback.backends.cpu import profile  # noqa: E402
 from pullback.backends.cpu.machine import this_machine  # noqa: E402
@@ -30,23 +30,43 @@ def main() -> None:
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
     parser.add_argument("--seconds", type=float, default=8, help="to time each workload for")
     parser.add_argument("--profile", action="store_true", help="list pullback's slowest kernels")
+    parser.add_argument("--target", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--cubins", action="store_true", help="only compile for GPUs; needs none")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"expected workloads among {', '.join(names)}, got {', '.join(unknown)}")
 
-    print(f"{this_machine()}; {torch.get_num_threads()} threads; torch {torch.__version__}\n")
+    chosen = [w for w in WORKLOADS if not options.names or {w.name, w.family} & set(options.names)]
+    if options.cubins:
+        sys.exit(cubins.report(chosen))
+    if options.target == "cuda" and not torch.cuda.is_available():
+        print("skipped: --target cuda needs a GPU, and torch finds none")
+        return
+
+    print(f"{_select(options.target)}; torch {torch.__version__}\n")
     print("| Workload | pullback, ms | channels-last, ms | Fastest peer | ms | Ratio |")
     print("|---|--:|--:|---|--:|--:|")
     ratios = defaultdict(list)
-    for workload in WORKLOADS:
-        if not options.names or {workload.name, workload.family} & set(options.names):
+    for workload in chosen:
+        with torch.device(options.target):
             contest = workload.build(not options.eager_only)
-            ratios[workload.family].append(_print_row(workload.name, contest, options.seconds))
-            if options.profile:
-                _print_profiles(contest)
+        contest.compare()
+        ratios[workload.family].append(_print_row(workload.name, contest, options.seconds))
+        if options.profile:
+            _print_profiles(contest)
     print()
     for family, found in ratios.items():
         print(f"{family}: geometric mean {statistics.geometric_mean(found):.2f}×")
+
+
+def _select(target: str) -> str:
+    """Set the peers up for the hardware, and describe it."""
+    if target == "cpu":
+        return f"{this_machine()}; {torch.get_num_threads()} threads"
+    # cuDNN searches for its fastest kernels. TF32 would miss the tolerance that all must meet.
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    return f"{torch.cuda.get_device_name()}; cuDNN {torch.backends.cudnn.version()}, without TF32"
 
 
 def _print_row(name: str, contest: Contest, budget: float) -> float:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
+
 Run = Callable[[], object]
 
 _WARM_UP_ROUNDS = 2
@@ -17,11 +19,13 @@ _SHORTEST_SAMPLE = 0.02
 
 @dataclass(frozen=True)
 class Contest:
-    """Callables that do the same work. Whoever builds one has compared their results."""
+    """Callables that do the same work, on torch's default device."""
 
     ours: Mapping[str, Run]
     """The first is the one that counts: what a user gets with torch's default memory format."""
     peers: Mapping[str, Run]
+    compare: Run
+    """Raises unless all of them are right. It must come before any other run."""
 
 
 @dataclass(frozen=True)
@@ -49,4 +53,6 @@ def _seconds(run: Run, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / repeats

@@ -50,10 +50,13 @@ def operator_contest(
         {name + label: contestant(f, m) for name, f in side.items() for label, m in FORMATS.items()}
         for side in ({"pullback": ours}, rivals)
     )
-    exact = contestant(theirs, torch.contiguous_format, torch.float64)()
-    for name, run in (mine | peers).items():
-        for got, expected in zip(run(), exact, strict=True):
-            error = float((got - expected).abs().max() / expected.abs().max())
-            if not error <= TOLERANCE:
-                raise AssertionError(f"{name} is off by {error:.1e} of the largest value")
-    return Contest(mine, peers)
+
+    def compare() -> None:
+        exact = contestant(theirs, torch.contiguous_format, torch.float64)()
+        for name, run in (mine | peers).items():
+            for got, expected in zip(run(), exact, strict=True):
+                error = float((got - expected).abs().max() / expected.abs().max())
+                if not error <= TOLERANCE:
+                    raise AssertionError(f"{name} is off by {error:.1e} of the largest value")
+
+    return Contest(mine, peers, compare)

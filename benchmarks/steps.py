@@ -34,16 +34,11 @@ class Training:
         formats = {"": torch.contiguous_format}
         if x.ndim == 4:
             formats[", channels-last"] = torch.channels_last
-        gradients: dict[str, torch.Tensor] = {}
+        optimizers: dict[str, torch.optim.SGD] = {}
 
         def contestant(name: str, kind: Trainer, model: nn.Module, x: torch.Tensor) -> Run:
-            optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-            run = kind(model, optimizer, x, y)
-            run()
-            # After one step, the momentum is the gradient.
-            first = [optimizer.state[p]["momentum_buffer"].flatten() for p in model.parameters()]
-            gradients[name] = torch.cat(first).double()
-            return run
+            optimizers[name] = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+            return kind(model, optimizers[name], x, y)
 
         def entrants(kinds: dict[str, Trainer]) -> dict[str, Run]:
             return {
@@ -60,16 +55,29 @@ class Training:
 
         torch.compiler.reset()
         rivals = {"eager": _eager} | ({"torch.compile": _inductor} if with_torch_compile else {})
-        contest = Contest(entrants({"pullback": _pullback}), entrants(rivals))
-        wide = x.double() if x.is_floating_point() else x
-        contestant("exact", _eager, copy.deepcopy(original).double(), wide)
-        exact = gradients.pop("exact")
-        errors = {name: float((g - exact).norm() / exact.norm()) for name, g in gradients.items()}
-        usual = max(error for name, error in errors.items() if name.startswith("eager"))
-        for name, error in errors.items():
-            if not error <= max(ERROR_MULTIPLE * usual, ERROR_FLOOR):
-                raise AssertionError(f"{name}'s gradient is off by {error:.1e}; all: {errors}")
-        return contest
+        ours, peers = entrants({"pullback": _pullback}), entrants(rivals)
+
+        def compare() -> None:
+            wide = x.double() if x.is_floating_point() else x
+            oracle = contestant("exact", _eager, copy.deepcopy(original).double(), wide)
+            exact = _first_gradient(oracle, optimizers["exact"])
+            errors = {
+                name: float((_first_gradient(run, optimizers[name]) - exact).norm() / exact.norm())
+                for name, run in (ours | peers).items()
+            }
+            usual = max(error for name, error in errors.items() if name.startswith("eager"))
+            for name, error in errors.items():
+                if not error <= max(ERROR_MULTIPLE * usual, ERROR_FLOOR):
+                    raise AssertionError(f"{name}'s gradient is off by {error:.1e}; all: {errors}")
+
+        return Contest(ours, peers, compare)
+
+
+def _first_gradient(run: Run, optimizer: torch.optim.SGD) -> torch.Tensor:
+    """After one step, the momentum is the gradient."""
+    run()
+    states = (optimizer.state[p] for p in optimizer.param_groups[0]["params"])
+    return torch.cat([state["momentum_buffer"].flatten() for state in states]).double()
 
 
 Trainer = Callable[[nn.Module, torch.optim.SGD, torch.Tensor, torch.Tensor], Run]
@@ -78,7 +86,7 @@ Trainer = Callable[[nn.Module, torch.optim.SGD, torch.Tensor, torch.Tensor], Run
 def _pullback(
     model: nn.Module, optimizer: torch.optim.SGD, x: torch.Tensor, y: torch.Tensor
 ) -> Run:
-    step = pb.train_step(model, cross_entropy, optimizer, (x, y))
+    step = pb.train_step(model, cross_entropy, optimizer, (x, y), target=x.device.type)
     return lambda: step(x, y)
 
 

@@ -55,7 +55,7 @@ def _deform_conv2d(
     fields, groups = offset.shape[1] // (2 * taps[0] * taps[1]), channels // width
 
     def by_point(planes: Tensor) -> Tensor:
-        return planes.reshape(batch * fields, taps, places)
+        return planes.reshape(batch, fields, taps, places)
 
     axes = []
     for axis, slide in enumerate(slides):
@@ -64,10 +64,11 @@ def _deform_conv2d(
         regular = place * slide.stride + tap * slide.dilation - slide.padding[0]
         axes.append(linear_taps(near(regular + by_point(offset[:, axis::2]), lengths[axis])))
     if mask is not None:
-        axes[0] = Taps(axes[0].cells, axes[0].weights * by_point(mask)[:, None])
-    columns = weighted_gather(x.reshape(batch * fields, channels // fields, lengths), axes)
-    y = columns.reshape(batch, groups, width, taps, places).apply(
-        p.Contract("ngiabyx", "goiab", "ngoyx"), weight.reshape(groups, -1, width, taps)
+        axes[0] = Taps(axes[0].cells, axes[0].weights * by_point(mask))
+    columns = weighted_gather(x.reshape(batch, fields, channels // fields, lengths), axes)
+    columns = columns.transpose(0, 5, 6, 3, 4, 1, 2).reshape(batch, places, taps, groups, width)
+    y = columns.apply(
+        p.Contract("nyxabgi", "goiab", "ngoyx"), weight.reshape(groups, -1, width, taps)
     )
     y = y.reshape(batch, filters, places)
     return y if bias is None else y + bias.reshape(filters, 1, 1)

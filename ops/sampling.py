@@ -25,7 +25,7 @@ PADDING_MODES = ("zeros", "border", "reflection")
 
 @dataclass(frozen=True)
 class Taps:
-    """Along one axis, the pixels that each point reads and their weights: `[B, taps, *points]`."""
+    """Along one axis, the pixels that each point reads and their weights: `[taps, B, *points]`."""
 
     cells: Tensor
     """Whole numbers, held as floats. One outside the image, or NaN, reads zero."""
@@ -38,23 +38,23 @@ Interpolation: TypeAlias = Callable[[Tensor], Taps]
 def linear_taps(position: Tensor) -> Taps:
     """At a whole number, the slope is that to the right."""
     low = floor(position)
-    fraction, tap = (position - low)[:, None], _tap_numbers(2, position)
-    return Taps(low[:, None] + tap, where(tap == 0, 1 - fraction, fraction))
+    fraction, tap = position - low, _tap_numbers(2, position)
+    return Taps(low + tap, where(tap == 0, 1 - fraction, fraction))
 
 
 def nearest_taps(position: Tensor) -> Taps:
-    cells = round(position)[:, None]
+    cells = round(position)[None]
     return Taps(cells, where(isnan(cells), cells, 1))
 
 
 def cubic_taps(position: Tensor, a: float = -0.75) -> Taps:
     """Keys's kernel, with the parameter that torch and OpenCV use."""
     low = floor(position)
-    fraction, step = (position - low)[:, None], _tap_numbers(4, position) - 1
+    fraction, step = position - low, _tap_numbers(4, position) - 1
     distance = where(step <= 0, fraction - step, step - fraction)
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return Taps(low[:, None] + step, where((step == 0) | (step == 1), near, far))
+    return Taps(low + step, where((step == 0) | (step == 1), near, far))
 
 
 def sample(
@@ -75,24 +75,28 @@ def sample(
 
 
 def weighted_gather(image: Tensor, axes: Sequence[Taps]) -> Tensor:
-    """Σ weight · pixel over every combination of the axes' taps."""
-    batch, channels, *lengths = image.shape
-    points, pixels = axes[0].cells.shape[2:], sizes.product(lengths)
-    integer = "int32" if sizes.at_most(pixels, 2**31 - 1) else "int64"
+    """Σ weight · pixel over every combination of the axes' taps. B may be several axes."""
+    rank = len(axes)
+    *batch, channels = image.shape[:-rank]
+    lengths, everywhere = image.shape[-rank:], axes[0].cells.shape[1:]
+    pixels = sizes.product(lengths)
+    integer = "int32" if sizes.at_most(rank * pixels, 2**31 - 1) else "int64"
 
     def on_own_axis(x: Tensor, axis: int) -> Tensor:
-        return x.reshape(batch, [x.shape[1] if a == axis else 1 for a in range(len(axes))], points)
+        return x.reshape([x.shape[0] if a == axis else 1 for a in range(rank)], everywhere)
 
-    index, inside, weights = as_tensor(0, integer), as_tensor(True), as_tensor(1, image.dtype)
+    index, weights = as_tensor(0, integer), as_tensor(1, image.dtype)
     for axis, (taps, length) in enumerate(zip(axes, lengths, strict=True)):
         cells = on_own_axis(stop_gradient(taps.cells), axis)
-        inside = inside & (cells >= 0) & (cells < length)
-        index = index * length + cells.astype(integer)
+        offset = cells.astype(integer) * sizes.product(lengths[axis + 1 :])
+        # Outside along any one axis, the whole index is negative.
+        index = index + where((cells >= 0) & (cells < length), offset, -pixels)
         weights = weights * on_own_axis(taps.weights, axis)
-    table = moveaxis(image.reshape(batch, channels, pixels), 1, -1)
-    values = gather(table, where(inside, index, -1), batch=1)
-    t, q = "tuvwxyz"[: len(axes)], "defghijklmnopqrs"[: len(points)]
-    return values.apply(p.Contract(f"b{t}{q}c", f"b{t}{q}", f"bc{q}"), weights)
+    t, b, q = "tuvwxyz"[:rank], "ab"[: len(batch)], "defghijklm"[: len(everywhere) - len(batch)]
+    index = index.transpose([(t + b + q).index(label) for label in b + q + t])
+    table = moveaxis(image.reshape(batch, channels, pixels), -2, -1)
+    product = p.Contract(f"{b}{q}{t}c", f"{t}{b}{q}", f"{b}c{q}")
+    return gather(table, index, len(batch)).apply(product, weights)
 
 
 def near(position: Tensor, length: Size) -> Tensor:
@@ -162,7 +166,7 @@ def affine_grid(theta: Operand, size: Sequence[Size], align_corners: bool = Fals
 
 
 def _tap_numbers(count: int, position: Tensor) -> Tensor:
-    return arange(count, position.dtype).reshape(count, [1] * (position.ndim - 1))
+    return arange(count, position.dtype).reshape(count, [1] * position.ndim)
 
 
 def _clamp(position: Tensor, low: Size, high: Size) -> Tensor:

@@ -113,7 +113,7 @@ def _derive(
     graph = Graph(tuple(candidates[i] for i in needed_inputs(candidates, results)), results)
     added = [position for position, (name, _) in enumerate(requests) if name in totals]
     updates = {output: state for state, output in enumerate(added)}
-    return Routine(graph, "cpu", updates=updates), tuple(map(int, y.shape[1:]))
+    return Routine(graph, updates=updates), tuple(map(int, y.shape[1:]))
 
 
 def _requests(req: Request | Sequence[Request], out: object) -> dict[str, Request]:

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from pullback.backends import cache
+from pullback.backends.cache import cache_key
 from pullback.backends.contract import Executable, KernelBackend
 from pullback.backends.cpu import threads
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import KernelCode, Launches, cache_key, sequence
+from pullback.backends.cpu.launches import KernelCode, Launches, sequence
 from pullback.backends.cpu.machine import Machine, this_machine
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.progress import tracked
@@ -31,9 +32,7 @@ class CpuBackend(KernelBackend):
         machine = self.machine
 
         def kernel(code: KernelCode) -> bytes:
-            return cache.cached(
-                code.key, lambda: _codegen().kernel_object(code, launches.size_names, machine)
-            )
+            return cache.cached(code.key, lambda: _codegen().kernel_object(code, machine))
 
         runtime = cache.cached(cache_key(machine), lambda: _codegen().runtime_object(machine))
         entry = cache.cached(

@@ -15,7 +15,8 @@ import numpy as np
 from pullback.backends.arena import CACHE_LINE
 from pullback.backends.contract import Executable
 from pullback.backends.cpu import profiling, threads
-from pullback.backends.cpu.launches import COUNTER_BYTES, Launches
+from pullback.backends.cpu.launches import CLOCK, TIMES, Launch, Launches
+from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.report import describe
 from pullback.backends.cpu.schedule import Context
 from pullback.ir import Array, sizes
@@ -54,32 +55,34 @@ class NativeStage(Executable):
         self._entry: int = self._module["stage_address"]()
         self._constants = [np.array(constant) for constant in constants]
         self._constant_addresses = [constant.ctypes.data for constant in self._constants]
-        self._is_parallel = any(routine.tasks not in (0, 1) for routine in launches.routines)
-        self._counter_bytes, self._scratch_bytes = launches.counter_bytes, launches.scratch_bytes
-        self._arena_bytes = functools.lru_cache(maxsize=64)(
-            functools.partial(_arena_bytes, launches)
-        )
+        is_cut = len(launches.flat) > sum(isinstance(step, Launch) for step in launches.steps)
+        self._is_parallel = is_cut or any(r.tasks not in (0, 1) for r in launches.routines)
+        self._lengths = functools.lru_cache(maxsize=64)(functools.partial(_lengths, launches))
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         count = threads.thread_count() if self._is_parallel else 1
-        before_arena = self._counter_bytes + count * self._scratch_bytes
-        start = _workspace.address(before_arena + self._arena_bytes(*sizes))
-        ctypes.memset(start, 0, self._counter_bytes)
-        header = [start, start + self._counter_bytes, start + before_arena]
-        frame = array.array("Q", [*header, *sizes, *addresses, *self._constant_addresses])
-        began = time.monotonic_ns()
+        counters, scratch, arena = self._lengths(*sizes, count)
+        start = _workspace.address(counters + scratch + arena)
+        ctypes.memset(start, 0, counters)
+        header = [start, start + counters, start + counters + scratch]
+        frame = array.array("Q", [*header, *sizes, count, *addresses, *self._constant_addresses])
+        if (profile := profiling.current.get()) is None:
+            threads.run_on_threads(self._entry, frame.buffer_info()[0], count)
+            return
+        words = (ctypes.c_int64 * (TIMES + len(self.launches.flat))).from_address(start)
+        words[CLOCK] = time.monotonic_ns()
         threads.run_on_threads(self._entry, frame.buffer_info()[0], count)
-        if (profile := profiling.current.get()) is not None:
-            words = np.frombuffer(ctypes.string_at(start, self._counter_bytes), np.int64)
-            queues = words.reshape(-1, COUNTER_BYTES // words.itemsize)[1:]
-            profile.record(self.launches, began, queues[:, 2] * 10**9 + queues[:, 3])
+        profile.record(self.launches.flat, [spent / count / 1e9 for spent in words[TIMES:]])
 
     def explain(self) -> str:
         return describe(self.launches, self.context)
 
 
-def _arena_bytes(launches: Launches, *values: int) -> int:
-    return sizes.evaluate(launches.arena.size, dict(zip(launches.size_names, values, strict=True)))
+def _lengths(launches: Launches, *values: int) -> tuple[int, ...]:
+    """The bytes of the counters, of the threads' scratch memory, and of the arena."""
+    named = dict(zip(launches.size_names, values, strict=True))
+    parts = launches.counter_bytes, launches.scratch_bytes * THREADS, launches.arena.size
+    return tuple(sizes.evaluate(part, named) for part in parts)
 
 
 @functools.cache

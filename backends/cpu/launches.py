@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import importlib.metadata
 import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import TypeAlias
 
-import pullback.backends
-import pullback.ir
+from pullback.backends import strips
 from pullback.backends.arena import CACHE_LINE, Arena, plan_arena, round_up
+from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
-from pullback.backends.cpu.loops import Routine
+from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import Context, schedule
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
+from pullback.ir.types import as_dtype
 
 # A call's frame is an array of int64: the addresses of the counters, the scratch memory and the
-# arena; then the named sizes; then the addresses of the external buffers.
+# arena; then the named sizes and the thread count; then the addresses of the external buffers.
 FRAME_HEADER = 3
-COUNTER_BYTES = CACHE_LINE
+# The counters are words: the threads that have joined, the time at which the latest launch ended,
+# time that belongs to no launch, and each launch's time. The queues follow, a cache line each.
+JOINED, CLOCK, IDLE, TIMES = range(4)
+WORD = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class KernelCode:
     key: str
     routines: tuple[Routine, ...]
     canonical: Canonical
+    size_names: tuple[str, ...]
 
     @property
     def symbols(self) -> list[str]:
@@ -43,13 +48,50 @@ class Launch:
     buffers: tuple[Buffer, ...]
     """What the routine's buffers stand for in this launch."""
     kernel: Kernel
+    size_names: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class StripLoop:
+    """Launches that run a strip at a time.
+
+    Where there are strips enough, each thread takes whole ones alone, in a room of its own. Else
+    all threads work on each strip as a team, in all the rooms together.
+    """
+
+    steps: tuple[Launch | StripLoop, ...]
+    strips: strips.Strips
+    arena: Arena
+    rooms: Buffer
+    buffers: tuple[Buffer, ...]
+    """The rooms, and what the steps touch outside them."""
+
+    @property
+    def count(self) -> Size:
+        return sizes.ceil_divide(self.strips.total, self.strips.length)
+
+    @property
+    def team_length(self) -> Size:
+        return 1 if self.strips.length == 1 else self.strips.length * THREADS
+
+    @property
+    def team_count(self) -> Size:
+        """How many strips the team works on. It is 0 where threads take them alone."""
+        idle = sizes.ceil_divide(self.count, THREADS) * THREADS - self.count
+        reason = THREADS - 1 if self.strips.is_ordered else 6 * idle - self.count
+        is_team = sizes.minimum(sizes.maximum(reason, 0), 1)
+        return is_team * sizes.ceil_divide(self.strips.total, self.team_length)
+
+
+Step: TypeAlias = Launch | StripLoop | Guard
 
 
 @dataclass(frozen=True)
 class Launches:
-    steps: tuple[Launch | Guard, ...]
+    steps: tuple[Step, ...]
     kernels: tuple[KernelCode, ...]
     size_names: tuple[str, ...]
+    """The plan's, then the thread count."""
     external: tuple[Buffer, ...]
     """The arguments, then the constants."""
     arena: Arena
@@ -59,70 +101,112 @@ class Launches:
         return [routine for code in self.kernels for routine in code.routines]
 
     @functools.cached_property
+    def flat(self) -> list[Launch]:
+        return [step for _, step in walk(self.steps) if isinstance(step, Launch)]
+
+    @functools.cached_property
     def scratch_bytes(self) -> int:
         """For each thread."""
-        return max((scratch_offsets(routine)[-1] for routine in self.routines), default=0)
+        return max((scratch_offsets(routine)[-1] for routine in self.routines), default=CACHE_LINE)
 
     @property
-    def counter_bytes(self) -> int:
-        """A queue for each step, after one that counts the threads."""
-        return (len(self.steps) + 1) * COUNTER_BYTES
+    def first_queue(self) -> int:
+        return round_up((TIMES + len(self.flat)) * WORD, CACHE_LINE)
+
+    @functools.cached_property
+    def counter_bytes(self) -> Size:
+        return self.first_queue + _queues(self.steps) * CACHE_LINE
 
     def signature(self) -> str:
         """All that the entry function depends on."""
         places = {b: (i, b.count) for i, b in enumerate(self.external)} | dict(self.arena.offsets)
-        steps = [
-            (step.symbol, [places[b] for b in step.buffers])
-            if isinstance(step, Launch)
-            else [places[b] for b in step.reads]
-            for step in self.steps
-        ]
-        return repr((steps, self.size_names))
+        lines: list[object] = [self.size_names]
+        for depth, step in walk(self.steps):
+            if isinstance(step, StripLoop):
+                places |= step.arena.offsets
+                cut = step.strips
+                lines.append((cut.total, cut.length, cut.is_ordered, step.rooms.count))
+            name = step.symbol if isinstance(step, Launch) else type(step).__name__
+            lines.append((depth, name, [places[buffer] for buffer in _touched(step)]))
+        return repr(lines)
+
+
+def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
+    for step in steps:
+        yield depth, step
+        if isinstance(step, StripLoop):
+            yield from walk(step.steps, depth + 1)
 
 
 def sequence(plan: Plan, context: Context) -> Launches:
-    kernels: dict[str, KernelCode] = {}
-    steps: list[Launch | Guard] = []
-    for step in plan.steps:
-        if isinstance(step, Guard):
-            steps.append(step)
-            continue
-        canonical = canonicalize(step)
-        key = cache_key(canonical.signature, context.machine, context.typical_sizes)
-        if key not in kernels:
-            kernels[key] = KernelCode(key, tuple(schedule(canonical.kernel, context)), canonical)
-        code = kernels[key]
-        actual = dict(zip(code.canonical.originals, canonical.originals.values(), strict=True))
-        for symbol, routine in zip(code.symbols, code.routines, strict=True):
-            for own in (buffer for buffer in routine.buffers if buffer not in actual):
-                # A temporary of the schedule's. Each use of the kernel gets its own.
-                actual[own] = Buffer(own.name, own.dtype, own.count)
-            steps.append(Launch(symbol, routine, tuple(actual[b] for b in routine.buffers), step))
     external = (*plan.arguments, *plan.constants)
-    placed = set(external)
-    uses = [step.buffers if isinstance(step, Launch) else step.reads for step in steps]
-    arena = plan_arena([[buffer for buffer in used if buffer not in placed] for used in uses])
-    return Launches(
-        tuple(steps), tuple(kernels.values()), tuple(plan.typical_sizes), external, arena
-    )
+    context = context.assuming({str(THREADS): 1})
+    cut = strips.in_strips(plan.steps, set(external), context, context.machine.cache_bytes // 2)
+    kernels: dict[str, KernelCode] = {}
+    steps = _sequenced(cut, context, kernels)
+    used = {buffer for step in steps for buffer in _touched(step)}
+    arena = _arena(steps, used - set(external))
+    return Launches(steps, tuple(kernels.values()), tuple(context.typical_sizes), external, arena)
+
+
+def _sequenced(
+    steps: Sequence[strips.Step], context: Context, kernels: dict[str, KernelCode]
+) -> tuple[Step, ...]:
+    sequenced: list[Step] = []
+    for step in steps:
+        if isinstance(step, strips.Strips):
+            sequenced.append(_strip_loop(step, context, kernels))
+        else:
+            sequenced += [step] if isinstance(step, Guard) else _launches(step, context, kernels)
+    return tuple(sequenced)
+
+
+def _launches(kernel: Kernel, context: Context, kernels: dict[str, KernelCode]) -> Iterator[Launch]:
+    canonical = canonicalize(kernel)
+    key = cache_key(canonical.signature, context.machine, context.typical_sizes)
+    if key not in kernels:
+        routines = tuple(schedule(canonical.kernel, context))
+        kernels[key] = KernelCode(key, routines, canonical, tuple(context.typical_sizes))
+    code = kernels[key]
+    actual = dict(zip(code.canonical.originals, canonical.originals.values(), strict=True))
+    for symbol, routine in zip(code.symbols, code.routines, strict=True):
+        for own in (buffer for buffer in routine.buffers if buffer not in actual):
+            # A temporary of the schedule's. Each use of the kernel gets its own.
+            actual[own] = Buffer(own.name, own.dtype, own.count)
+        buffers = tuple(actual[buffer] for buffer in routine.buffers)
+        yield Launch(symbol, routine, buffers, kernel, code.size_names)
+
+
+def _strip_loop(cut: strips.Strips, context: Context, kernels: dict[str, KernelCode]) -> StripLoop:
+    start, length = strips.LEVELS[cut.level]
+    inner = context.assuming({start.text: 0, length.text: cut.length})
+    steps = [s for s in _sequenced(cut.steps, inner, kernels) if not isinstance(s, Guard)]
+    outside = dict.fromkeys([*cut.reads, *cut.writes])
+    arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
+    one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
+    count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
+    rooms = Buffer("rooms", as_dtype("uint8"), count)
+    return StripLoop(tuple(steps), cut, arena, rooms, (rooms, *outside))
+
+
+def _touched(step: Step) -> Sequence[Buffer]:
+    return step.reads if isinstance(step, Guard) else step.buffers
+
+
+def _arena(steps: Sequence[Step], temporaries: Collection[Buffer]) -> Arena:
+    return plan_arena([[b for b in _touched(step) if b in temporaries] for step in steps])
+
+
+def _queues(steps: Sequence[Step]) -> Size:
+    """One for each time that the team shares out tasks or strips."""
+    loops = (step for step in steps if isinstance(step, StripLoop))
+    return len(steps) + sizes.total(loop.team_count * _queues(loop.steps) for loop in loops)
 
 
 def scratch_offsets(routine: Routine) -> list[int]:
-    """Where each scratch buffer starts in a thread's memory, and where the last one ends."""
+    """Where each scratch buffer starts in a thread's memory, and where the last one ends.
+
+    The first line holds the thread's own clock.
+    """
     lengths = (round_up(int(b.count) * b.dtype.itemsize, CACHE_LINE) for b in routine.scratch)
-    return list(itertools.accumulate(lengths, initial=0))
-
-
-def cache_key(*parts: object) -> str:
-    return hashlib.sha256(repr((_toolchain(), parts)).encode()).hexdigest()
-
-
-@functools.cache
-def _toolchain() -> str:
-    """A digest of everything between a kernel and its code, so that no stale entry is ever used."""
-    digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
-    for package in (pullback.ir, pullback.backends):
-        for path in sorted(Path(package.__path__[0]).rglob("*")):
-            if path.suffix in (".py", ".ll"):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return list(itertools.accumulate(lengths, initial=CACHE_LINE))

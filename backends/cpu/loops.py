@@ -17,6 +17,9 @@ from pullback.ir.kernels import Buffer, MapReduce
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
+THREADS = Name("%threads").size
+"""How many threads share a routine's tasks. No result may depend on it."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -41,13 +44,26 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Each tile asks for what it would touch in these buffers, `distance` further along `axis`."""
+
+    buffers: frozenset[Buffer]
+    axis: Name
+    distance: int
+
+
+@dataclass(frozen=True)
 class Nest:
     """Loops over the kernel's axes in their order, the reduced ones innermost, a tile at a time."""
 
     kernel: MapReduce
     tile: Tile
-    accumulates: bool = False
-    """Whether a reduction joins what its buffer holds, rather than replacing it."""
+    joins: str | None = None
+    """The function that joins each store with what its buffer holds. None replaces that.
+
+    Unrolled points take their turns in order, so their indices may collide.
+    """
+    prefetch: Prefetch | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@
         step(x, y)
     print(kernels.table())
 
-Every launch notes the time at which it ends, so a profile needs no other build and costs nothing.
+Every launch takes its own time, so a profile needs no other build and costs nothing.
 """
 
 from __future__ import annotations
@@ -12,26 +12,20 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
-import numpy as np
-
-from pullback.backends.cpu.launches import Launch, Launches
-from pullback.backends.cpu.report import describe_kernel
-from pullback.ir import Array
+from pullback.backends.cpu.launches import Launch
+from pullback.backends.cpu.report import describe_kernel, describe_routine
 
 
 class Profile:
     def __init__(self) -> None:
         self._seconds: dict[Launch, list[float]] = defaultdict(list)
 
-    def record(self, launches: Launches, start: int, ends: Array) -> None:
-        """Times are in nanoseconds. A step that ran no task has the end 0."""
-        durations = np.diff(np.maximum.accumulate(np.maximum(ends, start)), prepend=start)
-        for step, duration in zip(launches.steps, durations, strict=True):
-            if isinstance(step, Launch):
-                self._seconds[step].append(float(duration) / 1e9)
+    def record(self, launches: Sequence[Launch], seconds: Sequence[float]) -> None:
+        for launch, spent in zip(launches, seconds, strict=True):
+            self._seconds[launch].append(spent)
 
     def medians(self) -> dict[Launch, float]:
         """The seconds of each launch, in the order that they ran."""
@@ -49,7 +43,7 @@ class Profile:
             lines.append(
                 f"{1e3 * totals[symbol]:9.3f} ms  {count}× {describe_kernel(launch.kernel)}"
             )
-            lines.append(f"{'':17}{launch.routine.tasks} tasks, {launch.routine.summary}")
+            lines.append(f"{'':17}{describe_routine(launch.routine)}")
             origins = dict.fromkeys(use.kernel.origin for use, _ in by_symbol[symbol])
             lines += [f"{'':17}from {origin}" for origin in origins if origin]
         return "\n".join(lines)

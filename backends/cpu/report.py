@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from pullback.backends.cpu.launches import Launch, Launches
+from pullback.backends.cpu.launches import Launch, Launches, StripLoop, walk
+from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import Context
+from pullback.ir import sizes
 from pullback.ir.kernels import Contraction, Kernel, Scatter, scalars
 from pullback.ir.sizes import Name
 
@@ -14,26 +16,36 @@ from pullback.ir.sizes import Name
 def describe(launches: Launches, context: Context) -> str:
     lines = [f"target: {context.machine}", "kernels:"]
     previous, count = None, 0
-    for step in launches.steps:
+    for depth, step in walk(launches.steps):
+        indent = "    " * depth
+        if isinstance(step, StripLoop):
+            cut = step.strips
+            lines.append(f"{indent}       in strips of {cut.length} of {cut.total}:")
+            continue
         if not isinstance(step, Launch):
             lines.append("       stop here if a check failed")
             continue
         if step.kernel is not previous:
             previous, count = step.kernel, count + 1
-            lines.append(f"{count:5}. {describe_kernel(step.kernel)}")
-            lines += [f"         from: {step.kernel.origin}"] * bool(step.kernel.origin)
-        lines.append(f"         schedule: {step.routine.tasks} tasks, {step.routine.summary}")
-    arena = launches.arena
+            lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
+            lines += [f"{indent}         from: {step.kernel.origin}"] * bool(step.kernel.origin)
+        lines.append(f"{indent}         schedule: {describe_routine(step.routine)}")
+    arena, one_thread = launches.arena, context.assuming({str(THREADS): 1})
     typical = "".join(f" at {name} = {n}" for name, n in context.typical_sizes.items())
     return "\n".join(
         [
             *lines,
             f"{count} kernels, {len(launches.kernels)} of them distinct",
             f"memory: {len(arena.offsets)} temporaries in an arena of "
-            f"{context.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
+            f"{one_thread.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
             "of scratch for each thread",
         ]
     )
+
+
+def describe_routine(routine: Routine) -> str:
+    follows_threads = THREADS.names <= sizes.names_in(routine.tasks)
+    return routine.summary if follows_threads else f"{routine.tasks} tasks, {routine.summary}"
 
 
 def describe_kernel(kernel: Kernel) -> str:

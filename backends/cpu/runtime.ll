@@ -4,8 +4,7 @@
 ; left, then waits until all of them are finished. So any number of threads can take part, one
 ; that starts late merely catches up, and a slow core takes fewer tasks.
 ;
-; A queue starts zeroed. It holds the tasks claimed, the tasks finished, and the time at which
-; the last one finished, as seconds and nanoseconds.
+; A queue is two zeroed words: the tasks claimed, and the tasks finished.
 
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
@@ -44,8 +43,25 @@ over:
   ret i64 -1
 }
 
-; Report a task as finished, and claim the next.
-define i64 @pullback_finish(ptr %queue, i64 %tasks) {
+; Add the nanoseconds since `clock`, for that many threads, to `timer`, and reset the clock.
+define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
+  %time = alloca [2 x i64]
+  ; 1 is CLOCK_MONOTONIC.
+  %ignored = call i32 @clock_gettime(i32 1, ptr %time)
+  %seconds = load i64, ptr %time
+  %second_word = getelementptr i64, ptr %time, i64 1
+  %fraction = load i64, ptr %second_word
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %fraction
+  %then = atomicrmw xchg ptr %clock, i64 %now monotonic
+  %elapsed = sub i64 %now, %then
+  %spent = mul i64 %elapsed, %threads
+  %before = atomicrmw add ptr %timer, i64 %spent monotonic
+  ret i64 %spent
+}
+
+; Report a task as finished, and claim the next. Whoever finishes the last one takes the time.
+define i64 @pullback_finish(ptr %queue, i64 %tasks, ptr %clock, ptr %timer, i64 %threads) {
 entry:
   %finished = getelementptr i64, ptr %queue, i64 1
   %before = atomicrmw add ptr %finished, i64 1 release
@@ -53,9 +69,7 @@ entry:
   %was_last = icmp eq i64 %now, %tasks
   br i1 %was_last, label %stamp, label %next
 stamp:
-  %time = getelementptr i64, ptr %queue, i64 2
-  ; 1 is CLOCK_MONOTONIC.
-  %ignored = call i32 @clock_gettime(i32 1, ptr %time)
+  %spent = call i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads)
   br label %next
 next:
   %task = call i64 @pullback_claim(ptr %queue, i64 %tasks)

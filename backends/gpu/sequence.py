@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from pullback.backends import cache
 from pullback.backends.arena import plan_arena
+from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
-from pullback.backends.cpu.launches import cache_key
 from pullback.backends.cpu.report import describe_kernel
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context, Gpu

@@ -2,7 +2,7 @@
 
 1. `storage` decides which nodes get a buffer. The rest is computed where it is used.
 2. `kernels` writes one kernel for each of those, with `layout` choosing the buffer's axis order
-   and `expressions` folding all movement into indices.
+   and `expressions` folding all movement into indices. `rows` lays out gathers and scatters.
 3. `fusion` merges kernels that walk the same memory, and drops stores that nobody reads.
 """
 

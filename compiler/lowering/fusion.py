@@ -6,7 +6,8 @@
     q = sum(y * y)
 
 Each kernel, in order, tries to join an earlier one that produced or read the largest buffer it
-reads. A map that joins a contraction becomes its epilogue.
+reads. A map that joins a contraction becomes its epilogue. Where two maps differ only in tiny
+axes, such as the taps of an interpolation, those are unrolled.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from pullback.compiler.lowering.rows import keeps_rows, lane_axes
 from pullback.ir import Size, sizes
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import (
@@ -30,15 +33,20 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
+from pullback.ir.kernels.axes import accesses, unrolled
 from pullback.ir.kernels.indexing import axes_in, extent, volume
 from pullback.ir.sizes import Name
 
+Joinable: TypeAlias = MapReduce | Contraction
+
 # Limits on one kernel, which keep its values in registers and its compilation short.
-_MOST_STORES = 12
+_MOST_WRITES = 12
+_MOST_STORES = 64
 _MOST_SUBEXPRESSIONS = 600
 _DEEPEST_EXPRESSION = 100
 # How many of a buffer's latest users a kernel tries to join.
 _CANDIDATES = 4
+_TINY_AXIS = 4
 
 
 @dataclass(eq=False)
@@ -64,10 +72,13 @@ class _Fuser:
         self.guards: list[_Group] = []
         kernels = [step for step in plan.steps if not isinstance(step, Guard)]
         counts = Counter(buffer for kernel in kernels for buffer in kernel.writes)
+        # Reads that are still to come. The caller's memory is read after the last step.
+        self.awaited = Counter([*plan.arguments, *(b for step in plan.steps for b in step.reads)])
         self.piecewise = {buffer for buffer, count in counts.items() if count > 1}
 
     def add(self, step: Kernel | Guard) -> None:
         writes = [] if isinstance(step, Guard) else step.writes
+        self.awaited.subtract(step.reads)
         after = [
             *self.guards,
             *(group for buffer in (*step.reads, *writes) for group in self._blocking(step, buffer)),
@@ -94,16 +105,30 @@ class _Fuser:
         for group, load in self._candidates(kernel):
             if not isinstance(group.step, MapReduce | Contraction):
                 continue
-            merged = _merged(group.step, kernel, load, self.piecewise)
-            if merged is not None and self._make_room(group, after):
-                group.step = merged
-                return group
+            for first, second in _aligned(group.step, kernel, load):
+                merged = _in_sequence(first, second, self.piecewise)
+                if merged is None or not _is_small(merged := self._trimmed(merged, group, kernel)):
+                    continue
+                if self._make_room(group, after):
+                    group.step = merged
+                    return group
         return None
+
+    def _trimmed(self, merged: Joinable, group: _Group, joining: MapReduce) -> Joinable:
+        """Without the stores that only the merged kernels read."""
+
+        def is_needed(buffer: Buffer) -> bool:
+            others = any(reader is not group for reader in self.readers[buffer])
+            return others or self.awaited[buffer] > 0 or buffer in joining.writes
+
+        stores = tuple(store for store in merged.stores if is_needed(store.buffer))
+        return dataclasses.replace(merged, stores=stores)
 
     def _candidates(self, kernel: MapReduce) -> Iterator[tuple[_Group, Load]]:
         """Producers first, since joining one may save a store as well as a load."""
-        whole = [load for load in kernel.loads if axes_in(load.index) == set(kernel.axes)]
-        whole.sort(key=lambda load: -load.dtype.itemsize)
+        large = {axis for axis in kernel.axes if kernel.reduced or not _is_tiny(axis)}
+        whole = [load for load in kernel.loads if axes_in(load.index) >= (large or {*kernel.axes})]
+        whole.sort(key=lambda load: (-len(axes_in(load.index)), -load.dtype.itemsize))
         for users in (self.writers, self.readers):
             pairs = [(group, load) for load in whole for group in users[load.buffer][-_CANDIDATES:]]
             yield from sorted(dict.fromkeys(pairs), key=lambda pair: -pair[0].position)
@@ -126,30 +151,53 @@ class _Fuser:
         return True
 
 
-def _merged(
-    first: MapReduce | Contraction, second: MapReduce, shared: Load, piecewise: set[Buffer]
-) -> MapReduce | Contraction | None:
+def _aligned(
+    first: Joinable, second: MapReduce, shared: Load
+) -> Iterator[tuple[Joinable, MapReduce]]:
     """Both kernels over one set of axes, lined up by their accesses to `shared.buffer`."""
-    if volume(first.axes) != volume(second.axes):
-        return None
     if second.reduced and isinstance(first, Contraction):
-        return None
+        return
     is_windowed = isinstance(first, Contraction) and (first.left.positions or first.right.positions)
-    accesses: list[Store | Load] = [*first.stores, *first.loads]
-    for access in accesses:
-        if access.buffer is shared.buffer:
-            if (values := _solve(second.axes, shared.index, first.axes, access.index)) is not None:
-                return _in_sequence(first, second.reindexed(first.axes, values), piecewise)
-            values = _solve(first.axes, access.index, second.axes, shared.index)
-            if values is not None and not is_windowed:
-                return _in_sequence(first.reindexed(second.axes, values), second, piecewise)
-    return None
+    indices = [access.index for access in accesses(first) if access.buffer is shared.buffer]
+    # Accesses that differ by a constant line up alike.
+    for index in dict.fromkeys(i - sizes.terms_of(i).get((), 0) for i in indices):
+        forms: list[tuple[tuple[Joinable, Size], tuple[MapReduce, Size]]]
+        forms = [((first, index), (second, shared.index))]
+        if isinstance(first, MapReduce):
+            one, other = (first, index), (second, shared.index)
+            forms.append((_without_tiny_axes(*one, *other), _without_tiny_axes(*other, *one)))
+        for (a, a_index), (b, b_index) in forms:
+            if volume(a.axes) != volume(b.axes):
+                continue
+            if (values := _solve(b.axes, b_index, a.axes, a_index)) is not None:
+                yield a, b.reindexed(a.axes, values)
+                break
+            if not is_windowed and (values := _solve(a.axes, a_index, b.axes, b_index)) is not None:
+                yield a.reindexed(b.axes, values), b
+                break
+
+
+def _without_tiny_axes(
+    kernel: MapReduce, index: Size, other: MapReduce, other_index: Size
+) -> tuple[MapReduce, Size]:
+    """A map with those tiny axes unrolled along which `other` does not walk."""
+    if kernel.reduced or lane_axes(kernel):
+        return kernel, index
+    walked = {sizes.slope(other_index, axis) for axis in other.axes} - {0}
+    tiny = [a for a in kernel.axes if _is_tiny(a) and sizes.slope(index, a) not in walked]
+    if not tiny or volume(tiny) * len(kernel.stores) > _MOST_STORES:
+        return kernel, index
+    return unrolled(kernel, tiny), sizes.substitute(index, dict.fromkeys(tiny, 0))
+
+
+def _is_tiny(axis: Name) -> bool:
+    return isinstance(length := extent(axis), int) and 0 < length <= _TINY_AXIS
 
 
 def _solve(
     axes: Sequence[Name], index: Size, finer: Sequence[Name], finer_index: Size
 ) -> dict[Name, Size] | None:
-    """Each of `axes` as a run of `finer` axes, such that both indices name the same element."""
+    """Each of `axes` as a run of `finer` axes, such that both indices move in step."""
     by_stride = {sizes.slope(finer_index, axis): axis for axis in finer}
     if len(by_stride) != len(finer) or None in by_stride or 0 in by_stride:
         return None
@@ -163,35 +211,31 @@ def _solve(
                 return None
             value, covered = value + part.size * covered, covered * extent(part)
         values[axis] = value
-    return values if not by_stride and sizes.substitute(index, values) == finer_index else None
+    is_shifted = isinstance(sizes.substitute(index, values) - finer_index, int)
+    return values if is_shifted and not by_stride else None
 
 
-def _in_sequence(
-    first: MapReduce | Contraction, second: MapReduce, piecewise: set[Buffer]
-) -> MapReduce | Contraction | None:
+def _in_sequence(first: Joinable, second: MapReduce, piecewise: set[Buffer]) -> Joinable | None:
     """One kernel that does both, if every point needs only what the same point produced."""
     reduced = first.reduced if isinstance(first, MapReduce) else ()
     if reduced and second.reduced and set(reduced) != set(second.reduced):
         return None
-    produced = {store.buffer: store for store in first.stores}
+    produced = {Load(s.buffer, s.index, ()): s.value for s in first.stores if not s.combine}
     for load in second.loads:
-        if (store := produced.get(load.buffer)) is None:
-            continue
-        if store.combine or load.when or load.index != store.index or load.buffer in piecewise:
+        if load.buffer in first.writes and (load not in produced or load.buffer in piecewise):
             return None
     if not all(_may_overwrite(store, first) for store in second.stores):
         return None
 
     def forwarded(scalar: Scalar) -> Scalar:
-        is_fresh = isinstance(scalar, Load) and scalar.buffer in produced
-        return produced[scalar.buffer].value if isinstance(scalar, Load) and is_fresh else scalar
+        return produced.get(scalar, scalar) if isinstance(scalar, Load) else scalar
 
     stores = first.stores + second.rewritten(scalars.Rewriter(on_scalar=forwarded)).stores
     merged = dataclasses.replace(first, stores=stores)
-    return merged if _is_small(merged) else None
+    return merged if isinstance(first, Contraction) or keeps_rows(merged) else None
 
 
-def _may_overwrite(store: Store, earlier: MapReduce | Contraction) -> bool:
+def _may_overwrite(store: Store, earlier: Joinable) -> bool:
     if isinstance(earlier, Contraction):
         operands = scalars.loads_in([earlier.left.value, earlier.right.value])
         if any(load.buffer is store.buffer for load in operands):
@@ -199,12 +243,13 @@ def _may_overwrite(store: Store, earlier: MapReduce | Contraction) -> bool:
     return all(load.index == store.index for load in earlier.loads if load.buffer is store.buffer)
 
 
-def _is_small(kernel: MapReduce | Contraction) -> bool:
+def _is_small(kernel: Joinable) -> bool:
     depths: dict[Scalar, int] = {}
     for scalar in scalars.subexpressions(kernel.roots):
         depths[scalar] = 1 + max((depths[child] for child in scalar.children), default=0)
     return (
-        len(kernel.stores) <= _MOST_STORES
+        len(kernel.writes) <= _MOST_WRITES
+        and len(kernel.stores) <= _MOST_STORES
         and len(depths) <= _MOST_SUBEXPRESSIONS
         and max(depths.values()) <= _DEEPEST_EXPRESSION
     )

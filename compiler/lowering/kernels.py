@@ -13,8 +13,9 @@ from collections.abc import Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
+from pullback.compiler.lowering.rows import RowStager
 from pullback.compiler.lowering.storage import Storage
-from pullback.ir import Array, Layout, Node, Shape, Size, Stage, sizes
+from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import (
     Buffer,
@@ -44,8 +45,11 @@ def write_kernels(stage: Stage) -> Plan:
     results = {i: writer.new_home(graph.outputs[i], stage.output_layouts[i]) for i in stage.results}
     writer.homes.update(zip(graph.inputs, inputs, strict=True))
     writer.wanted = {graph.outputs[i]: home for i, home in results.items()}
+    viewed = {y for y in list(writer.wanted) if writer.want_beneath_views(y, graph)}
     for node in graph.nodes:
-        if node in writer.storage.stored and node not in writer.homes:
+        if node in viewed:
+            writer.homes[node] = writer.wanted[node]
+        elif node in writer.storage.stored and node not in writer.homes:
             writer.store(node)
     for i, home in results.items():
         if writer.homes[graph.outputs[i]] is not home:
@@ -76,11 +80,30 @@ class _Writer:
         self.steps: list[Kernel | Guard] = []
         self._origin = ""
         self._serial = itertools.count()
+        self._rows = RowStager(self.estimate, self._new_buffer)
+
+    def _new_buffer(self, stem: str, dtype: DType, count: Size) -> Buffer:
+        return Buffer(f"{stem}#{next(self._serial)}", dtype, count)
 
     def new_home(self, node: Node, layout: Layout) -> Home:
         stem = node.op.label if isinstance(node.op, p.Input) else node.op.name
-        buffer = Buffer(f"{stem}#{next(self._serial)}", node.dtype, node.type.count)
-        return Home(buffer, node.shape, layout)
+        return Home(self._new_buffer(stem, node.dtype, node.type.count), node.shape, layout)
+
+    def want_beneath_views(self, result: Node, graph: Graph) -> bool:
+        """If a result only rearranges a stored node, have that computed in the result's memory."""
+        home, node = self.wanted[result], result
+        while isinstance(node.op, p.Reshape | p.Transpose):
+            (source,) = node.inputs
+            layout = layouts.before_view(node, home.layout)
+            if layout is None or len(graph.users[source]) > 1 or source in graph.outputs:
+                return False
+            home, node = Home(home.buffer, source.shape, layout), source
+        if node is result or node not in self.storage.stored or isinstance(node.op, p.Leaf):
+            return False
+        if isinstance(node.op, p.Interleave) and node.op.steps[home.layout[-1]] > 1:
+            return False
+        self.wanted[node] = home
+        return True
 
     def store(self, node: Node) -> None:
         self._origin = node.origin
@@ -109,9 +132,14 @@ class _Writer:
     def _home(self, node: Node, layout: Layout) -> Home:
         return self.wanted.get(node) or self.new_home(node, layout)
 
-    def _add(self, kernel: Kernel) -> None:
-        if all(store.buffer.count != 0 for store in kernel.stores):
-            self.steps.append(dataclasses.replace(kernel, origin=self._origin))
+    def _add(self, kernel: Kernel, initial: Scalar | None = None) -> None:
+        """With `initial`, the kernel's buffer is first filled with that."""
+        if any(store.buffer.count == 0 for store in kernel.stores):
+            return
+        staged = self._rows.stage(kernel)
+        fills = [] if initial is None else [staged.filling(initial)]
+        for step in (*staged.before, *fills, staged.kernel, *staged.after):
+            self.steps.append(dataclasses.replace(step, origin=self._origin))
 
     def _map(
         self,
@@ -157,8 +185,6 @@ class _Writer:
     def _scatter(self, node: Node, batch: int) -> Home:
         values, rows = node.inputs
         home = self._home(node, row_major(node.type.rank))
-        table = _index("i", node.shape)
-        self._map(table, home, table, identity(node))
         index = _index("i", values.shape)
         picks = rows.type.rank
         row = scalars.as_index(self.expressions.element(rows, index[:picks]))
@@ -168,7 +194,10 @@ class _Writer:
         store = Store(
             home.buffer, address, self.expressions.element(values, index), combine, inside
         )
-        self._add(Scatter(_axes(index), (store,), _axes(index[batch:picks])))
+        # In the order of the rows' memory. Axes that they lack go last, and reuse what is loaded.
+        strides = layouts.strides_in(store.value, index, self.estimate, _axes(index[picks:]))
+        walk = [index[axis] for axis in sorted(range(batch, picks), key=lambda a: -strides[a])]
+        self._add(Scatter(_axes(index), (store,), _axes(walk)), identity(node))
         return home
 
     def _matrix_product(self, node: Node, op: p.Contract) -> Home:

@@ -19,15 +19,20 @@ from pullback.ir.stage import row_major
 _LONG_SUM = 16
 
 
-def strides_in(value: Scalar, index: Sequence[Size], estimate: Estimator) -> list[float]:
-    """For each entry of `index` that is an axis, its stride in the largest load. Otherwise 0."""
+def strides_in(
+    value: Scalar, index: Sequence[Size], estimate: Estimator, along: Sequence[sizes.Name] = ()
+) -> list[float]:
+    """For each entry of `index` that is an axis, its stride in the largest load. Otherwise 0.
+
+    Only loads that have the axes `along` count.
+    """
     axes = [sizes.as_atom(entry) for entry in index]
 
     def reach(load_names: frozenset[sizes.Name]) -> int:
         return estimate.volume(name for name in load_names if name in axes)
 
     largest = max(
-        loads_in([value]),
+        (load for load in loads_in([value]) if load.names.issuperset(along)),
         key=lambda load: (reach(sizes.names_in(load.index)), estimate.size(load.buffer.count)),
         default=None,
     )
@@ -42,6 +47,32 @@ def following(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layo
     strides = strides_in(value, index, estimate)
     moving = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -strides[a]))
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
+
+
+def before_view(view: Node, layout: Layout) -> Layout | None:
+    """The layout of a reshape's or transpose's input that is the same memory, if there is one."""
+    if isinstance(view.op, p.Transpose):
+        return tuple(view.op.order[axis] for axis in layout)
+    old = view.inputs[0].shape
+    if view.type.count == 0:
+        return None
+    # Runs of axes with equal products, which must each lie together in memory.
+    wide = [axis for axis in layout if view.shape[axis] != 1]
+    runs: dict[int, list[int]] = {}
+    pending, taken = [axis for axis, size in enumerate(old) if size != 1], []
+    start = 0
+    for axis in sorted(wide):
+        taken.append(axis)
+        count = sizes.product(view.shape[a] for a in taken)
+        for end in range(start + 1, len(pending) + 1):
+            if sizes.product(old[a] for a in pending[start:end]) == count:
+                at = wide.index(taken[0])
+                if wide[at : at + len(taken)] != taken:
+                    return None
+                runs[at], start, taken = pending[start:end], end, []
+                break
+    units = [axis for axis, size in enumerate(old) if size == 1]
+    return (*units, *(axis for at in sorted(runs) for axis in runs[at]))
 
 
 def channels_last(contraction: Node) -> Layout:

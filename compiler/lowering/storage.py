@@ -101,6 +101,8 @@ class Storage:
                 )
                 if not isinstance(terms, int) or terms > limit or self.is_matrix_product(node):
                     return None
+                if _sums_along_rows(node):
+                    return None
                 if terms > 1 and terms * (operations + 1) > LARGEST_EXPRESSION:
                     return None
                 self.unrolled.add(node)
@@ -122,7 +124,11 @@ class Storage:
         if demand.repeated:
             return True
         count = self.estimate.size(node.type.count)
-        streams = sum(2 * self.estimate.size(read.type.count) >= count for read in cost.reads)
+        counts = [self.estimate.size(read.type.count) for read in cost.reads]
+        if 2 * sum(counts) <= count and all(map(self.is_matrix_product, demand.users)):
+            # Like a window, it is far larger than what it is made from: sampled columns, say.
+            return False
+        streams = sum(2 * read >= count for read in counts)
         return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)
 
     def _demands(self, graph: Graph) -> dict[Node, _Demand]:
@@ -162,6 +168,17 @@ class Storage:
 def taps_over_an_element(slide: p.Slide) -> int:
     """How many taps an overlap-add has to try for one element."""
     return -(-slide.size // slide.stride) if slide.dilation == 1 else slide.size
+
+
+def _sums_along_rows(node: Node) -> bool:
+    """Such a sum is one vector operation, where its terms written out would each be a gather."""
+    if not isinstance(op := node.op, p.Contract) or _terms(node) == 1:
+        return False
+    return any(
+        isinstance(x.op, p.Gather)
+        and not set(op.summed).isdisjoint(labels[x.inputs[1].type.rank :])
+        for x, labels in zip(node.inputs, (op.left, op.right), strict=True)
+    )
 
 
 def _terms(node: Node) -> sizes.Size:

@@ -82,8 +82,9 @@ class Watcher(TorchFunctionMode):
             if isinstance(step, BackwardCFunction):
                 function = step._forward_cls
                 # A module's backward hooks are such a function too, and are reported by module.
-                # The backward of pullback's own operator is imported together with its forward.
-                if not re.fullmatch("BackwardHookFunction|.*_pullback_call_.*", function.__name__):
+                # An operator that has a rule is differentiated as that rule.
+                known = "BackwardHookFunction|.*_(pullback_call|torchvision_deform_conv2d)_.*"
+                if not re.fullmatch(known, function.__name__):
                     what = f"the custom backward of the autograd.Function {function.__name__}"
                     self._refusals.add(what, function.__module__)
 

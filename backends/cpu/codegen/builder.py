@@ -66,6 +66,8 @@ class Builder:
     def __init__(self) -> None:
         self._parameters: list[Any] = []
         self._statements: list[Any] = []
+        self._helpers: dict[str, str] = {}
+        """Functions in LLVM's own language, for what TIR cannot say. They are inlined."""
 
     def integer_parameter(self) -> Value:
         self._parameters.append(tirx.Var("n", _type(INT64)))
@@ -109,16 +111,17 @@ class Builder:
         return self.bind(expr, BOOL if node in _COMPARISONS else operands[-1].dtype, width)
 
     def wrapping(self, node: str, x: Value, y: Value) -> Value:
-        """Integer arithmetic that may overflow, which TVM tells LLVM never happens.
-
-        At twice the width it does not. LLVM narrows the operation again, without that promise.
-        """
-        width, bits = max(x.width, y.width), 8 * x.dtype.itemsize
-        signed, double = (_type(f"int{n}", width) for n in (bits, 2 * bits))
-        wide = (tirx.Cast(double, tirx.Cast(signed, self.widened(v, width).expr)) for v in (x, y))
-        return self.bind(
-            tirx.Cast(_type(x.dtype, width), getattr(tirx, node)(*wide)), x.dtype, width
+        """Integer arithmetic that may overflow, which TVM's own nodes tell LLVM never happens."""
+        width, scalar = max(x.width, y.width), f"i{8 * x.dtype.itemsize}"
+        type = f"<{width} x {scalar}>" if width > 1 else scalar
+        symbol = f"pullback_{node.lower()}_{scalar}x{width}"
+        self._helpers[symbol] = (
+            f"define {type} @{symbol}({type} %x, {type} %y) {{\n"
+            f"  %result = {node.lower()} {type} %x, %y\n  ret {type} %result\n}}\n"
         )
+        operands = (self.widened(operand, width).expr for operand in (x, y))
+        call = tirx.call_pure_extern(_type(x.dtype, width), symbol, *operands)
+        return self.bind(call, x.dtype, width)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         if value.dtype == dtype:
@@ -188,6 +191,11 @@ class Builder:
                 expr = tirx.if_then_else(mask.expr, expr, zero)
         return self.bind(expr, pointer.dtype, width)
 
+    def prefetch(self, pointer: Pointer, index: Value) -> None:
+        """A hint, which is harmless at any address."""
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", _address(pointer, index), 0, 3, 1)
+        self._statements.append(tirx.Evaluate(call))
+
     def store(
         self, pointer: Pointer, index: Value, value: Value, mask: Value | None = None
     ) -> None:
@@ -249,7 +257,11 @@ class Builder:
 
     def finish(self, symbol: str) -> Any:
         self.leave()
-        function = tirx.PrimFunc(self._parameters, _sequence(self._statements), _type(INT32))
+        body = _sequence(self._statements)
+        if self._helpers:
+            text = "".join(self._helpers.values())
+            body = tirx.AttrStmt(0, "pragma_import_llvm", text, body)
+        function = tirx.PrimFunc(self._parameters, body, _type(INT32))
         return function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
 
 

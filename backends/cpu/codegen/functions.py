@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from pullback.backends.cpu.codegen.builder import BYTE, Builder, Value, constant
 from pullback.ir import DType
 from pullback.ir.errors import UnsupportedError
@@ -89,6 +91,13 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
 def cast(b: Builder, x: Value, dtype: DType) -> Value:
     if dtype == BOOL and x.dtype != BOOL:
         return apply(b, "not_equal", x, constant(0, x.dtype))
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        # LLVM may assume that the float fits, and then drop the bounds check of an index.
+        limits = np.iinfo(dtype)
+        highest = np.nextafter(x.dtype.type(limits.max + 1), 0)
+        for node, limit in ("GT", limits.min), ("LT", highest):
+            bound = constant(float(limit), x.dtype)
+            x = b.operation("Select", b.operation(node, x, bound), x, bound)
     return b.cast(x, dtype)
 
 

@@ -19,14 +19,16 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import TypeAlias
 
+from pullback.backends.arena import CACHE_LINE
 from pullback.backends.cpu.codegen import functions
 from pullback.backends.cpu.codegen.builder import Value, Variable, constant
-from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
+from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes
 from pullback.backends.cpu.loops import Nest
 from pullback.backends.cpu.schedule.tiles import is_transposed
 from pullback.ir import Size, sizes, types
-from pullback.ir.kernels import Load, Scalar, Store, scalars
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.axes import accesses
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
 from pullback.ir.sizes import Name
@@ -74,6 +76,7 @@ class _Emitter:
         is_few = len(self.kept_points) * len(self.sums) < _CHAINS
         self.chain_names = {self.copies[axis] for axis in (self.copies if is_few else kept)}
         self.accumulators: dict[tuple[int, Point], Variable] = {}
+        self.lines: dict[tuple[Buffer, Size], bool] = {}
 
     def _points(self, axes: Sequence[Name]) -> list[Point]:
         names = [self.copies[axis] for axis in axes]
@@ -94,13 +97,17 @@ class _Emitter:
     def emit(self, scope: Scope) -> None:
         b = scope.builder
         kept = [axis for axis in self.nest.kernel.axes if axis not in self.reduced]
+        is_looped = any(axis in self.trips for axis in self.reduced)
         with self._loops(scope, kept) as outer:
             for i, chain in itertools.product(
                 self.sums, dict.fromkeys(map(self._chain, self.points))
             ):
-                identity = constant(_identity(self.stores[i]), self.stores[i].buffer.dtype)
+                # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
+                start = _identity(self.stores[i]) or (0 if is_looped else -0.0)
+                identity = constant(start, self.stores[i].buffer.dtype)
                 self.accumulators[i, chain] = b.variable(b.widened(identity, self.lanes.width))
             with self._loops(outer, self.reduced) as inner:
+                self._prefetch(inner)
                 self._either_body(inner)
             self._store_sums(outer)
 
@@ -115,9 +122,31 @@ class _Emitter:
                 scope = scope.naming({trip: stack.enter_context(scope.builder.loop(count))})
             yield scope
 
+    def _prefetch(self, scope: Scope) -> None:
+        """Ask for each cache line that a later tile touches, and this one does not."""
+        if (ahead := self.nest.prefetch) is None or ahead.axis not in self.trips:
+            return
+        trip, v = self.trips[ahead.axis], Vectorizer(scope)
+        later = {trip: trip.size + ahead.distance // self.nest.tile.count(ahead.axis)}
+        for access in accesses(MapReduce((), tuple(self.stores))):
+            if access.buffer in ahead.buffers and not scalars.data_in(access.index):
+                for point in self.points:
+                    index = sizes.substitute(access.index, dict(point))
+                    self._note_lines(access.buffer, index, is_wanted=False)
+                    self._note_lines(access.buffer, sizes.substitute(index, later), is_wanted=True)
+        for buffer, index in (line for line, is_wanted in self.lines.items() if is_wanted):
+            scope.builder.prefetch(scope.pointers[buffer], v.size(index))
+
+    def _note_lines(self, buffer: Buffer, index: Size, is_wanted: bool) -> None:
+        spread, per_line = self.lanes.spread(index), CACHE_LINE // buffer.dtype.itemsize
+        start = spread.base - sizes.terms_of(spread.base).get((), 0) % per_line
+        for offset in spread.offsets if spread.varying == 0 else ():
+            line = buffer, start + offset // per_line * per_line
+            self.lines[line] = is_wanted and self.lines.get(line, True)
+
     def _either_body(self, scope: Scope) -> None:
-        worst = {c: w for c in _conditions_in(self.stores) if (w := self._at_worst(c)) is not None}
-        interior = scalars.conditions(worst.values())
+        worst = {c: w for c in _conditions_in(self.stores) if (w := self._at_worst(c))}
+        interior = scalars.conditions(itertools.chain(*worst.values()))
         if not worst or interior == NEVER:
             self._body(scope, self.stores)
             return
@@ -128,17 +157,18 @@ class _Emitter:
             self._body(scope, self.stores)
         b.branch(Vectorizer(scope).value(scalars.holds(interior)), unmasked, masked)
 
-    def _at_worst(self, condition: Size) -> Size | None:
-        """The condition at the corner of the tile where it is hardest to meet, if it ever is."""
+    def _at_worst(self, condition: Size) -> list[Size]:
+        """The condition wherever in the tile it may be hardest to meet, if a scalar can tell."""
         if scalars.data_in(condition):
-            return None
+            is_uniform = self.lanes.names.isdisjoint(sizes.names_in(condition))
+            return [Substitution(dict(p)).size(condition) for p in self.points] * is_uniform
         corner: dict[Name, Size] = {}
         for name in (*self.copies.values(), *self.lane_names.values()):
             if not isinstance(step := sizes.slope(condition, name), int):
-                return None
+                return []
             corner[name] = extent(name) - 1 if step < 0 else 0
         worst = sizes.substitute(condition, corner)
-        return None if sizes.at_most(worst, -1) else worst
+        return [] if sizes.at_most(worst, -1) else [worst]
 
     def _body(self, scope: Scope, stores: Sequence[Store]) -> None:
         v = Vectorizer(scope, self.lanes)
@@ -149,6 +179,10 @@ class _Emitter:
                 stored = [v.b.cast(row, scope.pointers[load.buffer].dtype) for row in rows]
                 for here, column in zip(at, v.transposed(stored), strict=False):
                     v.known[here.scalar(load)] = functions.cast(v.b, column, load.dtype)
+        if self.nest.joins and not self.sums:
+            for here, store in itertools.product(at, stores):
+                _join(v, store.rewritten(here), self.nest.joins)
+            return
         results: dict[int, list[Value]] = {i: [] for i in range(len(stores)) if i not in self.sums}
         for point, here in zip(self.points, at, strict=True):
             for i, store in enumerate(stores):
@@ -157,14 +191,15 @@ class _Emitter:
                     _accumulate(v, accumulator, store.combine, here.scalar(store.value))
                 else:
                     results[i].append(v.value(here.scalar(store.value)))
+        writes: list[Write] = []
         for i, values in results.items():
             store = stores[i]
             places = [(here.size(store.index), here.conditions(store.when)) for here in at]
             if self._is_transposed(store):
                 stored = [v.b.cast(value, scope.pointers[store.buffer].dtype) for value in values]
                 places, values = self._rows(store), v.transposed(stored)
-            for (index, when), value in zip(places, values, strict=True):
-                v.store(store.buffer, index, when, value)
+            writes += [Write(store.buffer, *at, y) for at, y in zip(places, values, strict=True)]
+        v.store_all(writes)
 
     def _is_transposed(self, access: Load | Store) -> bool:
         across = self.nest.tile.across
@@ -186,24 +221,23 @@ class _Emitter:
         b = scope.builder
         across_lanes = any(axis in self.reduced for axis in self.lane_names)
         v = Vectorizer(scope, Lanes() if across_lanes else self.lanes)
-        results = []
-        for i, point in itertools.product(self.sums, self.kept_points):
-            store, here = self.stores[i], Substitution(dict(point))
-            function = store.combine or "add"
-            index, when = here.size(store.index), here.conditions(store.when)
-            chains = [
-                a for (j, c), a in self.accumulators.items() if j == i and set(point) <= set(c)
-            ]
-            terms = list(map(b.read, chains))
-            total = reduce(partial(functions.apply, b, function), terms)
-            total = v.folded(function, total) if across_lanes else total
-            if self.nest.accumulates:
-                earlier = v.value(scalars.load(store.buffer, index, when))
-                total = functions.apply(b, function, earlier, total)
-            results.append((store.buffer, index, when, total))
+        writes = []
+        for i in self.sums:
+            store = self.stores[i]
+            combine = partial(functions.apply, b, store.combine or "add")
+            totals = [reduce(combine, map(b.read, self._chains(i, p))) for p in self.kept_points]
+            totals = v.folded(store.combine or "add", totals) if across_lanes else totals
+            for point, total in zip(self.kept_points, totals, strict=True):
+                here = Substitution(dict(point))
+                index, when = here.size(store.index), here.conditions(store.when)
+                if self.nest.joins:
+                    total = combine(v.value(scalars.load(store.buffer, index, when)), total)
+                writes.append(Write(store.buffer, index, when, total))
         # Only now, since the repeated last row of a matrix tile shares its address.
-        for result in results:
-            v.store(*result)
+        v.store_all(writes)
+
+    def _chains(self, store: int, point: Point) -> list[Variable]:
+        return [a for (i, c), a in self.accumulators.items() if i == store and set(point) <= set(c)]
 
 
 class _Tiling(Substitution):
@@ -230,11 +264,20 @@ def _identity(store: Store) -> float:
 
 
 def _accumulate(v: Vectorizer, accumulator: Variable, function: str, term: Scalar) -> None:
+    v.b.assign(accumulator, _combined(v, function, term, v.b.read(accumulator)))
+
+
+def _join(v: Vectorizer, store: Store, function: str) -> None:
+    if store.when != NEVER:
+        held = v.load(Load(store.buffer, store.index, store.when))
+        v.store(store.buffer, store.index, store.when, _combined(v, function, store.value, held))
+
+
+def _combined(v: Vectorizer, function: str, term: Scalar, total: Value) -> Value:
     operands: Sequence[Scalar] = [term]
     if function == "add" and (factors := scalars.float_factors(term)):
         function, operands = "fma", factors
-    values = [*map(v.value, operands), v.b.read(accumulator)]
-    v.b.assign(accumulator, functions.apply(v.b, function, *values))
+    return functions.apply(v.b, function, *map(v.value, operands), total)
 
 
 def _conditions_in(stores: Sequence[Store]) -> dict[Size, None]:

@@ -6,9 +6,11 @@ pattern allows: a broadcast, one vector, a few vectors and a shuffle, or one ele
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from pullback.backends.cpu.codegen import functions
 from pullback.backends.cpu.codegen.builder import Builder, Pointer, Value, constant, integer
@@ -16,7 +18,7 @@ from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions
-from pullback.ir.types import BOOL, INT32, INT64
+from pullback.ir.types import BOOL, INT32, INT64, UINT64
 
 _NO_LANES = Lanes()
 _INT32_ROOM = 1 << 30
@@ -31,6 +33,13 @@ class Scope:
     def naming(self, values: Mapping[sizes.Name, Value]) -> Scope:
         names = {**self.names, **{name.text: value for name, value in values.items()}}
         return Scope(self.builder, self.pointers, names)
+
+
+class Write(NamedTuple):
+    buffer: Buffer
+    at: Size
+    when: Conditions
+    value: Value
 
 
 class Vectorizer:
@@ -60,7 +69,7 @@ class Vectorizer:
             case scalars.Apply(function, arguments):
                 return functions.apply(self.b, function, *map(self.value, arguments))
         assert isinstance(scalar, Load)
-        return functions.cast(self.b, self._load(scalar), scalar.dtype)
+        return functions.cast(self.b, self.load(scalar), scalar.dtype)
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
@@ -102,8 +111,15 @@ class Vectorizer:
 
     def mask(self, when: Conditions) -> Value | None:
         """Where the conditions hold. None if that is everywhere."""
-        tests = sorted(map(self._condition, when), key=lambda test: test.width)
-        return reduce(lambda x, y: self.b.operation("And", x, y), tests) if tests else None
+        b, tests, rest = self.b, [], list(when)
+        for row in (c for c in when if isinstance(sizes.as_atom(c), scalars.Data)):
+            # 0 ≤ row ≤ last is a single comparison without signs.
+            for other in [c for c in rest if isinstance(c + row, int) and c + row >= 0][:1]:
+                sides = (b.cast(self.size(side), UINT64) for side in (row, other + row))
+                tests.append(b.operation("LE", *sides))
+                rest = [c for c in rest if c not in (row, other)]
+        tests = sorted([*tests, *map(self._condition, rest)], key=lambda test: test.width)
+        return reduce(lambda x, y: b.operation("And", x, y), tests) if tests else None
 
     def _condition(self, condition: Size) -> Value:
         if condition not in self._conditions:
@@ -122,7 +138,8 @@ class Vectorizer:
             self._conditions[condition] = test
         return self._conditions[condition]
 
-    def _load(self, load: Load) -> Value:
+    def load(self, load: Load) -> Value:
+        """What memory holds now. Unlike `value`, this reads it again each time."""
         b, pointer = self.b, self.scope.pointers[load.buffer]
         spread, mask = self.lanes.spread(load.index), self.mask(load.when)
         by_lane = mask is not None and mask.width > 1
@@ -145,6 +162,35 @@ class Vectorizer:
             return b.load(pointer, index)
         gathered = b.load(pointer, b.operation("Select", mask, index, integer(0)))
         return b.operation("Select", mask, gathered, constant(0, pointer.dtype))
+
+    def store_all(self, writes: Sequence[Write]) -> None:
+        """Strided stores that fill each other's gaps are woven into whole vectors."""
+        groups: dict[object, list[Write]] = defaultdict(list)
+        for write in writes:
+            moving = write.at - sizes.terms_of(write.at).get((), 0)
+            groups[write.buffer, moving, write.when].append(write)
+        for group in groups.values():
+            if not self._woven(group):
+                for write in group:
+                    self.store(*write)
+
+    def _woven(self, group: Sequence[Write]) -> bool:
+        b, width, first = self.b, self.lanes.width, group[0]
+        spread = self.lanes.spread(first.at)
+        if spread.pattern != Pattern.NEARBY or first.when == scalars.NEVER:
+            return False
+        slots = [int(write.at - first.at) + offset for write in group for offset in spread.offsets]
+        if sorted(slots) != list(range(min(slots), min(slots) + len(slots))):
+            return False
+        pointer, mask = self.scope.pointers[first.buffer], self.mask(first.when)
+        values = [b.widened(b.cast(write.value, pointer.dtype), width) for write in group]
+        picks = sorted(range(len(slots)), key=slots.__getitem__)
+        for start in range(0, len(picks), width):
+            piece = picks[start : start + width]
+            allowed = self._piece_mask([pick % width for pick in piece], mask, with_gaps=False)
+            at = self.size(spread.base + min(slots) + start)
+            b.store(pointer, at, b.shuffle(values, piece), allowed)
+        return True
 
     def store(self, buffer: Buffer, index: Size, when: Conditions, value: Value) -> None:
         if when == scalars.NEVER:
@@ -213,10 +259,17 @@ class Vectorizer:
             rows = zipped
         return rows
 
-    def folded(self, function: str, vector: Value) -> Value:
-        """All lanes, combined as a tree."""
-        while vector.width > 1:
-            half = vector.width // 2
-            sides = (self.b.shuffle([vector], range(i, i + half)) for i in (0, half))
-            vector = functions.apply(self.b, function, *sides)
-        return vector
+    def folded(self, function: str, vectors: Sequence[Value]) -> list[Value]:
+        """The lanes of each vector, combined as a tree. Two halved vectors share a register."""
+        b, count, run = self.b, len(vectors), vectors[0].width
+        while run > 1:
+            run //= 2
+            if len(vectors) % 2 and len(vectors) > 1:
+                vectors = [*vectors, vectors[-1]]
+            halved = []
+            for pair in (vectors[i : i + 2] for i in range(0, len(vectors), 2)):
+                low = [i for i in range(len(pair) * pair[0].width) if not i & run]
+                sides = b.shuffle(pair, low), b.shuffle(pair, [i + run for i in low])
+                halved.append(functions.apply(b, function, *sides))
+            vectors = halved
+        return [b.lane(vector, i) for vector in vectors for i in range(vector.width)][:count]

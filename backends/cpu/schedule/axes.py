@@ -1,50 +1,17 @@
-"""Reshaping a kernel's iteration space: splitting, merging, ordering and blocking its axes."""
+"""Reshaping a kernel's iteration space: merging, ordering and blocking its axes."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Estimator, Load, Loops, MapReduce, Store, scalars
+from pullback.ir.kernels import Estimator, MapReduce
+from pullback.ir.kernels.axes import accesses, quotients_in, sizes_in
 from pullback.ir.kernels.indexing import axes_in, extent
-from pullback.ir.sizes import Name, Quotient
-
-
-def accesses(kernel: Loops) -> list[Store | Load]:
-    return [*kernel.stores, *kernel.loads]
-
-
-def sizes_in(kernel: Loops) -> list[Size]:
-    """Every index and condition."""
-    inner = (size for s in scalars.subexpressions(kernel.roots) for size in s.indices)
-    return list(dict.fromkeys([*(i for s in kernel.stores for i in (s.index, *s.when)), *inner]))
-
-
-def quotients_in(size: Size) -> Iterator[Quotient]:
-    for atom in sizes.atoms_in(size):
-        if isinstance(atom, Quotient):
-            yield atom
-        for part in atom.parts:
-            yield from quotients_in(part)
-
-
-def refined(kernel: MapReduce) -> MapReduce:
-    """Split axes where an index divides them: `i // 4` becomes the outer part of i."""
-    for quotient in (q for size in sizes_in(kernel) for q in quotients_in(size)):
-        for position, axis in enumerate(kernel.axes):
-            step = sizes.slope(quotient.dividend, axis)
-            if not isinstance(step, int) or step == 0 or quotient.divisor % abs(step) != 0:
-                continue
-            factor = quotient.divisor // abs(step)
-            if factor not in (1, extent(axis)) and extent(axis) % factor == 0:
-                outer = Name(axis.text + "h", extent(axis) // factor)
-                inner = Name(axis.text + "l", factor)
-                axes = (*kernel.axes[:position], outer, inner, *kernel.axes[position + 1 :])
-                return refined(kernel.reindexed(axes, {axis: outer.size * factor + inner.size}))
-    return kernel
+from pullback.ir.sizes import Name
 
 
 def merge_values(outer: Name, inner: Name) -> tuple[Name, dict[Name, Size]]:

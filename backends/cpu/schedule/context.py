@@ -12,3 +12,7 @@ class Context(Estimator):
     def __init__(self, machine: Machine, typical_sizes: Mapping[str, int]) -> None:
         super().__init__(typical_sizes)
         self.machine = machine
+
+    def assuming(self, typical_sizes: Mapping[str, int]) -> Context:
+        """With further named sizes."""
+        return Context(self.machine, {**self.typical_sizes, **typical_sizes})

@@ -25,6 +25,7 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Contraction, Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.axes import sizes_in
 from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
 from pullback.ir.sizes import Name
 
@@ -45,7 +46,7 @@ def schedule_contraction(kernel: Contraction, context: Context) -> list[Routine]
 def _coalesced(kernel: Contraction) -> Contraction:
     """Merge axes that everything walks as one, such as the pixels of a 1×1 convolution."""
     positions = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
-    everything = ax.sizes_in(kernel) + positions
+    everything = sizes_in(kernel) + positions
     for group in (kernel.axes, kernel.summed):
         for outer, inner in itertools.permutations(group, 2):
             if all(ax.moves_as_one(size, outer, inner) for size in everything):
@@ -179,9 +180,8 @@ class _Schedule:
         axes = (*ax.inner_axes(blocks, roles.others), column, *[row] * bool(rows), *depth)
         kernel = MapReduce((), (Store(self.sums, self.sums_index, term, "add"),))
         unroll = {axis: count for axis, count in unroll.items() if axis in axes}
-        return Nest(
-            kernel.reindexed(axes, values), Tile({column: blocking.lanes}, unroll), accumulates
-        )
+        tile = Tile({column: blocking.lanes}, unroll)
+        return Nest(kernel.reindexed(axes, values), tile, "add" if accumulates else None)
 
     def _clear(self) -> Nest:
         cell = Name("%cell", self.sums.count)

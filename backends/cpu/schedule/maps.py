@@ -1,4 +1,4 @@
-"""Maps, reductions and scatters: cut the loops into tasks, each a run of neighbouring memory.
+"""Maps and reductions: cut the loops into tasks, each a run of neighbouring memory.
 
 A long reduction is a tree. Each task reduces one short stretch into a partial result, and a second
 kernel reduces those. The tree's shape follows from the geometry alone, so results are accurate,
@@ -15,12 +15,13 @@ from pullback.backends.cpu.loops import Nest, Routine, Tile
 from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scatter, Store, scalars
+from pullback.backends.cpu.schedule.prefetch import prefetching
+from pullback.ir.kernels import Buffer, Load, MapReduce
 from pullback.ir.kernels.indexing import extent, flat_index, volume
 from pullback.ir.sizes import Name
 
 # Enough work to dwarf the cost of claiming a task.
-_POINTS_PER_TASK = 16384
+POINTS_PER_TASK = 16384
 # How many terms one accumulator takes before it is handed to the next level of the tree.
 _TERMS_PER_SUM = 256
 # A reducing task spans at least this many results, so that it reads whole rows.
@@ -36,31 +37,25 @@ def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> 
     terms = context.volume(reduced)
     # The first level cuts even a typically short sum if nothing bounds its length.
     is_tree = terms > 2 * most_terms or (level == 0 and not isinstance(volume(reduced), int))
-    results = _POINTS_PER_TASK // min(terms, most_terms)
+    results = POINTS_PER_TASK // min(terms, most_terms)
     if reduced and tile.lanes and set(tile.lanes) <= set(kept):
         results = max(results, _RESULTS_PER_TASK * _unrolled_whole(kept, tile))
-    blocks = _blocks(kept, tile, results, context)
+    blocks = blocks_of(kept, tile, results, context)
     if not is_tree:
-        return [_routine(kernel, tile, blocks | {axis: ax.cut(axis, None) for axis in reduced})]
-    blocks |= _blocks(reduced, tile, most_terms, context)
+        return [
+            routine_of(
+                kernel, tile, blocks | {axis: ax.cut(axis, None) for axis in reduced}, context
+            )
+        ]
+    blocks |= blocks_of(reduced, tile, most_terms, context)
     first, second = _in_two_levels(kernel, tile, blocks)
-    return [_routine(first, tile, blocks), *schedule_map_reduce(second, context, level + 1)]
+    return [
+        routine_of(first, tile, blocks, context),
+        *schedule_map_reduce(second, context, level + 1),
+    ]
 
 
-def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
-    """A task owns a region of the table, and walks the indices in order."""
-    (store,) = kernel.stores
-    held = scalars.load(store.buffer, store.index, store.when)
-    total = scalars.apply(store.combine or "add", held, store.value)
-    update = MapReduce(kernel.axes, (Store(store.buffer, store.index, total, when=store.when),))
-    tile = tiles.choose_tile(update, context, serial=kernel.colliding)
-    owned = [axis for axis in kernel.axes if axis not in kernel.colliding]
-    points = _POINTS_PER_TASK // context.volume(kernel.colliding)
-    blocks = _blocks(owned, tile, max(points, 4 * tile.width), context)
-    return [_routine(update, tile, blocks | {a: ax.cut(a, None) for a in kernel.colliding})]
-
-
-def _blocks(
+def blocks_of(
     axes: Sequence[Name], tile: Tile, points: int, context: Context
 ) -> dict[Name, ax.Block]:
     """Blocks of whole tiles and about `points` points, filled from the innermost axis outwards."""
@@ -93,14 +88,22 @@ def _unrolled_whole(axes: Sequence[Name], tile: Tile) -> int:
     return int(volume(whole))
 
 
-def _routine(kernel: MapReduce, tile: Tile, blocks: Mapping[Name, ax.Block]) -> Routine:
+def routine_of(
+    kernel: MapReduce,
+    tile: Tile,
+    blocks: Mapping[Name, ax.Block],
+    context: Context,
+    joins: str | None = None,
+) -> Routine:
     def moved(counts: Mapping[Name, int]) -> dict[Name, int]:
         return {blocks[axis].inner or axis: count for axis, count in counts.items()}
 
     local = kernel.reindexed(ax.inner_axes(blocks, kernel.axes), ax.within(blocks))
     across = blocks[tile.across].inner if tile.across else None
-    body = Nest(local, Tile(moved(tile.lanes), moved(tile.unroll), across))
-    return Routine(ax.outer_axes(blocks, kernel.axes), (body,), f"tiles of {tile}")
+    body = Nest(local, Tile(moved(tile.lanes), moved(tile.unroll), across), joins)
+    return Routine(
+        ax.outer_axes(blocks, kernel.axes), (prefetching(body, context),), f"tiles of {tile}"
+    )
 
 
 def _in_two_levels(

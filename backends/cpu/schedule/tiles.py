@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
 from pullback.backends.cpu.loops import Nest, Tile
 from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Store, scalars
+from pullback.ir.kernels.axes import accesses, quotients_in, refined, sizes_in
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
 
@@ -32,31 +34,31 @@ _LARGEST_BODY = 320
 def nest(kernel: MapReduce, context: Context) -> Nest:
     """The whole kernel as one serial nest."""
     kernel = normalized(kernel, context)
-    return Nest(kernel, choose_tile(kernel, context))
+    return prefetching(Nest(kernel, choose_tile(kernel, context)), context)
 
 
 def normalized(kernel: MapReduce, context: Context) -> MapReduce:
-    kernel = ax.coalesced(ax.refined(kernel), lane_count(kernel, context))
+    kernel = ax.coalesced(refined(kernel), lane_count(kernel, context))
     return ax.in_memory_order(kernel, context)
 
 
 def lane_count(kernel: MapReduce, context: Context) -> int:
-    floats = [a.buffer.dtype.itemsize for a in ax.accesses(kernel) if a.buffer.dtype.kind == "f"]
+    floats = [a.buffer.dtype.itemsize for a in accesses(kernel) if a.buffer.dtype.kind == "f"]
     return context.machine.vector_bytes // max(floats, default=4)
 
 
-def choose_tile(kernel: MapReduce, context: Context, serial: Collection[Name] = ()) -> Tile:
-    """Points that differ in a `serial` axis depend on each other, and never share a tile."""
+def choose_tile(kernel: MapReduce, context: Context, serial: Sequence[Name] = ()) -> Tile:
+    """Points that differ in a `serial` axis depend on each other, and never share a vector."""
     pricing = _Pricing(kernel, context)
     free = [axis for axis in kernel.axes if axis not in serial]
     tile = min(_candidates(kernel, free, context), key=pricing.per_point)
-    return tile if serial or tile.across else _unrolled(kernel, tile, context)
+    return tile if tile.across else _unrolled(kernel, tile, serial, context)
 
 
 def _candidates(kernel: MapReduce, free: list[Name], context: Context) -> Iterator[Tile]:
     yield Tile()
     most = lane_count(kernel, context)
-    indices = {access.index for access in ax.accesses(kernel)}
+    indices = {access.index for access in accesses(kernel)}
     steps = {a: {abs(context.stride(index, a)) for index in indices} for a in free}
 
     def fitting(axis: Name, room: int) -> int:
@@ -83,7 +85,7 @@ def _candidates(kernel: MapReduce, free: list[Name], context: Context) -> Iterat
 def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
     """Whether an access is better made along `across`, and transposed."""
     is_awkward = spread.pattern in (Pattern.NEARBY, Pattern.SCATTERED)
-    is_plain = not scalars.data_in(index) and not any(ax.quotients_in(index))
+    is_plain = not scalars.data_in(index) and not any(quotients_in(index))
     return across is not None and is_awkward and is_plain and sizes.slope(index, across) == 1
 
 
@@ -93,7 +95,7 @@ class _Pricing:
         self.operations = _operations(kernel)
         # Accesses that differ by a constant behave alike. A reduction stores only once.
         self.weights: Counter[tuple[Size, bool]] = Counter()
-        for access in ax.accesses(kernel):
+        for access in accesses(kernel):
             if not (isinstance(access, Store) and access.combine):
                 moving = access.index - sizes.terms_of(access.index).get((), 0)
                 self.weights[moving, isinstance(access, Store)] += 1
@@ -132,15 +134,16 @@ def _access_cycles(spread: Spread, is_store: bool) -> float:
             return 1 if is_store else 0.5
         case Pattern.NEARBY:
             return -(-spread.span // width) * (3 if is_store else 1)
-    return width * (1.5 if is_store else 1)
+    # An index that is data must be checked, and taken out of its vector lane by lane.
+    return width * (2.5 if scalars.data_in(spread.varying) else 1.5 if is_store else 1)
 
 
 def _operations(kernel: MapReduce) -> int:
     return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
 
 
-def _unrolled(kernel: MapReduce, tile: Tile, context: Context) -> Tile:
-    """Unroll what folds a division away, then what reuses loads, then what hides latency."""
+def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Context) -> Tile:
+    """Unroll what folds divisions or fills gaps, then what reuses loads or hides latency."""
     sums = sum(store.combine is not None for store in kernel.stores)
     work = _operations(kernel) + len(kernel.loads) + len(kernel.stores)
     unroll: dict[Name, int] = {}
@@ -155,7 +158,15 @@ def _unrolled(kernel: MapReduce, tile: Tile, context: Context) -> Tile:
     def options(axis: Name) -> Iterator[dict[Name, int]]:
         for count in (2, 3, 4, 5, 7):
             divides = extent(axis) % (count * tile.lanes.get(axis, 1)) == 0
-            if divides and axis not in unroll and fits(counts := unroll | {axis: count}):
+            # To keep their order, serial axes are unrolled whole, from the innermost outwards.
+            later = serial[serial.index(axis) + 1 :] if axis in serial else None
+            is_in_turn = later is None or (count == extent(axis) and set(later) <= set(unroll))
+            if (
+                divides
+                and is_in_turn
+                and axis not in unroll
+                and fits(counts := unroll | {axis: count})
+            ):
                 yield counts
 
     def loads_per_point(counts: Mapping[Name, int]) -> float:
@@ -164,11 +175,22 @@ def _unrolled(kernel: MapReduce, tile: Tile, context: Context) -> Tile:
             for load in kernel.loads
         )
 
-    divided = {a for size in ax.sizes_in(kernel) for q in ax.quotients_in(size) for a in q.names}
-    for axis in kernel.axes:
-        if axis in divided and axis not in tile.lanes:
+    divided = {a for size in sizes_in(kernel) for q in quotients_in(size) for a in q.names}
+    strided = [
+        access.index
+        for access in accesses(kernel)
+        if any(1 < context.stride(access.index, axis) <= 4 for axis in tile.lanes)
+    ]
+    is_indexed = any(scalars.data_in(access.index) for access in accesses(kernel))
+    for axis in reversed(kernel.axes):
+        # The taps of a sampler, whose other loads are the same for all of them.
+        is_tap = is_indexed and any(
+            axis not in load.names and load.names >= set(tile.lanes) for load in kernel.loads
+        )
+        fills_gaps = any(sizes.slope(index, axis) in (1, 2) for index in strided)
+        if (axis in divided or fills_gaps or is_tap) and axis not in tile.lanes:
             unroll = next((c for c in options(axis) if c[axis] == extent(axis)), unroll)
-    while sums or len(kernel.loads) > 8:
+    while sums or serial or len(kernel.loads) > 8:
         choices = [counts for axis in reversed(kernel.axes) for counts in options(axis)]
         best = min(choices, key=loads_per_point, default=unroll)
         if loads_per_point(best) > min(
@@ -182,4 +204,4 @@ def _unrolled(kernel: MapReduce, tile: Tile, context: Context) -> Tile:
             key=lambda c: min(math.prod(c.values()), _CHAINS),
             default=unroll,
         )
-    return Tile(tile.lanes, unroll)
+    return Tile(tile.lanes, {axis: unroll[axis] for axis in kernel.axes if axis in unroll})

@@ -9,6 +9,7 @@ from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.threads import BLOCK, THREAD, Define, digits
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scalar, scalars
+from pullback.ir.kernels.axes import refined
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
@@ -30,7 +31,7 @@ def one_thread_each(points: Size, context: Context) -> tuple[Size, Size]:
 
 def normalized(kernel: MapReduce, context: Context) -> MapReduce:
     """With few axes, since each costs a division, and the last one neighbouring in memory."""
-    return ax.in_memory_order(ax.coalesced(ax.refined(kernel), 1), context)
+    return ax.in_memory_order(ax.coalesced(refined(kernel), 1), context)
 
 
 def weight(roots: Sequence[Scalar]) -> int:

@@ -1,0 +1,42 @@
+"""Ask for memory well before a nest needs it.
+
+The processor looks ahead only as far as its window of instructions reaches, so the more arithmetic
+a loop has, the fewer of its loads are in flight.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pullback.backends.cpu.loops import Nest, Prefetch
+from pullback.backends.cpu.schedule.context import Context
+from pullback.ir import sizes
+from pullback.ir.kernels import scalars
+from pullback.ir.kernels.axes import accesses
+
+# Vectors of each buffer that are on their way at any time.
+_IN_FLIGHT = 24
+
+
+def prefetching(nest: Nest, context: Context) -> Nest:
+    kernel, tile = nest.kernel, nest.tile
+    # A transposing tile writes many short runs, whose prefetches would crowd out its loads.
+    touched = kernel.loads if tile.across else accesses(kernel)
+    far = frozenset(
+        buffer
+        for buffer in (access.buffer for access in touched if not scalars.data_in(access.index))
+        if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
+    )
+    if not far or not tile.lanes:
+        return nest
+    # The innermost loop that is long enough to look ahead in.
+    vectors = int(sizes.product(tile.unroll.values()))
+    order = [*(a for a in kernel.axes if a not in kernel.reduced), *kernel.reduced]
+    ahead = None
+    for axis in reversed(order):
+        if (trips := -(-context.extent(axis) // tile.count(axis))) > 1:
+            ahead = Prefetch(far, axis, -(-_IN_FLIGHT // vectors) * tile.count(axis))
+            vectors *= trips
+            if vectors >= 2 * _IN_FLIGHT:
+                break
+    return dataclasses.replace(nest, prefetch=ahead)

@@ -1,0 +1,67 @@
+"""Scatters, free of races and of atomics: a task owns a region of the table.
+
+It owns a block of the axes along which indices never collide, such as examples and channels. Where
+those give fewer tasks than there are threads, the table's rows are dealt out too: every task walks
+all the indices, and skips the rows of the others. Each cell gets its terms in the order of the
+indices whoever owns it, so the thread count changes no bit of the result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.cpu.schedule import tiles
+from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.maps import POINTS_PER_TASK, blocks_of, routine_of
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import MapReduce, Scatter, scalars
+from pullback.ir.sizes import Name
+
+# The table is dealt out in stripes of this many elements, which repeat with this period. Indices
+# that stay in one part of the table then still reach every thread.
+_STRIPE = 512
+_PERIOD = 64
+# A task takes at least this many vectors of a row, which then share the work on its index.
+_VECTORS_PER_ROW = 4
+
+
+def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
+    (store,) = kernel.stores
+    picks = {name for value in scalars.data_in(store.index) for name in value.names}
+    owned = sorted(
+        (axis for axis in kernel.axes if axis not in kernel.colliding),
+        key=lambda axis: (axis not in picks, -abs(context.stride(store.index, axis))),
+    )
+    row = [axis for axis in owned if axis not in picks]
+    order = (*(axis for axis in owned if axis in picks), *kernel.colliding, *row)
+    plain = MapReduce(order, (dataclasses.replace(store, combine=None),))
+    tile = tiles.choose_tile(plain, context, serial=kernel.colliding)
+    points = max(POINTS_PER_TASK // context.volume(kernel.colliding), _VECTORS_PER_ROW * tile.width)
+    if context.volume(row) < points and context.volume(kernel.colliding) >= POINTS_PER_TASK // 64:
+        points = context.volume(row)
+    blocks = blocks_of(owned, tile, points, context)
+    blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
+    whole = routine_of(plain, tile, blocks, context, store.combine)
+    if context.volume(kernel.axes) < 4 * POINTS_PER_TASK or not picks:
+        return [whole]
+
+    owners = sizes.minimum(THREADS // sizes.maximum(whole.tasks, 1), _PERIOD)
+    is_shared = sizes.minimum(sizes.maximum(owners - 1, 0), 1)
+    owner = Name("%owner", owners * is_shared)
+    rows_per_stripe = 1 << (_STRIPE // context.volume(row)).bit_length()
+    stripe = _row_number(store.index) // rows_per_stripe % _PERIOD
+    first, stop = ((owner.size + n) * _PERIOD // owners for n in (0, 1))
+    when = scalars.conditions([*store.when, stripe - first, stop - 1 - stripe])
+    dealt = MapReduce(order, (dataclasses.replace(plain.stores[0], when=when),))
+    shared = routine_of(dealt, tile, blocks, context, store.combine)
+    # Only one of the two has any tasks.
+    return [
+        dataclasses.replace(whole, grid=(Name("%alone", 1 - is_shared), *whole.grid)),
+        dataclasses.replace(shared, grid=(owner, *shared.grid), summary=f"dealt, {shared.summary}"),
+    ]
+
+
+def _row_number(index: Size) -> Size:
+    return scalars.Data(scalars.data_in(index)[0]).size

@@ -1,0 +1,272 @@
+"""Run neighbouring kernels a strip at a time, so that what passes between them stays in cache.
+
+    columns[n, p, k] = dy · w               for each strip of n and p:
+    dx = scatter(columns)            ->         columns[k] = dy · w
+    doffset = Σ columns · gather(x)             dx += scatter(columns)
+                                                doffset = Σ columns · gather(x)
+
+Fusion joins kernels point by point. This joins kernels of any families, as long as each has an
+axis along which it needs only the same strip of what the others make. A temporary that no kernel
+outside reads then exists for one strip only, however large the batch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from pullback.backends.slabs import Slab, slab_of
+from pullback.ir import Size
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Estimator,
+    Guard,
+    Kernel,
+    Load,
+    MapReduce,
+    Scatter,
+    Store,
+)
+from pullback.ir.kernels.axes import accesses, redirected, replaced
+from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.sizes import Name
+
+# For each level of nesting, the named sizes that tell a kernel which strip it is on.
+LEVELS = [(Name(f"%start{level}"), Name(f"%length{level}")) for level in range(2)]
+
+# A temporary this many times the size of a strip is worth cutting.
+_LARGE = 8
+# A named size may later be far above its typical value, so it counts as at least this.
+_NAMED_EXTENT = 32
+# A contraction packs its other operand again for each strip, which these rows must pay for.
+_FEWEST_ROWS = 192
+# Elements of contiguous memory, below which vectors and prefetching suffer.
+_SHORTEST_RUN = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    steps: tuple[Kernel | Strips, ...]
+    level: int
+    total: Size
+    length: int
+    """What fits one core's cache. Unless it is 1, the kernels accept any other length too."""
+    is_ordered: bool
+    """Whether strips add to the same cells, and so must run one after the other."""
+    private: frozenset[Buffer]
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return [b for step in self.steps for b in step.reads if b not in self.private]
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [b for step in self.steps for b in step.writes if b not in self.private]
+
+
+Step: TypeAlias = Kernel | Guard | Strips
+Axes: TypeAlias = dict[int, Name]
+"""The members of a group by their position, each with the axis that it is cut along."""
+
+
+def in_strips(
+    steps: Sequence[Step], kept: Collection[Buffer], estimate: Estimator, room: int, level: int = 0
+) -> list[Step]:
+    """`kept` holds the buffers that must exist whole, and `room` is the bytes for one strip."""
+    generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
+    flow = _Flow(steps, kept)
+    weights = {b: generous.size(b.count) * b.dtype.itemsize for b in flow.users if b not in kept}
+    for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
+        if weights[seed] < (_LARGE if level == 0 else 1) * room:
+            break
+        for axes in flow.groups_around(seed, generous):
+            if (strips := _cut(flow, axes, generous, room, level)) is not None:
+                flow = _Flow(flow.with_group(axes, strips), kept)
+                break
+    return list(flow.steps)
+
+
+class _Flow:
+    """Who touches each buffer, and who must wait for whom."""
+
+    def __init__(self, steps: Sequence[Step], kept: Collection[Buffer]) -> None:
+        self.steps, self.kept = steps, kept
+        self.users: dict[Buffer, list[int]] = defaultdict(list)
+        self.writers: dict[Buffer, list[int]] = defaultdict(list)
+        self._ancestors: list[int] = []
+        """Sets of positions, as bits. A step is among its own."""
+        guards: list[int] = []
+        for position, step in enumerate(steps):
+            writes = [] if isinstance(step, Guard) else step.writes
+            waits = [i for buffer in step.reads for i in self.writers[buffer]]
+            waits += [i for buffer in writes for i in self.users[buffer]]
+            waits += guards * any(buffer in kept for buffer in writes)
+            self._ancestors.append(self._ancestry(waits) | 1 << position)
+            for buffer in dict.fromkeys([*step.reads, *writes]):
+                self.users[buffer].append(position)
+            for buffer in writes:
+                self.writers[buffer].append(position)
+            guards += [position] * isinstance(step, Guard)
+
+    def _ancestry(self, positions: Iterable[int]) -> int:
+        bits = 0
+        for position in positions:
+            bits |= self._ancestors[position]
+        return bits
+
+    def kernel(self, position: int) -> Kernel | None:
+        step = self.steps[position]
+        return None if isinstance(step, Guard | Strips) else step
+
+    def groups_around(self, seed: Buffer, estimate: Estimator) -> Iterator[Axes]:
+        """For each axis of `seed`, outermost first, as many kernels as can be cut along it."""
+        users = self.users[seed]
+        if len(users) < 2 or (writer := self.kernel(users[0])) is None:
+            return
+        index = next(store.index for store in writer.stores if store.buffer is seed)
+        for axis in sorted(writer.axes, key=lambda axis: -estimate.stride(index, axis)):
+            if (axes := self._joined({users[0]: axis}, users)) is None:
+                continue
+            tried = {seed}
+            while pending := [b for b in self.touched(axes) if b not in tried]:
+                tried.update(pending)
+                for buffer in (b for b in pending if b not in self.kept):
+                    axes = self._joined(axes, self.users[buffer]) or axes
+            yield axes
+
+    def touched(self, members: Iterable[int]) -> list[Buffer]:
+        kernels = filter(None, map(self.kernel, members))
+        return list(dict.fromkeys(b for kernel in kernels for b in (*kernel.reads, *kernel.writes)))
+
+    def _joined(self, axes: Axes, newcomers: Sequence[int]) -> Axes | None:
+        """The group with the newcomers, and with every step that has to run between them."""
+        chosen = {*axes, *newcomers}
+        bits, needed = sum(1 << i for i in chosen), self._ancestry(chosen)
+        span = range(min(chosen), max(chosen) + 1)
+        members = {i for i in span if needed >> i & 1 and self._ancestors[i] & bits}
+        if members == set(axes):
+            return axes
+        if not all(map(self.kernel, members)):
+            return None
+        axes, pending = dict(axes), list(axes)
+        while pending:
+            position = pending.pop()
+            kernel, axis = self.kernel(position), axes[position]
+            if kernel is None or not _can_cut(kernel, axis):
+                return None
+            for buffer in self.touched([position]):
+                sharers = [i for i in self.users[buffer] if i in members and i != position]
+                if not sharers or members.isdisjoint(self.writers[buffer]):
+                    continue
+                if (stride := _stride(kernel, buffer, axis)) is None:
+                    return None
+                for other in sharers:
+                    found = _axis_with(self.kernel(other), buffer, extent(axis), stride)
+                    pending += [other] * (other not in axes)
+                    if found is None or axes.setdefault(other, found) != found:
+                        return None
+        return axes if len(axes) == len(members) else None
+
+    def with_group(self, members: Collection[int], group: Strips) -> list[Step]:
+        """What the members wait for goes before them, and the rest of their span after."""
+        needed, first = self._ancestry(members), min(members)
+        others = [(i, step) for i, step in enumerate(self.steps) if i not in members]
+        early = {i for i, _ in others if i < first or needed >> i & 1}
+        return [
+            *(step for i, step in others if i in early),
+            group,
+            *(step for i, step in others if i not in early),
+        ]
+
+
+def _can_cut(kernel: Kernel, axis: Name) -> bool:
+    if isinstance(kernel, Contraction):
+        slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
+        return not any(axis in axes_in(index) for index in slid)
+    return not isinstance(kernel, MapReduce) or axis not in kernel.reduced
+
+
+def _slabs(kernel: Kernel, buffer: Buffer, axis: Name) -> dict[Load | Store, Slab | None]:
+    return {a: slab_of(a.index, a.when, axis) for a in accesses(kernel) if a.buffer is buffer}
+
+
+def _stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
+    """The thickness of the buffer's slabs, if each point of `axis` keeps to its own."""
+    strides = {slab.stride if slab else None for slab in _slabs(kernel, buffer, axis).values()}
+    return strides.pop() if len(strides) == 1 else None
+
+
+def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size) -> Name | None:
+    if kernel is None:
+        return None
+    alike = (axis for axis in kernel.axes if extent(axis) == total)
+    return next((axis for axis in alike if _stride(kernel, buffer, axis) == stride), None)
+
+
+def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) -> Strips | None:
+    """The group as strips, unless it is too short to be cut."""
+    members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
+    total = extent(members[0][1])
+    count = estimate.size(total)
+    private = [
+        buffer
+        for buffer in flow.touched(sorted(axes))
+        if buffer not in flow.kept and len(users := flow.users[buffer]) > 1
+        if set(users) <= set(axes)
+    ]
+    weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in private)
+    length = max(room * count // weight, 1, *(_shortest(*member, estimate) for member in members))
+    if 2 * length > count:
+        return None
+    if isinstance(total, int):
+        length = -(-total // -(-total // length))
+    start, named = LEVELS[level]
+    span: Size = 1 if length == 1 else named.size
+    small = {b: dataclasses.replace(b, count=b.count // total * span) for b in private}
+    steps: list[Step] = [_on_strip(*member, small, start.size, span) for member in members]
+    if length == 1 and level + 1 < len(LEVELS):
+        inner = Estimator({**estimate.typical_sizes, start.text: 0})
+        steps = in_strips(steps, set(flow.touched(axes)), inner, room, level + 1)
+    is_ordered = any(isinstance(k, Scatter) and axis in k.colliding for k, axis in members)
+    nested = tuple(step for step in steps if not isinstance(step, Guard))
+    return Strips(nested, level, total, length, is_ordered, frozenset(small.values()))
+
+
+def _shortest(kernel: Kernel, axis: Name, estimate: Estimator) -> int:
+    """The fewest points of the axis at which the kernel keeps its speed."""
+    streams = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
+    strides = (abs(estimate.stride(index, axis)) for index in streams)
+    length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
+    if not isinstance(kernel, Contraction):
+        return length
+    sides = [kernel.left.expanded.names, kernel.right.expanded.names]
+    for repacked in (names for names in sides if axis not in names):
+        rows = estimate.volume(a for a in kernel.axes if a not in repacked and a != axis)
+        length = max(length, -(-_FEWEST_ROWS // rows))
+    return length
+
+
+def _on_strip(
+    kernel: Kernel, axis: Name, small: Mapping[Buffer, Buffer], start: Size, length: Size
+) -> Kernel:
+    places = {
+        access: (small[buffer], slab.within(axis.size - start, length))
+        for buffer in small.keys() & {*kernel.reads, *kernel.writes}
+        for access, slab in _slabs(kernel, buffer, axis).items()
+        if slab
+    }
+    kernel = redirected(kernel, places)
+    if isinstance(kernel, Scatter) and axis in kernel.colliding:
+        # Outermost, so that the order of a cell's terms is the same for strips of any length.
+        colliding = sorted(kernel.colliding, key=lambda other: other != axis)
+        kernel = dataclasses.replace(kernel, colliding=tuple(colliding))
+    if length == 1:
+        return replaced(kernel, axis, [], start)
+    local = Name(axis.text, length)
+    return replaced(kernel, axis, [local], start + local.size)
