@@ -4,8 +4,7 @@ import torch
 from eager_training import Formula, normal, weight
 from torch import nn
 from torch.nn import functional
-
-import pullback as pb
+from torchvision.ops import DeformConv2d
 
 CLASSES = 9
 
@@ -25,7 +24,7 @@ def sampler():
 
     convolutions = {"stem": nn.Conv2d(2, 8, 1), "offsets": nn.Conv2d(8, 18, 3)}
     model = Formula(
-        forward, theta=weight(2, 3), deformable=pb.nn.DeformConv2d(8, CLASSES, 3), **convolutions
+        forward, theta=weight(2, 3), deformable=DeformConv2d(8, CLASSES, 3), **convolutions
     )
     return model, lambda n: normal(n, 2, 5, 6)
 
