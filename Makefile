@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The source folders, arranged as they are imported: mypy and import-linter need real packages.
 TREE := build/lint
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-models supported-operators lint bench
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/pullback demo $(ARGS)
@@ -12,6 +12,14 @@ demo: $(VENV)/demo.stamp
 # For example: make test ARGS="tests/ops -k conv"
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest $(ARGS)
+
+# It downloads two pretrained models.
+test-models: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest tests/models -m models -rP $(ARGS)
+
+# Writes docs/supported-operators.md.
+supported-operators: $(VENV)/dev.stamp
+	$(BIN)/python scripts/supported_operators.py $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -4,13 +4,16 @@ import copy
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import pullback as pb
 
 
 def eager_step(model, loss_fn, optimizer, batch, clip_grad_norm=None):
     optimizer.zero_grad()
-    loss = loss_fn(model(*(x.clone() for x in batch[:-1])), batch[-1])
+    *inputs, target = pytree.tree_map_only(torch.Tensor, torch.clone, list(batch))
+    keywords = inputs.pop() if isinstance(inputs[-1], dict) else {}
+    loss = loss_fn(model(*inputs, **keywords), target)
     loss.backward()
     if clip_grad_norm is not None:
         nn.utils.clip_grad_norm_(model.parameters(), clip_grad_norm)
