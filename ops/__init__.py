@@ -14,6 +14,7 @@ from pullback.ops.indexing import (
     take,
     take_along_axis,
 )
+from pullback.ops.interpolation import interpolate
 from pullback.ops.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -40,7 +41,14 @@ from pullback.ops.movement import (
     zeros,
     zeros_like,
 )
-from pullback.ops.normalization import batch_norm, group_norm, layer_norm, moments, standardize
+from pullback.ops.normalization import (
+    batch_norm,
+    group_norm,
+    layer_norm,
+    moments,
+    rms_norm,
+    standardize,
+)
 from pullback.ops.optimizers import adagrad, adam, clip_by_global_norm, sgd
 from pullback.ops.pointwise import (
     abs,
@@ -79,7 +87,13 @@ from pullback.ops.pointwise import (
     tanh,
     where,
 )
-from pullback.ops.pooling import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from pullback.ops.pooling import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    max_pool,
+    max_pool_positions,
+)
 from pullback.ops.product import einsum, linear
 from pullback.ops.random import derive_key, dropout, random_bits, random_normal, random_uniform
 from pullback.ops.reduction import (
@@ -153,6 +167,7 @@ __all__ = [
     "grid_sample",
     "group_norm",
     "huber_loss",
+    "interpolate",
     "isnan",
     "l1_loss",
     "layer_norm",
@@ -166,6 +181,7 @@ __all__ = [
     "matmul",
     "max",
     "max_pool",
+    "max_pool_positions",
     "maximum",
     "mean",
     "min",
@@ -185,6 +201,7 @@ __all__ = [
     "random_uniform",
     "relu",
     "reshape",
+    "rms_norm",
     "round",
     "rsqrt",
     "sample",

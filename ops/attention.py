@@ -9,6 +9,7 @@ from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.types import BOOL
 from pullback.ops.pointwise import exp, where
 from pullback.ops.random import dropout
+from pullback.ops.reduction import softmax_cotangent
 
 
 def attention(
@@ -61,5 +62,4 @@ def masked_softmax(scores: Tensor) -> Tensor:
 
 @masked_softmax.backward
 def _from_the_result(grad: Tensor, scores: Tensor) -> Tensor:
-    y = masked_softmax(scores)
-    return y * (grad - (grad * y).sum(-1, keepdims=True))
+    return softmax_cotangent(grad, masked_softmax(scores))

@@ -10,17 +10,17 @@ from pullback.ops.reduction import log_softmax
 
 
 def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
-    return _reduce((as_tensor(x) - target) ** 2, reduction)
+    return reduce_losses((as_tensor(x) - target) ** 2, reduction)
 
 
 def l1_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
-    return _reduce(abs(as_tensor(x) - target), reduction)
+    return reduce_losses(abs(as_tensor(x) - target), reduction)
 
 
 def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     distance = abs(as_tensor(x) - target)
     losses = where(distance < delta, 0.5 * distance**2, delta * (distance - 0.5 * delta))
-    return _reduce(losses, reduction)
+    return reduce_losses(losses, reduction)
 
 
 def cross_entropy(
@@ -45,7 +45,7 @@ def cross_entropy(
         )
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / int(logits.shape[axis])
-    return _reduce(-(_weigh_classes(scores, weight) * target).sum(axis), reduction)
+    return reduce_losses(-(_weigh_classes(scores, weight) * target).sum(axis), reduction)
 
 
 def nll_loss(
@@ -65,7 +65,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """An input or a target outside [0, 1] raises when run."""
     losses = _bernoulli_loss(_probability(x, "an input"), _probability(target, "a target"))
-    return _reduce(losses if weight is None else losses * weight, reduction)
+    return reduce_losses(losses if weight is None else losses * weight, reduction)
 
 
 @Composite
@@ -90,7 +90,7 @@ def binary_cross_entropy_with_logits(
     logits, target = as_tensor(logits), as_tensor(target)
     emphasis = 1 if pos_weight is None else 1 + (as_tensor(pos_weight) - 1) * target
     losses = (1 - target) * logits - emphasis * log_sigmoid(logits)
-    return _reduce(losses if weight is None else losses * weight, reduction)
+    return reduce_losses(losses if weight is None else losses * weight, reduction)
 
 
 def log_sigmoid(x: Operand) -> Tensor:
@@ -131,7 +131,7 @@ def _class_loss(
         losses = (1 - smoothing) * losses + smoothing * weighted.mean(axis)
     losses = where(counts, -losses, 0)
     if reduction != "mean":
-        return _reduce(losses, reduction)
+        return reduce_losses(losses, reduction)
     shares = where(counts, 1 if weight is None else gather(weight, target), 0)
     return losses.sum() / shares.sum()
 
@@ -156,7 +156,7 @@ def _probability(x: Operand, what: str) -> Tensor:
     return check(x, (x >= 0) & (x <= 1), f"binary_cross_entropy: expected {what} in [0, 1]")
 
 
-def _reduce(losses: Tensor, reduction: str) -> Tensor:
+def reduce_losses(losses: Tensor, reduction: str) -> Tensor:
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"expected the reduction 'mean', 'sum' or 'none', got {reduction!r}")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()

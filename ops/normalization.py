@@ -1,8 +1,10 @@
-"""Batch, group and layer normalisation, over one definition of standardising."""
+"""Batch, group, layer and RMS normalisation. The first three share one way to standardise."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.errors import ShapeError
@@ -85,6 +87,16 @@ def layer_norm(
     y = standardize(as_tensor(x), tuple(range(-rank, 0)), eps)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
+
+
+def rms_norm(
+    x: Operand, weight: Operand | None = None, eps: float | None = None, rank: int = 1
+) -> Tensor:
+    """Divide by the root mean square of the last `rank` axes. eps defaults to the dtype's."""
+    x = as_tensor(x)
+    floor = float(np.finfo(x.dtype).eps) if eps is None else eps
+    y = x * rsqrt((x * x).mean(range(-rank, 0), keepdims=True) + floor)
+    return y if weight is None else y * weight
 
 
 def _average(x: Tensor, axes: Sequence[int], groups: int | None) -> Tensor:

@@ -35,14 +35,35 @@ def _window_max(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
 @_window_max.backward
 def _to_first_maximum(grad: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
     """Unlike `max`, which shares among ties, pooling gives all to a window's first maximum."""
+    is_chosen = _first_maximum(x, slides)
+    routed = where(is_chosen, grad.reshape(grad.shape, [1] * len(slides)), 0)
+    return routed.apply(p.Unwindow(slides, x.shape[-len(slides) :]))
+
+
+def max_pool_positions(
+    x: Operand,
+    size: Sequence[int],
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """Where each of `max_pool`'s results stands in the pooled axes, counted in row-major order."""
+    x = as_tensor(x)
+    asked = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
+    slides, plane = _fitted("max_pool", x, asked, ceil_mode), x.shape[-len(size) :]
+    positions = iota(sizes.product(plane)).reshape(plane).apply(p.Window(slides))
+    return where(_first_maximum(x, slides), positions, 0).sum(_taps(slides))
+
+
+def _first_maximum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
+    """One true tap in each window."""
     size = [slide.size for slide in slides]
     windows = x.apply(p.Window(slides, types.lowest(x.dtype)))
     on_input = full(x.shape[-len(slides) :], True).apply(p.Window(slides))
     wins = ((windows == windows.max(_taps(slides), True)) | isnan(windows)) & on_input
     precedence = (math.prod(size) - iota(math.prod(size))).astype("int32").reshape(size)
-    first = where(wins, precedence, 0).max(_taps(slides), keepdims=True)
-    routed = where(precedence == first, grad.reshape(first.shape), 0)
-    return routed.apply(p.Unwindow(slides, x.shape[-len(slides) :]))
+    return precedence == where(wins, precedence, 0).max(_taps(slides), keepdims=True)
 
 
 def avg_pool(
@@ -52,11 +73,14 @@ def avg_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    divisor: int | None = None,
 ) -> Tensor:
     x = as_tensor(x)
     asked = slides_of("avg_pool", size, size if stride is None else stride, padding, 1)
     slides = _fitted("avg_pool", x, asked, ceil_mode)
     total = x.apply(p.Window(slides)).sum(_taps(slides))
+    if divisor is not None:
+        return total / divisor
     if not ceil_mode and (count_include_pad or all(s.padding == (0, 0) for s in slides)):
         return total / math.prod(size)
     # Count by pooling ones. The overhang that ceil_mode adds never counts.

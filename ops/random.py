@@ -56,7 +56,7 @@ def dropout(x: Operand, key: Operand, rate: float, shape: Iterable[Size] | None 
     if not 0 <= rate <= 1:
         raise ArgumentError(f"dropout: expected a rate in [0, 1], got {rate}")
     # In float32 whatever x is, so that a model drops the same elements in both precisions.
-    kept = random_uniform(key, x.shape if shape is None else shape) >= rate
+    kept = random_uniform(key, x.shape if shape is None else shape) < 1 - rate
     return x * where(kept, as_tensor(1 / (1 - rate) if rate < 1 else 0, x.dtype), 0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pullback.ir import Operand, Tensor, as_tensor, iota, sizes, types
+from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import Axes
 from pullback.ops.movement import expand_dims, moveaxis
@@ -23,7 +23,7 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reverse_order(_reverse_order(as_tensor(x)).max(axis, keepdims))
+    return reverse_order(reverse_order(as_tensor(x)).max(axis, keepdims))
 
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -58,8 +58,22 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    weights = exp(x - stop_gradient(max(x, axis, keepdims=True)))
-    return weights / weights.sum(axis, keepdims=True)
+    return moveaxis(softmax_rows(moveaxis(x, axis, -1)), -1, axis)
+
+
+@Composite
+def softmax_rows(x: Tensor) -> Tensor:
+    weights = exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@softmax_rows.backward
+def _from_the_result(grad: Tensor, x: Tensor) -> Tensor:
+    return softmax_cotangent(grad, softmax_rows(x))
+
+
+def softmax_cotangent(grad: Tensor, y: Tensor) -> Tensor:
+    return y * (grad - (grad * y).sum(-1, keepdims=True))
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
@@ -67,7 +81,7 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
-def _reverse_order(x: Tensor) -> Tensor:
+def reverse_order(x: Tensor) -> Tensor:
     """Its own inverse, and free of overflow: integers get their bits flipped."""
     if x.dtype.kind in "fb":
         return -x if x.type.is_float else ~x

@@ -55,7 +55,7 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
 
     def forward(*arguments: Any) -> Any:
         with Watcher(module, refusals) as watcher:
-            results = Interpreter(module).run(*arguments)
+            results = _Inliner(module).run(*arguments)
         for y in pytree.tree_leaves(results):
             if isinstance(y, torch.Tensor):
                 watcher.refuse_custom_backward(y)
@@ -71,6 +71,14 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
         finally:
             torch.set_grad_enabled(grad_modes[0])
     return Recording(aten, refusals, needs_grad, *grad_modes)
+
+
+class _Inliner(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A checkpoint changes no value, and what to keep is the compiler's own choice."""
+        if getattr(target, "__name__", "") == "tag_activation_checkpoint":
+            return _Inliner(args[0]).run(*args[1:])
+        return super().call_function(target, args, kwargs)
 
 
 def _refuse_special_backwards(module: GraphModule, refusals: Refusals) -> None:

@@ -209,7 +209,9 @@ class _State:
 
     def hold(self, path: str, value: torch.Tensor, node: torch.fx.Node) -> Storage:
         if {user.target for user in node.users} == {torch.ops.aten.lift_fresh_copy.default}:
-            return Storage(as_tensor(value.numpy()))  # a literal, such as torch.tensor([1, 2])
+            return Storage(
+                as_tensor(value.numpy(force=True))
+            )  # a literal, such as torch.tensor([1, 2])
         if id(value) not in self.storages:
             name = path.removeprefix("model.")
             name = path if name in self.values else name

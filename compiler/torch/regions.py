@@ -263,7 +263,7 @@ def _symbols_in(module: GraphModule) -> tuple[dict[Any, Reader], dict[Any, Any]]
     return readers, hints
 
 
-def _symbol(number: object) -> Any:
+def _symbol(number: Any) -> Any:
     is_symbol = isinstance(number, torch.SymInt | torch.SymFloat) and number.node.expr.is_Symbol
     return number.node.expr if is_symbol else None
 

@@ -59,7 +59,7 @@ def _size(expr: Any, symbols: Symbols) -> Size:
     if expr.is_Integer:
         return int(expr)
     if expr in symbols:
-        return symbols[expr]
+        return types.as_size(symbols[expr])
     if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
         return sizes.product([_size(expr.base, symbols)] * int(expr.exp))
     if type(expr).__name__ == "Abs":

@@ -259,7 +259,7 @@ def _nth(move: Callable[[Tensor], Sequence[Tensor]], n: int) -> Callable[[Tensor
 
 def _attribute(value: Any) -> Any:
     """A constant that an expansion made, or the body of a block."""
-    return Storage(as_tensor(value.numpy())) if isinstance(value, torch.Tensor) else value
+    return Storage(as_tensor(value.numpy(force=True))) if isinstance(value, torch.Tensor) else value
 
 
 def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from pullback import ops
 from pullback.compiler.torch.rules.table import rule
 from pullback.ir import Tensor, TensorType
+from pullback.ops.loss import reduce_losses
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -59,3 +60,8 @@ def _bce_with_logits(out: TensorType, *arguments: Any) -> Tensor:
         x, target, weight, _REDUCTIONS[reduction], pos_weight
     )
     return losses.astype(out.dtype)
+
+
+@rule("soft_margin_loss")
+def _soft_margin(out: TensorType, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return reduce_losses(-ops.log_sigmoid(x * target), _REDUCTIONS[reduction])

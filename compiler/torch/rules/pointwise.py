@@ -3,27 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from pullback import ops
-from pullback.compiler.torch.rules.table import rule
+from pullback.compiler.torch.rules.table import arithmetic, rule
 from pullback.ir import Operand, Tensor, TensorType, as_tensor
-from pullback.ir.errors import UnsupportedError
-
-
-def _arithmetic(overloads: str, function: Callable[..., Tensor]) -> None:
-    """An operator that computes in the dtype of its result."""
-
-    @rule(overloads)
-    def _(out: TensorType, *arguments: Any) -> Tensor:
-        return function(
-            *(as_tensor(x, out.dtype) if isinstance(x, Tensor) else x for x in arguments)
-        )
 
 
 def _comparison(name: str) -> None:
@@ -45,17 +32,13 @@ def _scaled(x: Operand, alpha: Operand) -> Operand:
     return x if isinstance(alpha, int | float) and alpha == 1 else operator.mul(alpha, x)
 
 
+def _add(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
+    return a | (as_tensor(b) & bool(alpha)) if a.dtype == bool else a + _scaled(b, alpha)
+
+
 def _power(x: Tensor, exponent: Operand) -> Tensor:
     """Small whole exponents become products, which they do only as ints."""
     return x ** (int(exponent) if type(exponent) is float and exponent.is_integer() else exponent)
-
-
-def _divide(a: Tensor, b: Operand, rounding: str | None = None) -> Tensor:
-    if rounding is None:
-        return a / b
-    if rounding == "floor" and not a.type.is_float:
-        return a // b
-    raise UnsupportedError(f"with rounding_mode={rounding!r} on {a.dtype}")
 
 
 def _clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
@@ -98,13 +81,21 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return ops.where(is_linear, x, ops.log1p(ops.exp(ops.where(is_linear, 0, x * beta))) / beta)
 
 
-def _xlogy(x: Tensor, y: Tensor) -> Tensor:
-    return x * ops.log(ops.where((x == 0) & (y <= 0), 1, y))
+def _shrink(x: Tensor, width: float, inwards: float) -> Tensor:
+    return ops.where(abs(x) <= width, 0, x - ops.sign(x) * inwards)
+
+
+def _logical(name: str, function: Callable[..., Tensor]) -> None:
+    @rule(f"logical_{name}")
+    def _(out: TensorType, *operands: Tensor) -> Tensor:
+        return function(*(x.astype(bool) for x in operands)).astype(out.dtype)
+
+    arithmetic(f"bitwise_{name} bitwise_{name}.Tensor bitwise_{name}.Scalar", function)
 
 
 def _namesakes(names: str) -> None:
     for name in names.split():
-        _arithmetic(name, getattr(ops, name))
+        arithmetic(name, getattr(ops, name))
 
 
 _namesakes("abs ceil cos erf exp expm1 floor log log1p maximum minimum round rsqrt sign sin sqrt")
@@ -112,43 +103,39 @@ _namesakes("leaky_relu log_sigmoid relu sigmoid silu tanh")
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_name)
 
-_arithmetic("add.Tensor add.Scalar", lambda a, b, alpha: a + _scaled(b, alpha))
-_arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha: a - _scaled(b, alpha))
-_arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - _scaled(a, alpha))
-_arithmetic("mul.Tensor mul.Scalar", ops.multiply)
-_arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", _divide)
-_arithmetic("floor_divide", lambda a, b: _divide(a, b, "floor"))
-_arithmetic("neg", ops.negative)
-_arithmetic("reciprocal", lambda x: 1 / x)
-_arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor", _power)
-_arithmetic("pow.Scalar", ops.power)
-_arithmetic("log2", lambda x: ops.log(x) / math.log(2))
-_arithmetic("log10", lambda x: ops.log(x) / math.log(10))
-_arithmetic("xlogy.Tensor", _xlogy)
-_arithmetic("lerp.Scalar lerp.Tensor", lambda a, b, weight: a + weight * (b - a))
-_arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a * b, value))
-_arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a / b, value))
-_arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
-_arithmetic("clamp_max clamp_max.Tensor", lambda x, high: _clamp(x, None, high))
-_arithmetic("logical_not bitwise_not", operator.invert)
-_arithmetic("logical_and bitwise_and.Tensor", operator.and_)
-_arithmetic("logical_or bitwise_or.Tensor", operator.or_)
+arithmetic("add.Tensor add.Scalar", _add)
+arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha: a - _scaled(b, alpha))
+arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - _scaled(a, alpha))
+arithmetic("mul.Tensor mul.Scalar", lambda a, b: a & b if a.dtype == bool else a * b)
+arithmetic("neg", ops.negative)
+arithmetic("reciprocal", lambda x: 1 / x)
+arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor", _power)
+arithmetic("pow.Scalar", ops.power)
+arithmetic("lerp.Scalar lerp.Tensor", lambda a, b, weight: a + weight * (b - a))
+arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a * b, value))
+arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a / b, value))
+arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
+arithmetic("clamp_max clamp_max.Tensor", lambda x, high: _clamp(x, None, high))
+arithmetic("sgn", ops.sign)
+arithmetic("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor", operator.lshift)
+arithmetic("__rshift__.Tensor __rshift__.Scalar bitwise_right_shift.Tensor", operator.rshift)
+_logical("not", operator.invert)
+_logical("and", operator.and_)
+_logical("or", operator.or_)
+_logical("xor", operator.xor)
 
-_arithmetic("_prelu_kernel", lambda x, slope: ops.where(x > 0, x, x * slope))
-_arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
-_arithmetic("hardtanh", _hardtanh)
-_arithmetic("hardsigmoid", _hardsigmoid)
-_arithmetic("hardswish", lambda x: x * _hardsigmoid(x))
-_arithmetic("elu", _elu)
-_arithmetic("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
-_arithmetic("softplus", _softplus)
-_arithmetic("mish", lambda x: x * ops.tanh(_softplus(x, threshold=40)))
-_arithmetic("gelu", lambda x, approximate: ops.gelu(x, approximate == "tanh"))
-
-
-@rule("isnan")
-def _isnan(out: TensorType, x: Tensor) -> Tensor:
-    return ops.isnan(x)
+arithmetic("_prelu_kernel", lambda x, slope: ops.where(x > 0, x, x * slope))
+arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
+arithmetic("hardtanh", _hardtanh)
+arithmetic("hardsigmoid", _hardsigmoid)
+arithmetic("hardswish", lambda x: x * _hardsigmoid(x))
+arithmetic("hardshrink", lambda x, width: _shrink(x, width, 0))
+arithmetic("softshrink", lambda x, width: _shrink(x, width, width))
+arithmetic("elu", _elu)
+arithmetic("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+arithmetic("softplus", _softplus)
+arithmetic("mish", lambda x: x * ops.tanh(_softplus(x, threshold=40)))
+arithmetic("gelu", lambda x, approximate: ops.gelu(x, approximate == "tanh"))
 
 
 @rule("where.self")

@@ -24,7 +24,7 @@ def _dropout(name: str, whole_channels: bool, keeps_moments: bool) -> None:
 
 def _alpha_dropout(x: Tensor, key: Tensor, rate: float, shape: Shape) -> Tensor:
     """Dropped elements saturate, and an affine map restores a mean of 0 and a variance of 1."""
-    dropped = ops.where(ops.random_uniform(key, shape) >= rate, x, -_SELU_DEPTH)
+    dropped = ops.where(ops.random_uniform(key, shape) < 1 - rate, x, -_SELU_DEPTH)
     return (dropped + _SELU_DEPTH * rate) / math.sqrt((_SELU_DEPTH**2 * rate + 1) * (1 - rate))
 
 
@@ -54,6 +54,18 @@ def _normal(key: Tensor, out: TensorType, x: Tensor, mean: float, std: float, _:
     return mean + std * _randn(key, out)
 
 
+@drawing_rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
+def _normal_about(key: Tensor, out: TensorType, mean: Operand, std: Operand, *_: object) -> Tensor:
+    """Unlike `rsample`, torch.normal passes no gradient."""
+    return ops.stop_gradient(_randn(key, out) * std + mean)
+
+
+@drawing_rule("exponential")
+def _exponential(key: Tensor, out: TensorType, x: Tensor, rate: float, _: None) -> Tensor:
+    # In float64, a draw is as good as never zero, whose logarithm Gumbel noise would take.
+    return (-ops.log1p(-ops.random_uniform(key, out.shape, "float64")) / rate).astype(out.dtype)
+
+
 @drawing_rule("randint.low")
 def _randint(key: Tensor, out: TensorType, low: Size, high: Size, *_: object) -> Tensor:
     if isinstance(count := high - low, int) and count < 1:
@@ -81,37 +93,3 @@ def _bernoulli(key: Tensor, out: TensorType, x: Tensor, chance: Operand, _: None
 @drawing_rule("bernoulli")
 def _bernoulli_of(key: Tensor, out: TensorType, chance: Tensor, _: None) -> Tensor:
     return _bernoulli(key, out, chance, chance, None)
-
-
-@drawing_rule("scaled_dot_product_attention")
-def _attention(
-    random_key: Tensor,
-    out: TensorType,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    rate: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
-) -> Tensor:
-    def for_each_head(x: Tensor) -> Tensor:
-        *lead, groups, length, width = x.shape
-        copies = x[..., None, :, :].broadcast_to(
-            (*lead, groups, query.shape[-3] // groups, length, width)
-        )
-        return copies.reshape(lead, query.shape[-3], length, width)
-
-    if grouped:
-        key, value = for_each_head(key), for_each_head(value)
-    return ops.attention(
-        query,
-        key,
-        value,
-        mask,
-        causal=causal,
-        scale=scale,
-        dropout_rate=rate,
-        random_key=random_key,
-    )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from pullback.ir import Tensor
+from pullback.ir import Tensor, TensorType, as_tensor
 from pullback.ir.errors import DTypeError
 
 Rule: TypeAlias = Callable[..., Any]
@@ -50,6 +50,21 @@ def drawing_rule(overloads: str) -> Callable[[R], R]:
         return rule(overloads)(function)
 
     return register
+
+
+def arithmetic(overloads: str, function: Callable[..., Tensor]) -> None:
+    """An operator that computes in the dtype of its result."""
+
+    @rule(overloads)
+    def _(out: TensorType, *arguments: Any) -> Tensor:
+        return function(
+            *(as_tensor(x, out.dtype) if isinstance(x, Tensor) else x for x in arguments)
+        )
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    """torch lets a scalar have an axis 0."""
+    return x if x.ndim else x.reshape(1)
 
 
 def require_one_dtype(user: str, *tensors: Tensor | None) -> None:

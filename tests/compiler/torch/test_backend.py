@@ -9,6 +9,7 @@ from compilations import compilations, torch_operators
 from eager_training import assert_close, normal
 from torch import nn
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import pullback as pb
 
@@ -120,6 +121,24 @@ def test_inference():
         with mode():
             assert_close(y := compiled(model)(x), model(x))
             assert not torch.is_grad_enabled() and not y.requires_grad
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_fused_layers_of_inference(options):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).double().eval()
+    x, padding = normal(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [4]])
+    causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def function():
+        attended = layer.self_attn(x, x, x, key_padding_mask=padding)
+        return attended, layer(x), layer(x, causal), layer(x, causal, padding)
+
+    with torch.no_grad():
+        assert_close(compiled(function)(), function())
+
+
+def test_a_checkpoint():
+    check(lambda x: checkpoint(torch.sin, x, use_reentrant=False), [normal(5, 2, 4)])
 
 
 def test_dropout_has_one_mask_for_both_passes_and_follows_the_seed():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager_training import Formula, Twins, normal, weight
+from scipy import stats
 from torch import nn
 
 import pullback as pb
@@ -138,6 +139,42 @@ FUNCTIONS = {
         x.gather(1, x.argmax(1, keepdim=True)[:, :, :2]),
     ),
     "upsampling": lambda x: (F.interpolate(x, scale_factor=2), F.interpolate(x, (7, 4))),
+    "interpolation": lambda x: (
+        F.interpolate(x, scale_factor=1.7),
+        F.interpolate(x, (3, 9), mode="nearest-exact"),
+        F.interpolate(x, scale_factor=(2.5, 0.7), mode="bilinear"),
+        F.interpolate(x, (8, 4), mode="bicubic", align_corners=True),
+        F.interpolate(x, (2, 9), mode="bilinear", antialias=True),
+        F.interpolate(x, (2, 4), mode="bicubic", antialias=True),
+        F.interpolate(x[:, None], (3, 7, 7), mode="trilinear"),
+    ),
+    "trigonometry": lambda x: (
+        *(x.tan(), x.atan(), x.atan2(x.flip(1)), x.sinh(), x.cosh(), x.asinh(), x.sinc()),
+        *(f(x.sin() * 0.9) for f in (torch.asin, torch.acos, torch.atanh)),
+        (x * x + 2).acosh() + x.hypot(x[0]) + x.logaddexp(x[0]),
+    ),
+    "rounding division": lambda x: (x % 0.3, x.fmod(x[0]), x.frac(), (x * 9).long().fmod(-4)),
+    "bits": lambda x: [x * ((n ^ 5) & ~n | n << 2 >> 1) for n in [(x * 9).long()]],
+    "triangles": lambda x: (x.tril(), x.triu(2), x.diagonal(1, 1, 3), x[:, 0].diag_embed(-1)),
+    "patches": lambda x: (
+        x.unfold(2, 3, 2),
+        F.fold(F.unfold(x, 3, padding=1, stride=2), (5, 6), 3, padding=1, stride=2),
+        F.pixel_unshuffle(x[:, :, 1:], 2),
+        F.channel_shuffle(x, 2),
+    ),
+    "order": lambda x: (*x.sort(1), *x.topk(2), *x.kthvalue(2, 2), x.argmin(1)),
+    "running": lambda x: (x.cumsum(0), x.cumsum(2), x.cumprod(-1), x.prod(1)),
+    "scattering": lambda x: (
+        x.scatter(1, x.argsort(1)[:, :2], x[:, 2:]),
+        x.scatter_add(-1, (x > 0).long(), x),
+        x.scatter_reduce(2, (x > 0).long(), x.exp(), "amax"),
+        x.index_add(1, torch.tensor([0, 0, 3, 1]), x, alpha=2),
+        x.index_fill(2, torch.tensor([1, 1]), x[0, 0, 0, 0]),
+        x.index_put((x > 0,), x[0, 0, 0, 0]),
+        x.index_put((torch.tensor([[0], [1]]), torch.tensor([3, 3, -1])), x[0, 0], accumulate=True),
+        x.masked_scatter(x > 0, x.exp()),
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+    ),
     "average pooling": lambda x: (
         F.avg_pool2d(x, 2),
         F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
@@ -204,6 +241,13 @@ LAYERS = {
     "batch norm untracked": (lambda: nn.BatchNorm1d(4, track_running_stats=False).eval(), (4, 3)),
     "group norm": (lambda: nn.GroupNorm(2, 6), (6, 3, 2)),
     "instance norm": (lambda: nn.InstanceNorm2d(4, affine=True), (4, 3, 2)),
+    "instance norm tracked": (lambda: nn.InstanceNorm1d(4, track_running_stats=True), (4, 3)),
+    "lstm": (
+        lambda: Formula(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(3, 2, batch_first=True)),
+        (4, 3),
+    ),
+    "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), (5, 4)),
+    "rms norm": (lambda: nn.RMSNorm((3, 2)), (4, 3, 2)),
     "layer norm": (lambda: nn.LayerNorm((3, 2)), (4, 3, 2)),
     "pullback's conv2d": (lambda: pb.nn.Conv2d(2, 3, 3, padding=1), (2, 5, 6)),
 }
@@ -218,6 +262,37 @@ def test_layers(name):
 def test_embedding_keeps_its_padding_row_still():
     batch = torch.tensor([[0, 1, 1], [2, 1, 4]]), normal(2, 3, 2)
     Twins(scrambled(nn.Embedding(5, 2, padding_idx=1)), F.mse_loss, batch).check_step(*batch)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bags(mode):
+    bags = nn.EmbeddingBag(5, 2, mode=mode, padding_idx=1)
+    batch = torch.tensor([0, 1, 4, 4, 2, 1, 3]), torch.tensor([0, 4, 4, 5]), normal(4, 2)
+    twins = Twins(scrambled(bags), F.mse_loss, batch)
+    twins.check_step(*batch)
+    for offsets in ([1, 4, 4, 5], [0, 4, 3, 5], [0, 4, 4, 8]):
+        with pytest.raises(IndexError, match="offsets that rise from 0"):
+            twins.step(batch[0], torch.tensor(offsets), batch[2])
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: F.dropout(x, 0.3),
+        lambda x: F.dropout2d(x.view(-1, 10, 2, 2), 0.3).mean((2, 3)),
+        lambda x: F.alpha_dropout(x, 0.3),
+        lambda x: torch.rand_like(x) + torch.randn_like(x),
+        lambda x: x.clone().uniform_(2, 5) * x.clone().normal_(1, 2) + torch.normal(x, 3),
+        lambda x: x.bernoulli() + x.clone().bernoulli_(0.2) + torch.randint(-2, 3, x.shape),
+        lambda x: x.clone().exponential_(2),
+        lambda x: (torch.randperm(x.shape[0]) - torch.arange(x.shape[0])).double(),
+        lambda x: F.scaled_dot_product_attention(*[x.view(-1, 4, 1)] * 3, dropout_p=0.3),
+    ],
+)
+def test_random_operators_have_torchs_distributions(draw):
+    x = torch.rand(8000, dtype=torch.float64)
+    ours = torch.compile(draw, backend="pullback", fullgraph=True, options={"target": "reference"})
+    assert stats.ks_2samp(ours(x).flatten(), draw(x).flatten()).pvalue > 1e-3
 
 
 def test_own_operator_keeps_its_backward_rule():
