@@ -114,7 +114,8 @@ def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
     inputs = [names[source] for source in node.inputs]
     # Runtimes want node names to be unique, and two checks may have one message.
     title = f"{op.title} ({names[node]})" if op.title else None
-    proto = helper.make_node(op.op_type, inputs, [names[node]], title)
+    unused = [f"{names[node]}.unused{i}" for i in range(op.output)]
+    proto = helper.make_node(op.op_type, inputs, [*unused, names[node]], title)
     for key, value in op.attributes:
         plain = helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
         proto.attribute.append(helper.make_attribute(key, plain))

@@ -33,6 +33,8 @@ class Standard(Primitive):
     attributes: tuple[tuple[str, Attribute], ...] = ()
     title: str = ""
     """The node's name, which runtimes quote when it fails."""
+    output: int = 0
+    """Which of the operator's outputs this is. The earlier ones go unused."""
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ from pullback.compiler.onnx.lowering.pointwise import (
     lower_pointwise,
     spell_out_random,
 )
-from pullback.compiler.onnx.lowering.pooling import recognise_pooling
+from pullback.compiler.onnx.lowering.pooling import recognise_pooling, recognise_pooling_gradient
 from pullback.compiler.onnx.lowering.products import absorb_transposes, lower_product
 from pullback.compiler.onnx.lowering.reductions import lower_reduction
 from pullback.compiler.onnx.lowering.tidy import drop_empty, shorten_chain
@@ -33,6 +33,7 @@ def lower(graph: Graph, opset: int) -> Graph:
     rules: list[Callable[[Node], Node]] = [
         drop_empty,
         recognise_convolution,
+        recognise_pooling_gradient,
         partial(recognise_pooling, opset=opset),
         partial(lower_window, opset=opset),
         spell_out_random,

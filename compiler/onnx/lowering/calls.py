@@ -1,7 +1,7 @@
 """Calls that ONNX has one operator for. All others are inlined.
 
 call(running_sum, x)         ->   CumSum(x, -1)
-call(masked_softmax, x)      ->   Softmax(x), with zeros for a row of −∞
+call(softmax_rows, x)        ->   Softmax(x)
 call(_grid_sample, x, g)     ->   GridSample(x, g)
 """
 
@@ -19,6 +19,7 @@ from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
 from pullback.ops import sampling
 from pullback.ops.attention import masked_softmax
+from pullback.ops.reduction import softmax_rows
 from pullback.ops.scan import running_sum
 
 
@@ -53,9 +54,13 @@ def _running_sum(x: Tensor) -> Tensor:
     return standard("CumSum", widened(x), as_tensor(x.ndim - 1)).astype(x.dtype)
 
 
+def _softmax(x: Tensor) -> Tensor:
+    return standard("Softmax", x, axis=-1)
+
+
 def _masked_softmax(scores: Tensor) -> Tensor:
     is_blind = scores.max(-1, keepdims=True) == -math.inf
-    return is_blind.select(0, standard("Softmax", scores, axis=-1))
+    return is_blind.select(0, _softmax(scores))
 
 
 def _grid_sample(
@@ -84,6 +89,7 @@ def _grid_sample(
 # Each with the first opset that has its operator. A form may still decline, by returning None.
 _FORMS: list[tuple[Composite[..., Any], int, Callable[..., Tensor | None]]] = [
     (running_sum, 11, _running_sum),
+    (softmax_rows, 13, _softmax),
     (masked_softmax, 13, _masked_softmax),
     (sampling._grid_sample, 16, _grid_sample),
 ]

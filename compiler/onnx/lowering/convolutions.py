@@ -61,9 +61,16 @@ def _conv(windows: Labelled, kernel: Labelled, result: str) -> Node | None:
     (group,) = merged_shape([groups], extents)
     if not isinstance(group, int):
         return None
-    image = Labelled(x, lead + positions).merged([batch, groups + inner, *positions])
+    (examples,) = merged_shape([batch], extents)
+    layout, spatial = [batch, groups + outer, *kept], [*positions]
+    if kept == taps and strides[-1] == 1 and isinstance(examples, int):
+        # Runtimes copy a row of the result at a time, and here a row is a few taps. With the
+        # examples interleaved along it, it is that many times longer, and 2 to 3 times faster.
+        spatial[-1], layout[-1], layout[0] = spatial[-1] + batch, layout[-1] + batch, ""
+        paddings[-1] = (paddings[-1][0] * examples, paddings[-1][1] * examples)
+        dilations = (*dilations[:-1], dilations[-1] * examples)
+    image = Labelled(x, lead + positions).merged([layout[0], groups + inner, *spatial])
     image, pads = with_pads_attribute(image, paddings, window.fill, implied_fill=0)
-    layout = [batch, groups + outer, *kept]
     y = standard(
         "Conv",
         image,

@@ -6,6 +6,8 @@ Shape<start, end>(x)     ->   Slice(Shape(x), start, end)  before 15
 
 from __future__ import annotations
 
+import dataclasses
+
 from pullback.compiler.onnx.standard import Standard, standard, vector
 from pullback.ir import Node, Tensor
 from pullback.ir import primitives as p
@@ -27,4 +29,4 @@ def in_older_form(node: Node, opset: int) -> Node:
             whole = standard("Shape", Tensor(x), shape=[x.type.rank], dtype=INT64)
             bounds = (vector([n]) for n in attributes.values() if isinstance(n, int))
             return standard("Slice", whole, *bounds, shape=node.shape).node
-    return Node(Standard(op.op_type, op.type, tuple(attributes.items()), op.title), *inputs)
+    return Node(dataclasses.replace(op, attributes=tuple(attributes.items())), *inputs)

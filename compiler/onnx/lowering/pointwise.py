@@ -58,6 +58,10 @@ def expand_function(node: Node) -> Node:
             return (~(a == b)).node
         case "floor_divide", [a, b]:
             return _floor_divide(a, b).node
+        case "select", [dead, zero, grad] if (
+            _is_of_a_relu(dead.node) and splat_value(zero.node) == 0
+        ):
+            return _masked(grad, dead).node if grad.type.is_float else node
         case "relu", [x] if not x.type.is_float:
             return ops.maximum(x, 0).node
         case "negative", [x] if x.dtype.kind == "u":
@@ -124,6 +128,19 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     cut = a // divisor
     overshot = ops.sign(a - cut * divisor) * ops.sign(divisor) < 0
     return is_trivial.select(a * b, cut - overshot.astype(a.dtype))
+
+
+def _is_of_a_relu(condition: Node) -> bool:
+    return bool(condition.inputs) and condition.inputs[0].op == p.Elementwise("relu")
+
+
+def _masked(x: Tensor, dead: Tensor) -> Tensor:
+    """Where branches on each element, which on a random mask costs 7 times what a product does.
+
+    So it only mends the rare 0 · ∞.
+    """
+    product = x * (~dead).astype(x.dtype)
+    return (ops.isnan(product) & dead).select(0, product)
 
 
 def _shift(function: str, x: Tensor, count: Tensor) -> Tensor:

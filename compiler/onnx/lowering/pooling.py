@@ -2,6 +2,7 @@
 
     max(window(x))           ->   MaxPool(x)
     sum(window(x)) / taps    ->   AveragePool(x)
+    max_pool's gradient      ->   a scatter to MaxPool's indices
 
 A sum that is not divided keeps its plain form: multiplying an average back would round.
 """
@@ -10,12 +11,15 @@ from __future__ import annotations
 
 import math
 
+from pullback.compiler.onnx.lowering.indexed import add_at
 from pullback.compiler.onnx.lowering.windows import with_pads_attribute
-from pullback.compiler.onnx.standard import Attribute, standard
-from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Node, Tensor, sizes
+from pullback.compiler.onnx.standard import Attribute, Standard, standard
+from pullback.compiler.passes.simplify import simplify, splat_value
+from pullback.ir import Graph, Node, Tensor, TensorType, placeholder, sizes, types
 from pullback.ir import primitives as p
-from pullback.ir.types import FLOAT32
+from pullback.ir.graph import ancestry
+from pullback.ir.types import FLOAT32, INT64
+from pullback.ops.pooling import _to_first_maximum
 
 
 def recognise_pooling(node: Node, opset: int) -> Node:
@@ -31,10 +35,60 @@ def recognise_pooling(node: Node, opset: int) -> Node:
             and splat_value(divisor) == math.prod(slide.size for slide in window.slides)
             and (opset >= 19 or all(slide.dilation == 1 for slide in window.slides))
         ):
-            images, geometry = _images(total, window, implied_fill=0)
+            images, geometry = _images(Tensor(total.inputs[0].inputs[0]), window, implied_fill=0)
             average = _pool("AveragePool", images, total, {**geometry, "count_include_pad": 1})
             return average.reshape(node.shape).node
     return node
+
+
+def recognise_pooling_gradient(node: Node) -> Node:
+    if not node.type.is_float:
+        return node
+    match node.op, node.inputs:
+        case p.Unwindow(slides), [
+            Node(op=p.Elementwise("select"), inputs=[wins, spread, zero])
+        ] if isinstance(spread.op, p.Broadcast) and splat_value(zero) == 0 and len(slides) <= 3:
+            grad = Tensor(spread.inputs[0])
+            pooled = spread.shape[: -len(slides)]
+            is_per_window = grad.shape[len(pooled) :] == (1,) * len(slides)
+            if is_per_window and (x := _pooled_by(wins, slides, node.type)) is not None:
+                grads = grad.reshape(grad.shape[: len(pooled)]).broadcast_to(pooled)
+                return _to_maxima(grads, x, slides) or node
+    return node
+
+
+def _pooled_by(wins: Node, slides: tuple[p.Slide, ...], type: TensorType) -> Tensor | None:
+    """The tensor whose first maximum in each window `wins` marks, if that is what it does."""
+    window = p.Window(slides, types.lowest(type.dtype))
+    x = placeholder("x", type.shape, type.dtype)
+    grad = placeholder("grad", wins.shape[: -len(slides)], type.dtype)
+    (routed,) = _to_first_maximum(grad, x, slides).node.inputs
+    marks = simplify(Graph((x.node,), routed.inputs[:1]))
+    for node in ancestry([wins]):
+        if (
+            node.op == window
+            and node.inputs[0].type == type
+            and marks.apply(node.inputs) == (wins,)
+        ):
+            return Tensor(*node.inputs)
+    return None
+
+
+def _to_maxima(grads: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Node | None:
+    # Every window must meet the image, or its index would be of no cell.
+    if not all(
+        slide.dilation == 1 and isinstance(width, int) and 0 <= width < slide.size
+        for slide in slides
+        for width in slide.padding
+    ):
+        return None
+    # MaxPool may skip a NaN, which should win.
+    contenders = x.map("isnan").select(math.inf, x)
+    images, geometry = _images(contenders, p.Window(slides, -math.inf), implied_fill=-math.inf)
+    type = TensorType(images.shape[:2] + grads.shape[-len(slides) :], INT64)
+    cells = images.apply(Standard("MaxPool", type, tuple(geometry.items()), output=1))
+    flat = add_at(grads.reshape(grads.size), cells.reshape(grads.size), x.size, axis=0)
+    return flat.reshape(x.shape).node
 
 
 def _window_under(reduction: Node) -> p.Window | None:
@@ -52,17 +106,16 @@ def _max_pool(reduction: Node, window: p.Window) -> Tensor:
 
     So a second one pools each cell's kind: 0 for −∞, 1 for any other number, 2 for NaN.
     """
-    x, geometry = _images(reduction, window, implied_fill=-math.inf)
-    kinds = x.map("isnan").select(2, (x > -math.inf).astype(FLOAT32))
+    x, geometry = _images(Tensor(reduction.inputs[0].inputs[0]), window, implied_fill=-math.inf)
+    kinds = (x > -math.inf).astype(FLOAT32) + 2 * x.map("isnan").astype(FLOAT32)
     peak, kind = (_pool("MaxPool", images, reduction, geometry) for images in (x, kinds))
     return (kind == 1).select(peak, (kind == 2).select(math.nan, -math.inf))
 
 
 def _images(
-    reduction: Node, window: p.Window, implied_fill: float
+    x: Tensor, window: p.Window, implied_fill: float
 ) -> tuple[Tensor, dict[str, Attribute]]:
     """The pooled tensor as `[N, C, *lengths]`, and the operator's attributes."""
-    x = Tensor(reduction.inputs[0].inputs[0])
     slides = window.slides
     lead = x.shape[: -len(slides)]
     # Only N may be empty.

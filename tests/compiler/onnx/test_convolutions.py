@@ -135,7 +135,7 @@ def test_a_layer_and_its_gradients_need_no_other_movement():
     arrays = random_array(2, 3, 8, 8), random_array(4, 3, 3, 3), random_array(2, 4, 4, 4)
     shapes = [(n, 3, 8, 8), (4, 3, 3, 3), (n, 4, 4, 4)]
     file = assert_matches_reference(layer, *arrays, shapes=shapes)
-    assert file.operators == {"Conv": 2, "ConvTranspose": 1, "Transpose": 3}
+    assert file.operators == {"Conv": 2, "ConvTranspose": 1, "Transpose": 3, "Reshape": 3}
 
 
 def test_two_convolutions_of_one_input_are_both_found():

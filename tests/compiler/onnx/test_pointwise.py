@@ -5,6 +5,7 @@ import pytest
 from onnx_running import assert_matches_reference, exported, random_array, traced
 
 from pullback import ops
+from pullback.compiler.autodiff import gradients
 from pullback.compiler.driver import compile_graph
 from pullback.ir import named
 from pullback.ir import primitives as p
@@ -63,6 +64,11 @@ def test_a_round_trip_through_a_narrower_dtype_still_loses_what_it_should():
         lambda x: [x.astype(via).astype("float64") for via in ("float32", "int32", "bool")], x
     )
     assert_matches_reference(lambda x: (x * x + x) // 3 < x, random_array(50, dtype="int8"))
+
+
+def test_a_relu_stops_even_a_gradient_that_is_not_finite():
+    x, grad = np.meshgrid(*[awkward_values(np.dtype("float32"))] * 2)
+    assert_matches_reference(lambda x, grad: gradients([ops.relu(x)], [grad], [x]), x, grad)
 
 
 def test_broadcasting_is_left_to_onnx():

@@ -57,6 +57,18 @@ def test_max_pool_keeps_nan_and_infinities(dtype, dilation):
     assert "Gather" not in file.operators
 
 
+def test_max_pools_gradient_goes_to_a_nan_and_never_to_the_padding():
+    x = random_array(1, 3, 6, 6)
+    x[0, 0, 3, 3], x[0, 1] = np.nan, -np.inf
+
+    def gradient(x):
+        y = ops.max_pool(x, (3, 3), 2, 1)
+        return gradients([y], [ops.ones_like(y)], [x])
+
+    file = assert_matches_reference(gradient, x)
+    assert file.operators["MaxPool"] == 1 and not {"Gather", "Col2Im"} & set(file.operators)
+
+
 def test_zeros_padded_before_a_max_pool_still_count():
     x = -np.abs(random_array(1, 2, 4, 4))
     assert_matches_reference(lambda x: ops.max_pool(ops.pad(x, [(1, 1), (1, 1)]), (2, 2)), x)
