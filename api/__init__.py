@@ -22,7 +22,7 @@ from pullback.transforms import grad, jvp, value_and_grad, vjp
 
 if TYPE_CHECKING:
     from pullback import nn, onnx_backend
-    from pullback.export import export_gradient
+    from pullback.export import export_gradient, export_step
     from pullback.training import train_step
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "VerificationError",
     "compile",
     "export_gradient",
+    "export_step",
     "grad",
     "ir",
     "jvp",
@@ -53,6 +54,7 @@ __all__ = [
 # The names that need torch or onnx, and the module of each.
 _LAZY = {
     "export_gradient": "export",
+    "export_step": "export",
     "nn": "nn",
     "onnx_backend": "onnx_backend",
     "train_step": "training",

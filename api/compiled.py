@@ -10,6 +10,8 @@ from typing import Any, TypeVar, overload
 from pullback.compiler.arguments import is_tensor, is_torch, split
 from pullback.compiler.dynamic_axes import DynamicAxes
 from pullback.compiler.function import Specialization, TracedFunction
+from pullback.compiler.onnx import DEFAULT_OPSET, export_graph
+from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.ir import Composite
 from pullback.ir.errors import ArgumentError
 
@@ -25,14 +27,20 @@ class CompiledFunction(TracedFunction):
             return self.prepare(args, kwargs).program.explain()
         return self._latest("explain").routine.latest_program().explain()
 
-    def export_onnx(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def export_onnx(
+        self,
+        path: str | os.PathLike[str],
+        *args: Any,
+        opset: int = DEFAULT_OPSET,
+        check: bool = True,
+        **kwargs: Any,
+    ) -> None:
         """Write an ONNX file, for these arguments or the latest call's.
 
         Inputs are named after the tensor arguments. The result is `output`, or if it is nested,
-        `output.0`, `output.key` and so on. Given arguments, the file is first checked on them.
+        `output.0`, `output.key` and so on. Unless `check` is false, the file first runs in
+        onnxruntime, on the arguments or on made-up ones, and is written only if it is right.
         """
-        from pullback.compiler.onnx import export_graph
-
         found = self.specialize(args, kwargs) if args or kwargs else self._latest("export_onnx")
         tensors, _ = split((args, kwargs), is_tensor)
         example = [x.numpy(force=True) if is_torch(x) else x for x in tensors]
@@ -41,7 +49,8 @@ class CompiledFunction(TracedFunction):
             path,
             input_names=found.routine.labels,
             output_names=found.results.paths("output"),
-            example=example or None,
+            example=(example or make_up_inputs(found.routine.graph)) if check else None,
+            opset=opset,
         )
 
     def _latest(self, method: str) -> Specialization:

@@ -1,6 +1,7 @@
-"""ONNX export. Importing this package needs neither onnx nor onnxruntime; exporting does."""
+"""ONNX, in and out. The names here can be imported without onnx and onnxruntime."""
 
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.self_check import Oracle
+from pullback.compiler.onnx.standard import DEFAULT_OPSET
 
-__all__ = ["Oracle", "export_graph"]
+__all__ = ["DEFAULT_OPSET", "Oracle", "export_graph"]

@@ -1,65 +1,117 @@
-"""torch's own autograd, as the oracle for an exported gradient graph."""
+"""torch's own autograd and optimizers, as the oracles for graphs exported from a torch model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pullback.compiler.onnx.self_check import Oracle
+from pullback.compiler.torch.batches import Form, call_model
 from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.optimizer import Slot
 from pullback.compiler.torch.tensors import from_array
 from pullback.compiler.torch.watch import restoring_attributes
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, OutOfRangeError
 
+Tensors: TypeAlias = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Eager:
+    """The user's model, run on stand-ins for all of its tensors."""
+
+    objective: Objective
+    form: Form
+    batch: Sequence[str]
+    live: Mapping[str, torch.Tensor]
+
+    def gradients(
+        self, values: Tensors, precision: torch.dtype, wrt: Sequence[str]
+    ) -> list[torch.Tensor]:
+        """The loss, and its gradients. New values of buffers go into `values`."""
+        variables = [values[name].requires_grad_() for name in wrt]
+        mode = _Substitution({id(x): values[name] for name, x in self.live.items()}, precision)
+        # A model may write into its inputs.
+        *features, target = self.form.build([values[name].clone() for name in self.batch])
+        before = dict(self.objective.named_buffers())
+        try:
+            with restoring_attributes(self.objective), mode:
+                loss = self.objective.loss_fn(call_model(self.objective.model, features), target)
+                after = dict(self.objective.named_buffers())
+        except Exception as error:
+            kind = OutOfRangeError if isinstance(error, IndexError) else ArgumentError
+            raise kind(f"export: the model fails on the example batch: {error}") from error
+        rebound = {id(x): after[path] for path, x in before.items() if after.get(path, x) is not x}
+        values |= {name: rebound[id(x)] for name, x in self.live.items() if id(x) in rebound}
+        if not loss.requires_grad:
+            return [loss.reshape(()), *map(torch.zeros_like, variables)]
+        grads = torch.autograd.grad(loss, variables, materialize_grads=True)
+        return [loss.reshape(()), *(grad.to_dense() for grad in grads)]
+
+
+Procedure: TypeAlias = Callable[[Tensors, torch.dtype], Sequence[torch.Tensor]]
+"""From copies of all tensors by name, and the dtype that float32 stands for, to the outputs."""
+
 
 class EagerOracle(Oracle):
-    """The loss and its gradients, from the user's model run on copies of all its tensors."""
-
     name = "torch's autograd"
 
     def __init__(
-        self,
-        objective: Objective,
-        state: Mapping[str, torch.Tensor],
-        given: Sequence[str],
-        trained: Sequence[str],
+        self, procedure: Procedure, inputs: Sequence[str], live: Mapping[str, torch.Tensor]
     ) -> None:
-        """The inputs are the batch, then those of `state` that `given` names."""
-        self._objective = objective
-        self._state = state
-        self._given = given
-        self._trained = trained
+        """Those of `live` that are not among the graph's `inputs` keep their own values."""
+        self._procedure = procedure
+        self._inputs = inputs
+        self._others = {name: x for name, x in live.items() if name not in inputs}
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self._differentiate(inputs, torch.float32)
+        return self._run(inputs, torch.float32)
 
     def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self._differentiate(inputs, torch.float64)
+        return self._run(inputs, torch.float64)
 
-    def _differentiate(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
-        count = len(inputs) - len(self._given)
+    def _run(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
         with torch.inference_mode(False), torch.enable_grad():
-            *features, target = map(from_array, inputs[:count])
-            copies = {name: _cast(x.detach().clone(), precision) for name, x in self._state.items()}
-            copies.update(zip(self._given, map(from_array, inputs[count:]), strict=True))
-            trained = [copies[name].requires_grad_() for name in self._trained]
-            stand_ins = {id(self._state[name]): copy for name, copy in copies.items()}
-            try:
-                with restoring_attributes(self._objective), _Substitution(stand_ins, precision):
-                    loss = self._objective.loss_fn(self._objective.model(*features), target)
-            except Exception as error:
-                kind = OutOfRangeError if isinstance(error, IndexError) else ArgumentError
-                raise kind(f"export: the model fails on the example batch: {error}") from error
-            if loss.requires_grad:
-                grads = torch.autograd.grad(loss, trained, materialize_grads=True)
-            else:
-                grads = tuple(map(torch.zeros_like, trained))
-        return [y.detach().to_dense().numpy() for y in (loss.reshape(()), *grads)]
+            given = self._others | dict(zip(self._inputs, map(from_array, inputs), strict=True))
+            values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
+            return [y.numpy(force=True) for y in self._procedure(values, precision)]
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    slots: Sequence[Slot],
+    values: Tensors,
+    twins: Mapping[int, torch.Tensor],
+    grads: Sequence[torch.Tensor],
+    clip_grad_norm: float | None,
+) -> Tensors:
+    """Step the parameters' `twins` as `optimizer` would step them, and return its new state."""
+    groups = [
+        {
+            **group,
+            "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
+            "fused": None,
+        }
+        for group in optimizer.param_groups
+    ]
+    for group in groups:
+        group.pop("param_names", None)
+    twin = type(optimizer)(groups)  # type: ignore[call-arg]
+    for slot in slots:
+        if optimizer.state.get(slot.owner, {}).get(slot.key) is not None:
+            twin.state[twins[id(slot.owner)]][slot.key] = values[slot.label]
+    for x, grad in zip(twins.values(), grads, strict=True):
+        x.grad = grad.clone()
+    if clip_grad_norm is not None:
+        torch.nn.utils.clip_grad_norm_(twins.values(), clip_grad_norm)
+    twin.step()
+    return {slot.label: twin.state[twins[id(slot.owner)]][slot.key] for slot in slots}
 
 
 class _Substitution(TorchFunctionMode):

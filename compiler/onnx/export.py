@@ -6,12 +6,19 @@ import importlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from pullback.compiler.onnx.files import drafting
 from pullback.compiler.onnx.lowering import lower
-from pullback.compiler.onnx.self_check import Oracle, ReferenceOracle, check_model, precision_of
+from pullback.compiler.onnx.self_check import (
+    Oracle,
+    ReferenceOracle,
+    check_results,
+    precision_of,
+    run_in_onnxruntime,
+)
 from pullback.compiler.onnx.standard import DEFAULT_OPSET, OLDEST_OPSET
 from pullback.ir import Array, Graph, Node, TensorType, verify
 from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
@@ -30,6 +37,7 @@ def export_graph(
     initializers: Mapping[str, Array] | None = None,
     example: Sequence[Array] | None = None,
     oracle: Oracle | None = None,
+    successors: Mapping[str, str] | None = None,
     opset: int = DEFAULT_OPSET,
     axis_names: Mapping[str, str] | None = None,
 ) -> None:
@@ -38,7 +46,7 @@ def export_graph(
     `initializers` gives some of the inputs a default value, which a caller may override.
     `example` has an array for each of the other inputs. With it, the model first runs in
     onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
-    `axis_names` gives named sizes other names in the file.
+    `successors` is as in `check_results`. `axis_names` gives named sizes other names.
     """
     _require("onnx")
     if example is not None:
@@ -61,7 +69,11 @@ def export_graph(
         serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
         if example is not None:
             values = {name: (given if name in given else defaults)[name] for name in input_names}
-            check_model(draft, values, fed, oracle or ReferenceOracle(graph), precision_of(lowered))
+            run, oracle = (
+                partial(run_in_onnxruntime, draft, given),
+                oracle or ReferenceOracle(graph),
+            )
+            check_results(run, values, oracle, precision_of(graph), successors)
 
 
 def _require(package: str) -> None:

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
+
 from pullback import ops
 from pullback.compiler.autodiff import sparse_gradients
+from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.importer import ImportedModel, import_model
 from pullback.compiler.onnx.reading import Source
-from pullback.compiler.onnx.source_check import check_derivative, check_import, find_example, invent
+from pullback.compiler.onnx.source_check import check_derivative, check_import
 from pullback.compiler.onnx.standard import DEFAULT_OPSET
 from pullback.compiler.onnx.translate import NeedsExampleError
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
@@ -41,11 +44,13 @@ class GradientModel:
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        """In the file's order: the model's own, the seeds, any random key, the initializers."""
-        own = list(self.forward.inputs.items())
-        cut = len(own) - bool(self.forward.random_nodes)
-        free = {n: x for n, x in self.forward.initializers.items() if n not in self.forward.fixed}
-        return dict([*own[:cut], *self.seeds.items(), *own[cut:], *free.items()])
+        """In the file's order: the model's own, the seeds, the initializers, any random key."""
+        forward = self.forward
+        free = {name: x for name, x in forward.initializers.items() if name not in forward.fixed}
+        inputs = {**forward.inputs, **self.seeds, **free}
+        if forward.random_nodes:
+            inputs["random_key"] = inputs.pop("random_key")
+        return inputs
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         # An initializer that a shape depends on can no longer be overridden.
@@ -114,32 +119,45 @@ def export_gradient_model(
     opset: int = DEFAULT_OPSET,
 ) -> list[str]:
     """Returns what was checked, in words. Inputs that `example` lacks are made up."""
-    forward, inputs, passed = model.forward, model.inputs, []
+    forward, inputs = model.forward, model.inputs
     outputs = {**forward.outputs, **model.results}
-    if check:
-        graph = model.graph(list(forward.outputs.values()))
-        values = find_example(forward, example or {})
-        values |= {name: invent(x, forward, values) for name, x in model.seeds.items()}
-        arrays = {name: {**forward.values, **values}[name] for name in inputs}
-        if check_import(model.source, forward, graph, arrays):
-            passed.append("the imported model against the original in onnxruntime")
-        grads = list(model.results.values())[-len(model.variables) :]
-        if check_derivative(model.graph([model.objective, *grads]), arrays, list(model.variables)):
-            passed.append("the gradients against finite differences in float64")
-        passed.append(
-            "the written file in onnxruntime against the imported model and its gradients"
-        )
+    defaults = {name: value for name, value in forward.values.items() if name in inputs}
+    values, passed = _check(model, defaults, example or {}) if check else ({}, [])
     export_graph(
         model.graph(list(outputs.values())),
         path,
         input_names=list(inputs),
         output_names=list(outputs),
-        initializers={name: value for name, value in forward.values.items() if name in inputs},
-        example=[values[n] for n in inputs if n not in forward.values] if check else None,
+        initializers=defaults,
+        example=[values[n] for n in inputs if n not in defaults] if check else None,
         opset=opset,
         axis_names=forward.axis_names,
     )
     return passed
+
+
+def _check(
+    model: GradientModel, defaults: Mapping[str, Array], example: Mapping[str, Array]
+) -> tuple[dict[str, Array], list[str]]:
+    """Check all but the file itself. Returns the value of every input, and what will be proved."""
+    inputs, outputs = model.inputs, list(model.forward.outputs.values())
+    fed = [name for name in inputs if name not in defaults]
+    for name in example.keys() - fed:
+        raise ArgumentError(f"expected an example of some of {', '.join(fed)}; got '{name}'")
+    given = {inputs[name].node: np.asarray(x) for name, x in {**defaults, **example}.items()}
+    made_up = make_up_inputs(model.graph([*outputs, model.objective]), given)
+    values = dict(zip(inputs, made_up, strict=True))
+    grads = list(model.results.values())[-len(model.variables) :]
+    verdicts = {
+        "the imported model, against the original in onnxruntime": check_import(
+            model.source, model.forward, model.graph(outputs), values
+        ),
+        "its gradients, against finite differences in float64": check_derivative(
+            model.graph([model.objective, *grads]), values, list(model.variables)
+        ),
+        "the new file in onnxruntime, against the imported model and its gradients": True,
+    }
+    return values, [claim for claim, holds in verdicts.items() if holds]
 
 
 def _loss(name: str, y: Tensor) -> tuple[Tensor, Tensor]:

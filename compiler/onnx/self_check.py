@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -62,33 +63,47 @@ class ReferenceOracle(Oracle):
 
 
 def precision_of(graph: Graph) -> DType:
-    return FLOAT32 if any(node.dtype == FLOAT32 for node in graph.nodes) else FLOAT64
+    return FLOAT32 if any(node.dtype == FLOAT32 for node in inline_calls(graph).nodes) else FLOAT64
 
 
-def check_model(
-    model: Path | bytes,
+def check_results(
+    run: Callable[[], Mapping[str, Array]],
     inputs: Mapping[str, Array],
-    fed: Sequence[str],
     oracle: Oracle,
     precision: DType,
+    successors: Mapping[str, str] | None = None,
 ) -> None:
-    """Raise unless the model matches `oracle`. It is given only the inputs named in `fed`."""
+    """Raise unless what `run` gives matches `oracle`.
+
+    One that `successors` names as an input's next value is judged by its change. An update is
+    far smaller than the weights, which would hide any error in it.
+    """
     arrays = list(inputs.values())
-    plain = oracle.run(arrays)
-    exact = oracle.run_in_float64(widen(arrays))
-    names, got = _run_in_onnxruntime(model, {name: inputs[name] for name in fed})
-    for name, y, expected in zip(names, got, plain, strict=True):
+    own = oracle.run(arrays)  # first, since it explains bad data better than a runtime does
+    names = list(results := run())
+
+    def changes(outputs: Iterable[Array], start: Sequence[Array] = arrays) -> list[Array]:
+        olds = dict(zip(inputs, start, strict=True))
+        return [
+            np.asarray(y - olds[successors[name]].astype(FLOAT64))
+            if successors and name in successors and y.dtype.kind == "f"
+            else y
+            for name, y in zip(names, outputs, strict=True)
+        ]
+
+    for (name, y), expected in zip(results.items(), own, strict=True):
         if (y.shape, y.dtype) != (expected.shape, expected.dtype):
             raise VerificationError(
                 f"export: expected {name} to be {expected.dtype}{list(expected.shape)} as in "
-                f"{oracle.name}, got {y.dtype}{list(y.shape)} from onnxruntime"
+                f"{oracle.name}, got {y.dtype}{list(y.shape)}"
             )
+    got, plain, exact = map(changes, (results.values(), own, oracle.run_in_float64(widen(arrays))))
     scales = _scales(exact)
     floors = np.array([FLOORS[precision] if y.dtype.kind == "f" else 0 for y in exact])
     errors = np.array(list(map(_error, got, plain, exact))) / scales
     allowed = floors
-    for own in _plausible_results(oracle, arrays, plain):
-        own_errors = np.array(list(map(_finite_error, own, exact))) / scales
+    for plausible in starmap(changes, _plausible_results(oracle, arrays, own)):
+        own_errors = np.array(list(map(_finite_error, plausible, exact))) / scales
         allowed = np.maximum(allowed, floors + MULTIPLE * own_errors)
         if np.all(errors <= allowed):
             return
@@ -98,26 +113,27 @@ def check_model(
         if not error <= limit
     ]
     raise VerificationError(
-        f"export: nothing was written, because onnxruntime's results differ from those of "
+        f"export: nothing was written, because the graph's results differ from those of "
         f"{oracle.name}, in relative L2 norm: {', '.join(faults)}"
     )
 
 
 def _plausible_results(
     oracle: Oracle, inputs: Sequence[Array], plain: Sequence[Array]
-) -> Iterator[Sequence[Array]]:
-    """The source's own result, then those for inputs that differ by little more than rounding.
+) -> Iterator[tuple[Sequence[Array], Sequence[Array]]]:
+    """The source's results and their inputs: the given ones, then some a few roundings away.
 
     A ReLU within rounding of zero may switch in onnxruntime and not in the source, which moves a
     gradient by far more than any floor. Of two opposite nudges, one switches it in the source too.
     """
-    yield plain
+    yield plain, inputs
     for seed in range(2):
         for sign in (1, -1):
             random = np.random.default_rng(seed)
+            nudged = [_nudged(x, sign, random) for x in inputs]
             # A nudge may push a value over a limit that the source checks.
             with contextlib.suppress(PullbackError):
-                yield oracle.run([_nudged(x, sign, random) for x in inputs])
+                yield oracle.run(nudged), nudged
 
 
 def _nudged(x: Array, sign: int, random: np.random.Generator) -> Array:
@@ -175,12 +191,11 @@ def open_session(model: Path | bytes) -> Any:
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _run_in_onnxruntime(
-    model: Path | bytes, feed: Mapping[str, Array]
-) -> tuple[list[str], list[Array]]:
+def run_in_onnxruntime(model: Path | bytes, feed: Mapping[str, Array]) -> dict[str, Array]:
     session = open_session(model)
     with _reported():
-        return [output.name for output in session.get_outputs()], session.run(None, feed)
+        results = session.run(None, feed)
+    return {output.name: y for output, y in zip(session.get_outputs(), results, strict=True)}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`export_gradient`: files run in stock onnxruntime, on new data, against torch's autograd."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -202,7 +203,104 @@ def test_a_wrong_derivative_is_caught_and_not_written(export, tmp_path, monkeypa
     export(model, F.mse_loss, rows(3), check=False)
 
 
+def test_gradients_by_inputs_with_keywords_and_an_older_opset(export):
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x).tanh() * mask
+
+    model, (x, target), mask = Masked(4, 4), rows(3), torch.rand(3, 4) < 0.5
+    file = export(model, F.mse_loss, (x, {"mask": mask}, target), wrt=["input_0", "bias"], opset=14)
+    assert [x.name for x in file.session.get_inputs()] == ["input_0", "mask", "target"]
+    assert file.model.opset_import[0].version == 14
+    got = file(x, mask, target)
+    F.mse_loss(model(x.requires_grad_(), mask), target).backward()
+    assert list(got) == ["loss", "input_0_grad", "bias_grad"]
+    np.testing.assert_allclose(got["input_0_grad"], x.grad, atol=1e-7)
+    np.testing.assert_allclose(got["bias_grad"], model.bias.grad, atol=1e-7)
+
+
+def test_dropout_takes_a_key_and_its_gradient_has_the_same_mask(export):
+    model = nn.Sequential(nn.Linear(1, 500), nn.Dropout(0.3))
+    batch, generator = (torch.ones(1, 1), torch.zeros(1, 500)), torch.get_rng_state()
+    file = export(model, F.mse_loss, batch)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert [x.name for x in file.session.get_inputs()] == ["input", "target", "random_key"]
+    got, other = file(*batch, 1), file(*batch, 2)
+    mask = torch.tensor(got["0.bias_grad"] != 0)
+    assert 300 < mask.sum() < 400 and got["loss"] != other["loss"]
+    assert_matches_autograd(got, model[:1], lambda y, t: F.mse_loss(y * mask / 0.7, t), batch)
+
+
+def test_a_transformer_in_training_mode_with_every_kind_of_draw(export):
+    def noisy(y, target):
+        y = y + 0.1 * torch.randn_like(y) + torch.rand_like(y) * torch.empty_like(y).bernoulli_(0.5)
+        return F.mse_loss(y[:, torch.randperm(5)], target)
+
+    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.25, batch_first=True)
+    file = export(model, noisy, (torch.randn(3, 5, 8), torch.randn(3, 5, 8)))
+    assert file.operators["Softmax"] == 1
+
+
+def test_a_wrong_dropout_is_caught(export, monkeypatch):
+    monkeypatch.setattr(pb.ops, "dropout", lambda x, key, *_: x + 0 * pb.ops.random_uniform(key, 1))
+    with pytest.raises(pb.VerificationError, match="autograd"):
+        export(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)), F.mse_loss, rows(3))
+
+
+@pytest.mark.parametrize(
+    ("optimizer_of", "steps_before", "limit"),
+    [
+        (partial(torch.optim.SGD, lr=0.1), 0, None),
+        (partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5), 0, 0.5),
+        (partial(torch.optim.Adam, amsgrad=True), 0, None),
+        (partial(torch.optim.AdamW, lr=0.01), 2, 0.5),
+        (partial(torch.optim.Adagrad, initial_accumulator_value=0.1, lr_decay=0.1), 1, None),
+    ],
+)
+def test_a_whole_step_trains_as_torch_does(tmp_path, optimizer_of, steps_before, limit):
+    layers = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
+    model = nn.Sequential(*layers, nn.Linear(144, 10))
+    optimizer = optimizer_of(model.parameters())
+
+    def eager_step(x, y):
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(x), y)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), limit or np.inf)
+        optimizer.step()
+        return loss.item()
+
+    for _ in range(steps_before):
+        eager_step(*images(4))
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    path = tmp_path / "step.onnx"
+    pb.export_step(model, F.cross_entropy, optimizer, images(4), path, clip_grad_norm=limit)
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()), before, rtol=0, atol=0)
+    file, state = OnnxFile(path), {}
+    for batch in map(images, (4, 2, 7)):
+        optimizer.param_groups[0]["lr"] *= 0.5
+        got = file(*batch, **state, **{"group_0.lr": np.array(optimizer.param_groups[0]["lr"])})
+        assert got.pop("loss") == pytest.approx(eager_step(*batch), rel=1e-5)
+        state = {name.removesuffix("_next"): value for name, value in got.items()}
+    for name, new in model.state_dict().items():
+        change = (new - before[0][name]).double()
+        assert np.linalg.norm(state[name] - new.numpy()) <= 1e-3 * change.norm(), name
+    for name, x in model.named_parameters():
+        for key, value in optimizer.state[x].items():
+            np.testing.assert_allclose(state[f"{name}.{key}"], value, atol=1e-4 * value.abs().max())
+
+
+def test_a_steps_self_check_looks_at_the_update_and_not_the_weights(tmp_path, monkeypatch):
+    sgd = pb.ops.sgd
+    monkeypatch.setattr(pb.ops, "sgd", lambda x, g, **options: sgd(x, 1.1 * g, **options))
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    with pytest.raises(pb.VerificationError, match="weight_next by"):
+        pb.export_step(model, F.mse_loss, optimizer, rows(3), tmp_path / "step.onnx")
+
+
 def test_refusals(export):
+    with pytest.raises(pb.ArgumentError, match="among input, target, weight, bias; got 'x'"):
+        export(nn.Linear(4, 4), F.mse_loss, rows(3), wrt=["x"])
     with pytest.raises(pb.ArgumentError, match="requires grad"):
         export(nn.Linear(4, 4).requires_grad_(False), F.mse_loss, rows(3))
     with pytest.raises(pb.OutOfRangeError, match="example batch"):

@@ -215,7 +215,7 @@ def test_an_example_serves_where_made_up_inputs_do_not(refusal, grad, tmp_path):
     text = "(int64[n] i) => (y) { j = Sub(i, offset)  y = Gather(table, j) }"
     path = tmp_path / "model.onnx"
     onnx.save(model_of(text, offset=100, table=random_array(4)), path)
-    assert "cannot make up inputs" in refusal(path)
+    assert "found no inputs" in refusal(path)
     np.savez(tmp_path / "example.npz", i=[100, 103])
     got = grad(path, "--example", tmp_path / "example.npz")([101, 101], np.float32([1, 2]))
     np.testing.assert_array_equal(got["table_grad"], [0, 3, 0, 0])

@@ -10,6 +10,7 @@ from pullback.ir import Size, Tensor, iota, sizes, types
 from pullback.ir.errors import OutOfRangeError, UnsupportedError
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import INT64
+from pullback.ops.reduction import reverse_order
 
 
 def _wrapped(index: Tensor, length: Size, user: str) -> Tensor:
@@ -85,10 +86,9 @@ def _scatter(table: Tensor, values: Tensor, index: Tensor, batch: int, reduction
             return table + ops.scatter_add(values, index, rows, batch)
         case "max":
             return ops.maximum(table, ops.scatter_max(values, index, rows, batch))
-        case "min" if table.type.is_float:
-            return -_scatter(-table, -values, index, batch, "max")
         case "min":
-            return ~_scatter(~table, ~values, index, batch, "max")
+            opposites = reverse_order(table), reverse_order(values)
+            return reverse_order(_scatter(*opposites, index, batch, "max"))
     raise UnsupportedError(f"with the reduction {reduction}")
 
 

@@ -9,6 +9,7 @@ from pullback.compiler.onnx.rules.pointwise import divide
 from pullback.compiler.onnx.rules.table import rule
 from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
+from pullback.ops.reduction import reverse_order, softmax_cotangent
 
 Axes = Sequence[int]
 
@@ -80,7 +81,7 @@ def _arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0)
 
 @rule("ArgMin")
 def _arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    opposite = -x if x.type.is_float else ~x
+    opposite = reverse_order(x)
     return _arg_max(opposite, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
@@ -105,17 +106,20 @@ _running("CumSum", ops.cumsum, 0)
 _running("CumProd", _running_product, 1)
 
 
-@Composite
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    return ops.softmax(x, axis)
+    return ops.moveaxis(_softmax_of_rows(ops.moveaxis(x, axis, -1)), -1, axis)
 
 
-@_softmax.backward
-def _past_masked_rows(grad: Tensor, x: Tensor, axis: int) -> Tensor:
+@Composite
+def _softmax_of_rows(x: Tensor) -> Tensor:
+    return ops.softmax(x)
+
+
+@_softmax_of_rows.backward
+def _past_masked_rows(grad: Tensor, x: Tensor) -> Tensor:
     """Attention gives NaN for a row of −∞ and then selects it away. Its gradient must be zero."""
-    y = _softmax(x, axis)
-    y = ops.where(ops.isnan(y), 0, y)
-    return y * (grad - (grad * y).sum(axis, keepdims=True))
+    y = _softmax_of_rows(x)
+    return softmax_cotangent(grad, ops.where(ops.isnan(y), 0, y))
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import pytest
-from onnx_running import OnnxFile, names_of, random_array, traced
+from onnx_running import OnnxFile, assert_same_arrays, names_of, random_array, traced
 
 from pullback import ops
 from pullback.compiler.autodiff import gradients
-from pullback.compiler.onnx import export_graph
+from pullback.compiler.onnx import export_graph, serialize
 from pullback.compiler.onnx.lowering import pointwise
 from pullback.compiler.onnx.self_check import ReferenceOracle
 from pullback.ir import errors, named
@@ -41,6 +41,32 @@ def test_an_initializer_is_a_default_that_can_be_overridden(path):
     np.testing.assert_array_equal(file(x[:2], w=2 * w)["y"], np.concatenate([x[:2], x[:2] - 2 * w]))
     assert [(o.domain, o.version) for o in file.model.opset_import] == [("", 20)]
     assert file.model.graph.output[0].type.tensor_type.shape.dim[0].dim_param == "2*n"
+
+
+def test_what_does_not_fit_in_the_file_goes_beside_it(path, monkeypatch):
+    monkeypatch.setattr(serialize, "MOST_INLINE_BYTES", 2000)
+    a, b = random_array(300), random_array(2, 300).T
+    graph = traced(lambda x, a, b: x * (a @ b), x[:, :2], a, b)
+    export_graph(
+        graph, path, **names_of(graph), initializers={"x1": a, "x2": b}, example=[x[:, :2]]
+    )
+    assert sorted(file.name for file in path.parent.iterdir()) == ["graph.onnx", "graph.onnx.data"]
+    assert path.stat().st_size < 1000
+    np.testing.assert_allclose(OnnxFile(path)(x[:, :2])["y0"], x[:, :2] * (a @ b), rtol=1e-4)
+
+
+@pytest.mark.parametrize("opset", range(14, 24))
+def test_each_opset(path, opset):
+    def function(x):
+        y = ops.log_softmax(ops.avg_pool(x, (2, 2), 1).reshape(x.shape[0], -1))
+        return y, gradients([y], [y], [x]) if opset >= 16 else ()
+
+    images = random_array(2, 3, 4, 4)
+    graph = traced(function, images, shapes=[(named("n"), 3, 4, 4)])
+    export_graph(graph, path, **names_of(graph), opset=opset)
+    file = OnnxFile(path)
+    assert file.model.opset_import[0].version == opset
+    assert_same_arrays(file(images).values(), ReferenceOracle(graph).run([images]))
 
 
 def test_a_callers_names_never_collide_with_internal_ones(path):

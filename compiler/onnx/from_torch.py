@@ -1,0 +1,192 @@
+"""A torch model's gradients, or its whole training step, as an ONNX file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from pullback import ops
+from pullback.compiler.arguments import split
+from pullback.compiler.autodiff import gradients
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.onnx.eager import Eager, EagerOracle, Procedure, Tensors, descend
+from pullback.compiler.onnx.export import export_graph
+from pullback.compiler.onnx.rigging import RiggedDraws, rigged
+from pullback.compiler.onnx.self_check import check_results, precision_of
+from pullback.compiler.torch.batches import flatten_batch
+from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.importer import ImportedLoss, import_loss
+from pullback.compiler.torch.optimizer import Update
+from pullback.ir import Array, Graph, Node, Tensor, as_tensor
+from pullback.ir import primitives as p
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.graph import ancestry, replace
+
+_PROBED_BATCH_SIZES = (*range(2, 17), 32, 64, 128, 256, 512, 1024)
+_EXAMPLE_KEY = np.array(1, np.int64)
+
+
+@dataclass(frozen=True)
+class Export:
+    """A graph's outputs, and how eager torch computes the same."""
+
+    outputs: Mapping[str, Tensor]
+    eagerly: Procedure
+    settings: Mapping[str, tuple[Tensor, Array]] = field(default_factory=dict)
+    """Inputs beyond the model's own, each with its default."""
+    successors: Mapping[str, str] = field(default_factory=dict)
+    """For each output that is an input's next value, that input."""
+
+
+class TorchModel:
+    def __init__(self, objective: Objective, batch: Sequence[Any]) -> None:
+        self._imported = imported = import_loss(objective.model, objective.loss_fn, batch)
+        tensors, form = flatten_batch(batch)
+        self._held = imported.parameters | imported.buffers
+        names = _batch_names(batch, taken=self._held)
+        self._batch = dict(zip(names, imported.batch, strict=True))
+        self._example = {name: x.numpy(force=True) for name, x in zip(names, tensors, strict=True)}
+        self._loss = _guarded_loss(imported, len(tensors[0]))
+        self._eager = Eager(objective, form, names, imported.values)
+
+    def gradients(self, wrt: Sequence[str] | None) -> Export:
+        variables = self._variables(wrt)
+        grads = self._gradients(variables)
+        return Export(
+            {"loss": self._loss, **{f"{name}_grad": grad for name, grad in grads.items()}},
+            lambda values, precision: self._eager.gradients(values, precision, list(variables)),
+        )
+
+    def step(self, optimizer: torch.optim.Optimizer, clip_grad_norm: float | None) -> Export:
+        imported = self._imported
+        update = Update(
+            optimizer, {n: (self._held[n], imported.values[n]) for n in imported.trained}
+        )
+        update.load()
+        grads = list(self._gradients(update.parameters).values())
+        if clip_grad_norm is not None:
+            grads = ops.clip_by_global_norm(grads, clip_grad_norm)
+        phase = update.phase
+        fed = {x: grad.node for x, grad in zip(phase.inputs, grads, strict=False)}
+        writes = dict(zip(phase.writes, replace(list(phase.writes.values()), fed), strict=True))
+        writes |= {self._held[name].node: y.node for name, y in imported.buffer_updates.items()}
+        defaults = [*(x.numpy(force=True) for x in update.state), *map(np.asarray, update.scalars)]
+        pairs = zip(phase.inputs[2 * len(grads) :], defaults, strict=True)
+        settings = {_label(x): (Tensor(x), value) for x, value in pairs}
+        # `train_step` clears the flags of a first step from outside. Here they are state too.
+        flags = {name: x for name, (x, _) in settings.items() if x.dtype == bool}
+        writes |= {x.node: as_tensor(False).node for x in flags.values()}
+        inputs = self._held | {name: x for name, (x, _) in settings.items()}
+        state = {name: Tensor(writes[x.node]) for name, x in inputs.items() if x.node in writes}
+
+        def eagerly(values: Tensors, precision: torch.dtype) -> list[torch.Tensor]:
+            loss, *found = self._eager.gradients(values, precision, list(update.parameters))
+            twins = {id(imported.values[name]): values[name] for name in update.parameters}
+            values |= descend(optimizer, update.slots, values, twins, found, clip_grad_norm)
+            values |= dict.fromkeys(flags, torch.tensor(False))
+            return [loss, *(values[name] for name in state)]
+
+        outputs = {"loss": self._loss, **{f"{name}_next": y for name, y in state.items()}}
+        return Export(outputs, eagerly, settings, {f"{name}_next": name for name in state})
+
+    def write(self, export: Export, path: str | os.PathLike[str], check: bool, opset: int) -> None:
+        imported, outputs = self._imported, tuple(y.node for y in export.outputs.values())
+        read = set(ancestry(outputs))
+        # In training mode, batch norm's running statistics take no part in the loss.
+        stored = {
+            name: (x, imported.values[name].numpy(force=True))
+            for name, x in self._held.items()
+            if name in imported.parameters or x.node in read or name in export.successors.values()
+        } | dict(export.settings)
+        keys = {} if imported.key is None else {"random_key": imported.key}
+        inputs = self._batch | {name: x for name, (x, _) in stored.items()} | keys
+        defaults = {name: value for name, (_, value) in stored.items()}
+        example = self._example | dict.fromkeys(keys, _EXAMPLE_KEY)
+        graph = Graph(tuple(x.node for x in inputs.values()), outputs)
+
+        oracle = EagerOracle(export.eagerly, list(inputs), imported.values)
+        if check and keys:
+            values = {name: (defaults | example)[name] for name in inputs}
+            precision = precision_of(graph)
+            program = compile_graph(rigged(graph), "reference")
+
+            def run() -> dict[str, Array]:
+                return dict(zip(export.outputs, program(*values.values()), strict=True))
+
+            with RiggedDraws(precision):
+                check_results(run, values, oracle, precision, export.successors)
+        export_graph(
+            graph,
+            path,
+            input_names=list(inputs),
+            output_names=list(export.outputs),
+            initializers=defaults,
+            example=list(example.values()) if check else None,
+            oracle=None if keys else oracle,
+            successors=export.successors,
+            opset=opset,
+        )
+
+    def _variables(self, wrt: Sequence[str] | None) -> dict[str, Tensor]:
+        imported = self._imported
+        known = self._batch | imported.parameters
+        if wrt is None:
+            wrt = [name for name in imported.parameters if imported.values[name].requires_grad]
+        if not wrt:
+            raise ArgumentError("export: expected a parameter that requires grad, got none")
+        for name in (names := [wrt] if isinstance(wrt, str) else wrt):
+            if name not in known:
+                raise ArgumentError(f"wrt: expected names among {', '.join(known)}; got {name!r}")
+            if not known[name].type.is_float:
+                raise DTypeError(f"wrt: expected floats, got {name}, a {known[name].type}")
+        return {name: known[name] for name in names}
+
+    def _gradients(self, variables: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        loss = self._imported.loss
+        grads = gradients([loss], [ops.ones_like(loss)], list(variables.values()))
+        return dict(zip(variables, grads, strict=True))
+
+
+def _label(x: Node) -> str:
+    assert isinstance(x.op, p.Input)
+    return x.op.label
+
+
+def _batch_names(batch: Sequence[Any], taken: Collection[str]) -> list[str]:
+    """`input` or `input_0`, `input_1`, …, then `target`. A keyword's tensor has its name."""
+    *features, target = batch
+    roots = {"input" if len(batch) == 2 else f"input_{i}": x for i, x in enumerate(features)}
+    if isinstance(features[-1], Mapping):
+        roots.popitem()
+        roots |= features[-1]
+    names = []
+    for root, item in [*roots.items(), ("target", target)]:
+        _, template = split(dict(item) if isinstance(item, Mapping) else item, torch.is_tensor)
+        names += template.paths(root)
+    return [f"batch.{name}" if name in taken else name for name in names]
+
+
+def _guarded_loss(imported: ImportedLoss, example: int) -> Tensor:
+    """The loss, behind a check that stops a run at sizes where the model does something else."""
+    size = imported.batch[0].shape[0]
+    if isinstance(size, int):
+        return imported.loss
+
+    def fits(other: int) -> bool:
+        try:
+            return imported.fits(other)
+        except ShapeError:
+            return False
+
+    if not all(map(fits, (example + 1, *_PROBED_BATCH_SIZES))):
+        ok, expected = as_tensor(size) == example, f"a batch of {example}"
+    elif not fits(1):
+        ok, expected = as_tensor(size) != 1, "a batch of more than one"
+    else:
+        return imported.loss
+    return ops.check(imported.loss, ok, f"the model depends on its batch size: expected {expected}")

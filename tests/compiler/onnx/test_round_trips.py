@@ -1,0 +1,133 @@
+"""Exported gradients match autograd in onnxruntime, and match again when imported back."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from onnx_running import OnnxFile, assert_matches_reference, random_array
+from torch import nn
+
+import pullback as pb
+from pullback import ops
+from pullback.ir import Composite, named
+
+
+class Layer(nn.Module):
+    """`function(x, *parameters)`, with random parameters of the given shapes."""
+
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(torch.randn(shape) / 2 for shape in shapes)
+
+    def forward(self, x):
+        return self.function(x, *self.weights)
+
+
+def warped(**options):
+    def function(x, head):
+        theta = (x.mean((2, 3)) @ head).reshape(-1, 2, 3) + torch.eye(2, 3)
+        grid = F.affine_grid(theta, (x.shape[0], 4, 5, 6), options["align_corners"])
+        return F.grid_sample(x, grid, **options)
+
+    return Layer(function, (4, 6))
+
+
+def deformed(x, weight, bias, fields):
+    offset, mask = F.conv2d(x, fields / 4, stride=2, padding=1).split([36, 18], 1)
+    return torchvision.ops.deform_conv2d(x, offset, weight, bias, 2, 1, mask=mask.sigmoid())
+
+
+MODELS = {
+    "conv": lambda: nn.Conv2d(4, 6, 3, stride=(3, 2), padding=1, dilation=(1, 2), groups=2),
+    "conv_transpose": lambda: nn.ConvTranspose2d(4, 2, 3, 2, 1, output_padding=1),
+    "bilinear": lambda: warped(padding_mode="zeros", align_corners=False),
+    "bilinear, border": lambda: warped(padding_mode="border", align_corners=True),
+    "bicubic": lambda: warped(mode="bicubic", padding_mode="reflection", align_corners=False),
+    "nearest": lambda: warped(mode="nearest", align_corners=False),
+    "deform_conv": lambda: Layer(deformed, (6, 2, 3, 3), (6,), (54, 4, 3, 3)),
+    "cnn": lambda: nn.Sequential(
+        nn.Conv2d(4, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    ),
+    "transformer": lambda: nn.Sequential(
+        nn.Flatten(1, 2), nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True)
+    ),
+}
+
+
+def both_ways(path, *inputs):
+    """The outputs in onnxruntime, and those of the file imported back."""
+    arrays = [np.asarray(x) for x in inputs]
+    again = pb.onnx_backend.run_model(path, arrays, target="reference")
+    return list(OnnxFile(path)(*arrays).values()), again
+
+
+def assert_close(got, expected):
+    for y, truth in zip(got, expected, strict=True):
+        truth = truth.detach().numpy()
+        np.testing.assert_allclose(y, truth, rtol=0, atol=1e-4 * np.abs(truth).max())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_by_the_input_and_every_parameter(name, tmp_path):
+    def batch(count):
+        x = torch.randn(count, 4, 7, 8)
+        return x, torch.randn(model(x).shape)
+
+    torch.manual_seed(0)
+    model, path = MODELS[name](), tmp_path / "grad.onnx"
+    pb.export_gradient(
+        model, F.mse_loss, batch(2), path, wrt=["input", *dict(model.named_parameters())]
+    )
+    x, target = batch(3)
+    results = both_ways(path, x, target)
+    loss = F.mse_loss(model(x.requires_grad_()), target)
+    expected = [loss, *torch.autograd.grad(loss, [x, *model.parameters()])]
+    for got in results:
+        assert_close(got, expected)
+
+
+def test_second_order(tmp_path):
+    def penalty(x, w):
+        slope = pb.grad(lambda x: ops.tanh(ops.conv(x, w, stride=2)).sum())(x)
+        return (slope**2).sum()
+
+    x, w = random_array(2, 3, 8, 7), random_array(4, 3, 3, 3) / 4
+    compiled = pb.compile(pb.grad(penalty, (0, 1)), dynamic_axes={"x": {0: "batch"}})
+    compiled.export_onnx(tmp_path / "second.onnx", x[:1], w)
+    tensors = [torch.tensor(array, requires_grad=True) for array in (x, w)]
+    value = F.conv2d(*tensors, stride=2).tanh().sum()
+    (slope,) = torch.autograd.grad(value, tensors[0], create_graph=True)
+    expected = torch.autograd.grad(slope.square().sum(), tensors)
+    for got in both_ways(tmp_path / "second.onnx", x, w):
+        assert_close(got, expected)
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_grid_sample_is_one_node_even_for_wild_coordinates(padding_mode, align_corners):
+    grid = random_array(2, 4, 5, 2)
+    grid[0, 0, :, 0] = np.nan, np.inf, -np.inf, 3e38, -3e38
+    file = assert_matches_reference(
+        lambda x, grid: ops.grid_sample(x, grid, "bilinear", padding_mode, align_corners),
+        random_array(2, 3, 2, 6),
+        grid,
+        shapes=[(named("n"), 3, 2, 6), (named("n"), 4, 5, 2)],
+        also=[(random_array(0, 3, 2, 6), grid[:0])],
+    )
+    assert file.operators["GridSample"] == 1 and "Gather" not in file.operators
+
+
+def test_softmax_is_one_node_and_keeps_nan():
+    x = random_array(4, 20)
+    x[0, 3], x[1, 5], x[2], x[3, :9] = np.nan, np.inf, -np.inf, -np.inf
+    assert assert_matches_reference(ops.softmax, x).operators == {"Softmax": 1}
+
+
+def test_a_users_function_is_not_mistaken_for_one_of_the_same_name():
+    def running_sum(x):
+        return 2 * x
+
+    assert "CumSum" in assert_matches_reference(ops.cumsum, random_array(5)).operators
+    assert_matches_reference(Composite(running_sum), random_array(5))
