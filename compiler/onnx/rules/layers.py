@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from pullback import ops
 from pullback.compiler.onnx.reading import dtype_of
 from pullback.compiler.onnx.rules.agreement import aligned, resized, shaped
 from pullback.compiler.onnx.rules.reduction import log_softmax, norm
 from pullback.compiler.onnx.rules.table import rule
-from pullback.ir import Tensor, full, types
+from pullback.ir import DType, Shape, Tensor, full, types
 from pullback.ops.normalization import batch_axes, standardize
 
 if TYPE_CHECKING:
@@ -122,41 +123,23 @@ def _dropout(
 
 
 @rule("RandomUniform RandomUniformLike")
-def _random_uniform(
-    like: Tensor | None = None,
-    *,
-    low: float,
-    high: float,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    seed: float = 0,
-    site: Site,
-) -> Tensor:
-    like = _template(like, shape, dtype)
-    return low + (high - low) * ops.random_uniform(site.draw(), like.shape, like.dtype)
+def _random_uniform(*like: Tensor, low: float, high: float, site: Site, **form: Any) -> Tensor:
+    return low + (high - low) * ops.random_uniform(site.draw(), *_drawn_type(*like, **form))
 
 
 @rule("RandomNormal RandomNormalLike")
-def _random_normal(
-    like: Tensor | None = None,
-    *,
-    mean: float,
-    scale: float,
-    shape: list[int] | None = None,
-    dtype: int = 0,
-    seed: float = 0,
-    site: Site,
-) -> Tensor:
-    like = _template(like, shape, dtype)
-    return mean + scale * ops.random_normal(site.draw(), like.shape, like.dtype)
+def _random_normal(*like: Tensor, mean: float, scale: float, site: Site, **form: Any) -> Tensor:
+    return mean + scale * ops.random_normal(site.draw(), *_drawn_type(*like, **form))
 
 
 @rule("Bernoulli")
-def _bernoulli(chance: Tensor, *, dtype: int = 0, seed: float = 0, site: Site) -> Tensor:
-    hits = ops.random_uniform(site.draw(), chance.shape, chance.dtype) < chance
-    return hits.astype(_template(chance, None, dtype).dtype)
+def _bernoulli(chance: Tensor, *, site: Site, **form: Any) -> Tensor:
+    _, dtype = _drawn_type(chance, **form)
+    return (ops.random_uniform(site.draw(), chance.shape, chance.dtype) < chance).astype(dtype)
 
 
-def _template(like: Tensor | None, shape: list[int] | None, dtype: int) -> Tensor:
-    like = ops.zeros(shape or ()) if like is None else like
-    return like.astype(dtype_of(dtype)) if dtype else like
+def _drawn_type(
+    like: Tensor | None = None, *, shape: Sequence[int] = (), dtype: int = 0, seed: float = 0
+) -> tuple[Shape, DType]:
+    like = ops.zeros(shape) if like is None else like
+    return like.shape, dtype_of(dtype) if dtype else like.dtype

@@ -149,6 +149,17 @@ def test_the_gradient_operator_sees_the_forward_passs_dropout_mask():
     assert set(y) == {0, 2} and 60 < np.count_nonzero(y != other) < 140
 
 
+def test_random_operators_follow_their_laws():
+    model = model_of("""(float[n] p) => (u, z, b) {
+        u = RandomUniform<shape=[4000], low=1.0, high=3.0, dtype=11>()
+        z = RandomNormalLike<mean=5.0, scale=2.0, seed=1.0>(p)  b = Bernoulli<dtype=9>(p)
+    }""")
+    u, z, b = imported(model)(p=np.full(4000, 0.2, "float32"), random_key=0)
+    assert (u.dtype, z.dtype, b.dtype) == ("float64", "float32", "bool")
+    got = u.min(), u.mean(), u.max(), z.mean(), z.std(), 5 * b.mean()
+    np.testing.assert_allclose(got, [1, 2, 3, 5, 2, 1], atol=0.1)
+
+
 @pytest.mark.parametrize(
     ("node", "peer"),
     [
