@@ -16,6 +16,7 @@ HELPER double float64_from_bits(long long bits) { return __longlong_as_double(bi
 template <class T> HELPER T shuffle_down(T value, int distance) {
   return (T)__shfl_down_sync(0xffffffffu, value, distance);
 }
+template <class T> HELPER void atomic_store(T* at, T value) { __stcg(at, value); }
 HELPER void atomic_add_float32(float* at, float value) { atomicAdd(at, value); }
 HELPER void atomic_add_float64(double* at, double value) { atomicAdd(at, value); }
 HELPER void atomic_add_int32(int* at, int value) { atomicAdd(at, value); }
@@ -33,6 +34,7 @@ NVIDIA = Gpu(
     processors=108,
     warp=32,
     atomics=(
+        "atomic_store",
         *(f"atomic_add_{dtype}" for dtype in ("float32", "float64", "int32", "int64")),
         *(f"atomic_maximum_{dtype}" for dtype in ("int32", "int64")),
     ),

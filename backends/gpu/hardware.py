@@ -25,7 +25,8 @@ class Gpu:
     warp: int = 1
     """How many neighbouring threads can read each other's registers."""
     atomics: tuple[str, ...] = ()
-    """Functions such as `atomic_add_float32(address, value)` or `atomic_maximum_int32`."""
+    """Functions such as `atomic_add_float32(address, value)` or `atomic_maximum_int32`. Without
+    `atomic_store`, threads that write one value to one element use plain stores."""
 
     @property
     def capacity(self) -> int:

@@ -126,4 +126,4 @@ def shuffle_down(value: Scalar, distance: int) -> Scalar:
 
 
 def atomic_function(combine: str | None, dtype: DType) -> str:
-    return f"atomic_{combine}_{dtype}"
+    return f"atomic_{combine}_{dtype}" if combine else "atomic_store"

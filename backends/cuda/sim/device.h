@@ -7,6 +7,7 @@ int sim_thread();
 void sim_barrier(int line);
 unsigned long long sim_shuffle_down(unsigned long long bits, int distance);
 void sim_atomic(void* address);
+void sim_store(void* address, const void* value, int bytes);
 }
 
 struct Index { int x; };
@@ -42,6 +43,7 @@ template <class T> T __shfl_down_sync(unsigned, T value, int distance) {
   return word.value;
 }
 
+template <class T> UNWATCHED void __stcg(T* at, T value) { sim_store(at, &value, sizeof value); }
 template <class T> UNWATCHED void atomicAdd(T* at, T value) { sim_atomic(at); *at += value; }
 template <class T> UNWATCHED void atomicMax(T* at, T value) {
   sim_atomic(at);

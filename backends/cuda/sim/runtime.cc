@@ -120,27 +120,37 @@ const Region* regions;
 Cell** cells;
 int region_count;
 
-void watch(void* address, Access access) {
-  char* at = static_cast<char*>(address);
+size_t cell_bytes(int r) { return (regions[r].length / regions[r].itemsize + 1) * sizeof(Cell); }
+
+const Region& nearest_region(const char* at) {
+  auto distance = [at](int r) {
+    int64_t radius = regions[r].length / 2;
+    return llabs(at - regions[r].start - radius) - radius;
+  };
   int nearest = 0;
+  for (int r = 1; r < region_count; r++)
+    if (distance(r) < distance(nearest)) nearest = r;
+  return regions[nearest];
+}
+
+// Returns whether an unordered thread has accessed the element in the same way.
+bool watch(void* address, Access access) {
+  char* at = static_cast<char*>(address);
   for (int r = 0; r < region_count; r++) {
     const Region& region = regions[r];
-    if (at < region.start || at >= region.start + region.length) {
-      auto distance = [at](const Region& x) { return llabs(at - x.start - x.length / 2) - x.length / 2; };
-      if (distance(region) < distance(regions[nearest])) nearest = r;
-      continue;
-    }
+    if (at < region.start || at >= region.start + region.length) continue;
     long element = (at - region.start) / region.itemsize;
     Cell& cell = cells[r][element];
     for (int other = READ; other <= ATOMIC; other++)
       if ((other != access || access == WRITE) && cell[other].unordered())
         fail("races: it %s %s[%ld], which another %s %s", VERBS[access], region.name, element,
              cell[other].from_block == block + 1 ? "thread" : "block", VERBS[other]);
+    bool is_contended = cell[access].unordered();
     cell[access].join();
-    return;
+    return is_contended;
   }
-  if (at >= fibers[thread].stack && at < fibers[thread].stack + STACK_BYTES) return;
-  const Region& region = regions[nearest];
+  if (at >= fibers[thread].stack && at < fibers[thread].stack + STACK_BYTES) return false;
+  const Region& region = nearest_region(at);
   fail("overruns: it %s %s[%ld], but there are %ld elements", VERBS[access], region.name,
        long((at - region.start) / region.itemsize), long(region.length / region.itemsize));
 }
@@ -153,6 +163,12 @@ int sim_block() { return block; }
 int sim_thread() { return thread; }
 void sim_barrier(int line) { wait_at(line); }
 void sim_atomic(void* address) { if (cells) watch(address, ATOMIC); }
+
+void sim_store(void* address, const void* value, int bytes) {
+  if (cells && watch(address, ATOMIC) && memcmp(address, value, bytes))
+    fail("races: it %s", "overwrites another thread's store with a different value");
+  memcpy(address, value, bytes);
+}
 
 uint64_t sim_shuffle_down(uint64_t bits, int distance) {
   int turn = fibers[thread].turn ^= 1;
@@ -176,7 +192,6 @@ const char* sim_launch(void (*entry)(const int64_t*), const int64_t* words, int 
   kernel = entry, arguments = words, regions = memory, region_count = count, report[0] = 0;
   for (thread = 0; thread < threads; thread++)
     if (!fibers[thread].stack) create_fiber();
-  auto cell_bytes = [](int r) { return (regions[r].length / regions[r].itemsize + 1) * sizeof(Cell); };
   if (is_checked) {
     cells = static_cast<Cell**>(malloc(count * sizeof *cells));
     for (int r = 0; r < count; r++) cells[r] = static_cast<Cell*>(calloc(cell_bytes(r), 1));

@@ -78,7 +78,12 @@ class _Emitter:
             pointer, dtype = self.pointers[store.buffer], store.buffer.dtype
             with b.block() as writing:
                 if is_atomic:
-                    b.atomic(threads.atomic_function(store.combine, dtype), pointer, index, value)
+                    b.atomic(
+                        threads.atomic_function(store.combine, dtype),
+                        pointer,
+                        index,
+                        b.cast(value, pointer.dtype),
+                    )
                 else:
                     if store.combine:
                         held = functions.cast(b, b.load(pointer, index), dtype)

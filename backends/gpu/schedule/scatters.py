@@ -30,7 +30,13 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     order = ax.in_memory_order(MapReduce(kernel.axes, kernel.stores), context).axes
     kernel = dataclasses.replace(kernel, axes=order)
     needed = {threads.atomic_function(s.combine, s.buffer.dtype) for s in kernel.stores}
-    if not needed <= set(context.gpu.atomics):
+    has_atomics = needed <= set(context.gpu.atomics)
+    if not any(store.combine for store in kernel.stores):
+        # Points that overwrite one element agree on its value, so their order does not matter.
+        blocks, point = grid.one_thread_each(volume(order), context)
+        body = at(order, point, Assign(kernel.stores, has_atomics))
+        return [Routine("scatter", blocks, (body,), "overwriting")]
+    if not has_atomics or not all(store.combine for store in kernel.stores):
         return [_in_order(kernel, context)]
     if all(store.buffer.dtype.kind != "f" for store in kernel.stores):
         return [_with_atomics(kernel, context)]

@@ -9,12 +9,15 @@ import torch
 
 import pullback as pb
 from pullback import ir, ops
+from pullback.backends.cuda import CudaBackend
 from pullback.backends.cuda.language import NVIDIA
 from pullback.backends.cuda.sim import SimulatedBackend
 from pullback.backends.gpu import widths
 from pullback.backends.gpu.schedule import contraction
 from pullback.backends.gpu.schedule.tiling import Tiling
 from pullback.compiler import driver
+from pullback.ir.kernels import Buffer, Load, Plan, Scatter, Store, scalars
+from pullback.ir.sizes import Name
 
 N = ir.named("n")
 PLAIN = dataclasses.replace(NVIDIA, processors=1, threads=64, warp=1, atomics=())
@@ -143,3 +146,23 @@ def test_too_many_blocks_are_refused():
     launches = compiled(ops.exp, (N,)).executable.launches
     with pytest.raises(pb.ShapeError, match="at most 2147483647 blocks"):
         launches.call([1 << 42])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bool"])
+def test_points_that_overwrite_one_element_must_agree(dtype):
+    point = Name("%i", 600)
+    table, values = Buffer("table", np.dtype(dtype), 9), Buffer("values", np.dtype(dtype), 600)
+    rows = Buffer("rows", np.dtype("int64"), 600)
+    row = scalars.as_index(Load(rows, point.size, ()))
+    store = Store(table, row, Load(values, point.size, ()), when=scalars.in_range(row, 9))
+    plan = Plan((table, values, rows), {}, (Scatter((point,), (store,), (point,)),), {})
+    CudaBackend("sm_80").compile(plan)
+    stage = SimulatedBackend(is_checked=True).compile(plan)
+
+    picks = np.random.default_rng(0).integers(-2, 7, 600)
+    arrays = np.ones(9, dtype), (picks % 3).astype(dtype), picks
+    stage.run([x.ctypes.data for x in arrays], [])
+    np.testing.assert_array_equal(arrays[0], np.array([0, 1, 2, 0, 1, 2, 0, 1, 1], dtype))
+    arrays[1][::2] = 0
+    with pytest.raises(pb.VerificationError, match="with a different value"):
+        stage.run([x.ctypes.data for x in arrays], [])
