@@ -18,7 +18,8 @@ from pullback.ir.errors import (
     UnsupportedError,
     VerificationError,
 )
-from pullback.transforms import grad, jvp, value_and_grad, vjp
+from pullback.privacy import Privacy
+from pullback.transforms import grad, jvp, per_example_grad, value_and_grad, vjp
 
 if TYPE_CHECKING:
     from pullback import nn, onnx_backend
@@ -31,6 +32,7 @@ __all__ = [
     "DTypeError",
     "Operator",
     "OutOfRangeError",
+    "Privacy",
     "PullbackError",
     "ShapeError",
     "TracingError",
@@ -46,6 +48,7 @@ __all__ = [
     "onnx_backend",
     "op",
     "ops",
+    "per_example_grad",
     "train_step",
     "value_and_grad",
     "vjp",

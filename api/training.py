@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from pullback.backends.cpu import profiling
+from pullback.compiler.privacy import require_count
 from pullback.compiler.torch import step
 from pullback.compiler.torch.accumulation import Group, group_to_use
 from pullback.compiler.torch.capture import LossFunction, Objective
+from pullback.compiler.torch.noise import Noise
 from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.privacy import Privacy, epsilon
 
 __all__ = ["TrainStep", "train_step"]
 
@@ -33,13 +36,31 @@ class TrainStep(step.TrainStep):
             raise UnsupportedError(f"profile: expected a cpu target, got {self._recipe.target}")
         return kernels.table(rows)
 
+    def epsilon(self, delta: float) -> float:
+        """The ε for which the steps so far are (ε, δ)-differentially private."""
+        return epsilon(self._private("epsilon").privacy, self.private_steps, delta)
+
+    @property
+    def private_steps(self) -> int:
+        """How many steps `epsilon` accounts for. Set it when resuming from a checkpoint."""
+        return int(self._private("private_steps").steps)
+
+    @private_steps.setter
+    def private_steps(self, count: int) -> None:
+        self._private("private_steps").steps.fill_(require_count("private_steps", count))
+
+    def _private(self, user: str) -> Noise:
+        if self._noise is None:
+            raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
+        return self._noise
+
 
 def train_step(
     model: torch.nn.Module,
     loss_fn: LossFunction,
     optimizer: torch.optim.Optimizer,
     example_batch: Sequence[Any],
-    privacy: object = None,
+    privacy: Privacy | None = None,
     target: str = "cpu",
     clip_grad_norm: float | None = None,
     process_group: Group = None,
@@ -57,12 +78,12 @@ def train_step(
     `clip_grad_norm` limits the joint norm of the optimizer's gradients. Once torch.distributed is
     initialised, gradients are averaged over `process_group`, by default over all processes, and
     each process starts from the first one's weights.
+
+    With `privacy`, the step is differentially private, and a batch may be empty.
     """
-    if privacy is not None:
-        raise UnsupportedError(
-            f"train_step: privacy is not supported; expected None, got {privacy}"
-        )
+    if privacy is not None and not isinstance(privacy, Privacy):
+        raise ArgumentError(f"privacy: expected a pullback.Privacy or None, got {privacy!r}")
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and clip_grad_norm > 0):
         raise ArgumentError(f"clip_grad_norm: expected a positive number, got {clip_grad_norm!r}")
-    recipe = step.Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm)
+    recipe = step.Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm, privacy)
     return TrainStep(recipe, example_batch, group_to_use(process_group))

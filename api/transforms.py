@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `vjp` and `jvp`, with JAX's conventions.
+"""`grad`, `value_and_grad`, `per_example_grad`, `vjp` and `jvp`, with JAX's conventions.
 
 Within a trace they add to its graph, so they nest. On arrays and torch tensors they trace at every
 call, which keeps them true to whatever the function reads from outside, and compile only graphs
@@ -15,6 +15,7 @@ import numpy as np
 
 from pullback.compiler.arguments import is_present, is_tensor, is_torch, split
 from pullback.compiler.function import TracedFunction, type_of
+from pullback.compiler.per_example import PROOF_SIZE, Examples, require_apart
 from pullback.compiler.transforms import Trace
 from pullback.ir import Tensor, full, trees, types
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -27,11 +28,7 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
 
     With `has_aux` the function returns (scalar, aux), and the result is (gradient, aux).
     """
-
-    def report(value: Any, gradient: Any) -> Any:
-        return (gradient, value[1]) if has_aux else gradient
-
-    return _differentiated("grad", function, argnums, has_aux, report)
+    return _differentiated("grad", function, argnums, has_aux, _reporter(has_aux))
 
 
 def value_and_grad(
@@ -39,6 +36,59 @@ def value_and_grad(
 ) -> Function:
     """As `grad`, but the result is (value, gradient), or ((value, aux), gradient)."""
     return _differentiated("value_and_grad", function, argnums, has_aux, lambda *both: both)
+
+
+def per_example_grad(
+    function: Function,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    shared: int | Sequence[int] = (),
+) -> Function:
+    """As `grad`, but for each example on its own, and stacked along a new first axis.
+
+        per_example_grad(loss)(w, x, y)[i] == grad(loss)(w, x[i:i+1], y[i:i+1])
+
+    All tensor arguments hold one row for each example, except those at `argnums` and `shared`.
+    A function that mixes examples other than by reducing them to a scalar is refused.
+    """
+    user = "per_example_grad"
+
+    def scalar(*args: Any, **kwargs: Any) -> Any:
+        """A loss that is not reduced has one element for one example."""
+        result = function(*args, **kwargs)
+        is_pair = has_aux and isinstance(result, tuple | list) and len(result) == 2
+        loss = result[0] if is_pair else result
+        loss = loss.reshape() if isinstance(loss, Tensor) and loss.size == 1 else loss
+        return (loss, result[1]) if is_pair else loss
+
+    one_gradient = _differentiated(user, scalar, argnums, has_aux, _reporter(has_aux))
+
+    def symbolic(*args: Any, **kwargs: Any) -> Any:
+        whole = {i for listed in (argnums, shared) for i in _positions(user, listed, len(args))}
+        others = {i: x for i, x in enumerate(args) if i not in whole}
+        batch, template = split((others, kwargs), is_tensor)
+        if len({x.shape[:1] for x in batch}) != 1 or not batch[0].shape:
+            raise ShapeError(
+                f"{user}: expected a batch of tensors with one row for each example, got "
+                f"{', '.join(str(x.type) for x in batch) or 'none'}; list the rest in `shared`"
+            )
+
+        def trace_at(size: int, traced: Function) -> Trace:
+            def call(rows: Sequence[Tensor]) -> Any:
+                given, keywords = template.fill(rows)
+                return traced(*(given.get(i, x) for i, x in enumerate(args)), **keywords)
+
+            kinds = (x.type.with_shape((size, *x.shape[1:])) for x in batch)
+            return Trace(call, {f"batch_{i}": kind for i, kind in enumerate(kinds)})
+
+        several = trace_at(PROOF_SIZE, function).graph
+        require_apart(several.outputs[:1], several.inputs)
+        one = trace_at(1, one_gradient)
+        stacks = {x.node: rows[:, None] for x, rows in zip(one.inputs, batch, strict=True)}
+        examples = Examples(batch[0].shape[0], stacks)
+        return one.results.fill(examples.stack(y.node) for y in one.outputs)
+
+    return _on_any_arguments(user, function, argnums, symbolic)
 
 
 def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -117,6 +167,10 @@ class _Linearization:
         return self._primary_template.fill(self.trace.push(point, self.primary, directions))
 
 
+def _reporter(has_aux: bool) -> Callable[[Any, Any], Any]:
+    return lambda value, gradient: (gradient, value[1]) if has_aux else gradient
+
+
 def _differentiated(
     user: str,
     function: Function,
@@ -146,6 +200,13 @@ def _differentiated(
         gradient = gradients if isinstance(argnums, Sequence) else gradients[0]
         return report(traced.value(traced.point), gradient)
 
+    return _on_any_arguments(user, function, argnums, symbolic)
+
+
+def _on_any_arguments(
+    user: str, function: Function, argnums: int | Sequence[int], symbolic: Function
+) -> Function:
+    """From a transform of `function` that takes traced tensors, to one that takes arrays too."""
     functools.update_wrapper(symbolic, function, updated=())
 
     @functools.wraps(function, updated=())

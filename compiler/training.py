@@ -5,6 +5,8 @@ come between them. Micro-batches and other processes do, and cut the step in two
 
     gradients → [clipping] → update
     gradients → accumulation  |  averaging → [clipping] → update
+
+In a private step the gradients are sums of clipped ones, and noising precedes the rest.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from dataclasses import dataclass
 
 from pullback import ops
 from pullback.compiler.autodiff import gradients
+from pullback.compiler.privacy import Privacy
 from pullback.ir import Graph, Node, Tensor, full, placeholder
 from pullback.ir.graph import replace
 
@@ -47,6 +50,14 @@ def clipping(parameters: Sequence[Tensor], limit: float) -> Phase:
     """From the parameters' gradients to the same, limited to a global norm."""
     grads = _one_each("grad", parameters)
     return Phase(_nodes(grads), _nodes(ops.clip_by_global_norm(grads, limit)), {})
+
+
+def noising(parameters: Sequence[Tensor], privacy: Privacy) -> Phase:
+    """Takes sums of clipped gradients, a key and the count of steps. Returns the gradients."""
+    sums = _one_each("clipped_sum", parameters)
+    key, steps = placeholder("noise_key", (), "int64"), placeholder("private_steps", (), "int64")
+    grads = privacy.noisy_means(sums, ops.derive_key(key, steps))
+    return Phase(_nodes([*sums, key, steps]), _nodes(grads), {steps.node: (steps + 1).node})
 
 
 def accumulation(parameters: Sequence[Tensor]) -> Phase:

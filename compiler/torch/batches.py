@@ -36,7 +36,9 @@ class Form:
 _PLAIN = Form(None, {})
 
 
-def flatten_batch(batch: Sequence[Any]) -> tuple[Sequence[torch.Tensor], Form]:
+def flatten_batch(
+    batch: Sequence[Any], may_be_empty: bool = False
+) -> tuple[Sequence[torch.Tensor], Form]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         got = f"{len(batch)} of them" if isinstance(batch, tuple | list) else type(batch).__name__
         raise ArgumentError(
@@ -46,11 +48,31 @@ def flatten_batch(batch: Sequence[Any]) -> tuple[Sequence[torch.Tensor], Form]:
     tensors, form = (batch, _PLAIN) if is_plain else _take_apart(batch)
     for position, x in enumerate(tensors):
         dtype_of(x, f"batch[{position}]")
-    if not tensors[0].ndim or not tensors[0].shape[0]:
+    if not tensors[0].ndim or not (may_be_empty or tensors[0].shape[0]):
         raise ShapeError(
             f"batch[0]: expected at least one example, got shape {[*tensors[0].shape]}"
         )
     return tensors, form
+
+
+def common_size(tensors: Sequence[torch.Tensor]) -> int:
+    """The number of examples, where each is a row of every tensor."""
+    size = len(tensors[0])
+    for position, x in enumerate(tensors):
+        if x.shape[:1] != (size,):
+            raise ShapeError(
+                f"batch[{position}]: expected one row for each of the {size} examples, got shape "
+                f"{[*x.shape]}; give embedding bags a padded [batch, bag] index, not offsets"
+            )
+    return size
+
+
+def with_a_row(batch: Sequence[Any]) -> Sequence[Any]:
+    """A batch of the same form that is not empty, to be traced."""
+    tensors, form = flatten_batch(batch, may_be_empty=True)
+    if common_size(tensors):
+        return batch
+    return form.build([x.new_empty(1, *x.shape[1:]) for x in tensors])
 
 
 def call_model(model: nn.Module, inputs: Sequence[Any]) -> Any:

@@ -10,15 +10,19 @@ import numpy as np
 import torch
 
 from pullback.compiler import training
-from pullback.compiler.joining import share_of
+from pullback.compiler.joining import Share, share_of
+from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.accumulation import Accumulator, Group, copy_from_first_process
 from pullback.compiler.torch.batches import Form, flatten_batch
 from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.examples import ImportedExamples, import_examples
 from pullback.compiler.torch.importer import import_loss
 from pullback.compiler.torch.in_place import InPlace
+from pullback.compiler.torch.noise import Noise
 from pullback.compiler.torch.optimizer import Update, structure_of
 from pullback.compiler.torch.snapshot import Snapshot
 from pullback.compiler.training import Phase, chain
+from pullback.ir import as_tensor
 from pullback.ir.errors import UnsupportedError
 
 MOST_VARIANTS = 8
@@ -32,6 +36,7 @@ class Recipe:
     optimizer: torch.optim.Optimizer
     target: str
     clip_grad_norm: float | None
+    privacy: Privacy | None = None
 
 
 class TrainStep:
@@ -44,6 +49,10 @@ class TrainStep:
     def __init__(self, recipe: Recipe, example_batch: Sequence[Any], group: Group) -> None:
         self._recipe = recipe
         self._accumulator = Accumulator(group)
+        self._noise: Noise | None = None
+        if recipe.privacy is not None:
+            size = len(flatten_batch(example_batch, may_be_empty=True)[0][0])
+            self._noise = Noise(recipe.privacy, size, group)
         self._variants: list[_Variant] = []
         """One for each state that the model was seen in, such as eval mode; the latest first."""
         variant, tensors = self._prepare(example_batch, {})
@@ -65,7 +74,7 @@ class TrainStep:
             own = variant.accumulate(tensors, sums)
         loss, weight = sums.close()
         variant.apply(sums, weight)
-        return own.fill_(loss)
+        return own.fill_(loss if weight or self._noise is None else 0)
 
     def accumulate(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Let a micro-batch join the next step's batch, and return its own loss."""
@@ -85,7 +94,7 @@ class TrainStep:
         self, batch: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[_Variant, Sequence[torch.Tensor]]:
         batch = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
-        tensors, form = flatten_batch(batch)
+        tensors, form = flatten_batch(batch, may_be_empty=self._noise is not None)
         for position, x in enumerate(tensors):
             if x.requires_grad:
                 raise UnsupportedError(
@@ -94,7 +103,7 @@ class TrainStep:
                 )
         variant = next((known for known in self._variants if known.suits(tensors, form)), None)
         if variant is None:
-            variant = _Variant(self._recipe, batch, form)
+            variant = _Variant(self._recipe, batch, form, self._noise)
         if self._variants[:1] != [variant]:
             others = [known for known in self._variants if known is not variant]
             self._variants = [variant, *others][:MOST_VARIANTS]
@@ -108,11 +117,15 @@ class _Variant:
     It is compiled whole, or in two halves, when each is first needed.
     """
 
-    def __init__(self, recipe: Recipe, example: Sequence[Any], form: Form) -> None:
-        self._recipe, self._form = recipe, form
+    def __init__(
+        self, recipe: Recipe, example: Sequence[Any], form: Form, noise: Noise | None
+    ) -> None:
+        self._recipe, self._form, self._noise = recipe, form, noise
         self._structure = structure_of(recipe.optimizer)
-        self._imported = imported = import_loss(
-            recipe.objective.model, recipe.objective.loss_fn, example
+        self._imported = imported = (
+            import_loss(recipe.objective.model, recipe.objective.loss_fn, example)
+            if noise is None
+            else import_examples(recipe.objective, example)
         )
         held = {**imported.parameters, **imported.buffers}
         self._held = [imported.values[name] for name in held]
@@ -125,13 +138,23 @@ class _Variant:
         self._parameters = parameters = list(self._update.parameters.values())
         writes = {held[name].node: new.node for name, new in imported.buffer_updates.items()}
         forward = Phase(imported.graph.inputs, [imported.loss.node], writes)
-        self._gradients = training.with_gradients(forward, parameters)
+        if noise is None:
+            self._gradients = training.with_gradients(forward, parameters)
+        else:
+            assert isinstance(imported, ImportedExamples)
+            sums = imported.clipped_sums(parameters, noise.privacy.max_grad_norm)
+            results = [y.node for y in (imported.loss, *sums)]
+            self._gradients = Phase(forward.inputs, results, writes)
         """Takes the batch, what is held and the keys. Returns the loss and the gradients."""
         self._descent = self._update.phase
-        """Takes the gradients, and then what the update takes."""
+        """Takes the gradients, the state of any noise, and then what the update takes."""
         if recipe.clip_grad_norm is not None:
             clipping = training.clipping(parameters, recipe.clip_grad_norm)
             self._descent = chain(clipping, self._descent, len(parameters))
+        self._noise_state = [] if noise is None else noise.state
+        if noise is not None:
+            noising = training.noising(parameters, noise.privacy)
+            self._descent = chain(noising, self._descent, len(parameters))
 
         self._whole: InPlace | None = None
         self._halves: tuple[InPlace, InPlace] | None = None
@@ -150,21 +173,21 @@ class _Variant:
         self._update.load()
         if self._whole is None:
             phase = chain(self._gradients, self._descent, len(self._parameters))
-            state = [*self._held, *self._keys, *self._update.state]
-            self._whole = InPlace(phase, batch, state, self._recipe.target)
+            self._whole = InPlace(phase, batch, self._whole_state(), self._recipe.target)
         self.latest = [self._whole]
         return self._whole
 
     def run_whole(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         whole, update = self.compile_whole(batch), self._update
-        state = [*self._held, *self._drawn_keys(), *update.state]
-        (loss,) = whole(batch, state, update.scalar_addresses)
+        self._draw_keys()
+        self._draw_noise()
+        (loss,) = whole(batch, self._whole_state(), update.scalar_addresses)
         update.commit()
         return loss
 
     def rehearsal(self, batch: Sequence[torch.Tensor]) -> Callable[[], object]:
         whole = self.compile_whole(batch)
-        state = [x.detach().clone() for x in (*self._held, *self._keys, *self._update.state)]
+        state = [x.detach().clone() for x in self._whole_state()]
         return lambda: whole(batch, state, self._update.scalar_addresses)
 
     def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> InPlace:
@@ -173,7 +196,11 @@ class _Variant:
         sums.make_room(self.trained)
         if self._halves is None:
             count, target = len(self._parameters), self._recipe.target
-            share = share_of(self._imported.loss, self._imported.batch, self._parameters)
+            share = (
+                share_of(self._imported.loss, self._imported.batch, self._parameters)
+                if self._noise is None
+                else Share(as_tensor(1, "float64"), is_sum=False)
+            )
             loss, *grads = self._gradients.results
             weighed = Phase(
                 self._gradients.inputs, [loss, share.weight.node, *grads], self._gradients.writes
@@ -190,24 +217,37 @@ class _Variant:
 
     def accumulate(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> torch.Tensor:
         first, is_first = self.compile_halves(batch, sums), np.array(sums.is_empty)
-        state = [*self._held, *self._drawn_keys(), *sums.sums]
-        loss, weight = first(batch, state, [is_first.ctypes.data])
-        sums.count(loss.item(), weight.item(), self._is_sum)
+        self._draw_keys()
+        loss, weight = first(batch, [*self._held, *self._keys, *sums.sums], [is_first.ctypes.data])
+        # Clipped gradients just add up, while their loss is a mean over the examples.
+        sums.count(
+            loss.item(), weight.item() if self._noise is None else len(batch[0]), self._is_sum
+        )
         return loss
 
     def apply(self, sums: Accumulator, weight: float) -> None:
         """Update from the sums. `accumulate` has just run, and has loaded the optimizer."""
         assert self._halves is not None
-        self._halves[1]((), self._second_state(sums, weight), self._update.scalar_addresses)
+        self._draw_noise()
+        state = self._second_state(sums, weight if self._noise is None else 1)
+        self._halves[1]((), state, self._update.scalar_addresses)
         self._update.commit()
+
+    def _whole_state(self) -> list[torch.Tensor]:
+        return [*self._held, *self._keys, *self._noise_state, *self._update.state]
 
     def _second_state(self, sums: Accumulator, weight: float) -> list[torch.Tensor]:
         total = torch.tensor(weight, dtype=torch.float64, device="cpu")
-        return [*sums.sums, total, *self.trained, *self._update.state]
+        return [*sums.sums, total, *self._noise_state, *self.trained, *self._update.state]
 
-    def _drawn_keys(self) -> list[torch.Tensor]:
+    def _draw_keys(self) -> None:
         """From torch's generator, so that `torch.manual_seed` decides them."""
-        return [key.random_() for key in self._keys]
+        for key in self._keys:
+            key.random_()
+
+    def _draw_noise(self) -> None:
+        if self._noise is not None:
+            self._noise.draw()
 
 
 def _fresh_key() -> torch.Tensor:

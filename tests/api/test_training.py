@@ -265,7 +265,7 @@ def with_step_hook(model):
         (with_step_hook, {}, pb.UnsupportedError, "step hooks"),
         (lambda m: sgd(copy.deepcopy(m)), {}, pb.ArgumentError, "a parameter that the loss"),
         (sgd, {"clip_grad_norm": -1.0}, pb.ArgumentError, "clip_grad_norm"),
-        (sgd, {"privacy": object()}, pb.UnsupportedError, "privacy"),
+        (sgd, {"privacy": object()}, pb.ArgumentError, "privacy"),
         (sgd, {"process_group": object()}, pb.ArgumentError, "process_group"),
         (sgd, {"target": "abacus"}, pb.UnsupportedError, "abacus"),
     ],

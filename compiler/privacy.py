@@ -1,0 +1,96 @@
+"""The settings of differentially private training, and its noise."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from pullback import ops
+from pullback.ir import Tensor
+from pullback.ir.errors import ArgumentError
+
+_KEY_BITS = 64
+
+
+@dataclass(frozen=True)
+class Privacy:
+    """Differentially private training, by clipping each example's gradient and adding noise.
+
+    Example i's loss is `loss_fn(model(x[i:i+1]), y[i:i+1])`. Its gradient over all parameters is
+    clipped to `max_grad_norm`. The sum gets Gaussian noise of deviation
+    `noise_multiplier * max_grad_norm`, and is divided by `expected_batch_size`.
+    """
+
+    max_grad_norm: float
+    noise_multiplier: float
+    expected_batch_size: float | None = None
+    """Of a whole step, over all micro-batches and processes. By default the example batch's."""
+    sample_rate: float | None = None
+    """The chance of each example to be in a batch. Only `step.epsilon` needs it."""
+    seed: int | None = None
+    """For tests: whoever knows it can subtract the noise."""
+
+    def __post_init__(self) -> None:
+        def require(name: str, expected: str, ok: Callable[[float], bool]) -> None:
+            number = require_number(f"Privacy: {name}", getattr(self, name), expected, ok)
+            object.__setattr__(self, name, number)
+
+        require("max_grad_norm", "a finite number above 0", lambda x: 0 < x < math.inf)
+        require("noise_multiplier", "a finite number, at least 0", lambda x: 0 <= x < math.inf)
+        if self.expected_batch_size is not None:
+            require("expected_batch_size", "a finite number above 0", lambda x: 0 < x < math.inf)
+        if self.sample_rate is not None:
+            require("sample_rate", "a number in (0, 1]", lambda x: 0 < x <= 1)
+        if self.seed is not None:
+            require_count("Privacy: seed", self.seed, _KEY_BITS)
+
+    def for_batches_of(self, size: int) -> Privacy:
+        """With `expected_batch_size` settled."""
+        if self.expected_batch_size is None and size == 0:
+            raise ArgumentError(
+                "Privacy: expected an expected_batch_size, since the example batch is empty"
+            )
+        return dataclasses.replace(self, expected_batch_size=self.expected_batch_size or size)
+
+    def key(self) -> int:
+        """An int64 for the noise: the seed, or else a new one from the operating system."""
+        if self.seed is None:
+            return fresh_key()
+        return int.from_bytes(int(self.seed).to_bytes(_KEY_BITS // 8), signed=True)
+
+    def noisy_means(self, sums: Sequence[Tensor], key: Tensor) -> list[Tensor]:
+        """From the sums of clipped gradients. Each step needs a key of its own."""
+        assert self.expected_batch_size is not None
+        deviation = self.noise_multiplier * self.max_grad_norm
+        return [
+            with_noise(total, ops.derive_key(key, i), deviation) * (1 / self.expected_batch_size)
+            for i, total in enumerate(sums)
+        ]
+
+
+def with_noise(x: Tensor, key: Tensor, deviation: float) -> Tensor:
+    return x + deviation * ops.random_normal(key, x.shape, x.dtype) if deviation else x
+
+
+def fresh_key() -> int:
+    return int.from_bytes(secrets.token_bytes(_KEY_BITS // 8), signed=True)
+
+
+def require_number(what: str, value: object, expected: str, ok: Callable[[float], bool]) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not ok(float(value)):
+        raise ArgumentError(f"{what}: expected {expected}, got {value!r}")
+    return float(value)
+
+
+def require_count(what: str, value: object, bits: int = 63) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not 0 <= int(value) < 1 << bits
+    ):
+        raise ArgumentError(f"{what}: expected an integer in [0, 2**{bits}), got {value!r}")
+    return int(value)

@@ -1,0 +1,99 @@
+"""A torch model's loss for one example, and from it the gradients of every example in a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from pullback import ops
+from pullback.compiler.autodiff import gradients
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.per_example import PROOF_SIZE, Examples, clipped_sums, require_apart
+from pullback.compiler.torch.batches import with_a_row
+from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.importer import BATCH, ImportedLoss, _Example, _translate
+from pullback.ir import Graph, Tensor, full, iota, placeholder, sizes
+from pullback.ir import primitives as p
+from pullback.ir.errors import UnsupportedError
+
+
+def import_loss_at(objective: Objective, batch: Sequence[Any], size: int) -> ImportedLoss:
+    return _translate(_Example(objective, batch).trace_at(size), size, lambda other: other == size)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ImportedExamples(ImportedLoss):
+    """Its `loss` is the mean of the examples' own losses, and 0 for a batch of none."""
+
+    one: ImportedLoss
+    """The loss of a batch of one."""
+    examples: Examples
+
+    @property
+    def trained(self) -> list[str]:
+        return self.one.trained
+
+    def each_gradient(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """For each parameter, `[batch, *shape]`."""
+        return [self.examples.stack(grad.node) for grad in self._gradients(parameters)]
+
+    def clipped_sums(self, parameters: Sequence[Tensor], limit: float) -> list[Tensor]:
+        return clipped_sums(self.examples, self._gradients(parameters), limit)
+
+    def _gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        loss = self.one.loss
+        return _inlined(gradients([loss], [full((), 1, loss.dtype)], parameters))
+
+
+def import_examples(objective: Objective, batch: Sequence[Any]) -> ImportedExamples:
+    """Example i's loss is that of `[x[i:i+1] for x in batch]`. Any batch size fits, 0 too."""
+    batch = with_a_row(batch)
+    whole = import_loss_at(Objective(objective.model, _sum_of_outputs), batch, PROOF_SIZE)
+    require_apart([whole.loss.node], [x.node for x in whole.batch])
+
+    one = import_loss_at(objective, batch, 1)
+    tensors = [_for_a_batch(x) for x in one.batch]
+    stacks = {x.node: stack[:, None] for x, stack in zip(one.batch, tensors, strict=True)}
+    key, updates = one.key, one.buffer_updates
+    if key is not None:
+        stacks[key.node] = ops.derive_key(key, iota(BATCH)).astype(key.dtype)
+    examples = Examples(BATCH, stacks)
+    for name, new in updates.items():
+        if examples.varies(new.node):
+            raise UnsupportedError(
+                f"the buffer {name} is updated from each example, which nothing would clip or "
+                "hide: expected a model that keeps no statistics or counts of its inputs"
+            )
+    (loss,) = _inlined([one.loss])
+    mean = examples.stack(loss.node).sum() / sizes.maximum(BATCH, 1)
+    return ImportedExamples(
+        tensors,
+        one.parameters,
+        one.buffers,
+        one.values,
+        mean,
+        updates,
+        key,
+        one=one,
+        examples=examples,
+    )
+
+
+def _sum_of_outputs(output: Any, target: Any) -> torch.Tensor:
+    """Stands in for the loss function, which is free to mix examples since it gets only one."""
+    tensors = filter(torch.is_tensor, pytree.tree_leaves(output))
+    return sum((y.sum() for y in tensors if y.is_floating_point()), torch.zeros(()))
+
+
+def _for_a_batch(x: Tensor) -> Tensor:
+    assert isinstance(x.node.op, p.Input)
+    return placeholder(x.node.op.label, (BATCH, *x.shape[1:]), x.dtype)
+
+
+def _inlined(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """So that the loss and the gradients share one forward pass."""
+    return list(map(Tensor, inline_calls(Graph((), tuple(x.node for x in tensors))).outputs))

@@ -1,0 +1,54 @@
+"""A loop of one-example autograd calls, as the oracle for private gradients."""
+
+import copy
+
+import torch
+from eager_training import assert_close
+
+import pullback as pb
+
+
+def each_gradient(model, loss_fn, batch):
+    """The examples' losses, and their gradients over all trained parameters as rows."""
+    trained = [x for x in model.parameters() if x.requires_grad]
+    losses, rows = [], []
+    for *inputs, target in zip(*(x.split(1) for x in batch), strict=True):
+        losses.append(loss_fn(model(*inputs), target).reshape(()))
+        rows.append(flat(torch.autograd.grad(losses[-1], trained, materialize_grads=True)))
+    return torch.stack(losses).detach(), torch.stack(rows)
+
+
+def clipped_sum(rows, limit):
+    return (rows * (limit / rows.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+
+
+def flat(tensors):
+    return torch.cat([x.flatten() for x in tensors])
+
+
+class Probe:
+    """A private step that leaves the weights alone, and returns the gradient it would apply."""
+
+    def __init__(self, model, loss_fn, example, privacy, target="reference", **options):
+        self.trained = [x for x in model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.SGD(self.trained, lr=0, momentum=0.5)
+        self.step = pb.train_step(
+            model, loss_fn, self.optimizer, example, privacy, target=target, **options
+        )
+
+    def __call__(self, *batch):
+        # The first momentum is the gradient.
+        self.optimizer.state.clear()
+        self.loss = self.step(*batch)
+        return flat(self.optimizer.state[x]["momentum_buffer"] for x in self.trained)
+
+
+def check_private_step(model, loss_fn, batch, target="reference", oracle=None):
+    """In float64, at a limit that clips half of the examples."""
+    model = model.double()
+    losses, rows = each_gradient(oracle or copy.deepcopy(model), loss_fn, batch)
+    limit = rows.norm(dim=1).quantile(0.45).item()
+    probe = Probe(model, loss_fn, batch, pb.Privacy(limit, 0), target)
+    assert_close(probe(*batch), clipped_sum(rows, limit) / len(rows))
+    assert_close(probe.loss, losses.mean())
+    return probe
