@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 from eager_training import Twins, assert_close, assert_same, state_of
-from small_models import CLASSES, MODELS, batch_of, embedding
+from private_training import Probe, check_private_step
+from small_models import CLASSES, MODELS, batch_of, cnn, embedding
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 import pullback as pb
@@ -39,3 +41,23 @@ def test_a_failed_check_changes_no_state():
             twins.step(*bad)
         assert_same(state_of(twins.model, twins.optimizer), before)
     twins.check_step(tokens, labels)
+
+
+def private_cnn():
+    torch.manual_seed(0)
+    model, draw = cnn()
+    model[1] = nn.GroupNorm(2, 10)
+    return model.double(), batch_of(draw, 5)
+
+
+def test_a_private_step_clips_as_a_loop_over_examples_does():
+    model, batch = private_cnn()
+    check_private_step(model, cross_entropy, batch, TARGET)
+
+
+def test_a_private_step_draws_the_noise_of_reference_even_for_an_empty_batch():
+    model, batch = private_cnn()
+    privacy = pb.Privacy(0.5, 1.0, seed=7)
+    probes = [Probe(model, cross_entropy, batch, privacy, t) for t in (TARGET, "reference")]
+    for count in (5, 0):
+        assert_close(*(probe(*(x[:count] for x in batch)) for probe in probes))
