@@ -15,12 +15,12 @@ if not ALLOCATOR.items() <= os.environ.items():
 
 import torch  # noqa: E402
 
-from benchmarks import convolutions, cubins, sampling, steps  # noqa: E402
+from benchmarks import convolutions, cubins, embeddings, sampling, steps  # noqa: E402
 from benchmarks.contest import Contest, median_seconds  # noqa: E402
 from pullback.backends.cpu import profile  # noqa: E402
 from pullback.backends.cpu.machine import this_machine  # noqa: E402
 
-WORKLOADS = [*convolutions.WORKLOADS, *sampling.WORKLOADS, *steps.WORKLOADS]
+WORKLOADS = [*convolutions.WORKLOADS, *sampling.WORKLOADS, *embeddings.WORKLOADS, *steps.WORKLOADS]
 
 
 def main() -> None:

@@ -58,6 +58,8 @@ class TracedFunction:
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.target = target
+        self.typical_sizes: dict[str, int] = {}
+        """Values of named sizes to tune for, in place of the first call's."""
         self.latest: Specialization | None = None
         self._dynamic = axes.parse(dynamic_axes)
         self._by_signature: dict[Hashable, Specialization] = {}
@@ -100,6 +102,9 @@ class TracedFunction:
         inputs = _as_torch(inputs)
         return tensors.prepare(routine, inputs, self.result_layouts(routine, inputs))[0]
 
+    def routine_of(self, trace: Trace) -> Routine:
+        return Routine(trace.graph, self.target, origin=trace, typical=self.typical_sizes)
+
     def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
         """The layouts of the torch tensors that a call returns."""
         return routine.row_major_outputs
@@ -120,6 +125,7 @@ class TracedFunction:
             trace = functools.partial(self._trace, template)
             found = specialize(labelled, self._generalizer(template), trace)
         else:
+            inputs = autograd.as_modes_see_them(inputs)
             found = self._specialize(template, inputs)
         layouts = self.result_layouts(found.routine, inputs)
         return found.results.fill(autograd.call(found.routine, inputs, layouts))
@@ -150,8 +156,7 @@ class TracedFunction:
         key = (template.key, *signature.values())
         if key not in self._by_signature:
             trace = Trace(functools.partial(self._invoke, template), signature)
-            routine = Routine(trace.graph, self.target, origin=trace)
-            self._by_signature[key] = Specialization(routine, trace.results)
+            self._by_signature[key] = Specialization(self.routine_of(trace), trace.results)
         return self._by_signature[key]
 
     def _invoke(self, template: Template, tensors: Sequence[Tensor]) -> Any:

@@ -62,9 +62,11 @@ class Routine:
         *,
         updates: Mapping[int, int] | None = None,
         origin: Trace | None = None,
+        typical: Mapping[str, int] | None = None,
     ) -> None:
         self.graph = graph
         self.origin = origin
+        self.typical = dict(typical or {})
         self.target = target
         self.updates = dict(updates or {})
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
@@ -131,7 +133,7 @@ class Routine:
         seeds, results = (tuple(x.node for x in side) for side in (cotangents, grads))
         saved = needed_inputs(inputs, results, beside=seeds)
         graph = Graph((*(inputs[i] for i in saved), *seeds), results)
-        return Adjoint(Routine(graph, self.target), saved, reached)
+        return Adjoint(Routine(graph, self.target, typical=self.typical), saved, reached)
 
     def _plan(self, views: tuple[View, ...], output_layouts: Layouts, target: str) -> Launch:
         self._check_types(views)
@@ -146,7 +148,7 @@ class Routine:
         shapes = [shape for shape, _, _ in views]
         if (key := (layouts, output_layouts, target)) not in self._programs:
             typical = {name: n for name, n in bind_names(self.graph, shapes).items() if n}
-            self._programs[key] = self._compile(*key, typical)
+            self._programs[key] = self._compile(*key, typical | self.typical)
         program = self._programs[key]
         bound = program.bind(shapes)
         results = []

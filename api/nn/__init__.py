@@ -3,5 +3,13 @@
 from pullback.nn import functional
 from pullback.nn.convolution import Conv2d
 from pullback.nn.sampling import DeformConv2d
+from pullback.nn.tensor_train import OptimType, TableBatchedTTEmbeddingBag, TTEmbeddingBag
 
-__all__ = ["Conv2d", "DeformConv2d", "functional"]
+__all__ = [
+    "Conv2d",
+    "DeformConv2d",
+    "OptimType",
+    "TTEmbeddingBag",
+    "TableBatchedTTEmbeddingBag",
+    "functional",
+]

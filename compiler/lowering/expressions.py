@@ -174,7 +174,7 @@ class Expressions:
                 return self.padded(node.inputs[0], at, when, in_range(row, shape[batch]), 0)
         assert node in self.storage.unrolled
         terms = (self.term(node, index, inner, when) for inner in _points(term_shape(node)))
-        total = next(terms, identity(node))
+        total: Scalar = next(terms, identity(node))
         for term in terms:
             total = (
                 apply("maximum", total, term) if isinstance(node.op, p.Max) else _add(total, term)
@@ -202,10 +202,9 @@ def term_shape(node: Node) -> Shape:
     return tuple(map(taps_over_an_element, node.op.slides))
 
 
-def identity(node: Node) -> Scalar:
-    return literal(
-        types.lowest(node.dtype) if isinstance(node.op, p.Max | p.ScatterMax) else 0, node.dtype
-    )
+def identity(node: Node) -> scalars.Literal:
+    is_maximum = isinstance(node.op, p.Max | p.ScatterMax)
+    return scalars.Literal(p.Const.of(types.lowest(node.dtype) if is_maximum else 0, node.dtype))
 
 
 def _add(a: Scalar, b: Scalar) -> Scalar:

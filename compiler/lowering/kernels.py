@@ -13,9 +13,10 @@ from collections.abc import Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
-from pullback.compiler.lowering.rows import RowStager
+from pullback.compiler.lowering.rows import RowStager, Staged
+from pullback.compiler.lowering.sparse import is_mostly_untouched, row_updates
 from pullback.compiler.lowering.storage import Storage
-from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, sizes
+from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import (
     Buffer,
@@ -39,13 +40,15 @@ _MUCH_SMALLER = 16
 
 
 def write_kernels(stage: Stage) -> Plan:
-    graph = stage.graph
-    writer = _Writer(stage)
+    sparse = row_updates(stage.graph, stage.updates, Estimator(stage.typical_sizes))
+    outputs = [sparse[i].rows if i in sparse else y for i, y in enumerate(stage.graph.outputs)]
+    graph = Graph(stage.graph.inputs, (*outputs, *(update.index for update in sparse.values())))
+    writer = _Writer(graph, Estimator(stage.typical_sizes))
     inputs = list(map(writer.new_home, graph.inputs, stage.input_layouts))
     results = {i: writer.new_home(graph.outputs[i], stage.output_layouts[i]) for i in stage.results}
     writer.homes.update(zip(graph.inputs, inputs, strict=True))
     writer.wanted = {graph.outputs[i]: home for i, home in results.items()}
-    viewed = {y for y in list(writer.wanted) if writer.want_beneath_views(y, graph)}
+    viewed = {y for y in list(writer.wanted) if writer.want_beneath_views(y)}
     for node in graph.nodes:
         if node in viewed:
             writer.homes[node] = writer.wanted[node]
@@ -55,23 +58,28 @@ def write_kernels(stage: Stage) -> Plan:
         if writer.homes[graph.outputs[i]] is not home:
             writer.copy(graph.outputs[i], home)
 
-    updates = [(graph.outputs[i], inputs[state]) for i, state in stage.updates.items()]
-    for new, _ in updates:
+    updates = {i: inputs[state] for i, state in stage.updates.items()}
+    # State that stays as it is needs no copy.
+    updates = {i: state for i, state in updates.items() if writer.homes[outputs[i]] is not state}
+    for new in (outputs[i] for i in updates):
         if isinstance(new.op, p.Input):
             # Two states that trade places must both be read before either is written.
             writer.homes[new] = writer.copy(new, writer.new_home(new, writer.homes[new].layout))
     if stage.alarms and updates:
         writer.steps.append(Guard([results[i].buffer for i in stage.alarms]))
-    for new, state in updates:
-        writer.copy(new, state)
+    for i, state in updates.items():
+        if i in sparse:
+            writer.scatter(sparse[i].rows, sparse[i].index, 0, state)
+        else:
+            writer.copy(outputs[i], state)
     arguments = tuple(home.buffer for home in (*inputs, *results.values()))
     return Plan(arguments, writer.constants, tuple(writer.steps), stage.typical_sizes)
 
 
 class _Writer:
-    def __init__(self, stage: Stage) -> None:
-        self.estimate = Estimator(stage.typical_sizes)
-        self.storage = Storage(stage.graph, self.estimate)
+    def __init__(self, graph: Graph, estimate: Estimator) -> None:
+        self.graph, self.estimate = graph, estimate
+        self.storage = Storage(graph, estimate)
         self.expressions = Expressions(self.storage)
         self.homes = self.expressions.homes
         self.wanted: dict[Node, Home] = {}
@@ -89,9 +97,9 @@ class _Writer:
         stem = node.op.label if isinstance(node.op, p.Input) else node.op.name
         return Home(self._new_buffer(stem, node.dtype, node.type.count), node.shape, layout)
 
-    def want_beneath_views(self, result: Node, graph: Graph) -> bool:
+    def want_beneath_views(self, result: Node) -> bool:
         """If a result only rearranges a stored node, have that computed in the result's memory."""
-        home, node = self.wanted[result], result
+        graph, home, node = self.graph, self.wanted[result], result
         while isinstance(node.op, p.Reshape | p.Transpose):
             (source,) = node.inputs
             layout = layouts.before_view(node, home.layout)
@@ -136,7 +144,9 @@ class _Writer:
         """With `initial`, the kernel's buffer is first filled with that."""
         if any(store.buffer.count == 0 for store in kernel.stores):
             return
-        staged = self._rows.stage(kernel)
+        # A scatter into what a buffer already holds cannot go through a copy.
+        is_fixed = isinstance(kernel, Scatter) and initial is None
+        staged = Staged([], kernel, []) if is_fixed else self._rows.stage(kernel)
         fills = [] if initial is None else [staged.filling(initial)]
         for step in (*staged.before, *fills, staged.kernel, *staged.after):
             self.steps.append(dataclasses.replace(step, origin=self._origin))
@@ -185,20 +195,41 @@ class _Writer:
     def _scatter(self, node: Node, batch: int) -> Home:
         values, rows = node.inputs
         home = self._home(node, row_major(node.type.rank))
+        combine = "add" if isinstance(node.op, p.ScatterAdd) else "maximum"
+        # If it is read back only where it is written, the rest may hold anything.
+        is_read_back = node not in self.graph.outputs and all(
+            user.op == p.Gather(batch) and user.inputs == (node, rows)
+            for user in self.graph.users[node]
+        )
+        if is_read_back and is_mostly_untouched(node, self.estimate):
+            blank = Tensor(Node(identity(node).const)).broadcast_to(values.shape)
+            self.scatter(blank.node, rows, batch, home)
+            self.scatter(values, rows, batch, home, combine)
+        else:
+            self.scatter(values, rows, batch, home, combine, identity(node))
+        return home
+
+    def scatter(
+        self,
+        values: Node,
+        rows: Node,
+        batch: int,
+        home: Home,
+        combine: str | None = None,
+        initial: Scalar | None = None,
+    ) -> None:
         index = _index("i", values.shape)
         picks = rows.type.rank
         row = scalars.as_index(self.expressions.element(rows, index[:picks]))
         address = home.address([*index[:batch], row, *index[picks:]])
-        inside = scalars.in_range(row, node.shape[batch])
-        combine = "add" if isinstance(node.op, p.ScatterAdd) else "maximum"
+        inside = scalars.in_range(row, home.shape[batch])
         store = Store(
             home.buffer, address, self.expressions.element(values, index), combine, inside
         )
         # In the order of the rows' memory. Axes that they lack go last, and reuse what is loaded.
         strides = layouts.strides_in(store.value, index, self.estimate, _axes(index[picks:]))
         walk = [index[axis] for axis in sorted(range(batch, picks), key=lambda a: -strides[a])]
-        self._add(Scatter(_axes(index), (store,), _axes(walk)), identity(node))
-        return home
+        self._add(Scatter(_axes(index), (store,), _axes(walk)), initial)
 
     def _matrix_product(self, node: Node, op: p.Contract) -> Home:
         index, inner = _index("i", node.shape), _index("k", term_shape(node))

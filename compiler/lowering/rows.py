@@ -100,8 +100,12 @@ class RowStager:
         row = sorted(strides, key=lambda axis: (-strides[axis], axis.text))
         traffic = sum(self._reach(access) for access in tables if access.buffer is main.buffer)
         may_copy = traffic >= self._estimate.size(main.buffer.count)
+        by_length = sorted(row, key=self._estimate.extent)
         if row and strides[row[-1]] != 1:
-            row = sorted(row, key=self._estimate.extent) if may_copy else []
+            row = by_length if may_copy else []
+        elif row and may_copy:
+            own, longest = (self._estimate.extent(order[-1]) for order in (row, by_length))
+            row = by_length if own < _SHORT_ROW <= longest // 2 else row
         return row, may_copy
 
     def _with_copies(

@@ -14,11 +14,12 @@ from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Estimator
 
-# A contraction needs this many rows and columns, and half as much depth, to fill a register tile.
+# A contraction needs this many rows and columns to fill a register tile.
 MATRIX_SIDE = 8
 # Reductions this short are written out term by term, and so become pointwise.
 UNROLLED_TERMS = 4
 UNROLLED_TAPS = 49
+LONG_ROW = 32
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
 RANDOM_BITS = 120
@@ -76,7 +77,7 @@ class Storage:
             return not isinstance(total, int) or total >= least
 
         rows, columns = set(op.left) - set(op.right), set(op.right) - set(op.left)
-        is_deep = reaches(set(op.summed), MATRIX_SIDE // 2)
+        is_deep = reaches(set(op.summed), UNROLLED_TERMS + 1)
         return is_deep and reaches(rows, MATRIX_SIDE) and reaches(columns, MATRIX_SIDE)
 
     def _cost(self, node: Node, sources: list[_Cost]) -> _Cost | None:
@@ -121,6 +122,8 @@ class Storage:
         is_cheap = cost.operations <= CHEAP_OPERATIONS
         if isinstance(node.op, _VIEWS) or (is_cheap and not cost.reads):
             return False
+        if is_cheap and self._picks_rows(node):
+            return False
         if demand.repeated:
             return True
         count = self.estimate.size(node.type.count)
@@ -130,6 +133,13 @@ class Storage:
             return False
         streams = sum(2 * read >= count for read in counts)
         return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)
+
+    def _picks_rows(self, node: Node) -> bool:
+        """Whether it gathers rows so long that reading them in their table costs no more."""
+        if not isinstance(node.op, p.Gather):
+            return False
+        row = sizes.product(node.shape[node.inputs[1].type.rank :])
+        return self.estimate.size(row) >= LONG_ROW
 
     def _demands(self, graph: Graph) -> dict[Node, _Demand]:
         demands: dict[Node, _Demand] = {}
@@ -175,8 +185,7 @@ def _sums_along_rows(node: Node) -> bool:
     if not isinstance(op := node.op, p.Contract) or _terms(node) == 1:
         return False
     return any(
-        isinstance(x.op, p.Gather)
-        and not set(op.summed).isdisjoint(labels[x.inputs[1].type.rank :])
+        isinstance(x.op, p.Gather) and set(op.summed) == set(labels[x.inputs[1].type.rank :])
         for x, labels in zip(node.inputs, (op.left, op.right), strict=True)
     )
 

@@ -14,6 +14,7 @@ from pullback.compiler.onnx.self_check import Oracle
 from pullback.compiler.torch.batches import Form, call_model
 from pullback.compiler.torch.capture import Objective
 from pullback.compiler.torch.optimizer import Slot
+from pullback.compiler.torch.stateful import suspending_own_updates
 from pullback.compiler.torch.tensors import from_array
 from pullback.compiler.torch.watch import restoring_attributes
 from pullback.ir import Array
@@ -41,7 +42,7 @@ class Eager:
         *features, target = self.form.build([values[name].clone() for name in self.batch])
         before = dict(self.objective.named_buffers())
         try:
-            with restoring_attributes(self.objective), mode:
+            with restoring_attributes(self.objective), suspending_own_updates(), mode:
                 loss = self.objective.loss_fn(call_model(self.objective.model, features), target)
                 after = dict(self.objective.named_buffers())
         except Exception as error:

@@ -22,6 +22,7 @@ from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Objective
 from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.optimizer import Update
+from pullback.compiler.torch.stateful import refuse_own_updates
 from pullback.ir import Array, Graph, Node, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -64,6 +65,7 @@ class TorchModel:
 
     def step(self, optimizer: torch.optim.Optimizer, clip_grad_norm: float | None) -> Export:
         imported = self._imported
+        refuse_own_updates(self._eager.objective, "export_step")
         update = Update(
             optimizer, {n: (self._held[n], imported.values[n]) for n in imported.trained}
         )

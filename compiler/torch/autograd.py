@@ -44,6 +44,11 @@ def is_intercepted(inputs: Sequence[torch.Tensor]) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or any(type(x) not in _ORDINARY for x in inputs)
 
 
+def as_modes_see_them(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A torch function mode may put other tensors in their place, but only in torch's functions."""
+    return [x[...] for x in inputs] if torch._C._is_torch_function_mode_enabled() else inputs
+
+
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(

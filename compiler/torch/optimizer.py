@@ -37,7 +37,8 @@ class _Method:
 def _sgd(group: Group) -> _Method:
     options = {"nesterov": group["nesterov"], "maximize": group["maximize"]}
     state = ("momentum_buffer",) * bool(group["momentum"])
-    return _Method(ops.sgd, state, options, ("lr", "weight_decay", "momentum", "dampening"))
+    hyperparameters = ("weight_decay", "momentum", "dampening") if state else _decay(group)
+    return _Method(ops.sgd, state, options, ("lr", *hyperparameters))
 
 
 def _adam(group: Group) -> _Method:
@@ -47,8 +48,13 @@ def _adam(group: Group) -> _Method:
 
 
 def _adagrad(group: Group) -> _Method:
-    hyperparameters = ("lr", "lr_decay", "eps", "weight_decay")
+    hyperparameters = ("lr", "lr_decay", "eps", *_decay(group))
     return _Method(ops.adagrad, ("step", "sum"), {"maximize": group["maximize"]}, hyperparameters)
+
+
+def _decay(group: Group) -> tuple[str, ...]:
+    """Left out of the graph while it is zero, so that a table's untouched rows are left alone."""
+    return ("weight_decay",) * bool(group["weight_decay"])
 
 
 # By exact class: a subclass may step in its own way.
@@ -117,13 +123,16 @@ class Update:
     """Updates those of the optimizer's parameters that get a gradient, and no others."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, trained: dict[str, tuple[Tensor, torch.Tensor]]
+        self,
+        optimizer: torch.optim.Optimizer,
+        trained: dict[str, tuple[Tensor, torch.Tensor]],
+        may_be_idle: bool = False,
     ) -> None:
         self._optimizer = optimizer
         self._methods = [method for _, method in structure_of(optimizer)]
         group_of = _group_of_each_parameter(optimizer)
         self.parameters = {name: x for name, (x, live) in trained.items() if id(live) in group_of}
-        if not self.parameters:
+        if not self.parameters and not may_be_idle:
             raise ArgumentError(
                 "optimizer: expected it to hold a parameter that the loss depends on and that "
                 "requires a gradient, got none"

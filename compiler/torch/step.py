@@ -21,6 +21,7 @@ from pullback.compiler.torch.in_place import InPlace
 from pullback.compiler.torch.noise import Noise
 from pullback.compiler.torch.optimizer import Update, structure_of
 from pullback.compiler.torch.snapshot import Snapshot
+from pullback.compiler.torch.stateful import own_updates, refuse_own_updates
 from pullback.compiler.training import Phase, chain
 from pullback.ir import as_tensor
 from pullback.ir.errors import UnsupportedError
@@ -122,6 +123,8 @@ class _Variant:
     ) -> None:
         self._recipe, self._form, self._noise = recipe, form, noise
         self._structure = structure_of(recipe.optimizer)
+        if noise is not None:
+            refuse_own_updates(recipe.objective, "a private step")
         self._imported = imported = (
             import_loss(recipe.objective.model, recipe.objective.loss_fn, example)
             if noise is None
@@ -132,11 +135,14 @@ class _Variant:
         self._snapshot = Snapshot(recipe.objective, self._held)
         self._keys = [] if imported.key is None else [_fresh_key()]
 
-        pairs = {name: (held[name], imported.values[name]) for name in imported.trained}
-        self._update = Update(recipe.optimizer, pairs)
+        own = own_updates(recipe.objective, imported)
+        pairs = {n: (held[n], imported.values[n]) for n in imported.trained if n not in own}
+        self._update = Update(recipe.optimizer, pairs, may_be_idle=bool(own))
         self.trained = [imported.values[name] for name in self._update.parameters]
         self._parameters = parameters = list(self._update.parameters.values())
-        writes = {held[name].node: new.node for name, new in imported.buffer_updates.items()}
+        writes = {
+            held[name].node: new.node for name, new in (imported.buffer_updates | own).items()
+        }
         forward = Phase(imported.graph.inputs, [imported.loss.node], writes)
         if noise is None:
             self._gradients = training.with_gradients(forward, parameters)
@@ -192,6 +198,7 @@ class _Variant:
 
     def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> InPlace:
         """Returns the first."""
+        refuse_own_updates(self._recipe.objective, "a step over micro-batches or processes")
         self._update.load()
         sums.make_room(self.trained)
         if self._halves is None:

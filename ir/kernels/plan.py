@@ -130,7 +130,10 @@ class Contraction(Loops):
 
 @dataclass(frozen=True)
 class Scatter(Loops):
-    """Combines with what its buffer already holds, at indices that are data and may collide."""
+    """Combines with what its buffer already holds, at indices that are data and may collide.
+
+    A store that does not combine overwrites. Points that collide then store equal values.
+    """
 
     colliding: tuple[Name, ...]
     """Points that differ in any other axis never share an index."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import TypeAlias
@@ -34,6 +34,7 @@ from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
 from pullback.ir.sizes import Name
 
 Point: TypeAlias = tuple[tuple[Name, int], ...]
+Emit: TypeAlias = Callable[[Scope, Sequence[Store]], None]
 
 # With fewer accumulators than this, unrolled terms get their own, to hide an addition's latency.
 _CHAINS = 4
@@ -106,9 +107,10 @@ class _Emitter:
                 start = _identity(self.stores[i]) or (0 if is_looped else -0.0)
                 identity = constant(start, self.stores[i].buffer.dtype)
                 self.accumulators[i, chain] = b.variable(b.widened(identity, self.lanes.width))
-            with self._loops(outer, self.reduced) as inner:
-                self._prefetch(inner)
-                self._either_body(inner)
+            if is_looped:
+                self._either(outer, self.stores, self._reduction, self.reduced)
+            else:
+                self._reduction(outer, self.stores)
             self._store_sums(outer)
 
     def _chain(self, point: Point) -> Point:
@@ -144,18 +146,40 @@ class _Emitter:
             line = buffer, start + offset // per_line * per_line
             self.lines[line] = is_wanted and self.lines.get(line, True)
 
-    def _either_body(self, scope: Scope) -> None:
-        worst = {c: w for c in _conditions_in(self.stores) if (w := self._at_worst(c))}
+    def _either(
+        self, scope: Scope, stores: Sequence[Store], emit: Emit, later: Sequence[Name] = ()
+    ) -> None:
+        """Emit the stores twice: without the masks that a test here can rule out, and with them.
+
+        Before the loops over `later`, only gathered rows are tested.
+        """
+        unknown = {self.trips[axis] for axis in later if axis in self.trips}
+        worst = {
+            condition: tests
+            for condition in _conditions_in(stores)
+            if unknown.isdisjoint(sizes.names_in(condition))
+            and (tests := self._at_worst(condition))
+            if not later or scalars.data_in(condition)
+        }
         interior = scalars.conditions(itertools.chain(*worst.values()))
         if not worst or interior == NEVER:
-            self._body(scope, self.stores)
+            emit(scope, stores)
             return
         b = scope.builder
         with b.block() as unmasked:
-            self._body(scope, _assuming(set(worst), self.stores))
+            emit(scope, _assuming(set(worst), stores))
         with b.block() as masked:
-            self._body(scope, self.stores)
+            (self._masked_reduction if later else emit)(scope, stores)
         b.branch(Vectorizer(scope).value(scalars.holds(interior)), unmasked, masked)
+
+    def _reduction(self, scope: Scope, stores: Sequence[Store]) -> None:
+        with self._loops(scope, self.reduced) as inner:
+            self._prefetch(inner)
+            self._either(inner, stores, self._body)
+
+    def _masked_reduction(self, scope: Scope, stores: Sequence[Store]) -> None:
+        with self._loops(scope, self.reduced) as inner:
+            self._body(inner, stores)
 
     def _at_worst(self, condition: Size) -> list[Size]:
         """The condition wherever in the tile it may be hardest to meet, if a scalar can tell."""

@@ -1,9 +1,9 @@
 """Scatters, free of races and of atomics: a task owns a region of the table.
 
-It owns a block of the axes along which indices never collide, such as examples and channels. Where
-those give fewer tasks than there are threads, the table's rows are dealt out too: every task walks
-all the indices, and skips the rows of the others. Each cell gets its terms in the order of the
-indices whoever owns it, so the thread count changes no bit of the result.
+It owns a block of the axes along which indices never collide, such as examples or parts of a row.
+Where those give fewer tasks than there are threads, the table's rows are dealt out too: every task
+walks all the indices, and skips the rows of the others. Each cell gets its terms in the order of
+the indices whoever owns it, so the thread count changes no bit of the result.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from pullback.ir.sizes import Name
 # that stay in one part of the table then still reach every thread.
 _STRIPE = 512
 _PERIOD = 64
-# A task takes at least this many vectors of a row, which then share the work on its index.
-_VECTORS_PER_ROW = 4
+# A task takes whole rows, whose elements share the work on their index, up to this length.
+_LONGEST_PIECE = 2048
 
 
 def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
@@ -38,9 +38,8 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     order = (*(axis for axis in owned if axis in picks), *kernel.colliding, *row)
     plain = MapReduce(order, (dataclasses.replace(store, combine=None),))
     tile = tiles.choose_tile(plain, context, serial=kernel.colliding)
-    points = max(POINTS_PER_TASK // context.volume(kernel.colliding), _VECTORS_PER_ROW * tile.width)
-    if context.volume(row) < points and context.volume(kernel.colliding) >= POINTS_PER_TASK // 64:
-        points = context.volume(row)
+    piece = min(context.volume(row), _LONGEST_PIECE)
+    points = max(POINTS_PER_TASK // context.volume(kernel.colliding), piece)
     blocks = blocks_of(owned, tile, points, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
     whole = routine_of(plain, tile, blocks, context, store.combine)

@@ -8,8 +8,9 @@ from typing import Any
 from pullback import ops
 from pullback.compiler.torch.rules.indexing import Picks, looked_up, wrapped
 from pullback.compiler.torch.rules.table import rule, with_an_axis
-from pullback.ir import Composite, Operand, Size, Tensor, TensorType, as_tensor, sizes, types
-from pullback.ir.errors import OutOfRangeError, UnsupportedError
+from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
+from pullback.ir.errors import UnsupportedError
+from pullback.ops.embedding import bag_of_each
 
 
 @Composite
@@ -171,7 +172,7 @@ def _embedding_bag(
 ) -> list[Tensor | None]:
     """`mode` numbers sum, mean and max."""
     rows, count = looked_up(table, index, by_frequency, sparse, "embedding_bag"), outs[0].shape[0]
-    bags = _bag_of_each(offsets.astype("int64"), index.shape[0])
+    bags = bag_of_each(offsets, index.shape[0], "embedding_bag")
     if padding is not None:
         bags = ops.where(index == padding % table.shape[0], -1, bags)
     if mode == 2:
@@ -185,12 +186,3 @@ def _embedding_bag(
         lengths = ops.scatter_add(ops.ones(index.shape, sums.dtype), bags, count)
         sums = sums / ops.maximum(lengths, 1)[:, None]
     return [sums, None, None, None]
-
-
-def _bag_of_each(offsets: Tensor, count: Size) -> Tensor:
-    """A look-up's bag is the number of bags that start at or before it, less one."""
-    highest = ops.where(ops.arange(offsets.shape[0]) == 0, 0, as_tensor(count))
-    is_in_order = (ops.pad(offsets, [(1, -1)]) <= offsets) & (offsets <= highest)
-    message = f"embedding_bag: expected offsets that rise from 0 to at most {count}"
-    starts = ops.check(offsets, is_in_order, message, OutOfRangeError)
-    return ops.cumsum(ops.scatter_add(ops.ones_like(starts), starts, count)) - 1

@@ -150,9 +150,10 @@ def test_within_a_training_step(kind):
         twins.check_step(*batch)
 
 
-def test_the_gradient_graph_runs_in_onnxruntime(tmp_path):
+@pytest.mark.parametrize("kind", [torchvision.ops.DeformConv2d, pb.nn.DeformConv2d])
+def test_the_gradient_graph_runs_in_onnxruntime(kind, tmp_path):
     torch.manual_seed(0)
-    model = network(torchvision.ops.DeformConv2d)
+    model = network(kind)
     pb.export_gradient(model, F.mse_loss, tuple(torch.randn(2, 2, 8, 6, 5)), tmp_path / "g.onnx")
     x, y = torch.randn(2, 3, 8, 6, 5)
     session = onnxruntime.InferenceSession(tmp_path / "g.onnx")
