@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from pullback.compiler.onnx.from_torch import TorchModel
 from pullback.compiler.onnx.standard import DEFAULT_OPSET
+from pullback.compiler.privacy import Privacy, require_number
 from pullback.compiler.torch.capture import LossFunction, Objective
+from pullback.ir.errors import ArgumentError
 
 
 def export_gradient(
@@ -20,6 +23,8 @@ def export_gradient(
     path: str | os.PathLike[str],
     *,
     wrt: Sequence[str] | None = None,
+    per_example: bool = False,
+    privacy: Privacy | None = None,
     opset: int = DEFAULT_OPSET,
     check: bool = True,
 ) -> None:
@@ -30,11 +35,16 @@ def export_gradient(
     and `<name>_grad` for each name in `wrt`: parameters, or inputs such as `input`. The default is
     every parameter that is not frozen. The model is exported in its present mode, and not changed.
 
+    With `per_example`, each gradient has a leading axis for the examples. With `privacy` they are
+    clipped, summed, noised and divided as `Privacy` says, and `random_key` takes the seed's place.
+
     Unless `check` is false, the graph first runs in onnxruntime on `batch`, and is written only if
     it matches torch's autograd.
     """
-    source = TorchModel(Objective(model, loss_fn), batch)
-    source.write(source.gradients(wrt), path, check, opset)
+    if per_example and privacy is not None:
+        raise ArgumentError("export_gradient: expected per_example or privacy, got both")
+    source = TorchModel(Objective(model, loss_fn), batch, privacy, per_example)
+    source.write(partial(source.gradients, wrt), path, check, opset)
 
 
 def export_step(
@@ -44,6 +54,7 @@ def export_step(
     batch: Sequence[Any],
     path: str | os.PathLike[str],
     *,
+    privacy: Privacy | None = None,
     clip_grad_norm: float | None = None,
     opset: int = DEFAULT_OPSET,
     check: bool = True,
@@ -54,5 +65,7 @@ def export_step(
     state that a step changes. Feed those back as `<name>`; their present values are the defaults.
     So are those of hyperparameters, such as `group_0.lr`. The rest is as in `export_gradient`.
     """
-    source = TorchModel(Objective(model, loss_fn), batch)
-    source.write(source.step(optimizer, clip_grad_norm), path, check, opset)
+    if clip_grad_norm is not None:
+        require_number("clip_grad_norm", clip_grad_norm, "a positive number", lambda x: x > 0)
+    source = TorchModel(Objective(model, loss_fn), batch, privacy)
+    source.write(partial(source.step, optimizer, clip_grad_norm), path, check, opset)

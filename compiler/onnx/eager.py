@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pullback.compiler.onnx.self_check import Oracle
+from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.batches import Form, call_model
 from pullback.compiler.torch.capture import Objective
 from pullback.compiler.torch.optimizer import Slot
@@ -33,7 +34,7 @@ class Eager:
     live: Mapping[str, torch.Tensor]
 
     def gradients(
-        self, values: Tensors, precision: torch.dtype, wrt: Sequence[str]
+        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
     ) -> list[torch.Tensor]:
         """The loss, and its gradients. New values of buffers go into `values`."""
         variables = [values[name].requires_grad_() for name in wrt]
@@ -54,6 +55,29 @@ class Eager:
             return [loss.reshape(()), *map(torch.zeros_like, variables)]
         grads = torch.autograd.grad(loss, variables, materialize_grads=True)
         return [loss.reshape(()), *(grad.to_dense() for grad in grads)]
+
+    def each_gradient(
+        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
+    ) -> list[torch.Tensor]:
+        """The mean loss, and the gradients of one example after another."""
+        results = []
+        for row in zip(*(torch.split(values[name], 1) for name in self.batch), strict=True):
+            # Each example starts from the same buffers, and leaves the same.
+            own = {name: x if name in wrt else x.clone() for name, x in values.items()}
+            own |= zip(self.batch, row, strict=True)
+            results.append(self.gradients(wrt, own, precision))
+        values |= own
+        losses, *grads = map(torch.stack, zip(*results, strict=True))
+        return [losses.mean(), *grads]
+
+    def clipped_means(
+        self, wrt: Sequence[str], privacy: Privacy, values: Tensors, precision: torch.dtype
+    ) -> list[torch.Tensor]:
+        loss, *grads = self.each_gradient(wrt, values, precision)
+        norms = torch.cat([grad.reshape(len(grad), -1) for grad in grads], 1).norm(dim=1)
+        shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
+        kept = norms.isfinite()
+        return [loss, *(torch.tensordot(shares[kept], grad[kept], 1) for grad in grads)]
 
 
 Procedure: TypeAlias = Callable[[Tensors, torch.dtype], Sequence[torch.Tensor]]

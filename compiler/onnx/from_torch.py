@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,24 +19,29 @@ from pullback.compiler.driver import compile_graph
 from pullback.compiler.onnx.eager import Eager, EagerOracle, Procedure, Tensors, descend
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.rigging import RiggedDraws, rigged
-from pullback.compiler.onnx.self_check import check_results, precision_of
+from pullback.compiler.onnx.self_check import Oracle, check_results, precision_of
+from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.examples import ImportedExamples, import_examples
 from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.optimizer import Update
 from pullback.compiler.torch.stateful import refuse_own_updates
-from pullback.ir import Array, Graph, Node, Tensor, as_tensor
+from pullback.ir import Array, Graph, Node, Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.graph import ancestry, replace
+from pullback.ir.types import INT64
 
 _PROBED_BATCH_SIZES = (*range(2, 17), 32, 64, 128, 256, 512, 1024)
 _EXAMPLE_KEY = np.array(1, np.int64)
+# Example i's dropout has the key of number i, and no batch is this large.
+_NOISE_NUMBER = 2**62
 
 
 @dataclass(frozen=True)
 class Export:
-    """A graph's outputs, and how eager torch computes the same."""
+    """A graph's outputs, and how eager torch computes the same, except for privacy's noise."""
 
     outputs: Mapping[str, Tensor]
     eagerly: Procedure
@@ -45,9 +52,23 @@ class Export:
 
 
 class TorchModel:
-    def __init__(self, objective: Objective, batch: Sequence[Any]) -> None:
-        self._imported = imported = import_loss(objective.model, objective.loss_fn, batch)
+    def __init__(
+        self,
+        objective: Objective,
+        batch: Sequence[Any],
+        privacy: Privacy | None,
+        per_example: bool = False,
+    ) -> None:
+        if privacy is not None and not isinstance(privacy, Privacy):
+            raise ArgumentError(f"privacy: expected a pullback.Privacy or None, got {privacy!r}")
         tensors, form = flatten_batch(batch)
+        if privacy is not None or per_example:
+            imported: ImportedLoss = import_examples(objective, batch)
+        else:
+            imported = import_loss(objective.model, objective.loss_fn, batch)
+        self._imported = imported
+        self._privacy = privacy and privacy.for_batches_of(len(tensors[0]))
+        self._key = placeholder("random_key", (), INT64) if imported.key is None else imported.key
         self._held = imported.parameters | imported.buffers
         names = _batch_names(batch, taken=self._held)
         self._batch = dict(zip(names, imported.batch, strict=True))
@@ -55,24 +76,21 @@ class TorchModel:
         self._loss = _guarded_loss(imported, len(tensors[0]))
         self._eager = Eager(objective, form, names, imported.values)
 
-    def gradients(self, wrt: Sequence[str] | None) -> Export:
-        variables = self._variables(wrt)
-        grads = self._gradients(variables)
-        return Export(
-            {"loss": self._loss, **{f"{name}_grad": grad for name, grad in grads.items()}},
-            lambda values, precision: self._eager.gradients(values, precision, list(variables)),
-        )
+    def gradients(self, wrt: Sequence[str] | None, privacy: Privacy | None) -> Export:
+        grads, eagerly = self._differentiate(self._variables(wrt), privacy)
+        return Export({"loss": self._loss, **{f"{n}_grad": g for n, g in grads.items()}}, eagerly)
 
-    def step(self, optimizer: torch.optim.Optimizer, clip_grad_norm: float | None) -> Export:
+    def step(
+        self, optimizer: torch.optim.Optimizer, limit: float | None, privacy: Privacy | None
+    ) -> Export:
         imported = self._imported
         refuse_own_updates(self._eager.objective, "export_step")
-        update = Update(
-            optimizer, {n: (self._held[n], imported.values[n]) for n in imported.trained}
-        )
+        trained = {name: (self._held[name], imported.values[name]) for name in imported.trained}
+        update = Update(optimizer, trained)
         update.load()
-        grads = list(self._gradients(update.parameters).values())
-        if clip_grad_norm is not None:
-            grads = ops.clip_by_global_norm(grads, clip_grad_norm)
+        by_name, differentiate = self._differentiate(update.parameters, privacy)
+        grads = list(by_name.values())
+        grads = grads if limit is None else ops.clip_by_global_norm(grads, limit)
         phase = update.phase
         fed = {x: grad.node for x, grad in zip(phase.inputs, grads, strict=False)}
         writes = dict(zip(phase.writes, replace(list(phase.writes.values()), fed), strict=True))
@@ -87,56 +105,76 @@ class TorchModel:
         state = {name: Tensor(writes[x.node]) for name, x in inputs.items() if x.node in writes}
 
         def eagerly(values: Tensors, precision: torch.dtype) -> list[torch.Tensor]:
-            loss, *found = self._eager.gradients(values, precision, list(update.parameters))
+            loss, *found = differentiate(values, precision)
             twins = {id(imported.values[name]): values[name] for name in update.parameters}
-            values |= descend(optimizer, update.slots, values, twins, found, clip_grad_norm)
+            values |= descend(optimizer, update.slots, values, twins, found, limit)
             values |= dict.fromkeys(flags, torch.tensor(False))
             return [loss, *(values[name] for name in state)]
 
         outputs = {"loss": self._loss, **{f"{name}_next": y for name, y in state.items()}}
         return Export(outputs, eagerly, settings, {f"{name}_next": name for name in state})
 
-    def write(self, export: Export, path: str | os.PathLike[str], check: bool, opset: int) -> None:
-        imported, outputs = self._imported, tuple(y.node for y in export.outputs.values())
-        read = set(ancestry(outputs))
-        # In training mode, batch norm's running statistics take no part in the loss.
-        stored = {
-            name: (x, imported.values[name].numpy(force=True))
-            for name, x in self._held.items()
-            if name in imported.parameters or x.node in read or name in export.successors.values()
-        } | dict(export.settings)
-        keys = {} if imported.key is None else {"random_key": imported.key}
-        inputs = self._batch | {name: x for name, (x, _) in stored.items()} | keys
-        defaults = {name: value for name, (_, value) in stored.items()}
-        example = self._example | dict.fromkeys(keys, _EXAMPLE_KEY)
-        graph = Graph(tuple(x.node for x in inputs.values()), outputs)
-
-        oracle = EagerOracle(export.eagerly, list(inputs), imported.values)
-        if check and keys:
-            values = {name: (defaults | example)[name] for name in inputs}
-            precision = precision_of(graph)
-            program = compile_graph(rigged(graph), "reference")
-
-            def run() -> dict[str, Array]:
-                return dict(zip(export.outputs, program(*values.values()), strict=True))
-
-            with RiggedDraws(precision):
-                check_results(run, values, oracle, precision, export.successors)
+    def write(
+        self,
+        build: Callable[[Privacy | None], Export],
+        path: str | os.PathLike[str],
+        check: bool,
+        opset: int,
+    ) -> None:
+        export = build(self._privacy)
+        graph, values = self._closed(export)
+        oracle: Oracle | None = EagerOracle(export.eagerly, list(values), self._imported.values)
+        if check and "random_key" in values:
+            # The file is then compared with the IR, which draws the same numbers.
+            oracle = None
+            quiet = self._privacy and dataclasses.replace(self._privacy, noise_multiplier=0)
+            self._check_without_chance(build(quiet) if quiet else export)
+        fed = [name for name in (*self._batch, "random_key") if name in values]
         export_graph(
             graph,
             path,
-            input_names=list(inputs),
+            input_names=list(values),
             output_names=list(export.outputs),
-            initializers=defaults,
-            example=list(example.values()) if check else None,
-            oracle=None if keys else oracle,
+            initializers={name: value for name, value in values.items() if name not in fed},
+            example=[values[name] for name in fed] if check else None,
+            oracle=oracle,
             successors=export.successors,
             opset=opset,
         )
 
+    def _closed(self, export: Export) -> tuple[Graph, dict[str, Array]]:
+        """The graph, and for each of its inputs the example's value or the default."""
+        imported, outputs = self._imported, tuple(y.node for y in export.outputs.values())
+        read, written = set(ancestry(outputs)), set(export.successors.values())
+        inputs = {name: (x, self._example[name]) for name, x in self._batch.items()}
+        # In training mode, batch norm's running statistics take no part in the loss.
+        inputs |= {
+            name: (x, imported.values[name].numpy(force=True))
+            for name, x in self._held.items()
+            if name in imported.parameters or x.node in read or name in written
+        }
+        inputs |= export.settings
+        if self._key.node in read:
+            inputs["random_key"] = self._key, _EXAMPLE_KEY
+        graph = Graph(tuple(x.node for x, _ in inputs.values()), outputs)
+        return graph, {name: value for name, (_, value) in inputs.items()}
+
+    def _check_without_chance(self, export: Export) -> None:
+        graph, values = self._closed(export)
+        program, precision = compile_graph(rigged(graph), "reference"), precision_of(graph)
+        oracle = EagerOracle(export.eagerly, list(values), self._imported.values)
+
+        def run() -> dict[str, Array]:
+            return dict(zip(export.outputs, program(*values.values()), strict=True))
+
+        with RiggedDraws(precision):
+            check_results(run, values, oracle, precision, export.successors)
+
     def _variables(self, wrt: Sequence[str] | None) -> dict[str, Tensor]:
         imported = self._imported
-        known = self._batch | imported.parameters
+        known = (
+            {} if isinstance(imported, ImportedExamples) else self._batch
+        ) | imported.parameters
         if wrt is None:
             wrt = [name for name in imported.parameters if imported.values[name].requires_grad]
         if not wrt:
@@ -148,10 +186,22 @@ class TorchModel:
                 raise DTypeError(f"wrt: expected floats, got {name}, a {known[name].type}")
         return {name: known[name] for name in names}
 
-    def _gradients(self, variables: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        loss = self._imported.loss
-        grads = gradients([loss], [ops.ones_like(loss)], list(variables.values()))
-        return dict(zip(variables, grads, strict=True))
+    def _differentiate(
+        self, variables: Mapping[str, Tensor], privacy: Privacy | None
+    ) -> tuple[dict[str, Tensor], Procedure]:
+        """The gradients, and how eager torch finds the loss and the same."""
+        imported, tensors, names = self._imported, list(variables.values()), list(variables)
+        if not isinstance(imported, ImportedExamples):
+            grads = gradients([imported.loss], [ops.ones_like(imported.loss)], tensors)
+            eagerly = partial(self._eager.gradients, names)
+        elif privacy is None:
+            grads = imported.each_gradient(tensors)
+            eagerly = partial(self._eager.each_gradient, names)
+        else:
+            sums = imported.clipped_sums(tensors, privacy.max_grad_norm)
+            grads = privacy.noisy_means(sums, ops.derive_key(self._key, _NOISE_NUMBER))
+            eagerly = partial(self._eager.clipped_means, names, privacy)
+        return dict(zip(names, grads, strict=True)), eagerly
 
 
 def _label(x: Node) -> str:

@@ -12,6 +12,7 @@ from onnx_running import OnnxFile
 from torch import nn
 
 import pullback as pb
+from pullback.compiler.torch.examples import ImportedExamples
 from pullback.ir import primitives as p
 
 
@@ -287,6 +288,32 @@ def test_a_whole_step_trains_as_torch_does(tmp_path, optimizer_of, steps_before,
     for name, x in model.named_parameters():
         for key, value in optimizer.state[x].items():
             np.testing.assert_allclose(state[f"{name}.{key}"], value, atol=1e-4 * value.abs().max())
+
+
+def test_a_private_step_adds_noise_of_the_right_size_even_to_an_empty_batch(tmp_path):
+    model = nn.Sequential(group_norm_cnn(), nn.Dropout(0.1))
+    optimizer, path = torch.optim.SGD(model.parameters(), lr=1), tmp_path / "step.onnx"
+    pb.export_step(model, F.cross_entropy, optimizer, images(4), path, privacy=pb.Privacy(2, 3))
+    file = OnnxFile(path)
+    assert "random_key" not in {x.name for x in file.model.graph.initializer}
+
+    def change(batch, key):
+        got = file(*batch, key)
+        moves = [got[f"{name}_next"] - x.detach().numpy() for name, x in model.named_parameters()]
+        return np.concatenate([move.ravel() for move in moves])
+
+    noise = change(images(0), 1)
+    assert noise.std() == pytest.approx(2 * 3 / 4, rel=0.1)
+    assert abs(np.corrcoef(noise, change(images(0), 2))[0, 1]) < 0.15
+    # One key is one noise, so what remains is a single example's gradient, clipped.
+    assert np.linalg.norm(change(images(1), 1) - noise) == pytest.approx(2 / 4, rel=1e-3)
+
+
+def test_noise_does_not_hide_wrong_clipping_from_the_self_check(export, monkeypatch):
+    sums = ImportedExamples.clipped_sums
+    monkeypatch.setattr(ImportedExamples, "clipped_sums", lambda *x: sums(*x[:2], 1.01 * x[2]))
+    with pytest.raises(pb.VerificationError, match="autograd"):
+        export(nn.Linear(4, 4), F.mse_loss, rows(3), privacy=pb.Privacy(0.01, 1000))
 
 
 def test_a_steps_self_check_looks_at_the_update_and_not_the_weights(tmp_path, monkeypatch):

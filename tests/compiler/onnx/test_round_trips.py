@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from onnx_running import OnnxFile, assert_matches_reference, random_array
+from private_training import clipped_sum, each_gradient
 from torch import nn
 
 import pullback as pb
@@ -86,6 +87,23 @@ def test_gradients_by_the_input_and_every_parameter(name, tmp_path):
     expected = [loss, *torch.autograd.grad(loss, [x, *model.parameters()])]
     for got in results:
         assert_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["conv", "bilinear", "deform_conv", "transformer"])
+def test_per_example_and_clipped_gradients(name, tmp_path):
+    torch.manual_seed(0)
+    model, x, path = MODELS[name](), torch.randn(3, 4, 7, 8), tmp_path / "grad.onnx"
+    batch = x, torch.randn(model(x).shape)
+    losses, rows = each_gradient(model, F.mse_loss, batch)
+    limit = rows.norm(dim=1).median().item()
+    for options, expected in [
+        ({"per_example": True}, rows),
+        ({"privacy": pb.Privacy(limit, 0, 5)}, clipped_sum(rows, limit) / 5),
+    ]:
+        pb.export_gradient(model, F.mse_loss, [x[:2] for x in batch], path, **options)
+        for loss, *grads in both_ways(path, *batch):
+            joined = np.concatenate([g.reshape(*expected.shape[:-1], -1) for g in grads], -1)
+            assert_close([loss, joined], [losses.mean(), expected])
 
 
 def test_second_order(tmp_path):
