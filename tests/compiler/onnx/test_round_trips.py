@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import small_models
 import torch
 import torch.nn.functional as F
 import torchvision
 from onnx_running import OnnxFile, assert_matches_reference, random_array
-from private_training import clipped_sum, each_gradient
+from private_training import clipped_sum, each_gradient, flat
+from small_models import CLASSES, batch_of
 from torch import nn
 
 import pullback as pb
@@ -104,6 +106,23 @@ def test_per_example_and_clipped_gradients(name, tmp_path):
         for loss, *grads in both_ways(path, *batch):
             joined = np.concatenate([g.reshape(*expected.shape[:-1], -1) for g in grads], -1)
             assert_close([loss, joined], [losses.mean(), expected])
+
+
+def tensor_train():
+    bag = pb.nn.TTEmbeddingBag(60, 8, [3, 3], sparse=False, use_cache=False, weight_dist="uniform")
+    return nn.Sequential(bag, nn.Linear(8, CLASSES)), lambda n: torch.randint(60, (n, 5))
+
+
+@pytest.mark.parametrize("build", [*small_models.MODELS, tensor_train])
+def test_whole_models(build, tmp_path):
+    torch.manual_seed(0)
+    model, draw = build()
+    pb.export_gradient(model, F.cross_entropy, batch_of(draw, 4), tmp_path / "grad.onnx")
+    x, target = batch_of(draw, 7)
+    loss = F.cross_entropy(model(x), target)
+    grads = flat(torch.autograd.grad(loss, list(model.parameters())))
+    for got, *found in both_ways(tmp_path / "grad.onnx", x, target):
+        assert_close([got, np.concatenate([y.ravel() for y in found])], [loss, grads])
 
 
 def test_second_order(tmp_path):
