@@ -117,8 +117,8 @@ def tensor_train():
 def test_whole_models(build, tmp_path):
     torch.manual_seed(0)
     model, draw = build()
-    pb.export_gradient(model, F.cross_entropy, batch_of(draw, 4), tmp_path / "grad.onnx")
-    x, target = batch_of(draw, 7)
+    x, target = (x.float() if x.is_floating_point() else x for x in batch_of(draw, 7))
+    pb.export_gradient(model.float(), F.cross_entropy, (x[:4], target[:4]), tmp_path / "grad.onnx")
     loss = F.cross_entropy(model(x), target)
     grads = flat(torch.autograd.grad(loss, list(model.parameters())))
     for got, *found in both_ways(tmp_path / "grad.onnx", x, target):
