@@ -50,6 +50,20 @@ def updates(target: str) -> None:
             require_same(f"output {number}", *pair, least_scale=1)
 
 
+def update_by_rows(target: str) -> None:
+    """Few rows of a large table change, which takes scatters that overwrite."""
+
+    def step(table: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+        return table + ops.scatter_add(values, rows, table.shape[0])
+
+    inputs = [(20000, 3), (N, 4, 3), index(N, 4)]
+    program, (table, values, rows) = _prepared(step, inputs, target, updates={0: 0})
+    expected = table.copy()
+    np.add.at(expected, rows[rows >= 0], values[rows >= 0])
+    program(table, values, rows)
+    require_same("the table", table, expected, least_scale=1)
+
+
 def failed_check(target: str) -> None:
     """It leaves the state as it was, and the next call is not affected."""
 
@@ -89,4 +103,4 @@ def _prepared(
     return compile_graph(subject.graph("float64"), target, **options), subject.draw("float64", 5)
 
 
-CALL_CHECKS = (layouts, unaligned, shared_inputs, updates, failed_check, threads)
+CALL_CHECKS = (layouts, unaligned, shared_inputs, updates, update_by_rows, failed_check, threads)

@@ -51,6 +51,9 @@ class KernelBuilder(Builder):
 
     def exact(self, x: Value) -> Value:
         """TVM prints floats with too few digits, 1e-20 as 0.000000000000000. Bits lose nothing."""
+        if isinstance(x.expr, tirx.IntImm) and x.dtype == INT32 and x.expr.value == -(1 << 31):
+            # As TVM prints it, C takes this for an int64.
+            return self.bind(x.expr, INT32)
         if not isinstance(x.expr, tirx.FloatImm):
             return x
         if abs(x.expr.value) < 1000 and x.expr.value % 0.125 == 0:
