@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from pullback.backends import GraphBackend, backend_for
 from pullback.compiler.claims import compile_with_claims
+from pullback.compiler.collector import collector_paused
 from pullback.compiler.lowering import plan_kernels
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
@@ -22,6 +23,7 @@ from pullback.ir.verify import size_names
 DEFAULT_TYPICAL_SIZE = 32
 
 
+@collector_paused()
 def compile_graph(
     graph: Graph,
     target: str = "cpu",

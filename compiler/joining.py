@@ -29,13 +29,15 @@ class Share:
     is_sum: bool
 
 
-def share_of(loss: Tensor, batch: Sequence[Tensor], parameters: Sequence[Tensor]) -> Share:
+def share_of(
+    loss: Tensor, batch: Sequence[Tensor], examples: Size, parameters: Sequence[Tensor]
+) -> Share:
     """A loss that is neither a mean nor a sum is averaged, with the examples as its weight."""
     graph = inline_calls(Graph((), (loss.node,)))
     degrees: dict[Node, int | None] = {}
     for node in graph.nodes:
-        degrees[node] = _degree(node, degrees)
-    root, examples = graph.outputs[0], batch[0].shape[0]
+        degrees[node] = _degree(node, degrees, examples)
+    (root,) = graph.outputs
     while isinstance(root.op, p.Reshape | p.Cast):
         (root,) = root.inputs
     # At a fixed size nothing has a degree, and only the last operation tells.
@@ -50,19 +52,19 @@ def share_of(loss: Tensor, batch: Sequence[Tensor], parameters: Sequence[Tensor]
     return Share(as_tensor(examples, FLOAT64), is_sum=False)
 
 
-def _degree(node: Node, known: dict[Node, int | None]) -> int | None:
+def _degree(node: Node, known: dict[Node, int | None], examples: Size) -> int | None:
     """None if the value follows no power of k."""
     inputs = [degree for source in node.inputs if (degree := known[source]) is not None]
     if len(inputs) < len(node.inputs):
         return None
     match node.op:
         case p.SizeValue(size):
-            return _size_degree(size)
+            return _grown(0, size, examples)
         case p.Sum(axes):
-            return _plus(inputs[0], sizes.product(node.inputs[0].shape[axis] for axis in axes))
+            return _grown(inputs[0], sizes.product(node.inputs[0].shape[a] for a in axes), examples)
         case p.Contract() as op:
             extents = op.extents([source.type for source in node.inputs])
-            return _plus(sum(inputs), sizes.product(extents[label] for label in op.summed))
+            return _grown(sum(inputs), sizes.product(map(extents.__getitem__, op.summed)), examples)
         case p.Elementwise("multiply"):
             return sum(inputs)
         case p.Elementwise("divide"):
@@ -74,11 +76,8 @@ def _degree(node: Node, known: dict[Node, int | None]) -> int | None:
     return None if len(found) > 1 else next(iter(found), 0)
 
 
-def _plus(degree: int, terms: Size) -> int | None:
-    growth = _size_degree(terms)
-    return None if growth is None else degree + growth
-
-
-def _size_degree(size: Size) -> int | None:
-    found = {len(monomial) for monomial in sizes.terms_of(size)}
-    return None if len(found) > 1 else next(iter(found), 0)
+def _grown(degree: int, factor: Size, examples: Size) -> int | None:
+    """The degree after multiplying by a size."""
+    growing = sizes.names_in(examples)
+    found = {sum(bool(atom.names & growing) for atom in term) for term in sizes.terms_of(factor)}
+    return None if len(found) > 1 else degree + next(iter(found), 0)

@@ -92,7 +92,6 @@ from pullback.ops.pooling import (
     adaptive_max_pool,
     avg_pool,
     max_pool,
-    max_pool_positions,
 )
 from pullback.ops.product import einsum, linear
 from pullback.ops.random import derive_key, dropout, random_bits, random_normal, random_uniform
@@ -181,7 +180,6 @@ __all__ = [
     "matmul",
     "max",
     "max_pool",
-    "max_pool_positions",
     "maximum",
     "mean",
     "min",

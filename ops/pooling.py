@@ -21,10 +21,17 @@ def max_pool(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    *,
+    positions: bool = False,
 ) -> Tensor:
+    """With `positions`, where each maximum stands in the pooled axes, in row-major order."""
     x = as_tensor(x)
-    slides = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
-    return _window_max(x, _fitted("max_pool", x, slides, ceil_mode))
+    asked = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
+    slides, plane = _fitted("max_pool", x, asked, ceil_mode), x.shape[-len(size) :]
+    if not positions:
+        return _window_max(x, slides)
+    numbers = iota(sizes.product(plane)).reshape(plane).apply(p.Window(slides))
+    return where(_first_maximum(x, slides), numbers, 0).sum(_taps(slides))
 
 
 @Composite
@@ -38,22 +45,6 @@ def _to_first_maximum(grad: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> T
     is_chosen = _first_maximum(x, slides)
     routed = where(is_chosen, grad.reshape(grad.shape, [1] * len(slides)), 0)
     return routed.apply(p.Unwindow(slides, x.shape[-len(slides) :]))
-
-
-def max_pool_positions(
-    x: Operand,
-    size: Sequence[int],
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    """Where each of `max_pool`'s results stands in the pooled axes, counted in row-major order."""
-    x = as_tensor(x)
-    asked = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
-    slides, plane = _fitted("max_pool", x, asked, ceil_mode), x.shape[-len(size) :]
-    positions = iota(sizes.product(plane)).reshape(plane).apply(p.Window(slides))
-    return where(_first_maximum(x, slides), positions, 0).sum(_taps(slides))
 
 
 def _first_maximum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ from pullback.compiler.torch.examples import ImportedExamples, import_examples
 from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.optimizer import Update
 from pullback.compiler.torch.stateful import refuse_own_updates
-from pullback.ir import Array, Graph, Node, Tensor, as_tensor, placeholder
+from pullback.ir import Array, Graph, Node, Tensor, as_tensor, named, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.graph import ancestry, replace
@@ -73,7 +74,7 @@ class TorchModel:
         names = _batch_names(batch, taken=self._held)
         self._batch = dict(zip(names, imported.batch, strict=True))
         self._example = {name: x.numpy(force=True) for name, x in zip(names, tensors, strict=True)}
-        self._loss = _guarded_loss(imported, len(tensors[0]))
+        self._loss = _guarded_loss(imported)
         self._eager = Eager(objective, form, names, imported.values)
 
     def gradients(self, wrt: Sequence[str] | None, privacy: Privacy | None) -> Export:
@@ -223,22 +224,26 @@ def _batch_names(batch: Sequence[Any], taken: Collection[str]) -> list[str]:
     return [f"batch.{name}" if name in taken else name for name in names]
 
 
-def _guarded_loss(imported: ImportedLoss, example: int) -> Tensor:
-    """The loss, behind a check that stops a run at sizes where the model does something else."""
-    size = imported.batch[0].shape[0]
-    if isinstance(size, int):
-        return imported.loss
+def _guarded_loss(imported: ImportedLoss) -> Tensor:
+    """The loss, behind checks that stop a run at sizes where the model does something else."""
+    return functools.reduce(
+        functools.partial(_guarded, imported), imported.axes.example, imported.loss
+    )
+
+
+def _guarded(imported: ImportedLoss, loss: Tensor, name: str) -> Tensor:
+    size, example = named(name), imported.axes.example[name]
 
     def fits(other: int) -> bool:
         try:
-            return imported.fits(other)
+            return imported.fits(other, name)
         except ShapeError:
             return False
 
     if not all(map(fits, (example + 1, *_PROBED_BATCH_SIZES))):
-        ok, expected = as_tensor(size) == example, f"a batch of {example}"
+        ok, expected = as_tensor(size) == example, f"a {name} of {example}"
     elif not fits(1):
-        ok, expected = as_tensor(size) != 1, "a batch of more than one"
+        ok, expected = as_tensor(size) != 1, f"a {name} of more than one"
     else:
-        return imported.loss
-    return ops.check(imported.loss, ok, f"the model depends on its batch size: expected {expected}")
+        return loss
+    return ops.check(loss, ok, f"the model depends on its {name} size: expected {expected}")

@@ -54,6 +54,11 @@ class Capture:
     def placeholders(self) -> list[torch.fx.Node]:
         return [node for node in self.program.graph.nodes if node.op == "placeholder"]
 
+    @property
+    def batch(self) -> list[torch.Tensor]:
+        """As fake tensors."""
+        return [node.meta["val"] for node in self.placeholders[len(self.state) :]]
+
 
 def capture(
     objective: Objective, batch: Sequence[torch.Tensor], form: Form, varying: list[bool]

@@ -13,16 +13,13 @@ from pullback import ops
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.per_example import PROOF_SIZE, Examples, clipped_sums, require_apart
-from pullback.compiler.torch.batches import with_a_row
+from pullback.compiler.torch.batches import flatten_batch, with_a_row
 from pullback.compiler.torch.capture import Objective
-from pullback.compiler.torch.importer import BATCH, ImportedLoss, _Example, _translate
-from pullback.ir import Graph, Tensor, full, iota, placeholder, sizes
+from pullback.compiler.torch.first_axes import BATCH, FirstAxes, lengths_of
+from pullback.compiler.torch.importer import ImportedLoss, import_loss_at
+from pullback.ir import Graph, Tensor, full, iota, named, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-
-
-def import_loss_at(objective: Objective, batch: Sequence[Any], size: int) -> ImportedLoss:
-    return _translate(_Example(objective, batch).trace_at(size), size, lambda other: other == size)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,8 +57,8 @@ def import_examples(objective: Objective, batch: Sequence[Any]) -> ImportedExamp
     stacks = {x.node: stack[:, None] for x, stack in zip(one.batch, tensors, strict=True)}
     key, updates = one.key, one.buffer_updates
     if key is not None:
-        stacks[key.node] = ops.derive_key(key, iota(BATCH)).astype(key.dtype)
-    examples = Examples(BATCH, stacks)
+        stacks[key.node] = ops.derive_key(key, iota(named(BATCH))).astype(key.dtype)
+    examples = Examples(named(BATCH), stacks)
     for name, new in updates.items():
         if examples.varies(new.node):
             raise UnsupportedError(
@@ -69,7 +66,7 @@ def import_examples(objective: Objective, batch: Sequence[Any]) -> ImportedExamp
                 "hide: expected a model that keeps no statistics or counts of its inputs"
             )
     (loss,) = _inlined([one.loss])
-    mean = examples.stack(loss.node).sum() / sizes.maximum(BATCH, 1)
+    mean = examples.stack(loss.node).sum() / sizes.maximum(named(BATCH), 1)
     return ImportedExamples(
         tensors,
         one.parameters,
@@ -78,6 +75,7 @@ def import_examples(objective: Objective, batch: Sequence[Any]) -> ImportedExamp
         mean,
         updates,
         key,
+        FirstAxes([x.shape[0] for x in tensors], lengths_of(flatten_batch(batch)[0])),
         one=one,
         examples=examples,
     )
@@ -91,7 +89,7 @@ def _sum_of_outputs(output: Any, target: Any) -> torch.Tensor:
 
 def _for_a_batch(x: Tensor) -> Tensor:
     assert isinstance(x.node.op, p.Input)
-    return placeholder(x.node.op.label, (BATCH, *x.shape[1:]), x.dtype)
+    return placeholder(x.node.op.label, (named(BATCH), *x.shape[1:]), x.dtype)
 
 
 def _inlined(tensors: Sequence[Tensor]) -> list[Tensor]:

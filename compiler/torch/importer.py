@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from pullback.compiler.autodiff import gradient_sources
+from pullback.compiler.collector import collector_paused
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Storage
 from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
-from pullback.compiler.torch.symbols import type_of
+from pullback.compiler.torch.first_axes import BATCH, Assumptions, FirstAxes, Lengths, lengths_of
+from pullback.compiler.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.torch.tensors import dtype_of, layout_of
 from pullback.compiler.torch.translate import Translator
 from pullback.compiler.torch.watch import has_gradient_hook
-from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder
+from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder, sizes
 from pullback.ir.errors import (
     ArgumentError,
     PullbackError,
@@ -28,13 +31,13 @@ from pullback.ir.errors import (
 )
 from pullback.ir.graph import ancestry
 
-BATCH = named("batch")
+Naming: TypeAlias = Callable[[Assumptions], Symbols]
 
 
 @dataclass(frozen=True, eq=False)
 class ImportedLoss:
     batch: list[Tensor]
-    """The tensors of the inputs and the target. The first axis is `batch`, unless that is fixed."""
+    """The tensors of the inputs and the target. Their first axes are named, or fixed."""
     parameters: dict[str, Tensor]
     """Frozen and unused ones too. A tied one appears once, under its first name."""
     buffers: dict[str, Tensor]
@@ -45,8 +48,19 @@ class ImportedLoss:
     buffer_updates: dict[str, Tensor]
     key: Tensor | None
     """`random_key`, an int64 scalar, if the model draws random numbers."""
-    fits: Callable[[int], bool] = field(default=lambda size: True, repr=False)
-    """Whether the model computes this graph at that batch size. Raises if it fails there."""
+    axes: FirstAxes
+
+    def fits(self, size: int, name: str = BATCH) -> bool:
+        """Whether the model computes this graph at that size. Raises if it fails there."""
+        return self.axes.fit(size, name)
+
+    @property
+    def batch_size(self) -> Size:
+        """A first input that is longer than the target holds parts of examples."""
+        if BATCH in self.axes.example:
+            return named(BATCH)
+        ends = [x.shape[0] for x in (self.batch[0], self.batch[-1]) if x.ndim]
+        return min((n for n in ends if isinstance(n, int)), default=ends[0])
 
     @property
     def trained(self) -> list[str]:
@@ -67,10 +81,11 @@ class ImportedLoss:
         return Graph(tuple(x.node for x in inputs), tuple(y.node for y in outputs))
 
 
+@collector_paused()
 def import_loss(model: nn.Module, loss_fn: LossFunction, batch: Sequence[Any]) -> ImportedLoss:
     """`loss_fn(model(*batch[:-1]), batch[-1])`, in the model's present mode.
 
-    The result holds at the example's batch size, and at every other that `fits`.
+    The result holds at the example's lengths, and at all others that its `axes` suit.
     """
     if not isinstance(model, nn.Module) or not callable(loss_fn):
         raise ArgumentError(
@@ -78,79 +93,79 @@ def import_loss(model: nn.Module, loss_fn: LossFunction, batch: Sequence[Any]) -
             f"got {type(model).__name__} and {type(loss_fn).__name__}"
         )
     example = _Example(Objective(model, loss_fn), batch)
-    try:
-        general = example.trace_any_size()
-        imported = _translate(general, BATCH, _SizeOracle(example, general))
-    except PullbackError:
-        # The model may fix the size, as `view(32, -1)` does. If not, the fault comes up again.
-        pass
-    else:
+    for trace, name in example.guesses():
         try:
-            if imported.fits(example.size):
+            imported = example.imported(trace(), name)
+        except PullbackError:
+            # The model may fix a size, as `view(32, -1)` does. If not, the fault comes up again.
+            continue
+        try:
+            if imported.axes.suit(example.lengths):
                 return imported
         except ShapeError:
             return imported  # Batch norm may reject an example of one, and accept real batches.
-    return example.import_fixed_size()
+    return example.imported_at(example.lengths)
+
+
+def import_loss_at(objective: Objective, batch: Sequence[Any], size: int) -> ImportedLoss:
+    """The loss for batches of exactly `size` examples, which are shaped like those of `batch`."""
+    example = _Example(objective, batch)
+    return example.imported_at(example.resized(size))
 
 
 class _Example:
-    """The shapes, dtypes and strides of a batch, which can be traced at any size."""
+    """The shapes, dtypes and strides of a batch, which can be traced at any lengths."""
 
     def __init__(self, objective: Objective, batch: Sequence[Any]) -> None:
         batch, self._form = flatten_batch(batch)
-        self.objective = objective
-        self.size = len(batch[0])
+        self._objective = objective
+        self.lengths = lengths_of(batch)
         self._views = [(x.shape, layout_of(x), x.dtype) for x in batch]
-        self._varying = [x.shape[:1] == (self.size,) for x in batch]
+        self._is_like_first = [x.shape[:1] == batch[0].shape[:1] for x in batch]
 
-    def trace_any_size(self) -> Capture:
+    def resized(self, size: int) -> Lengths:
+        """With every tensor that is as long as the first at that size."""
+        pairs = zip(self.lengths, self._is_like_first, strict=True)
+        return tuple(size if is_like_first else n for n, is_like_first in pairs)
+
+    def guesses(self) -> Iterator[tuple[Callable[[], Capture], Naming]]:
+        """Ways to trace and to name the first axes, the most general first."""
         # torch takes a size of 1 for a constant.
-        return capture(self.objective, self._resized(max(self.size, 2)), self._form, self._varying)
-
-    def trace_at(self, size: int) -> Capture:
-        return capture(
-            self.objective, self._resized(size), self._form, [False] * len(self._varying)
+        if len(set(self.lengths) - {0, 1}) > 1:
+            varying = [n > 1 for n in self.lengths]
+            trace = functools.cache(lambda: self._trace(self.lengths, varying))
+            for anchor in (len(varying) - 1, 0):
+                yield trace, functools.partial(Assumptions.solved, anchor=anchor)
+        yield (
+            lambda: self._trace(self.resized(max(self.lengths[0], 2)), self._is_like_first),
+            lambda assumptions: dict.fromkeys(assumptions.symbols, named(BATCH)),
         )
 
-    def import_fixed_size(self) -> ImportedLoss:
-        return _translate(self.trace_at(self.size), self.size, lambda size: size == self.size)
+    def imported(self, captured: Capture, name: Naming) -> ImportedLoss:
+        assumptions = Assumptions(captured.batch)
+        symbols = name(assumptions)
 
-    def _resized(self, size: int) -> list[torch.Tensor]:
-        return [
-            torch.empty_permuted((size, *shape[1:]) if varies else shape, layout, dtype=dtype)
-            for (shape, layout, dtype), varies in zip(self._views, self._varying, strict=True)
+        def holds(lengths: Lengths, bound: Mapping[str, int]) -> bool:
+            values = {symbol: sizes.evaluate(size, bound) for symbol, size in symbols.items()}
+            return assumptions.hold(values) or self._traces_alike(captured, lengths, values)
+
+        first = [size_of(length, symbols) for length in assumptions.lengths]
+        return _translate(captured, symbols, FirstAxes(first, self.lengths, holds))
+
+    def imported_at(self, lengths: Lengths) -> ImportedLoss:
+        return self.imported(self._trace(lengths, [False] * len(lengths)), lambda _: {})
+
+    def _trace(self, lengths: Lengths, varying: list[bool]) -> Capture:
+        batch = [
+            torch.empty_permuted((n, *shape[1:]) if shape else (), layout, dtype=dtype)
+            for (shape, layout, dtype), n in zip(self._views, lengths, strict=True)
         ]
+        return capture(self._objective, batch, self._form, varying)
 
-
-class _SizeOracle:
-    """Decides at which batch sizes a symbolic trace is what the model does."""
-
-    def __init__(self, example: _Example, general: Capture) -> None:
-        self._example, self._general = example, general
-        size = general.placeholders[len(general.state)].meta["val"].shape[0]
-        if not isinstance(size, torch.SymInt) or not size.node.expr.is_Symbol:
-            raise ShapeError("the model fixes its batch size")
-        self._assumptions: Any = size.node.shape_env
-        self._verdicts: dict[int, bool] = {}
-
-    def __call__(self, size: int) -> bool:
-        if size not in self._verdicts:
-            self._verdicts[size] = self._is_assumed(size) or self._traces_alike(size)
-        return self._verdicts[size]
-
-    def _is_assumed(self, size: int) -> bool:
-        """torch lists its assumptions, except that it always takes a size to be at least 2."""
-        shapes = self._assumptions
-        asserted = (a for group in shapes.deferred_runtime_asserts.values() for a in group)
-        conditions = [condition.expr for condition in (*shapes.guards, *asserted)]
-        return all(size in valid for valid in shapes.var_to_range.values()) and all(
-            condition.subs(dict.fromkeys(condition.free_symbols, size)) for condition in conditions
-        )
-
-    def _traces_alike(self, size: int) -> bool:
-        own = _translate(self._example.trace_at(size), size)
+    def _traces_alike(self, captured: Capture, lengths: Lengths, values: Symbols) -> bool:
+        own = self.imported_at(lengths)
         try:
-            general = _translate(self._general, size)
+            general = self.imported(captured, lambda _: values)
         except PullbackError:
             return False
         if list(map(id, own.values.values())) != list(map(id, general.values.values())):
@@ -161,13 +176,8 @@ class _SizeOracle:
         return same_updates and mine.outputs == theirs.apply(mine.inputs)
 
 
-def _translate(
-    captured: Capture, size: Size, fits: Callable[[int], bool] = lambda size: True
-) -> ImportedLoss:
-    nodes, count = captured.placeholders, len(captured.state)
-    fakes = [node.meta["val"] for node in nodes[count:]]
-    lengths = [n for x in fakes for n in x.shape if isinstance(n, torch.SymInt)]
-    symbols = {symbol: size for n in lengths for symbol in n.node.expr.free_symbols}
+def _translate(captured: Capture, symbols: Symbols, axes: FirstAxes) -> ImportedLoss:
+    nodes, fakes = captured.placeholders, captured.batch
     batch = [
         placeholder(_label(position, len(fakes)), type.shape, type.dtype)
         for position, type in enumerate(type_of(x, symbols) for x in fakes)
@@ -193,7 +203,7 @@ def _translate(
     draws = translator.key.node in ancestry(y.node for y in (loss, *updates.values()))
     key = translator.key if draws else None
     return ImportedLoss(
-        batch, state.parameters, state.buffers, state.values, loss, updates, key, fits
+        batch, state.parameters, state.buffers, state.values, loss, updates, key, axes
     )
 
 
@@ -209,9 +219,8 @@ class _State:
 
     def hold(self, path: str, value: torch.Tensor, node: torch.fx.Node) -> Storage:
         if {user.target for user in node.users} == {torch.ops.aten.lift_fresh_copy.default}:
-            return Storage(
-                as_tensor(value.numpy(force=True))
-            )  # a literal, such as torch.tensor([1, 2])
+            # A literal, such as torch.tensor([1, 2]).
+            return Storage(as_tensor(value.numpy(force=True)))
         if id(value) not in self.storages:
             name = path.removeprefix("model.")
             name = path if name in self.values else name

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from pullback.compiler import driver, strides
+from pullback.compiler.routine import bind_names
 from pullback.compiler.torch.tensors import TORCH_DTYPES, device_of, dtype_of, layout_of
 from pullback.compiler.training import Phase
-from pullback.ir import Layout
+from pullback.ir import Graph, Layout
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
 
@@ -51,7 +52,7 @@ class InPlace:
             driver.target_for(target, self._device.type),
             updates=phase.updates,
             input_layouts=self._layouts,
-            typical_sizes={"batch": len(batch[0])} if batch else {},
+            typical_sizes=bind_names(Graph(tuple(self._batch), ()), [x.shape for x in batch]),
         )
 
     def __call__(

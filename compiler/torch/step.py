@@ -16,6 +16,7 @@ from pullback.compiler.torch.accumulation import Accumulator, Group, copy_from_f
 from pullback.compiler.torch.batches import Form, flatten_batch
 from pullback.compiler.torch.capture import Objective
 from pullback.compiler.torch.examples import ImportedExamples, import_examples
+from pullback.compiler.torch.first_axes import lengths_of
 from pullback.compiler.torch.importer import import_loss
 from pullback.compiler.torch.in_place import InPlace
 from pullback.compiler.torch.noise import Noise
@@ -172,7 +173,7 @@ class _Variant:
             form == self._form
             and structure_of(self._recipe.optimizer) == self._structure
             and self._snapshot.holds()
-            and self._imported.fits(len(batch[0]))
+            and self._imported.axes.suit(lengths_of(batch))
         )
 
     def compile_whole(self, batch: Sequence[torch.Tensor]) -> InPlace:
@@ -203,8 +204,9 @@ class _Variant:
         sums.make_room(self.trained)
         if self._halves is None:
             count, target = len(self._parameters), self._recipe.target
+            imported = self._imported
             share = (
-                share_of(self._imported.loss, self._imported.batch, self._parameters)
+                share_of(imported.loss, imported.batch, imported.batch_size, self._parameters)
                 if self._noise is None
                 else Share(as_tensor(1, "float64"), is_sum=False)
             )

@@ -41,7 +41,7 @@ def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
     name = str(fake.dtype).removeprefix("torch.")
     if name not in map(str, types.DTYPES) or fake.layout != torch.strided:
         raise UnsupportedError(f"with a result of {fake.dtype} in the layout {fake.layout}")
-    shape = (n if isinstance(n, int) else _size(n.node.expr, symbols) for n in fake.shape)
+    shape = (n if isinstance(n, int) else size_of(n.node.expr, symbols) for n in fake.shape)
     return TensorType(tuple(shape), types.as_dtype(name))
 
 
@@ -51,21 +51,21 @@ def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Any:
         floats = {symbol: x for symbol, x in symbols.items() if isinstance(x, float)}
         if (known := number.node.expr.subs(floats)).is_Number:
             return float(known)
-    convert = _size if isinstance(number, torch.SymInt) else _float
+    convert = size_of if isinstance(number, torch.SymInt) else _float
     return convert(number.node.expr, symbols)
 
 
-def _size(expr: Any, symbols: Symbols) -> Size:
+def size_of(expr: Any, symbols: Symbols) -> Size:
     if expr.is_Integer:
         return int(expr)
     if expr in symbols:
         return types.as_size(symbols[expr])
     if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
-        return sizes.product([_size(expr.base, symbols)] * int(expr.exp))
+        return sizes.product([size_of(expr.base, symbols)] * int(expr.exp))
     if type(expr).__name__ == "Abs":
-        return sizes.maximum(size := _size(expr.args[0], symbols), -size)
+        return sizes.maximum(size := size_of(expr.args[0], symbols), -size)
     combine = _lookup(_ON_SIZES, expr)
-    return functools.reduce(combine, (_size(term, symbols) for term in expr.args))
+    return functools.reduce(combine, (size_of(term, symbols) for term in expr.args))
 
 
 def _float(expr: Any, symbols: Symbols) -> Tensor:
@@ -74,7 +74,7 @@ def _float(expr: Any, symbols: Symbols) -> Tensor:
     if isinstance(symbols.get(expr), float):
         return as_tensor(symbols[expr], "float64")
     if expr.is_integer:
-        return as_tensor(_size(expr, symbols), "float64")
+        return as_tensor(size_of(expr, symbols), "float64")
     combine = _lookup(_ON_FLOATS, expr)
     return functools.reduce(combine, (_float(term, symbols) for term in expr.args))
 

@@ -92,6 +92,11 @@ def _gather(out: TensorType, x: Tensor, axis: int, index: Tensor, sparse_grad: b
 
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(out: TensorType, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if len(indices) == 2 and indices[0] is not None and indices[1] is not None:
+        # One pick from each row, as in x[arange(n), last], leaves the rows apart.
+        rows, columns = indices[0], indices[1]
+        if rows.node.op == p.Iota(x.shape[0]) and columns.type == rows.type:
+            return ops.gather(x, wrapped(columns, x.shape[1], f"axis 1 of {x.type}"), batch=1)
     picks = Picks(x, indices)
     return picks.arranged(ops.gather(picks.table, picks.rows))
 

@@ -70,7 +70,7 @@ def _pooling(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices")
     def _(outs: object, x: Tensor, size: list[int], stride: list[int], *rest: Any) -> list[Tensor]:
         arguments: Any = x, kernel(size), stride or None, *rest
-        return [ops.max_pool(*arguments), ops.max_pool_positions(*arguments)]
+        return [ops.max_pool(*arguments), ops.max_pool(*arguments, positions=True)]
 
     @rule(f"avg_pool{rank}d")
     def _(out: TensorType, x: Tensor, size: list[int], stride: list[int], *rest: Any) -> Tensor:

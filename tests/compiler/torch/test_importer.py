@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from compilations import compilations
 from eager_training import Formula, Twins, assert_close, eager_step, normal, sgd, weight
 from torch import nn
 
@@ -161,6 +162,45 @@ def test_several_inputs_and_one_without_a_batch_axis():
     twins.check_step(normal(2, 3), normal(2, 1), normal(3), normal(2, 3))
 
 
+def bags(count, lookups, tables=1, last=True):
+    offsets = torch.randint(lookups + 1, (tables * count + 1,)).sort().values
+    offsets[0], offsets[-1] = 0, lookups
+    return torch.randint(7, (lookups,)), offsets[: None if last else -1]
+
+
+@pytest.mark.parametrize(("tables", "last"), [(1, False), (1, True), (3, True)])
+@pytest.mark.parametrize("dense_first", [False, True])
+def test_several_first_axes_vary_without_a_new_compilation(tables, last, dense_first):
+    def forward(m, *inputs):
+        x, *sparse = inputs if dense_first else (inputs[2], *inputs[:2])
+        y = m.bags(*sparse)
+        return x @ m.a + y.view(tables, y.shape[0] // tables, 3).sum(0)
+
+    def draw(count, lookups):
+        (x, y), sparse = batch(count), bags(count, lookups, tables, last)
+        return (x, *sparse, y) if dense_first else (*sparse, x, y)
+
+    model = with_weights(forward, bags=nn.EmbeddingBag(7, 3, include_last_offset=last))
+    twins = Twins(model, F.mse_loss, draw(4, 9))
+    with compilations() as programs:
+        for count, lookups in [(4, 9), (4, 30), (7, 7), (2, 1), (1, 5)]:
+            twins.check_step(*draw(count, lookups))
+    assert not programs
+    with pytest.raises(pb.ShapeError, match="expected shape"):
+        twins.step(*draw(4, 9)[:-1], normal(5, 3))
+
+
+def test_a_flattened_target_and_a_branch_on_another_length():
+    def forward(m, x, extra):
+        return (x @ m.a + extra.sum() * (2 if extra.shape[0] > 6 else 1)).flatten()
+
+    twins = Twins(with_weights(forward), F.mse_loss, (normal(4, 3), normal(5), normal(12)))
+    with compilations() as programs:
+        for count, length in [(2, 6), (5, 3), (2, 7), (3, 9)]:
+            twins.check_step(normal(count, 3), normal(length), normal(3 * count))
+    assert len(programs) == 1
+
+
 def test_importing_leaves_the_model_alone():
     def forward(m, x):
         m.latest = m.norm(x @ m.a)
@@ -185,11 +225,12 @@ def test_importing_leaves_the_model_alone():
         lambda m, x: x @ m.a * (2 if x.shape[0] > 4 else 1),
         lambda m, x: x @ m.a * (2 if x.shape[0] % 2 else 1),
         lambda m, x: x @ m.a / len(x),
+        lambda m, x: x @ m.a + x.view(-1, 6).sum() if x.shape[0] % 2 == 0 else x @ m.a,
         lambda m, x: torch.stack([row @ m.a for row in x]),
         lambda m, x: x @ m.a + (x @ m.a)[:3].sum(0),
         lambda m, x: x @ m.a + (x @ m.a).squeeze().sum(0),
     ],
-    ids=["one", "large", "odd", "len", "loop", "slice", "squeeze"],
+    ids=["one", "large", "odd", "len", "pairs", "loop", "slice", "squeeze"],
 )
 def test_model_that_depends_on_the_batch_size(function, example):
     check(with_weights(function), sizes=(4, 1, 5, 2), example=example)
