@@ -2,6 +2,7 @@
 
 from pullback.nn import functional
 from pullback.nn.convolution import Conv2d
+from pullback.nn.private import PrivateConv2d, PrivateGroupNorm, PrivateLinear
 from pullback.nn.sampling import DeformConv2d
 from pullback.nn.tensor_train import OptimType, TableBatchedTTEmbeddingBag, TTEmbeddingBag
 
@@ -9,6 +10,9 @@ __all__ = [
     "Conv2d",
     "DeformConv2d",
     "OptimType",
+    "PrivateConv2d",
+    "PrivateGroupNorm",
+    "PrivateLinear",
     "TTEmbeddingBag",
     "TableBatchedTTEmbeddingBag",
     "functional",

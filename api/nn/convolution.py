@@ -41,11 +41,15 @@ class Conv2d(torch.nn.Conv2d):
     def _conv_forward(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        padding: Padding = self.padding
-        if self.padding_mode != "zeros":
-            widths = self._reversed_padding_repeated_twice
-            input, padding = torch.nn.functional.pad(input, widths, mode=self.padding_mode), 0
+        input, padding = self._padded(input)
         return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def _padded(self, input: torch.Tensor) -> tuple[torch.Tensor, Padding]:
+        """The input, and the zeros that are still to be put around it."""
+        if self.padding_mode == "zeros":
+            return input, self.padding
+        widths = self._reversed_padding_repeated_twice
+        return torch.nn.functional.pad(input, widths, mode=self.padding_mode), 0
 
 
 def check_operands(user: str, input: object, weight: object) -> None:
@@ -62,7 +66,7 @@ def check_operands(user: str, input: object, weight: object) -> None:
         )
 
 
-class _Convolution(TracedFunction):
+class ImageFunction(TracedFunction):
     def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
         """As in torch, either operand being channels-last makes the result so."""
         if _looks_channels_last(inputs[0]) or _looks_channels_last(inputs[1]):
@@ -85,4 +89,4 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
     return ops.conv(input, weight, bias, *geometry)
 
 
-_convolution = _Convolution(_convolve, dynamic_axes={"input": {0: "batch"}})
+_convolution = ImageFunction(_convolve, dynamic_axes={"input": {0: "batch"}})

@@ -17,7 +17,7 @@ from pullback.compiler.torch.batches import Form, flatten_batch
 from pullback.compiler.torch.capture import Objective
 from pullback.compiler.torch.examples import ImportedExamples, import_examples
 from pullback.compiler.torch.first_axes import lengths_of
-from pullback.compiler.torch.importer import import_loss
+from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.in_place import InPlace
 from pullback.compiler.torch.noise import Noise
 from pullback.compiler.torch.optimizer import Update, structure_of
@@ -74,9 +74,7 @@ class TrainStep:
         with sums.on_all_or_none(self._recipe.objective.buffers()):
             variant, tensors = self._prepare(batch, keywords)
             own = variant.accumulate(tensors, sums)
-        loss, weight = sums.close()
-        variant.apply(sums, weight)
-        return own.fill_(loss if weight or self._noise is None else 0)
+        return own.fill_(variant.apply(sums, *sums.close()))
 
     def accumulate(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Let a micro-batch join the next step's batch, and return its own loss."""
@@ -105,7 +103,11 @@ class TrainStep:
                 )
         variant = next((known for known in self._variants if known.suits(tensors, form)), None)
         if variant is None:
-            variant = _Variant(self._recipe, batch, form, self._noise)
+            variant = (
+                _Variant(self._recipe, batch, form)
+                if self._noise is None
+                else _PrivateVariant(self._recipe, batch, form, self._noise)
+            )
         if self._variants[:1] != [variant]:
             others = [known for known in self._variants if known is not variant]
             self._variants = [variant, *others][:MOST_VARIANTS]
@@ -119,18 +121,10 @@ class _Variant:
     It is compiled whole, or in two halves, when each is first needed.
     """
 
-    def __init__(
-        self, recipe: Recipe, example: Sequence[Any], form: Form, noise: Noise | None
-    ) -> None:
-        self._recipe, self._form, self._noise = recipe, form, noise
+    def __init__(self, recipe: Recipe, example: Sequence[Any], form: Form) -> None:
+        self._recipe, self._form = recipe, form
         self._structure = structure_of(recipe.optimizer)
-        if noise is not None:
-            refuse_own_updates(recipe.objective, "a private step")
-        self._imported = imported = (
-            import_loss(recipe.objective.model, recipe.objective.loss_fn, example)
-            if noise is None
-            else import_examples(recipe.objective, example)
-        )
+        self._imported = imported = self._import(recipe.objective, example)
         held = {**imported.parameters, **imported.buffers}
         self._held = [imported.values[name] for name in held]
         self._snapshot = Snapshot(recipe.objective, self._held)
@@ -145,23 +139,14 @@ class _Variant:
             held[name].node: new.node for name, new in (imported.buffer_updates | own).items()
         }
         forward = Phase(imported.graph.inputs, [imported.loss.node], writes)
-        if noise is None:
-            self._gradients = training.with_gradients(forward, parameters)
-        else:
-            assert isinstance(imported, ImportedExamples)
-            sums = imported.clipped_sums(parameters, noise.privacy.max_grad_norm)
-            results = [y.node for y in (imported.loss, *sums)]
-            self._gradients = Phase(forward.inputs, results, writes)
+        self._gradients = self._with_gradients(forward)
         """Takes the batch, what is held and the keys. Returns the loss and the gradients."""
         self._descent = self._update.phase
         """Takes the gradients, the state of any noise, and then what the update takes."""
         if recipe.clip_grad_norm is not None:
             clipping = training.clipping(parameters, recipe.clip_grad_norm)
             self._descent = chain(clipping, self._descent, len(parameters))
-        self._noise_state = [] if noise is None else noise.state
-        if noise is not None:
-            noising = training.noising(parameters, noise.privacy)
-            self._descent = chain(noising, self._descent, len(parameters))
+        self._noise_state: list[torch.Tensor] = []
 
         self._whole: InPlace | None = None
         self._halves: tuple[InPlace, InPlace] | None = None
@@ -187,7 +172,6 @@ class _Variant:
     def run_whole(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         whole, update = self.compile_whole(batch), self._update
         self._draw_keys()
-        self._draw_noise()
         (loss,) = whole(batch, self._whole_state(), update.scalar_addresses)
         update.commit()
         return loss
@@ -204,12 +188,7 @@ class _Variant:
         sums.make_room(self.trained)
         if self._halves is None:
             count, target = len(self._parameters), self._recipe.target
-            imported = self._imported
-            share = (
-                share_of(imported.loss, imported.batch, imported.batch_size, self._parameters)
-                if self._noise is None
-                else Share(as_tensor(1, "float64"), is_sum=False)
-            )
+            share = self._share()
             loss, *grads = self._gradients.results
             weighed = Phase(
                 self._gradients.inputs, [loss, share.weight.node, *grads], self._gradients.writes
@@ -228,19 +207,28 @@ class _Variant:
         first, is_first = self.compile_halves(batch, sums), np.array(sums.is_empty)
         self._draw_keys()
         loss, weight = first(batch, [*self._held, *self._keys, *sums.sums], [is_first.ctypes.data])
-        # Clipped gradients just add up, while their loss is a mean over the examples.
-        sums.count(
-            loss.item(), weight.item() if self._noise is None else len(batch[0]), self._is_sum
-        )
+        sums.count(loss.item(), self._weight_of_loss(batch, weight.item()), self._is_sum)
         return loss
 
-    def apply(self, sums: Accumulator, weight: float) -> None:
-        """Update from the sums. `accumulate` has just run, and has loaded the optimizer."""
+    def apply(self, sums: Accumulator, loss: float, weight: float) -> float:
+        """Update from the sums, and return the loss. `accumulate` has loaded the optimizer."""
         assert self._halves is not None
-        self._draw_noise()
-        state = self._second_state(sums, weight if self._noise is None else 1)
-        self._halves[1]((), state, self._update.scalar_addresses)
+        self._halves[1]((), self._second_state(sums, weight), self._update.scalar_addresses)
         self._update.commit()
+        return loss
+
+    def _import(self, objective: Objective, example: Sequence[Any]) -> ImportedLoss:
+        return import_loss(objective.model, objective.loss_fn, example)
+
+    def _with_gradients(self, forward: Phase) -> Phase:
+        return training.with_gradients(forward, self._parameters)
+
+    def _share(self) -> Share:
+        imported = self._imported
+        return share_of(imported.loss, imported.batch, imported.batch_size, self._parameters)
+
+    def _weight_of_loss(self, batch: Sequence[torch.Tensor], of_gradients: float) -> float:
+        return of_gradients
 
     def _whole_state(self) -> list[torch.Tensor]:
         return [*self._held, *self._keys, *self._noise_state, *self._update.state]
@@ -254,9 +242,40 @@ class _Variant:
         for key in self._keys:
             key.random_()
 
-    def _draw_noise(self) -> None:
-        if self._noise is not None:
-            self._noise.draw()
+
+class _PrivateVariant(_Variant):
+    """Its gradients are sums of clipped ones. They just add up, and get their noise at the end."""
+
+    _imported: ImportedExamples
+
+    def __init__(self, recipe: Recipe, example: Sequence[Any], form: Form, noise: Noise) -> None:
+        refuse_own_updates(recipe.objective, "a private step")
+        self._noise = noise
+        super().__init__(recipe, example, form)
+        noising = training.noising(self._parameters, noise.privacy)
+        self._descent = chain(noising, self._descent, len(self._parameters))
+        self._noise_state = noise.state
+
+    def run_whole(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
+        self._noise.draw()
+        return super().run_whole(batch)
+
+    def apply(self, sums: Accumulator, loss: float, weight: float) -> float:
+        self._noise.draw()
+        return super().apply(sums, loss if weight else 0, 1)
+
+    def _import(self, objective: Objective, example: Sequence[Any]) -> ImportedLoss:
+        return import_examples(objective, example)
+
+    def _with_gradients(self, forward: Phase) -> Phase:
+        sums = self._imported.clipped_sums(self._parameters, self._noise.privacy.max_grad_norm)
+        return Phase(forward.inputs, [*forward.results, *(y.node for y in sums)], forward.writes)
+
+    def _share(self) -> Share:
+        return Share(as_tensor(1, "float64"), is_sum=False)
+
+    def _weight_of_loss(self, batch: Sequence[torch.Tensor], of_gradients: float) -> float:
+        return len(batch[0])
 
 
 def _fresh_key() -> torch.Tensor:

@@ -1,32 +1,19 @@
 """Two gloo processes on loopback against one process on the joined batch."""
 
 import copy
-import datetime
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from eager_training import assert_close, assert_same, eager_step, normal, state_of
+from processes import joined_group, run_on_two_processes
 from torch import nn
 
 import pullback as pb
 
 
 def test_two_processes(tmp_path):
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    workers = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
-        for rank in range(2)
-    ]
-    assert [worker.wait() for worker in workers] == [0, 0]
+    run_on_two_processes(__file__, tmp_path)
 
 
 def network(seed):
@@ -90,9 +77,7 @@ def check_distributed_data_parallel(rank):
 
 
 if __name__ == "__main__":
-    rank, patience = int(sys.argv[1]), datetime.timedelta(minutes=10)
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", patience, world_size=2, rank=rank)
-    check_train_step(rank)
-    check_a_refusal_reaches_every_process(rank)
-    check_distributed_data_parallel(rank)
-    dist.destroy_process_group()
+    with joined_group() as rank:
+        check_train_step(rank)
+        check_a_refusal_reaches_every_process(rank)
+        check_distributed_data_parallel(rank)

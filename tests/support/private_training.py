@@ -2,6 +2,7 @@
 
 import copy
 
+import scipy.stats
 import torch
 from eager_training import assert_close
 
@@ -52,3 +53,14 @@ def check_private_step(model, loss_fn, batch, target="reference", oracle=None):
     assert_close(probe(*batch), clipped_sum(rows, limit) / len(rows))
     assert_close(probe.loss, losses.mean())
     return probe
+
+
+def assert_standard_normal(draws):
+    """Independent rows of independent N(0, 1). Each test fails by chance less than once in 10⁸."""
+    draws = draws.double()
+    bound = 6 / draws.shape[1] ** 0.5
+    lagged = torch.cat([draws, draws.roll(1, 1), draws.square()])
+    assert (torch.corrcoef(lagged) - torch.eye(len(lagged))).abs().max() < 1.25 * bound
+    assert draws.mean(1).abs().max() < bound
+    assert (draws.std(1) - 1).abs().max() < bound
+    assert scipy.stats.kstest(draws.flatten().numpy(), "norm").pvalue > 1e-9

@@ -73,6 +73,18 @@ def bags(rows, **options):
     return nn.Sequential(nn.EmbeddingBag(rows, 4, **options), nn.Linear(4, 3))
 
 
+def tensor_train(rows, **options):
+    bag = pb.nn.TTEmbeddingBag(rows, 8, [3, 2], **{"sparse": False, "use_cache": False} | options)
+    for core in bag.parameters():
+        nn.init.normal_(core, std=0.5)
+    return Formula(
+        lambda m, x: (
+            m.bag(x.flatten(), torch.arange(0, x.numel() + 1, x.shape[1])) + m.bag(x[:, :2])
+        ),
+        bag=bag,
+    )
+
+
 def spatial_transformer():
     def forward(m, x):
         theta = torch.eye(2, 3, dtype=x.dtype) + m.locate(x.flatten(1)).view(-1, 2, 3) / 4
@@ -158,6 +170,8 @@ MODELS = {
     "long bags": lambda: (bags(40, mode="mean"), tokens(40, 20)),
     "padded bags of a small table": lambda: (bags(3, mode="mean", padding_idx=0), tokens(3)),
     "bags by maximum": lambda: (bags(100, mode="max"), tokens(100)),
+    "tensor-train bags": lambda: (tensor_train(8000), tokens(8000)),
+    "short tensor-train cores": lambda: (tensor_train(27), tokens(27)),
     "spatial transformer": lambda: (spatial_transformer(), images()),
     "deformable": lambda: (deformable(4), images(size=5)),
     "wide deformable": lambda: (deformable(64), images(size=3)),
@@ -305,6 +319,16 @@ def test_counting_inputs_is_refused():
     model.register_buffer("seen", normal(4))
     with pytest.raises(pb.UnsupportedError, match="the buffer seen is updated from each example"):
         Probe(model, F.mse_loss, (normal(2, 4), normal(2, 4)), pb.Privacy(1, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"sparse": True}, "updates itself"), ({"use_cache": True}, r"model\.bag|buffer bag\.")],
+)
+def test_bags_with_state_of_their_own_are_refused(options, message):
+    model, batch = tensor_train(100, **options).double(), (tokens(100), normal(COUNT, 8))
+    with pytest.raises(pb.UnsupportedError, match=message):
+        Probe(model, F.mse_loss, batch, pb.Privacy(1, 1))
 
 
 def test_flat_bags_are_refused():

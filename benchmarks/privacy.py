@@ -1,0 +1,154 @@
+"""Differentially private steps with SGD and momentum, against every mode of Opacus."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import opacus
+import torch
+import torchvision
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
+
+import pullback as pb
+from benchmarks.contest import Contest, Run, Workload
+from benchmarks.steps import ERROR_FLOOR, ERROR_MULTIPLE, cnn
+
+LIMIT, NOISE = 1.0, 1.0
+MODES = ("hooks", "ew", "functorch", "ghost")
+FORMATS = {"": torch.contiguous_format, ", channels-last": torch.channels_last}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    run: Run
+    clipped_mean: Callable[[], torch.Tensor]
+    """Its gradient without the noise. Leaves the weights as they are."""
+
+
+@dataclass(frozen=True)
+class PrivateTraining:
+    model: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+
+    def __call__(self, with_torch_compile: bool) -> Contest:
+        torch.manual_seed(0)
+        model, x, y = self.model(), torch.randn(self.shape), torch.randint(10, self.shape[:1])
+
+        def laid_out(label: str) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+            memory = {"memory_format": FORMATS[label]}
+            return copy.deepcopy(model).to(**memory), x.contiguous(**memory), y
+
+        ours = {f"pullback{label}": _pullback(*laid_out(label)) for label in FORMATS}
+        rivals = {
+            f"Opacus {mode}{label}": _opacus(*laid_out(label), mode)
+            for mode, label in itertools.product(MODES, FORMATS)
+        }
+        peers = {name: entrant.run for name, entrant in rivals.items()}
+
+        def compare() -> None:
+            """Opacus fails or errs in some modes and formats, which then leave the contest."""
+            exact = _looped(copy.deepcopy(model).double(), x.double(), y)
+
+            def error(gradient: torch.Tensor) -> float:
+                return float((gradient - exact).norm() / exact.norm())
+
+            allowed = max(ERROR_MULTIPLE * error(_looped(model, x, y)), ERROR_FLOOR)
+            for name, entrant in (ours | rivals).items():
+                try:
+                    if not (found := error(entrant.clipped_mean())) <= allowed:
+                        raise AssertionError(f"its gradient is off by {found:.1e}")
+                except (AssertionError, RuntimeError) as failure:
+                    if name in ours:
+                        raise
+                    print(f"without {name}: {str(failure).splitlines()[0]}", file=sys.stderr)
+                    del peers[name]
+
+        twin = copy.deepcopy(model)
+        plain = pb.train_step(twin, cross_entropy, _sgd(twin), (x, y), target=x.device.type)
+        runs = {name: entrant.run for name, entrant in ours.items()}
+        return Contest(runs, peers, compare, {"its plain step": lambda: plain(x, y)})
+
+
+def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
+    optimizer, privacy = _sgd(model), pb.Privacy(LIMIT, NOISE, seed=0)
+    step = pb.train_step(model, cross_entropy, optimizer, (x, y), privacy, x.device.type)
+
+    def first_gradient(count: int) -> torch.Tensor:
+        step.private_steps = 0
+        return _gradient_of(lambda: step(x[:count], y[:count]), optimizer)
+
+    # Under a seed, an empty batch gives the same noise and nothing else.
+    return Entrant(lambda: step(x, y), lambda: first_gradient(len(x)) - first_gradient(0))
+
+
+def _opacus(model: nn.Module, x: torch.Tensor, y: torch.Tensor, mode: str) -> Entrant:
+    warnings.filterwarnings("ignore", "Secure RNG|Full backward hook")
+    sgd = _sgd(model, fused=True)
+    private, optimizer, *criterion, _ = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=sgd,
+        criterion=nn.CrossEntropyLoss(),
+        data_loader=DataLoader(TensorDataset(x, y), len(x)),
+        noise_multiplier=NOISE,
+        max_grad_norm=LIMIT,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    loss_fn = criterion[0] if criterion else cross_entropy
+
+    def run() -> None:
+        optimizer.zero_grad(set_to_none=True)
+        loss_fn(private(x), y).backward()
+        optimizer.step()
+
+    def clipped_mean() -> torch.Tensor:
+        optimizer.noise_multiplier = 0
+        gradient = _gradient_of(run, sgd)
+        optimizer.noise_multiplier = NOISE
+        return gradient
+
+    return Entrant(run, clipped_mean)
+
+
+def _sgd(model: nn.Module, **options: bool) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, **options)
+
+
+def _gradient_of(run: Run, optimizer: torch.optim.SGD) -> torch.Tensor:
+    """The first momentum is the gradient."""
+    (group,) = optimizer.param_groups
+    optimizer.state.clear()
+    rate, group["lr"] = group["lr"], 0.0
+    run()
+    group["lr"] = rate
+    return _flat(optimizer.state[p]["momentum_buffer"] for p in group["params"])
+
+
+def _looped(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    total = torch.zeros((), dtype=torch.float64)
+    for image, label in zip(x.split(1), y.split(1), strict=True):
+        loss = cross_entropy(model(image), label)
+        gradient = _flat(torch.autograd.grad(loss, list(model.parameters())))
+        total = total + gradient * (LIMIT / gradient.norm()).clamp(max=1)
+    return total / len(x)
+
+
+def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([x.flatten() for x in tensors]).double()
+
+
+def resnet18() -> nn.Module:
+    return torchvision.models.resnet18(num_classes=10, norm_layer=lambda n: nn.GroupNorm(32, n))
+
+
+WORKLOADS = [
+    Workload("private.cnn", PrivateTraining(cnn, (128, 3, 32, 32))),
+    Workload("private.resnet18", PrivateTraining(resnet18, (32, 3, 32, 32))),
+]
