@@ -63,6 +63,9 @@ def pointer_type(dtype: DType) -> Any:
 class Builder:
     """Builds one function."""
 
+    inlines_maths = True
+    """Whether polynomials stand in for the target's own exp and its kin."""
+
     def __init__(self) -> None:
         self._parameters: list[Any] = []
         self._statements: list[Any] = []
@@ -127,6 +130,18 @@ class Builder:
         if value.dtype == dtype:
             return value
         return self.bind(tirx.Cast(_type(dtype, value.width), value.expr), dtype, value.width)
+
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        return self.bind(
+            tirx.reinterpret(_type(dtype, value.width), value.expr), dtype, value.width
+        )
+
+    def any_lane(self, mask: Value) -> Value:
+        flags = self.cast(mask, BYTE)
+        if mask.width > 1:
+            call = tirx.call_llvm_pure_intrin(_type(BYTE), "llvm.vector.reduce.or", flags.expr)
+            flags = self.bind(call, BYTE)
+        return self.operation("NE", flags, integer(0, BYTE))
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
         width, dtype = max(operand.width for operand in operands), operands[0].dtype

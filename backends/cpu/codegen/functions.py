@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pullback.backends.cpu.codegen.builder import BYTE, Builder, Value, constant
+from pullback.backends.cpu.codegen.elementary import inlined
 from pullback.ir import DType
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.types import BOOL
@@ -53,6 +54,8 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
     if function in _COMPARISONS:
         ordered = [b.cast(a, BYTE) if a.dtype == BOOL else a for a in arguments]
         return b.operation(_COMPARISONS[function], *ordered)
+    if (polynomial := inlined(b, function, x)) is not None:
+        return polynomial
     if function in _INTRINSICS:
         return b.intrinsic(_INTRINSICS[function], *arguments)
     if function in _LIBRARY:

@@ -25,6 +25,8 @@ _environment = threading.Lock()
 
 
 class KernelBuilder(Builder):
+    inlines_maths = False
+
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self._gpu = gpu
