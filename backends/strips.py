@@ -33,7 +33,7 @@ from pullback.ir.kernels import (
     Scatter,
     Store,
 )
-from pullback.ir.kernels.axes import accesses, redirected, replaced
+from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
 from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.sizes import Name
 
@@ -45,6 +45,7 @@ _LARGE = 8
 # A named size may later be far above its typical value, so it counts as at least this.
 _NAMED_EXTENT = 32
 # A contraction packs its other operand again for each strip, which these rows must pay for.
+# A quarter will do where it only reads that operand again.
 _FEWEST_ROWS = 192
 # Elements of contiguous memory, below which vectors and prefetching suffer.
 _SHORTEST_RUN = 64
@@ -56,7 +57,9 @@ class Strips:
     level: int
     total: Size
     length: int
-    """What fits one core's cache. Unless it is 1, the kernels accept any other length too."""
+    """What fits one core's cache."""
+    is_elastic: bool
+    """Whether strips of any other length give the same bits."""
     is_ordered: bool
     """Whether strips add to the same cells, and so must run one after the other."""
     private: frozenset[Buffer]
@@ -188,7 +191,8 @@ class _Flow:
 def _can_cut(kernel: Kernel, axis: Name) -> bool:
     if isinstance(kernel, Contraction):
         slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
-        return not any(axis in axes_in(index) for index in slid)
+        is_running = all(store.combine for store in kernel.stores)
+        return (is_running or axis in kernel.axes) and not any(axis in axes_in(i) for i in slid)
     return not isinstance(kernel, MapReduce) or axis not in kernel.reduced
 
 
@@ -205,7 +209,7 @@ def _stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
 def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size) -> Name | None:
     if kernel is None:
         return None
-    alike = (axis for axis in kernel.axes if extent(axis) == total)
+    alike = (axis for axis in all_axes(kernel) if extent(axis) == total)
     return next((axis for axis in alike if _stride(kernel, buffer, axis) == stride), None)
 
 
@@ -221,7 +225,9 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
         if set(users) <= set(axes)
     ]
     weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in private)
-    length = max(room * count // weight, 1, *(_shortest(*member, estimate) for member in members))
+    length = max(
+        room * count // weight, 1, *(_shortest(*member, estimate, room) for member in members)
+    )
     if 2 * length > count:
         return None
     if isinstance(total, int):
@@ -233,22 +239,36 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
     if length == 1 and level + 1 < len(LEVELS):
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
         steps = in_strips(steps, set(flow.touched(axes)), inner, room, level + 1)
-    is_ordered = any(isinstance(k, Scatter) and axis in k.colliding for k, axis in members)
+    is_summed = any(axis not in kernel.axes for kernel, axis in members)
+    collides = any(isinstance(k, Scatter) and axis in k.colliding for k, axis in members)
     nested = tuple(step for step in steps if not isinstance(step, Guard))
-    return Strips(nested, level, total, length, is_ordered, frozenset(small.values()))
+    return Strips(
+        nested,
+        level,
+        total,
+        length,
+        length > 1 and not is_summed,
+        is_summed or collides,
+        frozenset(small.values()),
+    )
 
 
-def _shortest(kernel: Kernel, axis: Name, estimate: Estimator) -> int:
+def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int:
     """The fewest points of the axis at which the kernel keeps its speed."""
     streams = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
     strides = (abs(estimate.stride(index, axis)) for index in streams)
     length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
     if not isinstance(kernel, Contraction):
         return length
-    sides = [kernel.left.expanded.names, kernel.right.expanded.names]
-    for repacked in (names for names in sides if axis not in names):
-        rows = estimate.volume(a for a in kernel.axes if a not in repacked and a != axis)
-        length = max(length, -(-_FEWEST_ROWS // rows))
+    if axis in kernel.summed:
+        is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * room
+        depth = _FEWEST_ROWS // 4 if is_cached else _FEWEST_ROWS
+        return max(length, -(-depth // estimate.volume(set(kernel.summed) - {axis})))
+    for side in (kernel.left, kernel.right):
+        if axis not in (names := side.expanded.names):
+            rows = estimate.volume(a for a in kernel.axes if a not in names and a != axis)
+            fewest = _FEWEST_ROWS // 4 if side.is_laid_out(kernel.summed) else _FEWEST_ROWS
+            length = max(length, -(-fewest // rows))
     return length
 
 

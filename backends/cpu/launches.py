@@ -14,6 +14,7 @@ from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
 from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import Context, schedule
+from pullback.backends.cpu.winograd import with_winograd
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
 from pullback.ir.types import as_dtype
@@ -72,7 +73,7 @@ class StripLoop:
 
     @property
     def team_length(self) -> Size:
-        return 1 if self.strips.length == 1 else self.strips.length * THREADS
+        return self.strips.length * (THREADS if self.strips.is_elastic else 1)
 
     @property
     def team_count(self) -> Size:
@@ -141,7 +142,9 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
 def sequence(plan: Plan, context: Context) -> Launches:
     external = (*plan.arguments, *plan.constants)
     context = context.assuming({str(THREADS): 1})
-    cut = strips.in_strips(plan.steps, set(external), context, context.machine.cache_bytes // 2)
+    cut = strips.in_strips(
+        with_winograd(plan.steps, context), set(external), context, context.machine.cache_bytes // 2
+    )
     kernels: dict[str, KernelCode] = {}
     steps = _sequenced(cut, context, kernels)
     used = {buffer for step in steps for buffer in _touched(step)}

@@ -101,6 +101,20 @@ class Operand:
     """Under a window, `value` does not use a position axis and its tap axis, but one name for
     `position * stride + tap * dilation`. A backend can then fetch each element once."""
 
+    def is_laid_out(self, summed: Sequence[Name]) -> bool:
+        """Whether it is memory that a matrix kernel can read as it lies, step by step in depth.
+
+        That holds for a short stride, and for an odd number of cache lines, whose steps spread over
+        all of the cache.
+        """
+        if not isinstance(self.value, Load) or self.value.when or self.positions or not summed:
+            return False
+        steps = [sizes.slope(self.value.index, axis) for axis in summed]
+        if not all(isinstance(step, int) and step > 0 for step in steps):
+            return False
+        stride = min(map(int, filter(None, steps))) * self.value.dtype.itemsize
+        return stride <= 256 or stride % 128 == 64
+
     @property
     def expanded(self) -> Scalar:
         """The value in terms of the contraction's own axes."""
@@ -113,7 +127,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class Contraction(Loops):
-    """Σ left · right over `summed`. The stores are the epilogue, and read the sum as `Product`."""
+    """Σ left · right over `summed`. The stores are the epilogue, and read the sum as `Product`.
+
+    A backend may also write contractions of its own whose one store adds to what its buffer holds.
+    """
 
     summed: tuple[Name, ...]
     left: Operand

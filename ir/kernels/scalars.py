@@ -330,6 +330,23 @@ class Substitution(Rewriter):
         return self._through_atoms(atom.size)
 
 
+class MaskedSubstitution(Substitution):
+    """Also masks each load by the conditions of the axes that it uses, such as being in bounds."""
+
+    def __init__(
+        self, positions: Mapping[Name, Size], in_bounds: Mapping[Name, Conditions]
+    ) -> None:
+        super().__init__(positions)
+        self._in_bounds = in_bounds
+
+    def scalar(self, old: Scalar) -> Scalar:
+        new = super().scalar(old)
+        if not isinstance(old, Load) or not isinstance(new, Load):
+            return new
+        extra = [c for axis, test in self._in_bounds.items() if axis in old.names for c in test]
+        return load(new.buffer, new.index, conditions([*new.when, *extra])) if extra else new
+
+
 def _without_quotient(condition: Size) -> Size:
     """m // d + r ≥ 0 means m + r·d ≥ 0, and r − m // d ≥ 0 means r·d + d − 1 − m ≥ 0."""
     quotients = [atom for atom in sizes.atoms_in(condition) if isinstance(atom, sizes.Quotient)]

@@ -68,7 +68,7 @@ class _Emitter:
             axis: scalars.conditions([extent(axis) - 1 - positions[axis]] * (tile.count(axis) > 1))
             for axis in kernel.axes
         }
-        tiled = _Tiling(positions, self.in_bounds)
+        tiled = scalars.MaskedSubstitution(positions, self.in_bounds)
         self.stores = [self._bounded(store.rewritten(tiled)) for store in kernel.stores]
         self.points = self._points(list(self.copies))
         kept = [axis for axis in self.copies if axis not in self.reduced]
@@ -262,25 +262,6 @@ class _Emitter:
 
     def _chains(self, store: int, point: Point) -> list[Variable]:
         return [a for (i, c), a in self.accumulators.items() if i == store and set(point) <= set(c)]
-
-
-class _Tiling(Substitution):
-    """Puts tile positions for axes, and masks each load beyond the end of an axis that it uses."""
-
-    def __init__(self, positions: dict[Name, Size], in_bounds: dict[Name, Conditions]) -> None:
-        super().__init__(positions)
-        self._in_bounds = in_bounds
-
-    def scalar(self, old: Scalar) -> Scalar:
-        new = super().scalar(old)
-        if not isinstance(old, Load) or not isinstance(new, Load):
-            return new
-        extra = [c for axis, test in self._in_bounds.items() if axis in old.names for c in test]
-        return (
-            scalars.load(new.buffer, new.index, scalars.conditions([*new.when, *extra]))
-            if extra
-            else new
-        )
 
 
 def _identity(store: Store) -> float:

@@ -47,9 +47,17 @@ class Roles:
 
     @property
     def reads_in_place(self) -> bool:
-        """Scalars can be broadcast straight from a source that is contiguous along the depth."""
+        """Whether scalars can be broadcast straight from their source."""
         side = self.broadcast
-        return side.is_plain and any(side.stride(axis) == 1 for axis in self.depth)
+        along = (*self.depth, *self.rows * side.is_laid_out)
+        return side.is_plain and any(side.stride(axis) == 1 for axis in along)
+
+    def is_one_panel(self, width: int) -> bool:
+        """Whether the vectors already lie as well as packing would lay them."""
+        side = self.vectors
+        is_contiguous = side.is_plain and side.stride(self.column) == 1
+        is_forwards = all(coordinate.stride > 0 for coordinate in side.coordinates)
+        return is_contiguous and is_forwards and side.is_laid_out and extent(self.column) == width
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class Model:
             range(widest, 0, -1),
             key=lambda v: round_up(columns, v * self.lanes) / v * self._best_rows(rows, v)[1],
         )
+        self._is_one_panel = roles.is_one_panel(self.tile_vectors * self.lanes)
         self._whole = {
             c.name: c.reach(self.extents)
             for c in (*roles.broadcast.coordinates, *roles.vectors.coordinates, *roles.result)
@@ -159,7 +168,8 @@ class Model:
         broadcast, scalars_cost = self._transfer(roles.broadcast.coordinates, lengths, None)
         vectors, vectors_cost = self._transfer(roles.vectors.coordinates, lengths, roles.column)
         sums, sums_cost = self._transfer(roles.result, lengths, roles.column)
-        block += vectors_cost + scalars_cost * (0.5 if roles.reads_in_place else 1)
+        block += vectors_cost * (0.2 if self._is_one_panel else 1)
+        block += scalars_cost * (0.5 if roles.reads_in_place else 1)
 
         steps = -(-count(roles.depth) // parts)
         tasks = count(self.results) * parts

@@ -72,9 +72,9 @@ def _possible_roles(kernel: Contraction, context: Context) -> Iterator[Roles]:
         (kernel.left, kernel.right),
         (kernel.right, kernel.left),
     ):
-        broadcast = operands.side_of(scalar_operand, context)
+        broadcast = operands.side_of(scalar_operand, kernel.summed, context)
         for column in (axis for axis in kernel.axes if axis not in broadcast.axes):
-            vectors = operands.side_of(vector_operand, context, lanes=column)
+            vectors = operands.side_of(vector_operand, kernel.summed, context, lanes=column)
             rows = [axis for axis in kernel.axes if axis not in vectors.axes]
             others = [c.name for c in result if c.name != column and c.name not in rows]
             yield Roles(
@@ -114,13 +114,14 @@ class _Schedule:
             for name, side in (("broadcast", roles.broadcast), ("vectors", roles.vectors))
         ]
         steps = ax.outer_axes(self.blocks, roles.depth)
-        multiply = self._multiply(scalars.apply("multiply", *values), accumulates=bool(steps))
+        term, direct = scalars.apply("multiply", *values), self._direct_store(steps)
+        multiply = self._multiply(term, direct, accumulates=bool(steps))
         body: tuple[Statement, ...] = (*(block.fill for block in packed.values()), multiply)
         grid = ax.outer_axes(self.blocks, [*roles.others, *roles.rows, roles.column])
-        stores, after = self.kernel.stores, []
+        stores, after = tuple(map(_spelled_out, self.kernel.stores)), []
         part = Name("%part", blocking.parts)
         if steps:
-            body = (self._clear(), _over_depth(steps, part, body))
+            body = (*[self._clear()] * (direct is None), _over_depth(steps, part, body))
         if steps and blocking.parts > 1:
             grid = (part, *grid)
             stores, total = self._in_parts(part)
@@ -133,15 +134,26 @@ class _Schedule:
             f"blocks of {lengths} (rows, columns, depth), tiles of {multiply.tile}, "
             f"packing {' and '.join(packed) or 'nothing'}"
         )
-        scratch = (*(block.buffer for block in packed.values()), self.sums)
-        return [Routine(grid, (*body, self._epilogue(stores)), summary, scratch), *after]
+        scratch = tuple(block.buffer for block in packed.values())
+        if direct is None:
+            body, scratch = (*body, self._epilogue(stores)), (*scratch, self.sums)
+        return [Routine(grid, body, summary, scratch), *after]
+
+    def _direct_store(self, steps: Sequence[Name]) -> Store | None:
+        """The store, if the epilogue only copies, and register tiles can go straight to memory."""
+        store, *others = self.kernel.stores
+        width, column = self.blocking.tile_vectors * self.blocking.lanes, self.roles.column
+        is_copy = isinstance(store.value, scalars.Product) and not others and not store.when
+        is_whole = extent(column) % width == 0 and sizes.slope(store.index, column) == 1
+        is_finished = not steps or (store.combine and self.blocking.parts == 1)
+        return store if is_copy and is_whole and is_finished else None
 
     def _packed(self) -> dict[str, operands.Packed]:
         roles = self.roles
         wanted = {}
         if not roles.reads_in_place:
             wanted["broadcast"] = roles.broadcast, roles.broadcast.coordinates
-        if not self._is_one_dense_panel():
+        if not roles.is_one_panel(self.blocking.tile_vectors * self.blocking.lanes):
             order = sorted(roles.vectors.coordinates, key=lambda c: roles.column in c.steps)
             wanted["vectors"] = roles.vectors, tuple(order)
         return {
@@ -149,17 +161,7 @@ class _Schedule:
             for name, (side, order) in wanted.items()
         }
 
-    def _is_one_dense_panel(self) -> bool:
-        """Whether the vectors already lie as packing would lay them."""
-        side, column = self.roles.vectors, self.roles.column
-        width = self.blocking.tile_vectors * self.blocking.lanes
-        if not side.is_plain or extent(column) != width or not self.roles.depth:
-            return False
-        assert isinstance(side.value, Load)
-        is_contiguous = sizes.slope(side.value.index, column) == 1
-        return is_contiguous and side.stride(self.roles.depth[-1]) == width
-
-    def _multiply(self, term: Scalar, accumulates: bool) -> Nest:
+    def _multiply(self, term: Scalar, direct: Store | None, accumulates: bool) -> Nest:
         """The micro-kernel. It computes whole tiles, and needs no masks.
 
         Spare columns land in the scratch blocks' padding, and spare rows repeat the last row.
@@ -178,7 +180,13 @@ class _Schedule:
         if depth and isinstance(taps := extent(depth[-1]), int) and taps <= _UNROLLED_DEPTH:
             unroll = {depth[-1]: taps, **unroll}
         axes = (*ax.inner_axes(blocks, roles.others), column, *[row] * bool(rows), *depth)
-        kernel = MapReduce((), (Store(self.sums, self.sums_index, term, "add"),))
+        into = Store(self.sums, self.sums_index, term, "add")
+        if direct is not None:
+            into = Store(
+                direct.buffer, sizes.substitute(direct.index, ax.within(blocks)), term, "add"
+            )
+            accumulates = direct.combine is not None
+        kernel = MapReduce((), (into,))
         unroll = {axis: count for axis, count in unroll.items() if axis in axes}
         tile = Tile({column: blocking.lanes}, unroll)
         return Nest(kernel.reindexed(axes, values), tile, "add" if accumulates else None)
@@ -192,7 +200,7 @@ class _Schedule:
         local = MapReduce((), tuple(stores)).reindexed(
             ax.inner_axes(self.blocks, self.order), ax.within(self.blocks)
         )
-        return tiles.nest(_with_product(local, Load(self.sums, self.sums_index, ())), self.context)
+        return tiles.nest(with_product(local, Load(self.sums, self.sums_index, ())), self.context)
 
     def _in_parts(self, part: Name) -> tuple[tuple[Store, ...], MapReduce]:
         """Stores that set each part's sums aside, and the kernel that finishes from there."""
@@ -206,11 +214,21 @@ class _Schedule:
         ]
         while len(terms) > 1:
             terms = [scalars.apply("add", *terms[i : i + 2]) for i in range(0, len(terms), 2)]
-        total = _with_product(MapReduce(self.kernel.axes, self.kernel.stores), terms[0])
+        total = with_product(
+            MapReduce(self.kernel.axes, tuple(map(_spelled_out, self.kernel.stores))), terms[0]
+        )
         return (Store(partial, index, scalars.Product(self.dtype)),), total
 
 
-def _with_product(kernel: MapReduce, product: Scalar) -> MapReduce:
+def _spelled_out(store: Store) -> Store:
+    """A store that adds to its buffer, as one that reads it first."""
+    if store.combine is None:
+        return store
+    total = scalars.apply(store.combine, Load(store.buffer, store.index, ()), store.value)
+    return Store(store.buffer, store.index, total)
+
+
+def with_product(kernel: MapReduce, product: Scalar) -> MapReduce:
     return kernel.rewritten(
         scalars.Rewriter(on_scalar=lambda s: product if isinstance(s, scalars.Product) else s)
     )

@@ -47,6 +47,7 @@ class Side:
     value: Scalar
     coordinates: tuple[Coordinate, ...]
     """In the source's order, outermost first."""
+    is_laid_out: bool
 
     @cached_property
     def axes(self) -> set[Name]:
@@ -70,7 +71,9 @@ class Side:
         return scalars.Substitution(values).scalar(self.value)
 
 
-def side_of(operand: Operand, context: Context, lanes: Name | None = None) -> Side:
+def side_of(
+    operand: Operand, summed: Sequence[Name], context: Context, lanes: Name | None = None
+) -> Side:
     """With `lanes`, that axis gets a coordinate in which it takes steps of one."""
     value = operand.value
     steps: dict[Name, dict[Name, int]] = {}
@@ -93,7 +96,8 @@ def side_of(operand: Operand, context: Context, lanes: Name | None = None) -> Si
         Coordinate(name, linear, context.stride(source.index, name) if source else 0)
         for name, linear in steps.items()
     ]
-    return Side(value, tuple(sorted(coordinates, key=lambda c: -abs(c.stride or math.inf))))
+    coordinates.sort(key=lambda c: -abs(c.stride or math.inf))
+    return Side(value, tuple(coordinates), operand.is_laid_out(summed))
 
 
 @dataclass(frozen=True)
