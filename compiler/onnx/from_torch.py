@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -226,9 +225,7 @@ def _batch_names(batch: Sequence[Any], taken: Collection[str]) -> list[str]:
 
 def _guarded_loss(imported: ImportedLoss) -> Tensor:
     """The loss, behind checks that stop a run at sizes where the model does something else."""
-    return functools.reduce(
-        functools.partial(_guarded, imported), imported.axes.example, imported.loss
-    )
+    return reduce(partial(_guarded, imported), imported.axes.example, imported.loss)
 
 
 def _guarded(imported: ImportedLoss, loss: Tensor, name: str) -> Tensor:

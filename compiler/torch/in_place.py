@@ -31,6 +31,10 @@ class InPlace:
         state: Sequence[torch.Tensor],
         target: str,
     ) -> None:
+        for x in state:
+            if x.data_ptr() % x.element_size():
+                # Weights that are mapped from a safetensors file can start at any byte.
+                x.data = x.detach().clone()
         self._batch = phase.inputs[: len(batch)]
         self._names = [x.op.label for x in phase.inputs[len(batch) :] if isinstance(x.op, p.Input)]
         self._device = device_of([*_labelled(batch), *zip(self._names, state, strict=False)])

@@ -90,6 +90,7 @@ class Translator:
 
     def _evaluate(self, module: GraphModule, node: Node, values: dict[Node, Any], at: str) -> Any:
         args: Any
+        kwargs: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         fake, op = node.meta.get("val"), node.target
         if node.op == "get_attr":
@@ -112,7 +113,8 @@ class Translator:
             raise UnsupportedError
         if _overload(op) in _ASSERTIONS:
             return None
-        has_rule = _pure_name(op) in RULES
+        twin = _without_out(op)
+        has_rule = _pure_name(twin) in RULES
         if not has_rule and not op._can_decompose():
             raise UnsupportedError
         leaves = pytree.tree_leaves((args, kwargs))
@@ -120,6 +122,12 @@ class Translator:
             for reason in filter(None, (leaf.reason for leaf in unknown)):
                 raise UnsupportedError(reason)
             return self._stand_in(node)
+        if has_rule and twin is not op:
+            destination, type = kwargs["out"], self._types(fake)
+            if destination.read().type != type:
+                raise UnsupportedError("that resizes its out= tensor")
+            self._write(destination, self._apply(twin, _by_name(twin, args, kwargs), type).read())
+            return destination
         if has_rule:
             return self._apply(op, _by_name(op, args, kwargs), self._types(fake))
         return self.run(_expand(op, node), [values[source] for source in node.all_input_nodes], at)
@@ -235,6 +243,17 @@ def _pure_name(op: OpOverload) -> str:
     """aten::add_.Tensor is aten::add.Tensor."""
     name, dot, overload = _overload(op).partition(".")
     return _overload(op) if name.endswith("__") else name.removesuffix("_") + dot + overload
+
+
+@functools.cache
+def _without_out(op: OpOverload) -> OpOverload:
+    """The overload that returns what `op` writes to its `out`. Any other operator stays."""
+
+    def slots(overload: OpOverload) -> list[str]:
+        return [f"{slot.type} {slot.name}" for slot in overload._schema.arguments]
+
+    family = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    return next((other for other in family if [*slots(other), "Tensor out"] == slots(op)), op)
 
 
 def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

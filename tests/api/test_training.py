@@ -171,6 +171,15 @@ def test_inputs_of_any_strides():
     twins.check_step(torch._neg_view(x), y)
 
 
+def test_weights_at_odd_addresses():
+    model = nn.Linear(5, 3).double()
+    twins = Twins(model, F.cross_entropy, rows(), target=TARGET)
+    odd = torch.frombuffer(bytearray(121), dtype=torch.float64, offset=1).view(3, 5)
+    model.weight.data = odd.copy_(model.weight.detach())
+    twins.step = pb.train_step(model, F.cross_entropy, twins.optimizer, rows())
+    twins.check_step(*rows())
+
+
 def test_input_that_is_a_parameters_memory():
     model = Formula(lambda m, x: x @ m.w @ x, w=weight(3, 3))
     twins = Twins(model, F.mse_loss, (normal(3, 3), normal(3, 3)), target=TARGET)

@@ -156,6 +156,10 @@ def test_forward_hooks_and_parametrizations():
     check(model)
 
 
+def test_spectral_norm_writes_its_vectors_through_out():
+    check(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
+
+
 def test_several_inputs_and_one_without_a_batch_axis():
     model = with_weights(lambda m, x, z, shared: x @ m.a + z * shared)
     twins = Twins(model, F.mse_loss, (normal(4, 3), normal(4, 1), normal(3), normal(4, 3)))
