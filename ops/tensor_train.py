@@ -95,7 +95,8 @@ def route(
     key = train.slice_of(largest, indices, _table_of(train, bags, offsets)) % slices
     is_hit = full(count, False) if slots is None else slots >= 0
     order = arange(count)
-    if is_large or slots is not None:
+    # A private step traces a fixed count, and has to see that examples stay apart.
+    if (is_large and not isinstance(count, int)) or slots is not None:
         order = argsort(where(is_hit, slices, key), bound=slices + 1)
     rows = indices if slots is None else where(is_hit, slots, indices)
     return stack([gather(rows, order), gather(bags, order), order], -1), gather(is_hit, order)

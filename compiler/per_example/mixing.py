@@ -16,10 +16,10 @@ import numpy as np
 
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.passes.inline import inline_calls
-from pullback.ir import Array, Graph, Node, Size, sizes
+from pullback.ir import Array, Graph, Node, Size, full, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import postorder
+from pullback.ir.graph import ancestry, dependents, postorder
 from pullback.ir.verify import size_names
 
 # A prime that few models have as a size, so that no other axis passes for that of the examples.
@@ -149,11 +149,29 @@ def _runs(length: Size) -> list[int]:
 
 def _choices(index: Node) -> Array | None:
     """All that it can be, along a new first axis, if data at most chooses among constants."""
+    nodes = ancestry([index])
+    variable = dependents(nodes, (x for x in nodes if isinstance(x.op, p.Input)))
+    choices: dict[Node, list[Node]] = {}
 
-    def branches(node: Node) -> Sequence[Node]:
-        return node.inputs[1:] if node.op == p.Elementwise("select") else ()
+    def sources(node: Node) -> Sequence[Node]:
+        if node not in variable:
+            return ()
+        is_moved = isinstance(node.op, p.Reshape | p.Transpose | p.Slice | p.Concat)
+        return node.inputs[1:] if node.op == p.Elementwise("select") else node.inputs * is_moved
 
-    graph = Graph((), tuple(x for x in postorder([index], branches) if not branches(x)))
-    if any(isinstance(x.op, p.Input) for x in graph.nodes) or size_names(graph):
+    unknown = np.iinfo(index.dtype).max
+    for node in postorder([index], sources):
+        lists = [choices[x] for x in sources(node)]
+        if not lists:
+            choices[node] = [
+                full(node.shape, unknown, node.dtype).node if node in variable else node
+            ]
+        elif isinstance(node.op, p.Elementwise):
+            choices[node] = list(dict.fromkeys(x for own in lists for x in own))
+        else:
+            turns = range(max(map(len, lists)))
+            choices[node] = [Node(node.op, *(own[i % len(own)] for own in lists)) for i in turns]
+    if size_names(graph := Graph((), tuple(choices[index]))):
         return None
-    return np.stack(compile_graph(graph, "reference")())
+    values = np.stack(compile_graph(graph, "reference")())
+    return None if unknown in values else values

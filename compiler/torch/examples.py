@@ -20,6 +20,7 @@ from pullback.compiler.torch.importer import ImportedLoss, import_loss_at
 from pullback.ir import Graph, Tensor, full, iota, named, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.graph import ancestry
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,21 +51,17 @@ def import_examples(objective: Objective, batch: Sequence[Any]) -> ImportedExamp
     """Example i's loss is that of `[x[i:i+1] for x in batch]`. Any batch size fits, 0 too."""
     batch = with_a_row(batch)
     whole = import_loss_at(Objective(objective.model, _sum_of_outputs), batch, PROOF_SIZE)
+    _refuse_records(whole)
     require_apart([whole.loss.node], [x.node for x in whole.batch])
 
     one = import_loss_at(objective, batch, 1)
+    _refuse_records(one)
     tensors = [_for_a_batch(x) for x in one.batch]
     stacks = {x.node: stack[:, None] for x, stack in zip(one.batch, tensors, strict=True)}
     key, updates = one.key, one.buffer_updates
     if key is not None:
         stacks[key.node] = ops.derive_key(key, iota(named(BATCH))).astype(key.dtype)
     examples = Examples(named(BATCH), stacks)
-    for name, new in updates.items():
-        if examples.varies(new.node):
-            raise UnsupportedError(
-                f"the buffer {name} is updated from each example, which nothing would clip or "
-                "hide: expected a model that keeps no statistics or counts of its inputs"
-            )
     (loss,) = _inlined([one.loss])
     mean = examples.stack(loss.node).sum() / sizes.maximum(named(BATCH), 1)
     return ImportedExamples(
@@ -85,6 +82,18 @@ def _sum_of_outputs(output: Any, target: Any) -> torch.Tensor:
     """Stands in for the loss function, which is free to mix examples since it gets only one."""
     tensors = filter(torch.is_tensor, pytree.tree_leaves(output))
     return sum((y.sum() for y in tensors if y.is_floating_point()), torch.zeros(()))
+
+
+def _refuse_records(imported: ImportedLoss) -> None:
+    """Each example has random numbers of its own, so they count as data."""
+    data = {x.node for x in (*imported.batch, imported.key) if x is not None}
+    for name, new in imported.buffer_updates.items():
+        if not data.isdisjoint(ancestry([new.node])):
+            raise UnsupportedError(
+                f"{new.node.origin or 'the model'} mixes the examples of a batch into the buffer "
+                f"{name}: expected a model that keeps no statistics or counts of its inputs; use "
+                "GroupNorm in place of batch norm, and bags with use_cache=False"
+            )
 
 
 def _for_a_batch(x: Tensor) -> Tensor:

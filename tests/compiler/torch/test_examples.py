@@ -73,8 +73,8 @@ def bags(rows, **options):
     return nn.Sequential(nn.EmbeddingBag(rows, 4, **options), nn.Linear(4, 3))
 
 
-def tensor_train(rows, **options):
-    bag = pb.nn.TTEmbeddingBag(rows, 8, [3, 2], **{"sparse": False, "use_cache": False} | options)
+def tensor_train(rows, ranks, **options):
+    bag = pb.nn.TTEmbeddingBag(rows, 8, ranks, **{"sparse": False, "use_cache": False} | options)
     for core in bag.parameters():
         nn.init.normal_(core, std=0.5)
     return Formula(
@@ -170,8 +170,9 @@ MODELS = {
     "long bags": lambda: (bags(40, mode="mean"), tokens(40, 20)),
     "padded bags of a small table": lambda: (bags(3, mode="mean", padding_idx=0), tokens(3)),
     "bags by maximum": lambda: (bags(100, mode="max"), tokens(100)),
-    "tensor-train bags": lambda: (tensor_train(8000), tokens(8000)),
-    "short tensor-train cores": lambda: (tensor_train(27), tokens(27)),
+    "tensor-train bags": lambda: (tensor_train(8000, [3, 2]), tokens(8000)),
+    "short tensor-train cores": lambda: (tensor_train(27, [3, 2]), tokens(27)),
+    "large tensor-train cores": lambda: (tensor_train(8000, [64, 64]), tokens(8000)),
     "spatial transformer": lambda: (spatial_transformer(), images()),
     "deformable": lambda: (deformable(4), images(size=5)),
     "wide deformable": lambda: (deformable(64), images(size=3)),
@@ -271,6 +272,9 @@ MIXERS = {
     "similarity": lambda x: x @ x.T @ x,
     "shuffle": lambda x: x[torch.randperm(len(x))],
     "constant shuffle": lambda x: x[(torch.arange(len(x)) + 1) % len(x)],
+    "chosen by data": lambda x: x[x.argmax(1)],
+    "swapped by data": lambda x: x[torch.where(x[:, 0] > 0, torch.arange(len(x)), 0)],
+    "pooled by data": lambda x: torch.zeros_like(x).index_add(0, x.argmax(1), x),
     "reinterpreted": lambda x: x.T.reshape(x.shape),
     "convolved": lambda x: F.avg_pool1d(x.T, 3, 1, 1).T,
     "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None])[0],
@@ -291,11 +295,18 @@ def test_mixing_is_refused_by_name(name):
         lambda x: x.T.flatten().exp().view(4, -1).T,
         lambda x: torch.cat([x, x.flip(1)]).sin().chunk(2)[1],
         lambda x: x[torch.arange(len(x))],
+        lambda x: x * x[torch.arange(len(x)), x.argmax(1)][:, None],
     ],
 )
 def test_examples_may_share_an_axis(move):
     model = nn.Sequential(nn.Linear(4, 4), Formula(lambda _, x: move(x)))
     check_private_step(model, F.mse_loss, (normal(COUNT, 4), normal(COUNT, 4)))
+
+
+def test_batch_norm_without_running_statistics_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=False)).double()
+    with pytest.raises(pb.UnsupportedError, match=r"model\.1 \(BatchNorm1d\) mixes.*GroupNorm"):
+        Probe(model, F.mse_loss, (normal(2, 4), normal(2, 4)), pb.Privacy(1, 1))
 
 
 def test_batch_norm_is_refused_only_while_training():
@@ -310,23 +321,23 @@ def test_batch_norm_is_refused_only_while_training():
 
 def test_running_statistics_are_refused():
     model = nn.InstanceNorm2d(3, affine=True, track_running_stats=True).double()
-    with pytest.raises(pb.UnsupportedError, match=r"running_mean|InstanceNorm"):
+    with pytest.raises(pb.UnsupportedError, match="into the buffer running_"):
         Probe(model, F.mse_loss, (images(), images()), pb.Privacy(1, 1))
 
 
 def test_counting_inputs_is_refused():
     model = Formula(lambda m, x: (m.seen.add_(x.sum(0)), x * m.w)[1], w=weight(4))
     model.register_buffer("seen", normal(4))
-    with pytest.raises(pb.UnsupportedError, match="the buffer seen is updated from each example"):
+    with pytest.raises(pb.UnsupportedError, match="into the buffer seen"):
         Probe(model, F.mse_loss, (normal(2, 4), normal(2, 4)), pb.Privacy(1, 1))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"sparse": True}, "updates itself"), ({"use_cache": True}, r"model\.bag|buffer bag\.")],
+    [({"sparse": True}, "updates itself"), ({"use_cache": True}, "into the buffer bag")],
 )
 def test_bags_with_state_of_their_own_are_refused(options, message):
-    model, batch = tensor_train(100, **options).double(), (tokens(100), normal(COUNT, 8))
+    model, batch = tensor_train(100, [3, 2], **options).double(), (tokens(100), normal(COUNT, 8))
     with pytest.raises(pb.UnsupportedError, match=message):
         Probe(model, F.mse_loss, batch, pb.Privacy(1, 1))
 
