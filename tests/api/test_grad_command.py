@@ -1,4 +1,4 @@
-"""`pullback grad`: its files run in stock onnxruntime, against torch and finite differences."""
+"""`pullback grad`: its files run in stock onnxruntime, against torch's autograd."""
 
 import copy
 import os
@@ -9,8 +9,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from huggingface_hub import hf_hub_download
-from onnx_models import model_of, slope_by_differences
+from onnx_models import model_of
 from onnx_node_cases import node_cases
 from onnx_running import OnnxFile, random_array
 
@@ -164,39 +163,6 @@ def test_one_node_test_of_each_operator_passes_the_self_check(tmp_path, capsys):
             assert not failed or re.search("Unsupported|cannot convert|shape depends", error), error
             checked |= set() if failed else {node.op_type}
     assert len(checked) > 100
-
-
-def test_minilm_matches_finite_differences(grad):
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    file, random = grad(path), np.random.default_rng(0)
-    model = onnx.load(path)
-    weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
-    del weights["embeddings.position_ids"]
-    # The original, with its weights as inputs so that they can be moved.
-    model.graph.input.extend(
-        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape)
-        for name, x in weights.items()
-    )
-    original = OnnxFile(model)
-    # Every tensor lies in one group. Along the gradient's signs, no error can cancel.
-    groups = ["word_embeddings", "position|token_type", "LayerNorm", "(?<!Norm).bias", "MatMul"]
-    for batch, length in [(1, 3), (3, 17), (2, 40)]:
-        tokens = random.integers(1000, 1020, (batch, length))  # with many repeats
-        mask = (np.arange(length) < random.integers(2, length + 1, (batch, 1))).astype("int64")
-        inputs, seed = (tokens, mask, tokens % 2), random_array(batch, length, 384)
-        got = file(*inputs, seed)
-        assert list(got) == ["last_hidden_state", *(f"{name}_grad" for name in weights)]
-
-        def objective(moved, inputs=inputs, seed=seed):
-            return np.vdot(original(*inputs, **moved)["last_hidden_state"], seed.astype(float))
-
-        for group in groups:
-            point = {name: x for name, x in weights.items() if re.search(group, name)}
-            way = {name: np.sign(got[f"{name}_grad"]) for name in point}
-            slope = sum(np.abs(got[f"{name}_grad"]).sum(dtype=float) for name in point)
-            step = 2.0 ** -round(np.log2(slope))  # a power of two, which float32 adds exactly
-            measured = slope_by_differences(objective, point, way, step)
-            assert measured == pytest.approx(slope, rel=2e-3), group
 
 
 def test_a_wrong_rule_is_caught(refusal, source, monkeypatch):

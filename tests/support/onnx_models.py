@@ -1,4 +1,4 @@
-"""Small ONNX models from their text form, and finite differences in onnxruntime."""
+"""Small ONNX models from their text form."""
 
 import numpy as np
 import onnx
@@ -14,13 +14,3 @@ def model_of(text, opset=20, **initializers):
         for name, value in initializers.items()
     )
     return model
-
-
-def slope_by_differences(objective, point, direction, step):
-    """Of `objective(values by name)`, by the five-point rule."""
-
-    def at(distance):
-        moved = {name: x + distance * step * direction[name] for name, x in point.items()}
-        return objective({name: x.astype(point[name].dtype) for name, x in moved.items()})
-
-    return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * step)

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from onnx_running import OnnxFile, assert_matches_reference, random_array
+from plain_tensor_train import full_tables
 from private_training import clipped_sum, each_gradient, flat
-from small_models import CLASSES, batch_of
+from small_models import batch_of
 from torch import nn
 
 import pullback as pb
@@ -108,12 +109,20 @@ def test_per_example_and_clipped_gradients(name, tmp_path):
             assert_close([loss, joined], [losses.mean(), expected])
 
 
-def tensor_train():
-    bag = pb.nn.TTEmbeddingBag(60, 8, [3, 3], sparse=False, use_cache=False, weight_dist="uniform")
-    return nn.Sequential(bag, nn.Linear(8, CLASSES)), lambda n: torch.randint(60, (n, 5))
+def test_tensor_train_bags(tmp_path):
+    torch.manual_seed(0)
+    bag = pb.nn.TTEmbeddingBag(60, 8, [3, 3], use_cache=False, weight_dist="uniform")
+    index, target = torch.randint(60, (7, 5)), torch.randn(7, 8)
+    # The self-check would compile the layer's own kernels. Plain torch is the oracle here.
+    pb.export_gradient(bag, F.mse_loss, (index[:2], target[:2]), tmp_path / "g.onnx", check=False)
+    cores = list(bag.tt_cores)
+    loss = F.mse_loss(full_tables(cores, bag)[0, index].sum(1), target)
+    expected = [loss, *torch.autograd.grad(loss, cores)]
+    for got in both_ways(tmp_path / "g.onnx", index, target):
+        assert_close(got, expected)
 
 
-@pytest.mark.parametrize("build", [*small_models.MODELS, tensor_train])
+@pytest.mark.parametrize("build", small_models.MODELS)
 def test_whole_models(build, tmp_path):
     torch.manual_seed(0)
     model, draw = build()
