@@ -27,8 +27,8 @@ class Grid:
         x = torch.randn(self.batch, self.channels, self.side, self.side)
         theta = torch.eye(2, 3) + 0.1 * torch.randn(self.batch, 2, 3)
         grid = functional.affine_grid(theta, list(x.shape), align_corners=False)
-        grid = _off_the_kinks(grid * self.side / 2 + 0.5 + 0.25 * torch.randn_like(grid))
-        grid = (grid - 0.5) * 2 / self.side
+        pixels = (grid + 1) * self.side / 2 - 0.5 + 0.25 * torch.randn_like(grid)
+        grid = (_off_the_kinks(pixels) + 0.5) * 2 / self.side - 1
         ours, theirs = (
             functools.partial(module.grid_sample, align_corners=False)
             for module in (pb.nn.functional, functional)

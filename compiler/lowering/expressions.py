@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -50,16 +49,6 @@ class Expressions:
         if key not in self._done:
             self._done[key] = self._computed(*key)
         return self._done[key]
-
-    @contextmanager
-    def reading(self, node: Node, copy: Home) -> Iterator[None]:
-        """For a while, read `node` from a copy."""
-        usual = self.homes.get(node)
-        self.homes[node] = copy
-        yield
-        del self.homes[node]
-        if usual is not None:
-            self.homes[node] = usual
 
     def padded(
         self,

@@ -35,9 +35,6 @@ from pullback.ir.kernels import (
 from pullback.ir.sizes import Name
 from pullback.ir.stage import row_major
 
-# An operand this many times smaller than the other is worth copying into a better order.
-_MUCH_SMALLER = 16
-
 
 def write_kernels(stage: Stage) -> Plan:
     sparse = row_updates(stage.graph, stage.updates, Estimator(stage.typical_sizes))
@@ -125,8 +122,8 @@ class _Writer:
                 home = self._scatter(node, batch)
             case p.Contract() as op if self.storage.is_matrix_product(node):
                 home = self._matrix_product(node, op)
-            case p.Contract() as op:
-                home = self._thin_product(node, op)
+            case p.Contract():
+                home = self._thin_product(node)
             case _:
                 home = self._map_reduce(node)
         self.homes[node] = home
@@ -256,12 +253,9 @@ class _Writer:
             under.append(reach - slide.padding[0])
         return Operand(self.expressions.under_window(node, under), tuple(positions))
 
-    def _thin_product(self, node: Node, op: p.Contract) -> Home:
-        """Depthwise convolution and its kin: the large operand sets the order of all three."""
-        (small, small_labels), (large, large_labels) = sorted(
-            zip(node.inputs, (op.left, op.right), strict=True),
-            key=lambda operand: self.estimate.size(operand[0].type.count),
-        )
+    def _thin_product(self, node: Node) -> Home:
+        """Depthwise convolution and its kin: the large operand sets the order of the result."""
+        large = max(node.inputs, key=lambda operand: self.estimate.size(operand.type.count))
         if not isinstance(large.op, p.Window):
             return self._map_reduce(node)
         (image,) = large.inputs
@@ -270,14 +264,7 @@ class _Writer:
         axis = min(range(len(index)), key=lambda a: strides[a] or float("inf"))
         is_channel = axis < len(index) - len(large.op.slides)
         order = layouts.channels_last(node) if is_channel else row_major(node.type.rank)
-        sizes_apart = self.estimate.size(image.type.count - small.type.count * _MUCH_SMALLER) >= 0
-        if not (is_channel and sizes_apart) or small.type.count == 0:
-            return self._map_reduce(node, order)
-        result_order = "".join(op.result[a] for a in order)
-        length = self.estimate.size(image.shape[axis])
-        better = layouts.beside(small_labels, result_order, large_labels[axis], length)
-        with self.expressions.reading(small, self.copy(small, self.new_home(small, better))):
-            return self._map_reduce(node, order)
+        return self._map_reduce(node, order)
 
 
 def _index(stem: str, shape: Shape) -> Index:

@@ -15,9 +15,6 @@ from pullback.ir.kernels import Estimator, Scalar
 from pullback.ir.kernels.scalars import loads_in
 from pullback.ir.stage import row_major
 
-# A sum along at least this many neighbouring elements is vectorised along them.
-_LONG_SUM = 16
-
 
 def strides_in(
     value: Scalar, index: Sequence[Size], estimate: Estimator, along: Sequence[sizes.Name] = ()
@@ -87,15 +84,6 @@ def channels_last(contraction: Node) -> Layout:
             ranks = {label: (label in other) + (label not in labels) for label in op.result}
             return _sorted_by(op.result, ranks.__getitem__)
     return row_major(len(op.result))
-
-
-def beside(labels: str, result_order: str, innermost: str, length: int) -> Layout:
-    """For the small operand of a thin contraction, the order that the vector lanes will walk.
-
-    `innermost` is the large operand's contiguous label, of extent `length`.
-    """
-    along_sum = innermost not in result_order and length >= _LONG_SUM
-    return _sorted_by(labels, (result_order + innermost * along_sum).find)
 
 
 def _sorted_by(labels: str, key: Callable[[str], int]) -> Layout:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pullback.backends.arena import round_up
 from pullback.backends.cpu.loops import Nest, Routine, Tile
 from pullback.backends.cpu.schedule import axes as ax
-from pullback.backends.cpu.schedule import tiles
+from pullback.backends.cpu.schedule import small_operands, tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.ir.kernels import Buffer, Load, MapReduce
@@ -30,7 +30,13 @@ _RESULTS_PER_TASK = 256
 
 def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> list[Routine]:
     kernel = tiles.normalized(kernel, context)
-    tile = tiles.choose_tile(kernel, context)
+    tile = tiles.choose_tile(kernel, context, movable=small_operands.small_loads(kernel, context))
+    copies, kernel = small_operands.laid_out(kernel, tile, context)
+    before = [routine for copy in copies for routine in schedule_map_reduce(copy, context)]
+    return [*before, *_routines(kernel, tile, context, level)]
+
+
+def _routines(kernel: MapReduce, tile: Tile, context: Context, level: int) -> list[Routine]:
     reduced = kernel.reduced
     kept = [axis for axis in kernel.axes if axis not in reduced]
     most_terms = _TERMS_PER_SUM * (tile.width if set(tile.lanes) <= set(reduced) else 1)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
 from pullback.backends.cpu.loops import Nest, Tile
@@ -17,7 +17,7 @@ from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import MapReduce, Store, scalars
+from pullback.ir.kernels import Load, MapReduce, Store, scalars
 from pullback.ir.kernels.axes import accesses, quotients_in, refined, sizes_in
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
@@ -47,9 +47,14 @@ def lane_count(kernel: MapReduce, context: Context) -> int:
     return context.machine.vector_bytes // max(floats, default=4)
 
 
-def choose_tile(kernel: MapReduce, context: Context, serial: Sequence[Name] = ()) -> Tile:
-    """Points that differ in a `serial` axis depend on each other, and never share a vector."""
-    pricing = _Pricing(kernel, context)
+def choose_tile(
+    kernel: MapReduce, context: Context, serial: Sequence[Name] = (), movable: Collection[Load] = ()
+) -> Tile:
+    """Points that differ in a `serial` axis depend on each other, and never share a vector.
+
+    The `movable` loads will be laid out to suit the tile.
+    """
+    pricing = _Pricing(kernel, context, movable)
     free = [axis for axis in kernel.axes if axis not in serial]
     tile = min(_candidates(kernel, free, context), key=pricing.per_point)
     return tile if tile.across else _unrolled(kernel, tile, serial, context)
@@ -90,13 +95,13 @@ def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
 
 
 class _Pricing:
-    def __init__(self, kernel: MapReduce, context: Context) -> None:
+    def __init__(self, kernel: MapReduce, context: Context, movable: Collection[Load]) -> None:
         self.kernel, self.context = kernel, context
         self.operations = _operations(kernel)
         # Accesses that differ by a constant behave alike. A reduction stores only once.
         self.weights: Counter[tuple[Size, bool]] = Counter()
         for access in accesses(kernel):
-            if not (isinstance(access, Store) and access.combine):
+            if access not in movable and not (isinstance(access, Store) and access.combine):
                 moving = access.index - sizes.terms_of(access.index).get((), 0)
                 self.weights[moving, isinstance(access, Store)] += 1
 
@@ -181,6 +186,12 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
         for access in accesses(kernel)
         if any(1 < context.stride(access.index, axis) <= 4 for axis in tile.lanes)
     ]
+    guarded = {axis for load in kernel.loads for c in load.when for axis in sizes.names_in(c)}
+    for axis in guarded.intersection(tile.lanes) if not serial else ():
+        # In a short padded row most vectors have masks. Unrolled whole, those are constants.
+        trips = sizes.ceil_divide(extent(axis), tile.lanes[axis])
+        if isinstance(trips, int) and 1 < trips <= 4 and fits({axis: trips}):
+            unroll = {axis: trips}
     is_indexed = any(scalars.data_in(access.index) for access in accesses(kernel))
     for axis in reversed(kernel.axes):
         # The taps of a sampler, whose other loads are the same for all of them.
