@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer
+from pullback.ir.kernels import Buffer, Estimator
 
 CACHE_LINE = 64
 _WORD = 8
@@ -34,7 +34,7 @@ class _Tenant:
     offset: int = 0
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
+def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = None) -> Arena:
     """`uses` holds the temporaries that each step touches, in the order of the steps."""
     tenants: dict[Buffer, _Tenant] = {}
     for step, buffers in enumerate(uses):
@@ -48,6 +48,8 @@ def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
         alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else _WORD
         tenant.units = round_up(factor, alignment)
         regions[length // factor, alignment].append(tenant)
+    if estimate is not None:
+        _merge_constants(regions, estimate)
     offsets: dict[Buffer, Size] = {}
     start: Size = 0
     for (unit, _), members in sorted(regions.items(), key=lambda region: -region[0][1]):
@@ -55,6 +57,27 @@ def plan_arena(uses: Sequence[Iterable[Buffer]]) -> Arena:
         offsets |= {tenant.buffer: start + unit * tenant.offset for tenant in members}
         start += unit * height
     return Arena(offsets, start)
+
+
+def _merge_constants(regions: dict[tuple[Size, int], list[_Tenant]], estimate: Estimator) -> None:
+    """Let buffers of constant size share the bytes of the largest region, if that is the larger.
+
+    Its unit then counts as at least its typical value, which a share of each buffer is sized for.
+    """
+    heights = {key: estimate.size(key[0]) * _pack(members) for key, members in regions.items()}
+    constant, largest = (1, CACHE_LINE), max(heights, key=heights.__getitem__, default=None)
+    if (
+        constant not in regions
+        or largest is None
+        or largest == constant
+        or largest[1] != CACHE_LINE
+    ):
+        return
+    typical = estimate.size(largest[0])
+    for tenant in regions[constant]:
+        tenant.units = round_up(-(-tenant.units // typical), CACHE_LINE)
+    merged = [*regions.pop(largest), *regions.pop(constant)]
+    regions[sizes.maximum(largest[0], typical), CACHE_LINE] += merged
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -65,6 +88,7 @@ def _pack(tenants: Sequence[_Tenant]) -> int:
     """Largest first, each into the lowest gap that is free for its whole life."""
     placed: list[_Tenant] = []
     for tenant in sorted(tenants, key=lambda tenant: -tenant.units):
+        tenant.offset = 0
         rivals = [t for t in placed if t.first <= tenant.last and tenant.first <= t.last]
         for rival in sorted(rivals, key=lambda rival: rival.offset):
             if tenant.offset + tenant.units <= rival.offset:

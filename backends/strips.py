@@ -49,6 +49,8 @@ _NAMED_EXTENT = 32
 _FEWEST_ROWS = 192
 # Elements of contiguous memory, below which vectors and prefetching suffer.
 _SHORTEST_RUN = 64
+# A group takes in kernels up to this many steps away. Moving others would lengthen buffers' lives.
+_NEARBY = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,8 +142,16 @@ class _Flow:
             while pending := [b for b in self.touched(axes) if b not in tried]:
                 tried.update(pending)
                 for buffer in (b for b in pending if b not in self.kept):
-                    axes = self._joined(axes, self.users[buffer]) or axes
+                    axes = self._grown(axes, self.users[buffer])
             yield axes
+
+    def _grown(self, axes: Axes, newcomers: Sequence[int]) -> Axes:
+        """With the newcomers, unless they are far away or would make strips wait for each other."""
+        if min(newcomers) < min(axes) - _NEARBY or max(newcomers) > max(axes) + _NEARBY:
+            return axes
+        grown = self._joined(axes, newcomers) or axes
+        added = ((self.kernel(i), axis) for i, axis in grown.items() if i not in axes)
+        return grown if all(kernel and axis in kernel.axes for kernel, axis in added) else axes
 
     def touched(self, members: Iterable[int]) -> list[Buffer]:
         kernels = filter(None, map(self.kernel, members))

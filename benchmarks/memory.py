@@ -12,6 +12,7 @@ from __future__ import annotations
 import ctypes
 import dataclasses
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,8 @@ from benchmarks import sampling, steps
 BUILDERS = {workload.name: workload.build for workload in (*sampling.WORKLOADS, *steps.WORKLOADS)}
 BUILDERS["deform.56, 10× the batch"] = dataclasses.replace(BUILDERS["deform.56"], batch=40)
 MEASURED = "step.resnet18", "step.encoder", "deform.56", "deform.56, 10× the batch"
+# The allocator hands large blocks back at once, so that what is resident is what is in use.
+ENVIRONMENT = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def main() -> None:
@@ -32,7 +35,11 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|")
     for name in MEASURED:
         ours, eager = (
-            float(subprocess.check_output([sys.executable, "-m", __spec__.name, name, side]))
+            float(
+                subprocess.check_output(
+                    [sys.executable, "-m", __spec__.name, name, side], env=ENVIRONMENT
+                )
+            )
             for side in ("pullback", "eager")
         )
         build = BUILDERS[name]

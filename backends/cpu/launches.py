@@ -148,7 +148,7 @@ def sequence(plan: Plan, context: Context) -> Launches:
     kernels: dict[str, KernelCode] = {}
     steps = _sequenced(cut, context, kernels)
     used = {buffer for step in steps for buffer in _touched(step)}
-    arena = _arena(steps, used - set(external))
+    arena = _arena(steps, used - set(external), context)
     return Launches(steps, tuple(kernels.values()), tuple(context.typical_sizes), external, arena)
 
 
@@ -188,6 +188,8 @@ def _strip_loop(cut: strips.Strips, context: Context, kernels: dict[str, KernelC
     arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
     count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
+    if cut.is_ordered and not cut.is_elastic:
+        count = sizes.substitute(arena.size, {length: cut.length})
     rooms = Buffer("rooms", as_dtype("uint8"), count)
     return StripLoop(tuple(steps), cut, arena, rooms, (rooms, *outside))
 
@@ -196,8 +198,10 @@ def _touched(step: Step) -> Sequence[Buffer]:
     return step.reads if isinstance(step, Guard) else step.buffers
 
 
-def _arena(steps: Sequence[Step], temporaries: Collection[Buffer]) -> Arena:
-    return plan_arena([[b for b in _touched(step) if b in temporaries] for step in steps])
+def _arena(
+    steps: Sequence[Step], temporaries: Collection[Buffer], context: Context | None = None
+) -> Arena:
+    return plan_arena([[b for b in _touched(step) if b in temporaries] for step in steps], context)
 
 
 def _queues(steps: Sequence[Step]) -> Size:

@@ -61,7 +61,7 @@ def fuse(plan: Plan) -> tuple[Kernel | Guard, ...]:
     fuser = _Fuser(plan)
     for step in plan.steps:
         fuser.add(step)
-    return _without_dead_stores([group.step for group in fuser.order], plan.arguments)
+    return without_dead_stores([group.step for group in fuser.order], plan.arguments)
 
 
 class _Fuser:
@@ -255,7 +255,7 @@ def _is_small(kernel: Joinable) -> bool:
     )
 
 
-def _without_dead_stores(
+def without_dead_stores(
     steps: Sequence[Kernel | Guard], arguments: Sequence[Buffer]
 ) -> tuple[Kernel | Guard, ...]:
     needed = set(arguments)

@@ -16,6 +16,7 @@ from pullback.compiler.training import Phase
 from pullback.ir import Graph, Layout
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from pullback.ir.stage import row_major
 
 
 class InPlace:
@@ -139,6 +140,8 @@ def _meets(edges: Sequence[int], start: int, stop: int) -> bool:
 
 def _is_dense(x: torch.Tensor, layout: Layout) -> bool:
     is_plain = not x.is_neg() and x.data_ptr() != 0 and x.data_ptr() % x.element_size() == 0
+    if is_plain and layout == row_major(x.ndim):
+        return x.is_contiguous()
     return not x.numel() or (is_plain and strides.is_dense(x.shape, x.stride(), layout))
 
 

@@ -170,6 +170,7 @@ class Update:
         self.scalar_addresses = [*_addresses(self._settings), *_addresses(self._is_first)]
         self.state: list[torch.Tensor] = []
         """What each of `slots` holds, as of `load`."""
+        self._state_addresses: list[int] = []
         self._is_installed = False
 
     @property
@@ -186,7 +187,11 @@ class Update:
         ]
         state = self._optimizer.state
         found = [state.get(slot.owner, {}).get(slot.key) for slot in self.slots]
+        is_same = self._is_installed and all(map(operator.is_, found, self.state))
+        if is_same and list(map(torch.Tensor.data_ptr, self.state)) == self._state_addresses:
+            return
         self.state = list(map(Slot.filled, self.slots, found))
+        self._state_addresses = list(map(torch.Tensor.data_ptr, self.state))
         if self._is_first.size:
             self._is_first[:] = [velocity is None for velocity in found]
         self._is_installed = all(map(operator.is_, found, self.state))

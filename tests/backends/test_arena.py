@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pullback.backends.arena import plan_arena
 from pullback.ir import named, sizes
-from pullback.ir.kernels import Buffer
+from pullback.ir.kernels import Buffer, Estimator
 
 N, M = named("n"), named("m")
 COUNTS = [1, 7, 1000, N, 3 * N, 64 * N, N * M, 5 * N + 1, sizes.ceil_divide(N, 4) * 32]
@@ -15,10 +15,16 @@ lives = st.tuples(
 )
 
 
-@given(st.lists(lives, min_size=1, max_size=12), st.integers(0, 9), st.integers(0, 9))
-def test_buffers_that_live_together_never_overlap(listed, n, m):
+@given(
+    st.lists(lives, min_size=1, max_size=12),
+    st.integers(0, 9),
+    st.integers(0, 9),
+    st.integers(1, 9),
+)
+def test_buffers_that_live_together_never_overlap(listed, n, m, typical):
     steps = {Buffer("b", np.dtype(dtype), count): sorted(ends) for count, dtype, *ends in listed}
-    arena = plan_arena([[b for b, ends in steps.items() if step in ends] for step in range(10)])
+    uses = [[b for b, ends in steps.items() if step in ends] for step in range(10)]
+    arena = plan_arena(uses, Estimator({"n": typical, "m": 3}))
 
     def span(buffer):
         offset, count = (

@@ -1,0 +1,204 @@
+"""Lower the peak of a plan's memory.
+
+Whatever frees memory runs as soon as it can: a weight's gradient right after its layer's, and not
+at the end of the backward pass. And a large value that only waits for the backward pass is dropped
+and computed again, if that is cheap and needs nothing but what is kept anyway.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Estimator,
+    Guard,
+    Kernel,
+    Load,
+    MapReduce,
+    Scalar,
+    Scatter,
+    scalars,
+)
+from pullback.ir.kernels.axes import redirected
+
+Step: TypeAlias = Kernel | Guard
+
+# In bytes: a buffer whose life does not matter, and one that is worth computing twice.
+_SMALL = 1 << 16
+_LARGE = 4_000_000
+# What may be computed twice: this many kernels for one buffer, and batched products this deep,
+# as attention's scores are.
+_MOST_KERNELS = 2
+_DEEPEST_PRODUCT = 64
+# A buffer may be kept for this many steps longer, to compute another from.
+_SOON = 8
+
+
+class Footprint:
+    def __init__(self, external: Collection[Buffer], estimate: Estimator) -> None:
+        self.external, self.estimate = set(external), estimate
+
+    def of(self, buffer: Buffer) -> int:
+        is_own = buffer not in self.external
+        return is_own * self.estimate.size(buffer.count) * buffer.dtype.itemsize
+
+
+def _writes(step: Step) -> list[Buffer]:
+    return [] if isinstance(step, Guard) else step.writes
+
+
+def freeing_early(steps: Sequence[Step], footprint: Footprint) -> list[Step]:
+    """The steps in their order, except that those which take no more than they free jump ahead."""
+    followers: dict[int, list[int]] = defaultdict(list)
+    waits: Counter[int] = Counter()
+    users: dict[Buffer, list[int]] = defaultdict(list)
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    guards: list[int] = []
+    touched = [dict.fromkeys([*step.reads, *_writes(step)]) for step in steps]
+    for position, step in enumerate(steps):
+        earlier = {i for buffer in step.reads for i in writers[buffer]}
+        for buffer in _writes(step):
+            earlier.update(users[buffer], guards * (buffer in footprint.external))
+            writers[buffer].append(position)
+        if isinstance(step, Guard):
+            # What is written for the caller before a guard, such as a check's report, stays there.
+            earlier.update(i for buffer in footprint.external for i in writers[buffer])
+            guards.append(position)
+        for buffer in touched[position]:
+            users[buffer].append(position)
+        for i in earlier:
+            followers[i].append(position)
+        waits[position] = len(earlier)
+
+    left = Counter({buffer: len(positions) for buffer, positions in users.items()})
+
+    def growth(position: int) -> int:
+        return sum(
+            footprint.of(buffer) * ((left[buffer] == len(users[buffer])) - (left[buffer] == 1))
+            for buffer in touched[position]
+        )
+
+    ready = [position for position in range(len(steps)) if not waits[position]]
+    order = []
+    while ready:
+        chosen = next((i for i in ready if growth(i) <= _SMALL), ready[0])
+        ready.remove(chosen)
+        order.append(steps[chosen])
+        left.subtract(touched[chosen].keys())
+        waits.subtract(followers[chosen])
+        ready += [position for position in followers[chosen] if not waits[position]]
+        ready.sort()
+    return order
+
+
+def recomputing(steps: Sequence[Step], footprint: Footprint) -> list[Step]:
+    return _Recomputation(steps, footprint).result()
+
+
+class _Recomputation:
+    def __init__(self, steps: Sequence[Step], footprint: Footprint) -> None:
+        self.steps, self.footprint = list(steps), footprint
+        self.users: dict[Buffer, list[int]] = defaultdict(list)
+        self.writers: dict[Buffer, list[int]] = defaultdict(list)
+        for position, step in enumerate(steps):
+            for buffer in dict.fromkeys([*step.reads, *_writes(step)]):
+                self.users[buffer].append(position)
+            for buffer in _writes(step):
+                self.writers[buffer].append(position)
+        self.dropped: set[Buffer] = set()
+        self.relied_on: set[Buffer] = set()
+
+    def result(self) -> list[Step]:
+        changes = [0] * (len(self.steps) + 1)
+        for buffer, users in self.users.items():
+            changes[users[0]] += self.footprint.of(buffer)
+            changes[users[-1] + 1] -= self.footprint.of(buffer)
+        peak = max(enumerate(itertools.accumulate(changes)), key=lambda pair: pair[1])[0]
+        inserted: dict[int, list[Step]] = defaultdict(list)
+        # Of equal ones the latest first, so that a value goes and what it is computed from stays.
+        for buffer in sorted(self.users, key=self.footprint.of)[::-1]:
+            users = self.users[buffer]
+            late = [position for position in users if position > peak]
+            is_waiting = users[0] < peak and late and peak not in users
+            if not is_waiting or self.footprint.of(buffer) < _LARGE or buffer in self.relied_on:
+                continue
+            self.dropped.add(buffer)
+            # A little early if need be: before a bias that it reads is updated, say.
+            for at in range(late[0], max(late[0] - _SOON - 1, peak), -1):
+                if (again := self._again(buffer, at, _MOST_KERNELS)) is not None:
+                    break
+            else:
+                self.dropped.remove(buffer)
+                continue
+            self.relied_on.update(read for kernel in again for read in kernel.reads)
+            inserted[at] += again
+            for position in late:
+                if not isinstance(step := self.steps[position], Guard):
+                    self.steps[position] = _reading(step, buffer, again[-1].writes[0])
+        return [new for i, step in enumerate(self.steps) for new in (*inserted[i], step)]
+
+    def _again(self, buffer: Buffer, position: int, most: int) -> list[Kernel] | None:
+        """Kernels that can run at `position`, the last of which writes a copy of the buffer."""
+        (written, *others) = self.writers[buffer]
+        kernel = self.steps[written]
+        if others or not most or isinstance(kernel, Guard | Scatter):
+            return None
+        siblings = {
+            store.value: Load(store.buffer, store.index, ())
+            for store in kernel.stores
+            if not store.combine and self._is_there(store.buffer, written, position)
+        }
+        own = [store for store in kernel.stores if store.buffer is buffer]
+        if any(store.combine for store in own):
+            return None
+        copy = dataclasses.replace(buffer, name=f"{buffer}.again")
+        shortcut = _Shortcut(siblings)
+        stores = tuple(dataclasses.replace(s.rewritten(shortcut), buffer=copy) for s in own)
+        clone: Kernel = MapReduce(kernel.axes, stores, origin=kernel.origin)
+        if any(isinstance(s, scalars.Product) for s in scalars.subexpressions(clone.roots)):
+            assert isinstance(kernel, Contraction)
+            sides = kernel.left.expanded.names & kernel.right.expanded.names
+            depth = self.footprint.estimate.volume(kernel.summed)
+            if depth > _DEEPEST_PRODUCT or sides.isdisjoint(kernel.axes):
+                return None
+            clone = dataclasses.replace(kernel, stores=stores)
+        before: list[Kernel] = []
+        for read in (b for b in clone.reads if not self._is_there(b, written, position)):
+            is_transient = read not in self.footprint.external and read not in self.dropped
+            chain = self._again(read, position, most - 1 - len(before)) if is_transient else None
+            if chain is None:
+                return None
+            before += chain
+            clone = _reading(clone, read, chain[-1].writes[0])
+        return [*before, clone]
+
+    def _is_there(self, buffer: Buffer, since: int, until: int) -> bool:
+        """Whether it costs nothing to have the buffer at `until`, as it was after `since`."""
+        if buffer in self.dropped:
+            return False
+        if buffer in self.footprint.external:
+            return not any(since <= position < until for position in self.writers[buffer])
+        return self.footprint.of(buffer) <= _SMALL or self.users[buffer][-1] >= until - _SOON
+
+
+class _Shortcut(scalars.Rewriter):
+    """Reads what is stored instead of computing it."""
+
+    def __init__(self, stored: dict[Scalar, Load]) -> None:
+        super().__init__()
+        self._stored = stored
+
+    def scalar(self, old: Scalar) -> Scalar:
+        return self._stored.get(old) or super().scalar(old)
+
+
+def _reading(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:
+    while loads := [load for load in kernel.loads if load.buffer is old]:
+        kernel = redirected(kernel, {load: (new, load.index) for load in loads})
+    return kernel
