@@ -15,12 +15,13 @@ if not ALLOCATOR.items() <= os.environ.items():
 
 import torch  # noqa: E402
 
-from benchmarks import convolutions, cubins, embeddings, sampling, steps  # noqa: E402
+from benchmarks import convolutions, cubins, embeddings, privacy, sampling, steps  # noqa: E402
 from benchmarks.contest import Contest, median_seconds  # noqa: E402
 from pullback.backends.cpu import profile  # noqa: E402
 from pullback.backends.cpu.machine import this_machine  # noqa: E402
 
-WORKLOADS = [*convolutions.WORKLOADS, *sampling.WORKLOADS, *embeddings.WORKLOADS, *steps.WORKLOADS]
+FAMILIES = (convolutions, sampling, embeddings, steps, privacy)
+WORKLOADS = [workload for family in FAMILIES for workload in family.WORKLOADS]
 
 
 def main() -> None:
@@ -46,15 +47,21 @@ def main() -> None:
     print(f"{_select(options.target)}; torch {torch.__version__}\n")
     print("| Workload | pullback, ms | channels-last, ms | Fastest peer | ms | Ratio |")
     print("|---|--:|--:|---|--:|--:|")
-    ratios = defaultdict(list)
+    ratios, notes = defaultdict(list), []
     for workload in chosen:
         with torch.device(options.target):
             contest = workload.build(not options.eager_only)
         contest.compare()
-        ratios[workload.family].append(_print_row(workload.name, contest, options.seconds))
+        seconds = median_seconds(
+            {**contest.ours, **contest.peers, **contest.baselines}, options.seconds
+        )
+        ratios[workload.family].append(_print_row(workload.name, contest, seconds))
+        for baseline in contest.baselines:
+            cost = seconds[next(iter(contest.ours))] / seconds[baseline]
+            notes.append(f"{workload.name}: {cost:.2f}× the time of {baseline}")
         if options.profile:
             _print_profiles(contest)
-    print()
+    print("", *notes, sep="\n")
     for family, found in ratios.items():
         print(f"{family}: geometric mean {statistics.geometric_mean(found):.2f}×")
 
@@ -69,8 +76,7 @@ def _select(target: str) -> str:
     return f"{torch.cuda.get_device_name()}; cuDNN {torch.backends.cudnn.version()}, without TF32"
 
 
-def _print_row(name: str, contest: Contest, budget: float) -> float:
-    seconds = median_seconds({**contest.ours, **contest.peers}, budget)
+def _print_row(name: str, contest: Contest, seconds: dict[str, float]) -> float:
     peer = min(contest.peers, key=seconds.__getitem__)
     ours = [seconds[contestant] for contestant in contest.ours]
     ratio = seconds[peer] / ours[0]

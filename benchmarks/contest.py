@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -26,6 +26,8 @@ class Contest:
     peers: Mapping[str, Run]
     compare: Run
     """Raises unless all of them are right. It must come before any other run."""
+    baselines: Mapping[str, Run] = field(default_factory=dict)
+    """Callables that do less, and are timed alongside to show what the rest costs."""
 
 
 @dataclass(frozen=True)
