@@ -11,6 +11,7 @@ from pullback.compiled import CompiledFunction, Operator, compile, op
 from pullback.ir.errors import (
     ArgumentError,
     DTypeError,
+    FileError,
     OutOfRangeError,
     PullbackError,
     ShapeError,
@@ -18,6 +19,7 @@ from pullback.ir.errors import (
     UnsupportedError,
     VerificationError,
 )
+from pullback.loading import LoadedFunction, LoadedStep, load
 from pullback.privacy import Privacy
 from pullback.transforms import grad, jvp, per_example_grad, value_and_grad, vjp
 
@@ -30,6 +32,9 @@ __all__ = [
     "ArgumentError",
     "CompiledFunction",
     "DTypeError",
+    "FileError",
+    "LoadedFunction",
+    "LoadedStep",
     "Operator",
     "OutOfRangeError",
     "Privacy",
@@ -44,6 +49,7 @@ __all__ = [
     "grad",
     "ir",
     "jvp",
+    "load",
     "nn",
     "onnx_backend",
     "op",

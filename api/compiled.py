@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from pullback import saving
+from pullback.backends.runtime.files import AnyPath
 from pullback.compiler.arguments import is_tensor, is_torch, split
+from pullback.compiler.blueprint import Blueprint, function_blueprint
 from pullback.compiler.dynamic_axes import DynamicAxes
 from pullback.compiler.function import Specialization, TracedFunction
 from pullback.compiler.onnx import DEFAULT_OPSET, export_graph
 from pullback.compiler.onnx.examples import make_up_inputs
-from pullback.ir import Composite
+from pullback.compiler.routine import bind_names
+from pullback.ir import Composite, Tensor
 from pullback.ir.errors import ArgumentError
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -29,7 +32,7 @@ class CompiledFunction(TracedFunction):
 
     def export_onnx(
         self,
-        path: str | os.PathLike[str],
+        path: AnyPath,
         *args: Any,
         opset: int = DEFAULT_OPSET,
         check: bool = True,
@@ -52,6 +55,27 @@ class CompiledFunction(TracedFunction):
             example=(example or make_up_inputs(found.routine.graph)) if check else None,
             opset=opset,
         )
+
+    def save(self, path: AnyPath, /, *args: Any, **kwargs: Any) -> None:
+        """Write a `.pbk` file for `load`, for these arguments or the latest call's."""
+        saving.save(self._blueprint("save", args, kwargs), path, self.target or "cpu")
+
+    def emit_c(self, folder: AnyPath, name: str = "model", /, *args: Any, **kwargs: Any) -> None:
+        """Write a C library with its header, for these arguments or the latest call's."""
+        saving.emit_c(self._blueprint("emit_c", args, kwargs), folder, name, self.target or "cpu")
+
+    def _blueprint(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Blueprint:
+        found = self.specialize(args, kwargs) if args or kwargs else self._latest(method)
+        graph = found.routine.graph
+        if args or kwargs:
+            tensors, _ = split((args, kwargs), is_tensor)
+            typical = bind_names(graph, [x.shape for x in tensors]) | self.typical_sizes
+        else:
+            typical = dict(found.routine.latest_program().stage.typical_sizes)
+        args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
+        names = self._argument_names(max(len(args), len(self._parameters)))
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        return function_blueprint(graph, names, arguments, found.results, typical)
 
     def _latest(self, method: str) -> Specialization:
         if self.latest is None:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from pullback import saving
 from pullback.backends.cpu import profiling
+from pullback.backends.runtime.files import AnyPath
 from pullback.compiler.privacy import require_count
 from pullback.compiler.torch import step
 from pullback.compiler.torch.accumulation import Group, group_to_use
@@ -35,6 +37,14 @@ class TrainStep(step.TrainStep):
         if not kernels.medians():
             raise UnsupportedError(f"profile: expected a cpu target, got {self._recipe.target}")
         return kernels.table(rows)
+
+    def save(self, path: AnyPath, target: str | None = None) -> None:
+        """Write a `.pbk` file for `load`, with the model's and the optimizer's present state."""
+        saving.save(self._blueprint(), path, target or self._recipe.target)
+
+    def emit_c(self, folder: AnyPath, name: str = "model", target: str | None = None) -> None:
+        """Write the same as a C library, its header and a file of weights."""
+        saving.emit_c(self._blueprint(), folder, name, target or self._recipe.target)
 
     def epsilon(self, delta: float) -> float:
         """The ε for which the steps so far are (ε, δ)-differentially private."""

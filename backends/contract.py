@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from pullback.ir import Node, Stage
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    """A compiled stage, as a file holds it."""
+
+    target: str
+    details: Mapping[str, Any]
+    """JSON, for whoever loads `content`."""
+    content: bytes
 
 
 class Executable(ABC):
@@ -32,6 +42,11 @@ class Executable(ABC):
     @abstractmethod
     def explain(self) -> str:
         """What the backend made of the stage, for people to read."""
+
+    def stored(self) -> StoredCode:
+        raise UnsupportedError(
+            'expected code that can be saved, as that of cpu and cuda can; pass target="cpu"'
+        )
 
 
 class _Target:

@@ -37,6 +37,7 @@ class Specialization:
     """The function at one signature."""
 
     routine: Routine
+    arguments: Template
     results: Template
 
 
@@ -156,7 +157,9 @@ class TracedFunction:
         key = (template.key, *signature.values())
         if key not in self._by_signature:
             trace = Trace(functools.partial(self._invoke, template), signature)
-            self._by_signature[key] = Specialization(self.routine_of(trace), trace.results)
+            self._by_signature[key] = Specialization(
+                self.routine_of(trace), template, trace.results
+            )
         return self._by_signature[key]
 
     def _invoke(self, template: Template, tensors: Sequence[Tensor]) -> Any:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.backends import Executable
-from pullback.compiler.passes.checks import Alarm
-from pullback.ir import Array, Graph, Layout, Stage, TensorType, sizes
+from pullback.ir import Array, Graph, Layout, Stage, TensorType
 from pullback.ir import primitives as p
-from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.calls import Alarm, bind_sizes, concrete_shape, run_checked
+from pullback.ir.errors import ArgumentError, DTypeError
 
 
 class Program:
@@ -22,7 +22,7 @@ class Program:
         self.graph = graph
         self.stage = stage
         self.executable = executable
-        self._alarms = alarms
+        self.alarms = alarms
         own = [i for i in stage.results if i < len(graph.outputs)]
         self.result_types: list[TensorType] = [graph.outputs[i].type for i in own]
         self.result_layouts: list[Layout] = [stage.output_layouts[i] for i in own]
@@ -33,38 +33,15 @@ class Program:
         inputs = self.graph.inputs
         if len(shapes) != len(inputs):
             raise ArgumentError(f"expected {len(inputs)} inputs, got {len(shapes)}")
-        found: dict[str, int] = {}
-        for node, shape in zip(inputs, shapes, strict=True):
-            for size, length in zip(node.shape, shape, strict=False):
-                if isinstance(size, sizes.Symbolic) and isinstance(
-                    n := sizes.as_atom(size), sizes.Name
-                ):
-                    found.setdefault(n.text, length)
-        bound = {name: found.get(name, 0) for name in self.stage.typical_sizes}
-        for label, node, shape in zip(self._labels, inputs, shapes, strict=True):
-            if tuple(shape) != concrete_shape(node.type, bound):
-                named = {name.text for size in node.shape for name in sizes.names_in(size)}
-                given = "".join(f", {name} = {found[name]}" for name in found if name in named)
-                raise ShapeError(
-                    f"input {label}: expected shape {list(node.shape)}{given}, got {list(shape)}"
-                )
-        return bound
+        described = zip(self._labels, (x.type for x in inputs), shapes, strict=True)
+        return bind_sizes(self.stage.typical_sizes, list(described))
 
     def launch(self, addresses: Sequence[int], bound: dict[str, int]) -> None:
         """Run on the inputs' and then the results' memory, under the rules of `Executable.run`.
 
         `bound` comes from `bind`. If a check fails, this raises and no state has changed.
         """
-        if not self._alarms:
-            self.executable.run(addresses, list(bound.values()))
-            return
-        reports = np.empty((len(self._alarms), 2), np.int64)
-        start = reports.ctypes.data
-        slots = range(start, start + reports.nbytes, reports.itemsize)
-        self.executable.run([*addresses, *slots], list(bound.values()))
-        for alarm, report in zip(self._alarms, reports, strict=True):
-            if report[0] >= 0:
-                raise alarm.error(int(report[0]), report[1:].view(alarm.watched.dtype)[0], bound)
+        run_checked(self.executable.run, self.alarms, addresses, bound)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         """The results. State is updated in place, so its arrays must already fit their layout."""
@@ -97,7 +74,3 @@ class Program:
                 f"input {label} is updated in place: expected a dense, writable array"
             )
         return np.require(stored, requirements=["C", "A"])
-
-
-def concrete_shape(type: TensorType, bound: dict[str, int]) -> tuple[int, ...]:
-    return tuple(sizes.evaluate(size, bound) for size in type.shape)

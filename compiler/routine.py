@@ -14,10 +14,11 @@ import numpy as np
 from pullback.compiler import driver, strides
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.program import Program, concrete_shape
+from pullback.compiler.program import Program
 from pullback.compiler.transforms import Trace
 from pullback.ir import Array, DType, Graph, Layout, Node, Tensor, placeholder, sizes
 from pullback.ir import primitives as p
+from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import ancestry
 from pullback.ir.stage import row_major

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from pullback.commands import require_extra
-from pullback.ir.errors import ArgumentError, FileError, PullbackError
-
-if TYPE_CHECKING:
-    from pullback.ir import Array
+from pullback.commands import add_size_option, naming, read_arrays, require_extra
+from pullback.compiler.losses import LOSSES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,18 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--loss",
-        choices=("cross_entropy", "mse"),
+        choices=LOSSES,
         help="of the first float output and a new input `target` "
         "(default: a new input `<output>_grad` for each float output)",
     )
-    parser.add_argument(
-        "--size",
-        type=_size,
-        action="append",
-        default=[],
-        metavar="AXIS=N",
-        help="give a dynamic axis a fixed size",
-    )
+    add_size_option(parser)
     parser.add_argument("--opset", type=int, default=20, help="of the result (default: 20)")
     checking = parser.add_mutually_exclusive_group()
     checking.add_argument(
@@ -53,16 +39,12 @@ def run(options: argparse.Namespace) -> None:
     from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
     from pullback.compiler.onnx.reading import read
 
-    example = _arrays(options.example) if options.example else None
-    try:
+    example = read_arrays(options.example) if options.example else None
+    with naming(options.model):
         model = differentiate(read(options.model), options.wrt, options.loss, dict(options.size))
         passed = export_gradient_model(
             model, options.output, check=not options.no_check, example=example, opset=options.opset
         )
-    except PullbackError as error:
-        if isinstance(error, OSError) and error.filename:
-            raise
-        raise ArgumentError(f"{options.model}: {error}") from error
     fed = [name for name in model.inputs if name not in model.forward.initializers]
     print(f"Wrote {options.output}")
     print(f"  inputs:  {_listed(fed)}")
@@ -71,21 +53,6 @@ def run(options: argparse.Namespace) -> None:
         print(f"  always zero: the gradients of {_listed(model.unreached)}")
     for comparison in passed:
         print(f"  checked: {comparison}")
-
-
-def _size(text: str) -> tuple[str, int]:
-    axis, _, size = text.rpartition("=")
-    if not axis or not size.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected AXIS=N, such as sequence=32, got {text!r}")
-    return axis, int(size)
-
-
-def _arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return dict(archive)
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise FileError(f"{path}: expected an .npz file of arrays: {error}") from None
 
 
 def _listed(names: list[str], most: int = 6) -> str:

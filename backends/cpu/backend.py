@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import importlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 from pullback.backends import cache
 from pullback.backends.cache import cache_key
 from pullback.backends.contract import Executable, KernelBackend
-from pullback.backends.cpu import threads
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import KernelCode, Launches, sequence
-from pullback.backends.cpu.machine import Machine, this_machine
+from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.progress import tracked
+from pullback.backends.runtime import threads
+from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
 
 class CpuBackend(KernelBackend):
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or this_machine()
+
+    @classmethod
+    def variant(cls, name: str) -> Self:
+        if name not in MACHINES:
+            raise UnsupportedError(
+                f"cpu: expected a variant among {', '.join(MACHINES)}; got {name!r}"
+            )
+        return cls(MACHINES[name])
 
     def compile(self, plan: Plan) -> Executable:
         context = Context(self.machine, plan.typical_sizes)

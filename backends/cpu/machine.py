@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import platform
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
+from pullback.backends.runtime import processor
 from pullback.ir import DType
 from pullback.ir.errors import UnsupportedError
 
 KIB = 1024
+
+# What each of x86-64's levels may use, by Linux's names. c/stage.c asks the processor for the same.
+_V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
+_V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,25 @@ class Machine:
     def triple(self) -> str:
         return f"{self.architecture}-linux-gnu"
 
+    @property
+    def name(self) -> str:
+        """What follows `cpu:` in its target."""
+        return self.architecture if self.model == "generic" else self.model
+
+    @property
+    def level(self) -> int:
+        """Among x86-64's, of which the first is the baseline."""
+        return {"x86-64-v3": 3, "x86-64-v4": 4}.get(self.model, 1)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return {1: (), 3: _V3, 4: _V4}[self.level]
+
+    @property
+    def mismatch(self) -> str | None:
+        """Why this process cannot run its code, if it cannot."""
+        return processor.mismatch(self.architecture, self.features)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -45,32 +68,21 @@ SSE = Machine("x86_64", "x86-64", 16, 16, 256 * KIB)
 AVX2 = Machine("x86_64", "x86-64-v3", 32, 16, 512 * KIB)
 AVX512 = Machine("x86_64", "x86-64-v4", 64, 32, 1024 * KIB)
 NEON = Machine("aarch64", "generic", 16, 32, 1024 * KIB)
-
-_AVX2_FLAGS = {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe"}
-_AVX512_FLAGS = _AVX2_FLAGS | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+MACHINES = {machine.name: machine for machine in (AVX512, AVX2, SSE, NEON)}
+"""The fastest of each architecture first."""
 
 
 @functools.cache
 def this_machine() -> Machine:
-    system = (platform.system(), platform.machine())
-    if system == ("Linux", "aarch64"):
-        machine = NEON
-    elif system == ("Linux", "x86_64"):
-        # The kernel's flags, not the model's name: a hypervisor may have switched features off.
-        flags = set(_read("/proc/cpuinfo").split())
-        machine = AVX512 if flags >= _AVX512_FLAGS else AVX2 if flags >= _AVX2_FLAGS else SSE
-    else:
+    machine = next((known for known in MACHINES.values() if known.mismatch is None), None)
+    if machine is None:
         raise UnsupportedError(
-            f"the cpu target needs Linux on x86_64 or aarch64, got {' on '.join(system)}"
+            "the cpu target needs Linux on x86_64 or aarch64, "
+            f"got {platform.system()} on {platform.machine()}"
         )
-    size = re.fullmatch(r"(\d+)K\n", _read("/sys/devices/system/cpu/cpu0/cache/index2/size"))
+    cache = processor.system_file("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    size = re.fullmatch(r"(\d+)K\n", cache)
     if size is None:
         return machine
     # A larger level-2 cache is shared by several cores.
     return dataclasses.replace(machine, cache_bytes=min(max(int(size[1]), 256), 2048) * KIB)
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text()
-    return ""

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.backends.arena import round_up
-from pullback.backends.contract import Executable
+from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.nvrtc import Cubin
 from pullback.backends.cuda.queue import Queue
@@ -122,12 +122,17 @@ class CudaStage(Executable):
             f"registers a thread and {sum(c.spilled_bytes for c in cubins)} bytes spilled"
         )
 
+    def stored(self) -> StoredCode:
+        from pullback.backends.cuda.storage import store
+
+        return store(self.image)
+
 
 class _Loaded:
     """An image on one GPU."""
 
     def __init__(self, image: Image, device: driver.Device, stream: int) -> None:
-        _require_architecture(image.architecture, device)
+        require_architecture(image.architecture, device)
         self._device, self._written = device, image.launches.written
         functions = {
             code: device.function(x.image, code.symbol) for code, x in image.cubins.items()
@@ -173,7 +178,7 @@ def _one_device(ordinals: Mapping[Buffer, int | None]) -> driver.Device:
     return driver.load().device(*found) if found else driver.current_device()
 
 
-def _require_architecture(built_for: str, device: driver.Device) -> None:
+def require_architecture(built_for: str, device: driver.Device) -> None:
     """A cubin runs on its own generation, from its own revision on: sm_80 on sm_86, not sm_90."""
     actual = device.architecture
     if built_for[:-1] != actual[:-1] or built_for[-1] > actual[-1]:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-from pullback.backends.contract import Executable, KernelBackend
+from pullback.backends.contract import Executable, KernelBackend, StoredCode
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.launches import LaunchList
 from pullback.backends.gpu.sequence import sequence
@@ -42,3 +42,6 @@ class GpuStage(Executable):
 
     def explain(self) -> str:
         return self.narrow.explain()
+
+    def stored(self) -> StoredCode:
+        return self.narrow.stored()

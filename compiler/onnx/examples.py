@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.program import concrete_shape
 from pullback.ir import Array, Graph, Node, sizes
+from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, PullbackError
 from pullback.ir.verify import size_names
 

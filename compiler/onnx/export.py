@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from pullback.compiler.onnx.files import drafting
+from pullback.backends.runtime.files import drafting
 from pullback.compiler.onnx.lowering import lower
 from pullback.compiler.onnx.self_check import (
     Oracle,

@@ -12,6 +12,7 @@ import numpy as np
 
 from pullback import ops
 from pullback.compiler.autodiff import sparse_gradients
+from pullback.compiler.losses import attach_loss
 from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.importer import ImportedModel, import_model
@@ -20,10 +21,8 @@ from pullback.compiler.onnx.source_check import check_derivative, check_import
 from pullback.compiler.onnx.standard import DEFAULT_OPSET
 from pullback.compiler.onnx.translate import NeedsExampleError
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
-from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import replace
-
-LOSSES = ("cross_entropy", "mse")
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def differentiate(
         }
         roots, cotangents, results = list(floats.values()), list(seeds.values()), {}
     else:
-        target, value = _loss(loss, next(iter(floats.values())))
+        target, value = attach_loss(loss, next(iter(floats.values())))
         seeds, results = {_fresh("target", taken): target}, {_fresh("loss", taken): value}
         roots, cotangents = [value], [ops.ones_like(value)]
     objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))
@@ -158,22 +157,6 @@ def _check(
         "the new file in onnxruntime, against the imported model and its gradients": True,
     }
     return values, [claim for claim, holds in verdicts.items() if holds]
-
-
-def _loss(name: str, y: Tensor) -> tuple[Tensor, Tensor]:
-    """A new input for the target, and the mean loss."""
-    if name == "mse":
-        target = placeholder("target", y.shape, y.dtype)
-        return target, ops.mse_loss(y, target)
-    if name != "cross_entropy":
-        raise ArgumentError(f"expected a loss among {', '.join(LOSSES)}; got {name!r}")
-    if not y.ndim:
-        raise ShapeError(f"cross_entropy: expected an output with a class axis, got {y.type}")
-    # Axis 1, as in torch and ONNX, unless that is a sequence's.
-    if y.ndim > 2 and not isinstance(y.shape[1], int):
-        y = ops.moveaxis(y, -1, 1)
-    target = placeholder("target", y.shape[: y.ndim > 1] + y.shape[2:], "int64")
-    return target, ops.cross_entropy(y, target)
 
 
 def _require_leaves(source: Source, names: Sequence[str]) -> None:

@@ -9,31 +9,9 @@ writes to state do.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-
-import numpy as np
-
-from pullback.ir import Graph, Node, Tensor, TensorType, iota, sizes
+from pullback.ir import Graph, Node, Tensor, iota
 from pullback.ir import primitives as p
-from pullback.ir.errors import PullbackError
-
-
-@dataclass(frozen=True)
-class Alarm:
-    """A check, and the type of the tensor that it watches."""
-
-    check: p.Check
-    watched: TensorType
-
-    def error(self, position: int, value: object, bound: Mapping[str, int]) -> PullbackError:
-        shape = [sizes.evaluate(size, bound) for size in self.watched.shape]
-        index = [int(i) for i in np.unravel_index(position, shape)]
-        where = f" at position {index}" if index else ""
-        mentioned = [name for name in bound if name in re.findall(r"\w+", self.check.message)]
-        given = "".join(f", with {name} = {bound[name]}" for name in mentioned)
-        return self.check.error(f"{self.check.message}, got {value}{where}{given}")
+from pullback.ir.calls import Alarm
 
 
 def lift_checks(graph: Graph) -> tuple[Graph, list[Alarm]]:

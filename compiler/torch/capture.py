@@ -99,7 +99,7 @@ def capture(
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     try:
         # Leaving inference mode also turns gradients on, whatever the caller's mode is.
-        with restoring_attributes(objective), torch.inference_mode(False), _quietly():
+        with restoring_attributes(objective), torch.inference_mode(False), quietly():
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
     except PullbackError:
@@ -137,7 +137,7 @@ def _explained(error: Exception, batch: Sequence[torch.Tensor]) -> PullbackError
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[Any]:
+def quietly() -> Iterator[Any]:
     """torch.export warns about its own workings, and prints the partial graph when it fails."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -10,7 +10,7 @@ Solving those leaves the fewest names, each of them a whole axis:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -47,6 +47,12 @@ class Assumptions:
             stated = {known.replace(condition.expr) for condition in (*known.guards, *asserted)}
             self._conditions = sorted(stated - {sympy.true}, key=str)
             self._ranges = {known.replace(s): valid for s, valid in known.var_to_range.items()}
+
+    @property
+    def landmarks(self) -> set[int]:
+        """The numbers that a length is compared with."""
+        bounds = [n for valid in self._ranges.values() for n in (valid.lower, valid.upper)]
+        return {abs(int(n)) for x in (*self._conditions, *bounds) for n in x.atoms(sympy.Integer)}
 
     def hold(self, values: Mapping[Any, int]) -> bool:
         """The ranges say that a size is at least 2, which torch assumes without a guard."""
@@ -95,8 +101,9 @@ class FirstAxes:
         first: Sequence[Size],
         example: Lengths,
         holds: Callable[[Lengths, Mapping[str, int]], bool] = lambda lengths, bound: True,
+        landmarks: Collection[int] = (),
     ) -> None:
-        self.sizes, self._holds = first, holds
+        self.sizes, self._holds, self.landmarks = first, holds, landmarks
         self.example = self._bound(example)
         """The value of each name in the example."""
         if {name.text for size in self.sizes for name in sizes.names_in(size)} - set(self.example):

@@ -150,7 +150,8 @@ class _Example:
             return assumptions.hold(values) or self._traces_alike(captured, lengths, values)
 
         first = [size_of(length, symbols) for length in assumptions.lengths]
-        return _translate(captured, symbols, FirstAxes(first, self.lengths, holds))
+        axes = FirstAxes(first, self.lengths, holds, assumptions.landmarks)
+        return _translate(captured, symbols, axes)
 
     def imported_at(self, lengths: Lengths) -> ImportedLoss:
         return self.imported(self._trace(lengths, [False] * len(lengths)), lambda _: {})

@@ -69,7 +69,7 @@ class InPlace:
             state[i] = _copy(state[i], self._layouts[len(batch) + i])
         addresses = list(map(torch.Tensor.data_ptr, state))
         if addresses != self._addresses:
-            self._edges = self._written_extents(state)
+            self._edges = self.written_extents(state)
             self._addresses = addresses
         inputs = list(map(self._readable, batch, self._layouts))
         results = [torch.empty((), dtype=t, device=self._device) for t in self._result_dtypes]
@@ -102,7 +102,7 @@ class InPlace:
             self._bound[key] = self.program.bind(shapes)
         return self._bound[key]
 
-    def _written_extents(self, state: Sequence[torch.Tensor]) -> list[int]:
+    def written_extents(self, state: Sequence[torch.Tensor]) -> list[int]:
         """The start and the end of each written tensor, ascending. Raises if one is shared."""
         written = set(self.written)
         extents = sorted(

@@ -129,7 +129,7 @@ class Update:
         may_be_idle: bool = False,
     ) -> None:
         self._optimizer = optimizer
-        self._methods = [method for _, method in structure_of(optimizer)]
+        self.methods = [method for _, method in structure_of(optimizer)]
         group_of = _group_of_each_parameter(optimizer)
         self.parameters = {name: x for name, (x, live) in trained.items() if id(live) in group_of}
         if not self.parameters and not may_be_idle:
@@ -139,14 +139,14 @@ class Update:
             )
         settings = [
             {key: placeholder(f"group_{i}.{key}", (), "float64") for key in method.hyperparameters}
-            for i, method in enumerate(self._methods)
+            for i, method in enumerate(self.methods)
         ]
         self.slots: list[Slot] = []
         grads, states, firsts = [], [], []
         writes: dict[Node, Node] = {}
         for name, x in self.parameters.items():
             live = trained[name][1]
-            method = self._methods[group_of[id(live)]]
+            method = self.methods[group_of[id(live)]]
             options: dict[str, Any] = {**method.options, **settings[group_of[id(live)]]}
             if "momentum_buffer" in method.state:
                 options["is_first"] = placeholder(f"{name}.is_first", (), bool)
@@ -182,7 +182,7 @@ class Update:
         """Read the hyperparameters and find `state`, leaving the optimizer as it is."""
         self._settings[:] = [
             float(group[key] if key in group else group["betas"][key == "beta2"])
-            for group, method in zip(self._optimizer.param_groups, self._methods, strict=True)
+            for group, method in zip(self._optimizer.param_groups, self.methods, strict=True)
             for key in method.hyperparameters
         ]
         state = self._optimizer.state

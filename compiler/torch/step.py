@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pullback.compiler import training
+from pullback.compiler.blueprint import Blueprint
 from pullback.compiler.joining import Share, share_of
 from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.accumulation import Accumulator, Group, copy_from_first_process
@@ -21,11 +22,12 @@ from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.in_place import InPlace
 from pullback.compiler.torch.noise import Noise
 from pullback.compiler.torch.optimizer import Update, structure_of
+from pullback.compiler.torch.saving import step_blueprint
 from pullback.compiler.torch.snapshot import Snapshot
 from pullback.compiler.torch.stateful import own_updates, refuse_own_updates
 from pullback.compiler.training import Phase, chain
 from pullback.ir import as_tensor
-from pullback.ir.errors import UnsupportedError
+from pullback.ir.errors import ArgumentError, UnsupportedError
 
 MOST_VARIANTS = 8
 
@@ -89,6 +91,13 @@ class TrainStep:
         """A step on copies of all state, in this process alone. By default on the latest batch."""
         variant, tensors = self._prepare(batch or self._latest_batch, {})
         return variant.rehearsal(tensors)
+
+    def _blueprint(self) -> Blueprint:
+        """Of the next step, for batches like the latest."""
+        if not self._accumulator.is_empty:
+            raise ArgumentError("expected to save between steps, got micro-batches that wait")
+        variant, tensors = self._prepare(self._latest_batch, {})
+        return variant.blueprint(self._latest_batch, tensors, self._noise)
 
     def _prepare(
         self, batch: Sequence[Any], keywords: dict[str, Any]
@@ -180,6 +189,13 @@ class _Variant:
         whole = self.compile_whole(batch)
         state = [x.detach().clone() for x in self._whole_state()]
         return lambda: whole(batch, state, self._update.scalar_addresses)
+
+    def blueprint(
+        self, batch: Sequence[Any], tensors: Sequence[torch.Tensor], noise: Noise | None
+    ) -> Blueprint:
+        whole, model = self.compile_whole(tensors), self._recipe.objective.model
+        whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
+        return step_blueprint(whole.program, batch, model, self._imported, self._update, noise)
 
     def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> InPlace:
         """Returns the first."""

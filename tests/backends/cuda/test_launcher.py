@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 from differences import program_for
-from eager_training import Twins, normal
+from eager_training import Formula, Twins, assert_close, eager_step, normal
 from recording_driver import OUT_OF_MEMORY, RecordingDriver
 from torch import nn
 
 import pullback as pb
 from pullback import ir, ops
 from pullback.backends import backend_for
-from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc
+from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc, storage
+from pullback.backends.runtime.bundle import read_bundle
 from pullback.compiler.driver import compile_graph
 from pullback.conformance import CHECKS
 
@@ -194,3 +195,28 @@ def test_without_a_driver_cuda_compiles_but_does_not_run(monkeypatch):
     assert "CUDA for sm_90" in program.explain()
     with pytest.raises(pb.UnsupportedError, match=expected):
         program(np.ones(3))
+
+
+def test_a_saved_step_needs_only_the_driver(gpu, tmp_path, monkeypatch):
+    path, loss_fn = tmp_path / "step.pbk", nn.CrossEntropyLoss(label_smoothing=0.1)
+    model = Formula(lambda self, x: self.layer(x) * torch.tensor([1, 2, 3]), layer=nn.Linear(5, 3))
+    twins = Twins(model, loss_fn, (normal(4, 5), torch.randint(3, (4,))))
+    twins.step.save(path, target=TARGET)
+    monkeypatch.setattr(nvrtc, "_library", None)
+    step = pb.load(path)
+    for rows in (4, 4, 4, 9):
+        x, y = normal(rows, 5), torch.randint(3, (rows,))
+        with pytest.raises(pb.OutOfRangeError):
+            step(x.numpy(), y.numpy() + 3)
+        expected = eager_step(twins.eager_model, loss_fn, twins.eager_optimizer, (x, y))
+        assert_close(step(x.numpy(), y.numpy()), expected.numpy())
+        step.save(path)
+    assert gpu.take("cuGraphLaunch")
+    model.load_state_dict(pb.load(path).state_dict())
+    assert_close(model.state_dict(), twins.eager_model.state_dict())
+
+    with pytest.raises(pb.ShapeError, match="32-bit indices"):
+        storage.RestoredStage(read_bundle(path).code).run([], [2**31])
+    monkeypatch.setattr(driver.current_device(), "architecture", "sm_90")
+    with pytest.raises(pb.UnsupportedError, match=f"{path}: cuda: expected a GPU that runs sm_80"):
+        pb.load(path)

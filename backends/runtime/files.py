@@ -9,12 +9,15 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from pullback.ir.errors import FileError, PullbackError
 
+AnyPath: TypeAlias = str | os.PathLike[str]
+
 
 @contextlib.contextmanager
-def drafting(path: str | os.PathLike[str]) -> Iterator[Path]:
+def drafting(path: AnyPath) -> Iterator[Path]:
     """A path in a private folder. Unless the block raises, what it wrote there replaces `path`.
 
     Files beside the draft, such as external data, move too.
@@ -31,6 +34,9 @@ def drafting(path: str | os.PathLike[str]) -> Iterator[Path]:
                 _prepare(draft, target.with_name(draft.name))
             for draft in drafts:
                 os.replace(draft, target.with_name(draft.name))
+        # So that the new name outlasts a power cut. Not every file system can promise that.
+        with contextlib.suppress(OSError):
+            _flush(target.parent)
     except PullbackError:
         raise
     except OSError as error:
@@ -48,7 +54,14 @@ def _require_replaceable(target: Path) -> None:
 
 def _prepare(draft: Path, target: Path) -> None:
     _require_replaceable(target)
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
+    _flush(draft)
     if target.exists():
         shutil.copymode(target, draft)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

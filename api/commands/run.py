@@ -1,0 +1,47 @@
+"""Run a .pbk file once. This runs the native code in it."""
+
+from __future__ import annotations
+
+import argparse
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pullback.backends.runtime.files import drafting
+from pullback.commands import naming, read_arrays
+from pullback.ir import Array
+from pullback.ir.errors import ArgumentError
+from pullback.loading import load
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", type=Path, help="the .pbk file")
+    parser.add_argument("inputs", type=Path, help="an .npz file with each input under its name")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="NPZ")
+    parser.add_argument(
+        "--save", type=Path, metavar="PBK", help="keep a step's new state; it may be the same file"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    others = (options.program, options.inputs, options.save or options.program)
+    if options.output.resolve() in [path.resolve() for path in others]:
+        raise ArgumentError(f"{options.output}: expected a file of its own for the outputs")
+    program, inputs = load(options.program), read_arrays(options.inputs)
+    with naming(options.inputs):
+        outputs = program.run(inputs)
+    with drafting(options.output) as draft:
+        _write_arrays(draft, outputs)
+        if options.save:
+            program.save(options.save)
+    print(f"Wrote {options.output}" + f" and {options.save}" * bool(options.save))
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """`np.savez` takes the names as keywords, and so cannot write one called `file`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, x in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, x)

@@ -1,0 +1,69 @@
+// Lays out a stage's working memory: its frame, counters, scratch memory and arena, in that order.
+// launches.py describes the frame. This file is compiled for any processor of its architecture.
+
+#include "stage.h"
+
+#include <stddef.h>
+#include <string.h>
+
+#include "sizes.h"
+
+// Defines LEVEL, SIZES, ARGUMENTS, CONSTANTS, `constants`, and the length of each part.
+#include "stage.inc"
+
+#define FRAME_BYTES whole_lines(8 * (3 + SIZES + ARGUMENTS + CONSTANTS))
+
+int64_t pullback_workspace_bytes(const int64_t *sizes) {
+    return FRAME_BYTES + counter_bytes(sizes) + scratch_bytes(sizes) + arena_bytes(sizes);
+}
+
+void pullback_prepare(char *workspace, const int64_t *sizes, void *const *addresses) {
+    char *counters = workspace + FRAME_BYTES;
+    char *scratch = counters + counter_bytes(sizes);
+    char *parts[3] = {counters, scratch, scratch + scratch_bytes(sizes)};
+    int64_t *frame = (int64_t *)workspace;
+    memcpy(frame, parts, 8 * 3);
+    memcpy(frame + 3, sizes, 8 * SIZES);
+    memcpy(frame + 3 + SIZES, addresses, 8 * ARGUMENTS);
+    memcpy(frame + 3 + SIZES + ARGUMENTS, constants, 8 * CONSTANTS);
+    memset(counters, 0, scratch - counters);
+}
+
+#if LEVEL < 3
+
+const char *pullback_missing_feature(void) { return NULL; }
+
+#else
+
+#include <cpuid.h>
+
+const char *pullback_missing_feature(void) {
+    enum { BASIC, STRUCTURED, EXTENDED };
+    static const struct { int level, word, bit; const char *name; } features[] = {
+        {2, BASIC, 0, "pni"},            {2, BASIC, 9, "ssse3"},
+        {2, BASIC, 13, "cx16"},          {2, BASIC, 19, "sse4_1"},
+        {2, BASIC, 20, "sse4_2"},        {2, BASIC, 23, "popcnt"},
+        {2, EXTENDED, 0, "lahf_lm"},     {3, BASIC, 28, "avx"},
+        {3, STRUCTURED, 5, "avx2"},      {3, BASIC, 12, "fma"},
+        {3, BASIC, 22, "movbe"},         {3, BASIC, 27, "xsave"},
+        {3, BASIC, 29, "f16c"},          {3, STRUCTURED, 3, "bmi1"},
+        {3, STRUCTURED, 8, "bmi2"},      {3, EXTENDED, 5, "abm"},
+        {4, STRUCTURED, 16, "avx512f"},  {4, STRUCTURED, 17, "avx512dq"},
+        {4, STRUCTURED, 28, "avx512cd"}, {4, STRUCTURED, 30, "avx512bw"},
+        {4, STRUCTURED, 31, "avx512vl"},
+    };
+    unsigned words[3] = {0}, a, b, c, d;
+    __get_cpuid(1, &a, &b, &words[BASIC], &d);
+    __get_cpuid_count(7, 0, &a, &words[STRUCTURED], &c, &d);
+    __get_cpuid(0x80000001, &a, &b, &words[EXTENDED], &d);
+    for (size_t i = 0; i < sizeof features / sizeof *features; i++)
+        if (features[i].level <= LEVEL && !(words[features[i].word] >> features[i].bit & 1))
+            return features[i].name;
+
+    // The operating system must also save the wide registers when it switches tasks.
+    unsigned saved, needed = LEVEL < 4 ? 0x06 : 0xe6;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    return (saved & needed) == needed ? NULL : LEVEL < 4 ? "avx" : "avx512f";
+}
+
+#endif

@@ -1,0 +1,16 @@
+// What the library in a .pbk file exports. These are part of the file format.
+//
+// `sizes` holds the named sizes, and then the number of threads.
+
+#include <stdint.h>
+
+// A feature that the kernels need and this processor lacks, or NULL. Ask before anything else.
+const char *pullback_missing_feature(void);
+
+int64_t pullback_workspace_bytes(const int64_t *sizes);
+
+// Set up one run, in a workspace that is aligned to 64 bytes and can be read 64 beyond its end.
+void pullback_prepare(char *workspace, const int64_t *sizes, void *const *addresses);
+
+// The run itself. Up to that number of threads may call it, and any one of them suffices.
+int64_t pullback_stage(char *workspace);

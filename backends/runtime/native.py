@@ -1,0 +1,62 @@
+"""A saved cpu stage: a shared library, loaded from memory. cpu/c/stage.h declares its functions."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int64, c_void_p
+
+from pullback.backends.contract import Executable, StoredCode
+from pullback.backends.runtime import processor, threads
+from pullback.backends.runtime.workspace import workspace
+from pullback.ir.errors import UnsupportedError
+
+_loads = itertools.count()
+
+
+class LibraryStage(Executable):
+    def __init__(self, code: StoredCode) -> None:
+        self._target, self._is_parallel = code.target, code.details["is_parallel"]
+        if reason := processor.mismatch(code.details["architecture"], code.details["features"]):
+            raise UnsupportedError(f"built for {code.target}: {reason}")
+        library = _open(code.content)
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
+        # Under an emulator, the kernel describes another processor than the one that will run.
+        missing = ctypes.CFUNCTYPE(c_char_p)(("pullback_missing_feature", library))()
+        if missing is not None:
+            raise UnsupportedError(
+                f"built for {code.target}: expected a processor with {missing.decode()}, "
+                "got one without"
+            )
+        self._bytes = ctypes.CFUNCTYPE(c_int64, c_void_p)(("pullback_workspace_bytes", library))
+        self._prepare = ctypes.CFUNCTYPE(None, *[c_void_p] * 3)(("pullback_prepare", library))
+        self._entry = ctypes.cast(library.pullback_stage, c_void_p).value or 0
+
+    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        count = threads.thread_count() if self._is_parallel else 1
+        words = array.array("Q", [*sizes, count, *addresses])
+        at_sizes = words.buffer_info()[0]
+        start = workspace.address(self._bytes(at_sizes))
+        self._prepare(start, at_sizes, at_sizes + (len(sizes) + 1) * words.itemsize)
+        threads.run_on_threads(self._entry, start, count)
+
+    def explain(self) -> str:
+        return f"a library for {self._target}"
+
+
+def _open(content: bytes) -> ctypes.CDLL:
+    """Through no file system, which may be read-only or forbid execution."""
+    with open(os.memfd_create("pullback"), "wb") as file:
+        file.write(content)
+        file.flush()
+        # The loader answers a path that it has seen with the library that was there then, and
+        # descriptors are reused. So each load spells its path differently.
+        detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+        try:
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+        except OSError as error:
+            raise UnsupportedError(f"this system cannot load its code: {error}") from None

@@ -1,0 +1,32 @@
+"""Working memory, kept between calls. All stages that one thread calls share it."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+
+from pullback.backends.arena import CACHE_LINE
+from pullback.ir import Array
+
+
+def aligned_bytes(length: int) -> Array:
+    # One line to align the start, and one so that even the very end can be read.
+    memory = np.empty(length + 2 * CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:length]
+
+
+class _Workspace(threading.local):
+    def __init__(self) -> None:
+        self.memory = aligned_bytes(0)
+        self.start = self.memory.ctypes.data
+
+    def address(self, length: int) -> int:
+        if length > self.memory.size:
+            self.__init__()  # type: ignore[misc]  # frees the old memory first
+            self.memory = aligned_bytes(length)
+            self.start = self.memory.ctypes.data
+        return self.start
+
+
+workspace = _Workspace()

@@ -1,0 +1,55 @@
+// Train on handwritten digits, with nothing but libc and the library that export.py wrote.
+//
+//     cc train.c -Ibuild -Lbuild -ldigits -Wl,-rpath,'$ORIGIN' -o build/train
+//     build/train build/digits.data build/digits.safetensors build/trained.safetensors
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "digits.h"
+
+enum { EXAMPLES = 1797, BATCH = 32, EPOCHS = 3 };
+
+static float images[EXAMPLES][8 * 8];
+static int64_t labels[EXAMPLES];
+static pullback_error error;
+
+static void require(pullback_status status) {
+    if (status == PULLBACK_OK) return;
+    fprintf(stderr, "train: %s\n", error.message);
+    exit(1);
+}
+
+int main(int count, char **arguments) {
+    FILE *data = count == 4 ? fopen(arguments[1], "rb") : NULL;
+    if (!data || !fread(images, sizeof images, 1, data) || !fread(labels, sizeof labels, 1, data)) {
+        fprintf(stderr, "usage: train DATA WEIGHTS NEW_WEIGHTS\n");
+        return 2;
+    }
+    fclose(data);
+
+    digits_model *model;
+    pullback_tensor rate;
+    require(digits_open(&model, arguments[2], (int64_t[]){BATCH}, 0, &error));
+    require(digits_find(model, "optimizer/group_0.lr", &rate, &error));
+
+    for (int epoch = 1; epoch <= EPOCHS; epoch++) {
+        double total = 0;
+        for (int first = 0; first < EXAMPLES; first += BATCH) {
+            int batch = EXAMPLES - first < BATCH ? EXAMPLES - first : BATCH;
+            float loss;
+            pullback_tensor tensors[] = {
+                {"input", PULLBACK_FLOAT32, 4, {batch, 1, 8, 8}, images[first]},
+                {"target", PULLBACK_INT64, 1, {batch}, &labels[first]},
+                {"loss", PULLBACK_FLOAT32, 0, {0}, &loss},
+            };
+            require(digits_run(model, tensors, 3, &error));
+            total += loss * batch;
+        }
+        printf("epoch %d: loss %.6f\n", epoch, total / EXAMPLES);
+        *(double *)rate.data /= 2;
+    }
+
+    require(digits_save(model, arguments[3], &error));
+    digits_close(model);
+}

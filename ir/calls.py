@@ -1,0 +1,72 @@
+"""What every caller of a compiled stage does: bind the named sizes, and read the alarms."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pullback.ir import primitives as p
+from pullback.ir import sizes
+from pullback.ir.errors import PullbackError, ShapeError
+from pullback.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A check, and the type of the tensor that it watches."""
+
+    check: p.Check
+    watched: TensorType
+
+    def error(self, position: int, value: object, bound: Mapping[str, int]) -> PullbackError:
+        index = [int(i) for i in np.unravel_index(position, concrete_shape(self.watched, bound))]
+        where = f" at position {index}" if index else ""
+        mentioned = [name for name in bound if name in re.findall(r"\w+", self.check.message)]
+        given = "".join(f", with {name} = {bound[name]}" for name in mentioned)
+        return self.check.error(f"{self.check.message}, got {value}{where}{given}")
+
+
+def bind_sizes(
+    names: Iterable[str], inputs: Sequence[tuple[str, TensorType, Sequence[int]]]
+) -> dict[str, int]:
+    """From each input's label, type and actual shape. Raises if the shapes do not fit."""
+    found: dict[str, int] = {}
+    for _, type, shape in inputs:
+        for size, length in zip(type.shape, shape, strict=False):
+            if isinstance(atom := sizes.as_atom(size), sizes.Name):
+                found.setdefault(atom.text, length)
+    bound = {name: found.get(name, 0) for name in names}
+    for label, type, shape in inputs:
+        if tuple(shape) != concrete_shape(type, bound):
+            named = {name.text for size in type.shape for name in sizes.names_in(size)}
+            given = "".join(f", {name} = {found[name]}" for name in found if name in named)
+            raise ShapeError(
+                f"input {label}: expected shape {list(type.shape)}{given}, got {list(shape)}"
+            )
+    return bound
+
+
+def run_checked(
+    run: Callable[[Sequence[int], Sequence[int]], None],
+    alarms: Sequence[Alarm],
+    addresses: Sequence[int],
+    bound: Mapping[str, int],
+) -> None:
+    """Run a stage whose last results are the reports of `alarms`, and raise the first of those."""
+    if not alarms:
+        run(addresses, list(bound.values()))
+        return
+    reports = np.empty((len(alarms), 2), np.int64)
+    start = reports.ctypes.data
+    slots = range(start, start + reports.nbytes, reports.itemsize)
+    run([*addresses, *slots], list(bound.values()))
+    for alarm, report in zip(alarms, reports, strict=True):
+        if report[0] >= 0:
+            raise alarm.error(int(report[0]), report[1:].view(alarm.watched.dtype)[0], bound)
+
+
+def concrete_shape(type: TensorType, bound: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes.evaluate(size, bound) for size in type.shape)

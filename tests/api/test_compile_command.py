@@ -1,0 +1,190 @@
+"""`pullback compile`, `run` and `inspect`."""
+
+import copy
+import ctypes
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from eager_training import Formula, assert_close, eager_step, normal
+from private_training import assert_standard_normal, clipped_sum, each_gradient, flat
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+import pullback as pb
+from pullback.cli import main
+
+OPTIMIZERS = {
+    "sgd": torch.optim.SGD,
+    "momentum": functools.partial(torch.optim.SGD, momentum=0.9),
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+
+
+def pullback(line):
+    assert main(line.split()) == 0
+
+
+def linear_onnx(features=5, classes=3):
+    """The file model.onnx, and the same in torch."""
+    model = nn.Linear(features, classes).double()
+    proto = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 20]>
+        linear (double[N, {features}] x) => (double[N, {classes}] file) {{
+            file = Gemm<transB = 1>(x, weight, bias)
+        }}"""
+    )
+    for name, x in model.state_dict().items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(x.numpy(), name))
+    onnx.save(proto, "model.onnx")
+    return model
+
+
+def export(model, x, change=lambda program: program):
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("rows", max=50)}
+    program = torch.export.export(model, (x,), dynamic_shapes=shapes)
+    torch.export.save(change(program), "model.pt2")
+
+
+def assert_same_state(loaded, model):
+    twin = copy.deepcopy(model)
+    twin.load_state_dict(loaded.state_dict())
+    assert_close(twin.state_dict(), model.state_dict())
+
+
+def test_inference_and_gradients_from_onnx():
+    model, x, y = linear_onnx(), normal(7, 5), normal(7, 3)
+    np.savez("in.npz", x=x.numpy())
+    pullback("compile model.onnx -o model.pbk")
+    pullback("run model.pbk in.npz -o out.npz")
+    assert_close(dict(np.load("out.npz")), {"file": model(x).detach().numpy()})
+    pullback("compile model.onnx -o model.pbk --loss mse --gradients")
+    loss = mse_loss(model(x), y)
+    expected = (loss, *torch.autograd.grad(loss, list(model.parameters())))
+    got = pb.load("model.pbk")(x.numpy(), y.numpy())
+    assert_close(got, tuple(value.detach().numpy() for value in expected))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_from_onnx_one_run_at_a_time(name):
+    model = linear_onnx()
+    optimizer = OPTIMIZERS[name](model.parameters(), lr=0.1)
+    pullback(f"compile model.onnx -o step.pbk --loss cross_entropy --optimizer {name} --lr 0.1")
+    for rows in (4, 1, 6):
+        x, y = normal(rows, 5), torch.randint(3, (rows,))
+        np.savez("in.npz", x=x.numpy(), target=y.numpy())
+        pullback("run step.pbk in.npz -o out.npz --save step.pbk")
+        expected = eager_step(model, cross_entropy, optimizer, (x, y))
+        assert_close(np.load("out.npz")["loss"], expected.numpy())
+    assert_same_state(pb.load("step.pbk"), model)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("change", [lambda p: p, lambda p: p.run_decompositions({})])
+def test_training_from_pt2_with_buffers_and_ties(change):
+    def forward(self, x):
+        self.count.add_(1)
+        return self.second(self.first(x).tanh() * self.count)
+
+    layer = nn.Linear(3, 3)
+    model = Formula(forward, first=layer, second=layer, count=nn.Buffer(torch.zeros(()))).double()
+    export(copy.deepcopy(model), normal(4, 3), change)
+    pullback("compile model.pt2 -o step.pbk --loss mse --lr 0.1")
+    step, optimizer = pb.load("step.pbk"), torch.optim.SGD(model.parameters(), 0.1)
+    for batch in ((normal(rows, 3), normal(rows, 3)) for rows in (5, 1, 50)):
+        expected = eager_step(model, mse_loss, optimizer, batch)
+        assert_close(step(*(x.numpy() for x in batch)), expected.numpy())
+    assert_same_state(step, model)
+    with pytest.raises(pb.ShapeError, match="from 1 to 50, got 51"):
+        step(np.ones((51, 3)), np.ones((51, 3)))
+
+
+PRIVATE = "--loss mse --lr 1 --max-grad-norm 4 --noise-multiplier 1e-5 --expected-batch-size 8"
+
+
+@pytest.mark.parametrize("file", ["model.onnx", "model.pt2"])
+def test_private_training(file, capsys):
+    model, batch = linear_onnx(100, 30), (normal(6, 100), normal(6, 30))
+    export(model, batch[0])
+    pullback(f"compile {file} -o step.pbk {PRIVATE}")
+    losses, rows = each_gradient(model, mse_loss, batch)
+    assert rows.norm(dim=1).min() < 4 < rows.norm(dim=1).max()
+    noises = []
+    for step in (pb.load("step.pbk") for _ in range(2)):
+        assert_close(step(*(x.numpy() for x in batch)), losses.mean().numpy())
+        moved = flat(model.parameters()) - flat(map(torch.from_numpy, step.state_dict().values()))
+        noises.append((8 * moved.detach() - clipped_sum(rows, 4)) / 4e-5)
+    assert_standard_normal(torch.stack(noises))
+    step.save("step.pbk")
+    pullback("inspect step.pbk")
+    assert "seed=None; 1 steps so far" in capsys.readouterr().out
+
+
+def test_private_training_refuses_a_model_that_mixes_examples(capsys):
+    export(
+        Formula(lambda self, x: self.layer(x - x.mean(0)), layer=nn.Linear(3, 3)), torch.ones(4, 3)
+    )
+    assert main(f"compile model.pt2 -o step.pbk {PRIVATE}".split()) == 1
+    assert "mixes the examples" in capsys.readouterr().err
+
+
+def test_inspect_loads_no_code_and_emit_c_writes_three_files(capsys, monkeypatch, tmp_path):
+    linear_onnx()
+    pullback("compile model.onnx -o out --emit c --name net")
+    assert {x.name for x in (tmp_path / "out").iterdir()} == {
+        "libnet.so",
+        "net.h",
+        "net.safetensors",
+    }
+    pullback("compile model.onnx -o model.pbk")
+    monkeypatch.delattr(ctypes, "CDLL")
+    pullback("inspect model.pbk --all")
+    printed = capsys.readouterr().out
+    for part in ("function for cpu:", "x: float64[N, 5]", "bias: ", "schedule: ", "memory: "):
+        assert part in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile missing.onnx -o new", "missing.onnx: cannot read the file"),
+        ("compile junk.pt2 -o new", "junk.pt2: expected a file from torch.export.save"),
+        ("compile model.onnx -o model.onnx", "other than the model itself"),
+        ("compile model.onnx -o new --lr 1", "--lr: expected a --loss too"),
+        ("compile model.onnx -o new --loss mse --lr nan", "--lr: expected a finite number"),
+        ("compile model.onnx -o new --loss mse --max-grad-norm 1", "expected --noise-multiplier"),
+        ("compile model.onnx -o new --target cpu:z80", "among x86-64-v4, "),
+        ("compile model.onnx -o new --emit c --name ../x", "expected a C identifier"),
+        ("compile model.onnx -o new --emit c --target reference", "expected a cpu target"),
+        ("compile model.onnx -o no/new", "cannot write: No such file or directory: 'no/new'"),
+        (
+            "run model.pbk in.npz -o new",
+            "in.npz: expected the inputs x; got no x, and the unknown y",
+        ),
+        ("run model.pbk junk.pt2 -o new", "junk.pt2: expected an .npz file"),
+        ("run model.pbk in.npz -o model.pbk", "expected a file of its own"),
+        ("inspect model.onnx", "model.onnx: expected a .pbk file"),
+    ],
+)
+def test_an_error_is_one_line_and_writes_nothing(line, message, capsys, tmp_path):
+    linear_onnx()
+    (tmp_path / "junk.pt2").write_bytes(b"junk")
+    np.savez("in.npz", y=np.ones((2, 5)))
+    if line.startswith("run"):
+        pullback("compile model.onnx -o model.pbk")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(line.split()) == 1
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert message in printed
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,145 @@
+"""What is refused when a file is read, and what survives when writing one fails."""
+
+import dataclasses
+import platform
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from bare_python import BarePython
+from hypothesis import given
+from hypothesis import strategies as st
+from size_expressions import expressions
+
+import pullback as pb
+from pullback.backends.cpu import linking
+from pullback.backends.runtime import container, native, processor
+from pullback.backends.runtime.bundle import read_bundle, write_bundle
+from pullback.backends.runtime.encoding import decode_size, encode_size
+from pullback.ir import sizes
+
+# Each was written by the first release, and must never be written again. See README.md there.
+FROZEN = Path(__file__).parent / "version-1"
+OWN = FROZEN / f"{platform.machine()}.pbk"
+(FOREIGN,) = set(FROZEN.glob("*.pbk")) - {OWN}
+
+
+@pytest.fixture
+def path(tmp_path):
+    copy = tmp_path / "step.pbk"
+    copy.write_bytes(OWN.read_bytes())
+    return copy
+
+
+@pytest.fixture
+def no_code_runs(monkeypatch):
+    monkeypatch.setattr(native, "_open", lambda content: pytest.fail("its code was loaded"))
+
+
+def test_a_version_1_file_still_trains(path):
+    assert path.read_bytes()[8:12] == b"\1\0\0\0"
+    step, rng = pb.load(path), np.random.default_rng(0)
+    assert step.hyperparameters == [dict(lr=0.5, weight_decay=0, momentum=0.75, dampening=0.25)]
+    weight, velocity = np.arange(6.0).reshape(2, 3) / 8, None
+    for rows in (5, 1, 300):
+        x, y = rng.standard_normal((rows, 3)), rng.integers(2, size=rows)
+        odds = np.exp(x @ weight.T)
+        chances = odds / odds.sum(1, keepdims=True)
+        np.testing.assert_allclose(step(x, y), -np.log(chances[range(rows), y]).mean(), 1e-12)
+        grad = (chances - np.eye(2)[y]).T @ x / rows
+        velocity = grad if velocity is None else 0.75 * velocity + 0.75 * grad
+        weight = weight - 0.5 * velocity
+        step.save(path)
+        step = pb.load(path)
+    np.testing.assert_allclose(step.state_dict()["weight"], weight, 1e-12)
+    with pytest.raises(pb.OutOfRangeError, match=r"got 2 at position \[0\]"):
+        step(x[:1], np.array([2]))
+
+
+def test_a_file_for_another_processor_is_refused(path, no_code_runs, monkeypatch):
+    with pytest.raises(pb.UnsupportedError, match=f"{FOREIGN}: .*expected Linux on {FOREIGN.stem}"):
+        pb.load(FOREIGN)
+    bundle = read_bundle(path)
+    details = {**bundle.code.details, "features": ["avx2", "avx512f"]}
+    code = dataclasses.replace(bundle.code, details=details)
+    write_bundle(path, dataclasses.replace(bundle, code=code))
+    monkeypatch.setattr(processor, "_features", lambda: {"avx2"})
+    with pytest.raises(pb.UnsupportedError, match=f"{path}: .*a processor with avx512f, got"):
+        pb.load(path)
+
+
+def test_a_truncated_or_altered_file_is_refused(path, no_code_runs):
+    whole = path.read_bytes()
+    for position in [*range(60), *range(60, len(whole), 97), len(whole) - 1]:
+        path.write_bytes(whole[:position])
+        with pytest.raises(pb.FileError, match=f"{path}: truncated in its "):
+            pb.load(path)
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        cause = (
+            "expected a .pbk" if position < 8 else "version" if position < 12 else "altered|trunc"
+        )
+        with pytest.raises(pb.FileError, match=f"{path}: .*({cause})"):
+            pb.load(path)
+    path.write_bytes(whole + b"\0")
+    with pytest.raises(pb.FileError, match="altered or damaged"):
+        pb.load(path)
+
+
+def test_a_newer_missing_or_malformed_file_is_refused(path, no_code_runs, monkeypatch):
+    manifest, sections = container.read(path)
+    with monkeypatch.context() as newer:
+        newer.setattr(container, "VERSION", 2)
+        container.write(path, manifest, sections)
+    with pytest.raises(pb.FileError, match=f"{path}: .*got version 2, which needs a newer"):
+        pb.load(path)
+    manifest["interface"]["ports"][2]["shape"] = [1]
+    container.write(path, manifest, sections)
+    with pytest.raises(pb.FileError, match=f"{path}: malformed"):
+        pb.load(path)
+    path.unlink()
+    with pytest.raises(pb.FileError, match=f"cannot read: No such file.*{path}"):
+        pb.load(path)
+
+
+SAVE = """
+import resource, signal, sys, pullback as pb
+step = pb.load("step.pbk")
+step.set_hyperparameters(lr=1)
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+step.save("step.pbk")
+"""
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+def test_the_earlier_file_survives_a_kill_or_a_full_disk(is_killed, path, tmp_path):
+    """A limit on a file's size stops the write half-way: by a fatal signal, or with an error."""
+    done = BarePython(tmp_path)(
+        *("-c", SAVE, "SIG_DFL" if is_killed else "SIG_IGN"),
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)),
+    )
+    drafts = [draft.stat().st_size for draft in tmp_path.glob(".pullback-*/*")]
+    if is_killed:
+        assert (done.returncode, drafts) == (-signal.SIGXFSZ, [5000])
+    else:
+        assert "cannot write: File too large: 'step.pbk'" in done.stderr and not drafts
+    assert path.read_bytes() == OWN.read_bytes()
+
+
+def test_saving_without_a_compiler_is_refused(path, monkeypatch):
+    function = pb.compile(pb.ops.exp)
+    monkeypatch.setattr(linking.shutil, "which", lambda name: None)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(pb.UnsupportedError, match=r"expected cc or .*pullback\[link\]"):
+        function.save(path, np.ones(3))
+    assert path.read_bytes() == OWN.read_bytes()
+
+
+@given(expressions, st.integers(0, 99), st.integers(0, 99))
+def test_a_size_keeps_its_value(size, m, n):
+    values = {"m": m, "n": n}
+    assert sizes.evaluate(decode_size(encode_size(size)), values) == sizes.evaluate(size, values)
