@@ -17,6 +17,7 @@ from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.compiler.routine import bind_names
 from pullback.ir import Composite, Tensor
 from pullback.ir.errors import ArgumentError
+from pullback.ir.stage import DEFAULTS, Options, Precision
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -75,7 +76,7 @@ class CompiledFunction(TracedFunction):
         args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
         names = self._argument_names(max(len(args), len(self._parameters)))
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        return function_blueprint(graph, names, arguments, found.results, typical)
+        return function_blueprint(graph, names, arguments, found.results, typical, self.options)
 
     def _latest(self, method: str) -> Specialization:
         if self.latest is None:
@@ -100,9 +101,10 @@ class Operator(CompiledFunction):
         forward: Callable[..., Any],
         target: str | None = None,
         dynamic_axes: DynamicAxes | None = None,
+        options: Options = DEFAULTS,
     ) -> None:
         self.composite = Composite(forward)
-        super().__init__(self.composite, target, dynamic_axes)
+        super().__init__(self.composite, target, dynamic_axes, options)
 
     def backward(self, rule: Rule) -> Rule:
         """Use `rule(grad, *arguments)` instead of deriving the gradient.
@@ -116,24 +118,41 @@ class Operator(CompiledFunction):
 
 @overload
 def compile(
-    function: Callable[..., Any], target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+    function: Callable[..., Any],
+    target: str = "cpu",
+    dynamic_axes: DynamicAxes | None = None,
+    *,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> CompiledFunction: ...
 @overload
 def compile(
-    *, target: str = "cpu", dynamic_axes: DynamicAxes | None = None
+    *,
+    target: str = "cpu",
+    dynamic_axes: DynamicAxes | None = None,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
 def compile(
     function: Callable[..., Any] | None = None,
     target: str = "cpu",
     dynamic_axes: DynamicAxes | None = None,
+    *,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> Any:
     """`function`, traced and compiled at its first call with each signature.
 
     numpy arrays give numpy arrays. torch tensors give torch tensors, and autograd sees through
     the call. Every other argument, and all that the function reads from outside, is a constant
     of the compiled code. `dynamic_axes={"x": {0: "batch"}}` names sizes that may vary freely.
+
+    `precision="exact"` rules out Winograd's algorithm. `tune=True` times a few schedules for each
+    kernel, and keeps the winners in the cache.
     """
-    wrap = functools.partial(CompiledFunction, target=target, dynamic_axes=dynamic_axes)
+    wrap = functools.partial(
+        CompiledFunction, target=target, dynamic_axes=dynamic_axes, options=Options(precision, tune)
+    )
     return wrap if function is None else wrap(function)
 
 
@@ -143,16 +162,24 @@ def op(
     *,
     target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> Operator: ...
 @overload
 def op(
-    *, target: str | None = None, dynamic_axes: DynamicAxes | None = None
+    *,
+    target: str | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> Callable[[Callable[..., Any]], Operator]: ...
 def op(
     forward: Callable[..., Any] | None = None,
     *,
     target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> Any:
     """Define an operator by its forward pass. Its gradients are derived, or given by `.backward`.
 
@@ -160,5 +187,7 @@ def op(
     def softplus(x):
         return pb.ops.log(1 + pb.ops.exp(x))
     """
-    wrap = functools.partial(Operator, target=target, dynamic_axes=dynamic_axes)
+    wrap = functools.partial(
+        Operator, target=target, dynamic_axes=dynamic_axes, options=Options(precision, tune)
+    )
     return wrap if forward is None else wrap(forward)

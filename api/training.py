@@ -17,6 +17,7 @@ from pullback.compiler.torch.accumulation import Group, group_to_use
 from pullback.compiler.torch.capture import LossFunction, Objective
 from pullback.compiler.torch.noise import Noise
 from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.stage import Options, Precision
 from pullback.privacy import Privacy, epsilon
 
 __all__ = ["TrainStep", "train_step"]
@@ -74,6 +75,9 @@ def train_step(
     target: str = "cpu",
     clip_grad_norm: float | None = None,
     process_group: Group = None,
+    *,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> TrainStep:
     """Compile `loss_fn(model(*inputs), target)`, its backward pass and the optimizer's update.
 
@@ -89,11 +93,13 @@ def train_step(
     initialised, gradients are averaged over `process_group`, by default over all processes, and
     each process starts from the first one's weights.
 
-    With `privacy`, the step is differentially private, and a batch may be empty.
+    With `privacy`, the step is differentially private, and a batch may be empty. `precision` and
+    `tune` are as in `compile`.
     """
     if privacy is not None and not isinstance(privacy, Privacy):
         raise ArgumentError(f"privacy: expected a pullback.Privacy or None, got {privacy!r}")
     if clip_grad_norm is not None and not (isinstance(clip_grad_norm, Real) and clip_grad_norm > 0):
         raise ArgumentError(f"clip_grad_norm: expected a positive number, got {clip_grad_norm!r}")
-    recipe = step.Recipe(Objective(model, loss_fn), optimizer, target, clip_grad_norm, privacy)
+    objective, options = Objective(model, loss_fn), Options(precision, tune)
+    recipe = step.Recipe(objective, optimizer, target, clip_grad_norm, privacy, options)
     return TrainStep(recipe, example_batch, group_to_use(process_group))

@@ -7,20 +7,34 @@ import functools
 import hashlib
 import importlib.metadata
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
 import pullback.backends
 import pullback.ir
+from pullback.backends.arena import round_up
+from pullback.ir.errors import ArgumentError
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_BLOCK = 4096
+_DEFAULT_MEGABYTES = 1024
+
+_room: dict[Path, int] = {}
+"""The bytes that this process may add to a folder before it trims that again."""
 
 
 def directory() -> Path:
     if chosen := os.environ.get("PULLBACK_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pullback")
+
+
+def most_bytes() -> int:
+    text = os.environ.get("PULLBACK_CACHE_MEGABYTES") or str(_DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise ArgumentError(f"PULLBACK_CACHE_MEGABYTES: expected a whole number, got {text!r}")
+    return int(text) << 20
 
 
 def cache_key(*parts: object) -> str:
@@ -33,22 +47,58 @@ def _toolchain() -> str:
     digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
     for package in (pullback.ir, pullback.backends):
         for path in sorted(Path(package.__path__[0]).rglob("*")):
-            if path.suffix in (".py", ".ll"):
+            if path.suffix in (".py", ".ll", ".h", ".cc"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The entry for `key`, a hex digest. It is built and stored unless a sound one exists."""
-    path = directory() / "kernels" / key
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_CHECKSUM_BYTES] == _checksum(key, entry[_CHECKSUM_BYTES:]):
-            return entry[_CHECKSUM_BYTES:]
-    content = build()
-    with contextlib.suppress(OSError):
-        _write_atomically(path, _checksum(key, content) + content)
+    content = read(key)
+    if content is None:
+        write(key, content := build())
     return content
+
+
+def read(key: str) -> bytes | None:
+    path = directory() / "kernels" / key
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as used
+    content = entry[_CHECKSUM_BYTES:]
+    return content if entry[:_CHECKSUM_BYTES] == _checksum(key, content) else None
+
+
+def write(key: str, content: bytes) -> None:
+    folder, most = directory() / "kernels", most_bytes()
+    with contextlib.suppress(OSError):
+        _write_atomically(folder / key, _checksum(key, content) + content)
+        # Looking at every entry is slow, so a process does it at its first write, and now and then.
+        _room[folder] = _room.get(folder, 0) - _on_disk(len(content) + _CHECKSUM_BYTES)
+        if _room[folder] < 0:
+            _room[folder] = most // 8
+            _trim(folder, most - most // 8)
+
+
+def _trim(folder: Path, most: int) -> None:
+    """Remove what was used longest ago, drafts of processes that were killed included."""
+    found = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):
+            status = entry.stat()
+            found.append((status.st_mtime_ns, _on_disk(status.st_size), entry.path))
+    for _, length, path in sorted(found, reverse=True):
+        most -= length
+        if most < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _on_disk(length: int) -> int:
+    return round_up(length, _BLOCK)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
@@ -58,7 +108,9 @@ def _checksum(key: str, content: bytes) -> bytes:
 def _write_atomically(path: Path, content: bytes) -> None:
     # Entries are native code, so nobody else may write here.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    draft = path.with_suffix(f".{secrets.token_hex(8)}")
+    try:
         draft.write_bytes(content)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class _Target:
     """torch's name for the device whose tensors it takes, besides those of the CPU."""
 
     @classmethod
-    def variant(cls, name: str) -> Self:
+    def variant(cls, name: str) -> Backend:
         """The backend for a target such as `cuda:sm_90`, given what follows the colon."""
         raise UnsupportedError(f"expected no variant after the colon, got {name!r}")
 

@@ -13,7 +13,7 @@ from pullback.compiler import driver
 from pullback.compiler.arguments import Template, is_tensor
 from pullback.ir import Array, Graph, Layout, Node, trees
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.stage import row_major
+from pullback.ir.stage import DEFAULTS, Options, row_major
 
 Held: TypeAlias = tuple[str, Role, Array]
 """The name, the role and the first value of an input that the caller does not give."""
@@ -27,6 +27,7 @@ class Blueprint:
     state: Mapping[str, Array] = field(default_factory=dict)
     updates: Mapping[int, int] = field(default_factory=dict)
     typical_sizes: Mapping[str, int] = field(default_factory=dict)
+    options: Options = DEFAULTS
 
     def compile(self, target: str) -> tuple[Interface, Executable]:
         interface = self.interface
@@ -36,6 +37,7 @@ class Blueprint:
             updates=self.updates,
             input_layouts=[port.layout for port in interface.ports[: len(self.graph.inputs)]],
             typical_sizes=self.typical_sizes,
+            options=self.options,
         )
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
         interface = dataclasses.replace(interface, sizes=spans, alarms=program.alarms)
@@ -67,6 +69,7 @@ def function_blueprint(
     arguments: Mapping[str, Any],
     results: Template,
     typical_sizes: Mapping[str, int],
+    options: Options,
 ) -> Blueprint:
     """`arguments` has a tensor wherever the graph has an input."""
     names, constants = named_leaves(arguments)
@@ -83,7 +86,7 @@ def function_blueprint(
     interface = Interface(
         "function", ports, {}, (), positional, results.structure, fixed, constants
     )
-    return Blueprint(graph, interface, typical_sizes=typical_sizes)
+    return Blueprint(graph, interface, typical_sizes=typical_sizes, options=options)
 
 
 def _keys(structure: trees.Structure) -> list[Hashable]:

@@ -106,7 +106,7 @@ def _subgraph(node: Node, claim: Claim) -> Graph:
 def _row_major(graph: Graph, whole: Stage) -> Stage:
     sides = graph.inputs, graph.outputs
     inputs, outputs = (tuple(row_major(x.type.rank) for x in side) for side in sides)
-    return Stage(graph, inputs, outputs, typical_sizes=whole.typical_sizes)
+    return Stage(graph, inputs, outputs, typical_sizes=whole.typical_sizes, options=whole.options)
 
 
 class _Pipeline(Executable):

@@ -17,7 +17,7 @@ from pullback.compiler.program import Program
 from pullback.ir import Graph, Layout, Node, Stage, verify
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels import Plan
-from pullback.ir.stage import row_major
+from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 
 DEFAULT_TYPICAL_SIZE = 32
@@ -32,6 +32,7 @@ def compile_graph(
     input_layouts: Sequence[Layout] | None = None,
     output_layouts: Sequence[Layout] | None = None,
     typical_sizes: Mapping[str, int] | None = None,
+    options: Options = DEFAULTS,
 ) -> Program:
     """Compile `graph` into one native call.
 
@@ -51,6 +52,7 @@ def compile_graph(
             name: max((typical_sizes or {}).get(name, DEFAULT_TYPICAL_SIZE), 1)
             for name in size_names(graph)
         },
+        options,
     )
     _verify_updates(stage)
     if isinstance(backend, GraphBackend):

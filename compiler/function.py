@@ -22,6 +22,7 @@ from pullback.compiler.routine import Launch, Layouts, Routine, array_view
 from pullback.compiler.transforms import Trace, is_tracing, to_traced
 from pullback.ir import Tensor, TensorType, types
 from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.stage import DEFAULTS, Options
 
 if TYPE_CHECKING:
     import torch
@@ -52,13 +53,14 @@ class TracedFunction:
         function: Callable[..., Any],
         target: str | None = None,
         dynamic_axes: axes.DynamicAxes | None = None,
+        options: Options = DEFAULTS,
     ) -> None:
         if not callable(function):
             raise ArgumentError(f"expected a function to compile, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.target = target
+        self.target, self.options = target, options
         self.typical_sizes: dict[str, int] = {}
         """Values of named sizes to tune for, in place of the first call's."""
         self.latest: Specialization | None = None
@@ -104,7 +106,9 @@ class TracedFunction:
         return tensors.prepare(routine, inputs, self.result_layouts(routine, inputs))[0]
 
     def routine_of(self, trace: Trace) -> Routine:
-        return Routine(trace.graph, self.target, origin=trace, typical=self.typical_sizes)
+        return Routine(
+            trace.graph, self.target, origin=trace, typical=self.typical_sizes, options=self.options
+        )
 
     def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
         """The layouts of the torch tensors that a call returns."""
@@ -116,9 +120,11 @@ class TracedFunction:
         self._by_call.clear()
 
     def _run_on_torch(self, template: Template, inputs: Sequence[Any]) -> Any:
-        from pullback.compiler.torch import autograd
+        from pullback.compiler.torch import autograd, halves
 
         inputs = _as_torch(inputs)
+        if halves.are_among(inputs):
+            return halves.narrowed(self._run_on_torch(template, halves.widened(inputs)), inputs)
         if autograd.is_intercepted(inputs):
             from pullback.compiler.torch.recording import specialize
 

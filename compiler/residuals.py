@@ -6,6 +6,7 @@ pointwise between them is computed again, which costs about as much as reading i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pullback.compiler.autodiff import gradient_sources, gradients
@@ -15,14 +16,17 @@ from pullback.compiler.routine import Adjoint, Routine
 from pullback.ir import Graph, Layout, Node, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder, replace
-from pullback.ir.stage import row_major
+from pullback.ir.stage import Options, row_major
 
 
 class TwoPasses:
     """The first input tells the named sizes, and is always saved."""
 
-    def __init__(self, graph: Graph, wanted: Sequence[int], target: str | None) -> None:
-        self._graph, self._target = graph, target
+    def __init__(
+        self, graph: Graph, wanted: Sequence[int], target: str | None, options: Options
+    ) -> None:
+        self._graph = graph
+        self._routine = functools.partial(Routine, target=target, options=options)
         self._wanted = {graph.inputs[i]: i for i in wanted}
         self._reached = [gradient_sources(Tensor(y)) & self._wanted.keys() for y in graph.outputs]
         self.differentiable = tuple(i for i, y in enumerate(graph.outputs) if self._reached[i])
@@ -35,7 +39,7 @@ class TwoPasses:
         self.saved_inputs = [graph.inputs.index(x) for x in read if isinstance(x.op, p.Input)]
         """With the residuals after them, these are what `Adjoint.saved` refers to."""
         self.residual_layouts = tuple(map(_natural_layout, residuals))
-        self.forward = Routine(Graph(graph.inputs, (*forward.outputs, *residuals)), target)
+        self.forward = self._routine(Graph(graph.inputs, (*forward.outputs, *residuals)))
         """Returns the outputs, and then the residuals."""
         self._adjoints: dict[tuple[int, ...], Adjoint] = {}
 
@@ -48,7 +52,7 @@ class TwoPasses:
             }
             graph = Graph((*stand_ins.values(), *whole.inputs), replace(whole.outputs, stand_ins))
             saved = tuple(map(self._kept.index, stand_ins))
-            self._adjoints[given] = Adjoint(Routine(graph, self._target), saved, self._reach(given))
+            self._adjoints[given] = Adjoint(self._routine(graph), saved, self._reach(given))
         return self._adjoints[given]
 
     def _reach(self, given: Sequence[int]) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from pullback.ir import primitives as p
 from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import ancestry
-from pullback.ir.stage import row_major
+from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 
 Layouts: TypeAlias = tuple[Layout, ...]
@@ -64,11 +64,12 @@ class Routine:
         updates: Mapping[int, int] | None = None,
         origin: Trace | None = None,
         typical: Mapping[str, int] | None = None,
+        options: Options = DEFAULTS,
     ) -> None:
         self.graph = graph
         self.origin = origin
         self.typical = dict(typical or {})
-        self.target = target
+        self.target, self.options = target, options
         self.updates = dict(updates or {})
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
         self._latest: Launch | None = None
@@ -134,7 +135,8 @@ class Routine:
         seeds, results = (tuple(x.node for x in side) for side in (cotangents, grads))
         saved = needed_inputs(inputs, results, beside=seeds)
         graph = Graph((*(inputs[i] for i in saved), *seeds), results)
-        return Adjoint(Routine(graph, self.target, typical=self.typical), saved, reached)
+        routine = Routine(graph, self.target, typical=self.typical, options=self.options)
+        return Adjoint(routine, saved, reached)
 
     def _plan(self, views: tuple[View, ...], output_layouts: Layouts, target: str) -> Launch:
         self._check_types(views)
@@ -171,7 +173,7 @@ class Routine:
         self, inputs: Layouts, outputs: Layouts, target: str, typical: Mapping[str, int]
     ) -> Program:
         """Equal graphs share a program, so tracing a function again compiles nothing."""
-        key = (self._structure, target, tuple(self.updates.items()), inputs, outputs)
+        key = (self._structure, target, self.options, tuple(self.updates.items()), inputs, outputs)
         with _sharing:
             program = _shared.pop(key, None) or driver.compile_graph(
                 self.graph,
@@ -180,6 +182,7 @@ class Routine:
                 input_layouts=inputs,
                 output_layouts=outputs,
                 typical_sizes=typical,
+                options=self.options,
             )
             _shared[key] = program
             if len(_shared) > MOST_SHARED_PROGRAMS:
@@ -224,9 +227,10 @@ def needed_inputs(
 ) -> tuple[int, ...]:
     """The inputs that `outputs` read, and those that alone tell the value of a named size."""
     read = set(ancestry(outputs))
-    kept = [x for x in inputs if x in read]
+    kept = read.intersection(inputs)
+    known = set(size_names(Graph((*kept, *beside), ())))
     for x in inputs:
-        known = size_names(Graph((*kept, *beside), ()))
-        if not set(size_names(Graph((x,), ()))) <= set(known):
-            kept.append(x)
+        if unknown := set(size_names(Graph((x,), ()))) - known:
+            kept.add(x)
+            known |= unknown
     return tuple(i for i, x in enumerate(inputs) if x in kept)

@@ -29,6 +29,14 @@ class UnsupportedError(PullbackError, NotImplementedError):
     """The program is valid, but pullback cannot compile it."""
 
 
+class LimitError(UnsupportedError):
+    """The program is beyond one of the limits in `pullback.ir.limits`."""
+
+
+class OutOfMemoryError(PullbackError, MemoryError):
+    """A call needs more working memory than the machine has."""
+
+
 class VerificationError(PullbackError, RuntimeError):
     """A graph breaks a rule of the IR, or a result failed its self-check."""
 

@@ -4,14 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias, get_args
 
+from pullback.ir.errors import ArgumentError
 from pullback.ir.graph import Graph
 from pullback.ir.sizes import Size
 from pullback.ir.types import Shape
 
 Layout: TypeAlias = tuple[int, ...]
 """A dense tensor's axes from outermost to innermost in memory. NHWC storage is (0, 2, 3, 1)."""
+
+Precision: TypeAlias = Literal["fast", "exact"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user allows a backend to trade for speed. A backend may use neither."""
+
+    precision: Precision = "fast"
+    """Under "exact", a contraction adds up the very products that define it."""
+    tune: bool = False
+    """Whether to time several schedules, which costs compile time and the same bits everywhere."""
+
+    def __post_init__(self) -> None:
+        if self.precision not in get_args(Precision):
+            raise ArgumentError(f"precision: expected 'fast' or 'exact', got {self.precision!r}")
+        if not isinstance(self.tune, bool):
+            raise ArgumentError(f"tune: expected True or False, got {self.tune!r}")
+
+
+DEFAULTS = Options()
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,7 @@ class Stage:
     """Outputs that are int64 scalars. If any is not negative, no update may be written."""
     typical_sizes: Mapping[str, int] = field(default_factory=dict)
     """Every named size, in the order a call passes them, with the value to tune for."""
+    options: Options = DEFAULTS
 
     @property
     def results(self) -> list[int]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
+from pullback.ir import limits, trees
 from pullback.ir import primitives as p
-from pullback.ir import trees
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.graph import Cotangents, Graph, Node, ancestry, dependents, replace
 from pullback.ir.tensor import Tensor, as_tensor, placeholder
@@ -19,6 +21,8 @@ from pullback.ir.types import TensorType
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_depth = ContextVar("depth", default=0)
 
 
 def trace(function: Callable[..., Any], inputs: Mapping[str, TensorType]) -> Graph:
@@ -77,7 +81,8 @@ class Composite(Generic[Parameters, Result]):
         inputs = [
             placeholder(labels[i], x.shape, x.dtype) for i, x in zip(slots, arguments, strict=True)
         ]
-        results, result_structure = trees.flatten(invoke(self.forward, inputs))
+        with _one_level_deeper(self.name):
+            results, result_structure = trees.flatten(invoke(self.forward, inputs))
         body, captured = _close([x.node for x in inputs], [as_tensor(y).node for y in results])
         rule = self.rule
 
@@ -113,6 +118,16 @@ class Composite(Generic[Parameters, Result]):
                 )
             checked.append(None if grad is None else as_tensor(grad, x.dtype))
         return checked
+
+
+@contextmanager
+def _one_level_deeper(name: str) -> Iterator[None]:
+    limits.NESTING.require(depth := _depth.get() + 1, f"the operator {name}")
+    token = _depth.set(depth)
+    try:
+        yield
+    finally:
+        _depth.reset(token)
 
 
 def _close(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[Graph, list[Node]]:

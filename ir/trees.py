@@ -6,6 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from pullback.ir import limits
+
+_CONTAINERS = (dict, tuple, list)
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -41,15 +45,17 @@ LEAF = Structure(None)
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
 
-    def visit(item: Any) -> Structure:
+    def visit(item: Any, depth: int) -> Structure:
+        if not isinstance(item, _CONTAINERS):
+            leaves.append(item)
+            return LEAF
+        limits.NESTING.require(depth, "tuples, lists and dicts")
         if isinstance(item, dict):
-            return Structure(dict, tuple(item), tuple(map(visit, item.values())))
-        if isinstance(item, tuple | list):
-            return Structure(type(item), tuple(range(len(item))), tuple(map(visit, item)))
-        leaves.append(item)
-        return LEAF
+            return Structure(dict, tuple(item), tuple([visit(x, depth + 1) for x in item.values()]))
+        children = tuple([visit(x, depth + 1) for x in item])
+        return Structure(type(item), tuple(range(len(item))), children)
 
-    return leaves, visit(tree)
+    return leaves, visit(tree, 1)
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:

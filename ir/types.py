@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from pullback.ir import sizes
+from pullback.ir import limits, sizes
 from pullback.ir.errors import DTypeError, OutOfRangeError, ShapeError
 from pullback.ir.sizes import Size
 
@@ -41,6 +41,7 @@ class TensorType:
     def __post_init__(self) -> None:
         if any(isinstance(size, int) and size < 0 for size in self.shape):
             raise ShapeError(f"sizes cannot be negative, got shape {list(self.shape)}")
+        limits.RANK.require(len(self.shape), "a tensor")
 
     @property
     def rank(self) -> int:

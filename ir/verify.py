@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
+from pullback.ir import limits, sizes
 from pullback.ir import primitives as p
-from pullback.ir import sizes
 from pullback.ir.errors import PullbackError, VerificationError
 from pullback.ir.graph import Graph, Node
 
@@ -24,6 +25,7 @@ def verify(graph: Graph) -> None:
     seen: set[p.Function] = set()
     while pending:
         where, current = pending.pop()
+        limits.NODES.require(len(current.nodes), where)
         for fault in _faults(current, bound):
             raise VerificationError(f"in {where}: {fault}")
         for node in current.nodes:
@@ -45,6 +47,8 @@ def _faults(graph: Graph, bound: set[str]) -> Iterator[str]:
         if free := set(_names((node.type, node.op))) - bound:
             yield f"{node} uses the size {min(free)}, which is not an axis of any input"
         yield from _type_faults(node)
+        fixed = math.prod(size for size in node.shape if isinstance(size, int))
+        limits.ELEMENTS.require(fixed, node)
 
 
 def _type_faults(node: Node) -> Iterator[str]:

@@ -7,3 +7,10 @@ if "PULLBACK_CACHE_DIR" not in os.environ:
     # A run neither reads nor fills the user's kernel cache. The directory goes at exit.
     _cache = tempfile.TemporaryDirectory(prefix="pullback-cache-")
     os.environ["PULLBACK_CACHE_DIR"] = _cache.name
+
+# Tests run side by side, where an idle thread that spins takes a core from another test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, help="how many random graphs to try, with a new seed")

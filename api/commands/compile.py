@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pullback.compiler.blueprint import Blueprint
 from pullback.compiler.losses import LOSSES
 from pullback.compiler.privacy import Privacy, require_number
 from pullback.ir.errors import ArgumentError
+from pullback.ir.stage import Options
 
 _PRIVACY = {
     "max_grad_norm": "clip each example's gradient to this norm",
@@ -33,6 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="one file, or a folder with a C library, its header and the weights (default: pbk)",
     )
     parser.add_argument("--name", default="model", help="of the C library (default: model)")
+    parser.add_argument(
+        "--precision",
+        choices=("fast", "exact"),
+        default="fast",
+        help="exact rules out Winograd's algorithm (default: fast)",
+    )
+    parser.add_argument("--tune", action="store_true", help="time a few schedules for each kernel")
     add_size_option(parser)
     training = parser.add_argument_group("training")
     training.add_argument(
@@ -50,7 +59,8 @@ def run(options: argparse.Namespace) -> None:
     if options.output.exists() and options.output.samefile(options.model):
         raise ArgumentError(f"{options.output}: expected an output other than the model itself")
     with naming(options.model):
-        blueprint = _blueprint(options)
+        allowed = Options(options.precision, options.tune)
+        blueprint = dataclasses.replace(_blueprint(options), options=allowed)
         if options.emit == "c":
             paths = saving.emit_c(blueprint, options.output, options.name, options.target)
         else:

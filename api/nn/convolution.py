@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
 
 import torch
 
@@ -11,8 +12,10 @@ from pullback import ops
 from pullback.compiler import strides
 from pullback.compiler.function import TracedFunction
 from pullback.compiler.routine import Layouts, Routine
+from pullback.compiler.torch import halves
 from pullback.ir import Tensor
 from pullback.ir.errors import DTypeError, ShapeError
+from pullback.ir.stage import Options, Precision
 from pullback.ops.sliding import Padding, PerAxis
 
 
@@ -24,25 +27,49 @@ def conv2d(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    *,
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> torch.Tensor:
-    """`torch.nn.functional.conv2d`. Compiled once for each geometry, whatever the batch size."""
+    """`torch.nn.functional.conv2d`. Compiled once for each geometry, whatever the batch size.
+
+    `precision` and `tune` are as in `pullback.compile`.
+    """
     check_operands("conv2d", input, weight)
-    if input.ndim == 3:
-        return conv2d(input.unsqueeze(0), weight, bias, stride, padding, dilation, groups).squeeze(
-            0
-        )
-    result: torch.Tensor = _convolution(input, weight, bias, stride, padding, dilation, groups)
-    return result
+    return _convolution(precision, tune, input, weight, bias, stride, padding, dilation, groups)
 
 
 class Conv2d(torch.nn.Conv2d):
     """`torch.nn.Conv2d`, with the same constructor, initialisation and state dict."""
 
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        precision: Precision = "fast",
+        tune: bool = False,
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation, groups
+        super().__init__(in_channels, out_channels, *geometry, bias, padding_mode, device, dtype)
+        options = Options(precision, tune)
+        self.precision, self.tune = options.precision, options.tune
+
     def _conv_forward(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
         input, padding = self._padded(input)
-        return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        geometry = self.stride, padding, self.dilation, self.groups
+        return conv2d(input, weight, bias, *geometry, precision=self.precision, tune=self.tune)
 
     def _padded(self, input: torch.Tensor) -> tuple[torch.Tensor, Padding]:
         """The input, and the zeros that are still to be put around it."""
@@ -66,7 +93,27 @@ def check_operands(user: str, input: object, weight: object) -> None:
         )
 
 
-class ImageFunction(TracedFunction):
+class Convolution:
+    """`function(input, weight, bias, …)` on one image or a batch, under each choice of options."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        # All are made now, since Dynamo cannot follow the making of one.
+        self._functions = {
+            choice: _ImageFunction(function, None, {"input": {0: "batch"}}, Options(*choice))
+            for choice in itertools.product(get_args(Precision), (False, True))
+        }
+
+    def __call__(
+        self, precision: Precision, tune: bool, input: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        if (precision, tune) not in self._functions:
+            Options(precision, tune)  # raises
+        function = self._functions[precision, tune]
+        result = function(input[None], *rest)[0] if input.ndim == 3 else function(input, *rest)
+        return halves.as_a_product("conv2d", result, input, *rest[:2])
+
+
+class _ImageFunction(TracedFunction):
     def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
         """As in torch, either operand being channels-last makes the result so."""
         if _looks_channels_last(inputs[0]) or _looks_channels_last(inputs[1]):
@@ -89,4 +136,4 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
     return ops.conv(input, weight, bias, *geometry)
 
 
-_convolution = ImageFunction(_convolve, dynamic_axes={"input": {0: "batch"}})
+_convolution = Convolution(_convolve)

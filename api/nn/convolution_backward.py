@@ -12,10 +12,11 @@ from pullback import ops
 from pullback.compiler import strides
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.routine import Routine, needed_inputs
-from pullback.compiler.torch import tensors
+from pullback.compiler.torch import halves, tensors
 from pullback.ir import DType, Graph, named, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.primitives import Slide
+from pullback.ir.stage import Options, Precision
 from pullback.nn.convolution import check_operands
 from pullback.ops.sliding import Padding, PerAxis, slides_of
 
@@ -36,6 +37,8 @@ def conv2d_backward(
     groups: int = 1,
     out: Sequence[torch.Tensor | None],
     req: Request | Sequence[Request] = "write",
+    precision: Precision = "fast",
+    tune: bool = False,
 ) -> None:
     """Fill `out = (dx, dw, db)` with the gradients of `conv2d`, in one native call.
 
@@ -45,7 +48,18 @@ def conv2d_backward(
     # Only real memory tells whether buffers overlap, so a torch.compile graph ends here.
     outside_graph: Any = torch.compiler.disable
     run = outside_graph(_run) if torch.compiler.is_dynamo_compiling() else _run
-    run(grad_output, input, weight, stride, padding, dilation, groups, out, req)
+    run(
+        grad_output,
+        input,
+        weight,
+        stride,
+        padding,
+        dilation,
+        groups,
+        out,
+        req,
+        Options(precision, tune),
+    )
 
 
 def _run(
@@ -58,15 +72,17 @@ def _run(
     groups: int,
     out: Sequence[torch.Tensor | None],
     req: Request | Sequence[Request],
+    options: Options,
 ) -> None:
     check_operands(_USER, input, weight)
     requests = _requests(req, out)
     buffers = {name: x for name, x in zip(_GRADIENTS, out, strict=True) if name in requests}
     given = _of_one_dtype({"input": input, "weight": weight, "grad_output": grad_output, **buffers})
     slides = slides_of(_USER, weight.shape[2:], stride, padding, dilation)
-    dtype = tensors.dtype_of(input, "input")
+    wide = dict(zip(given, halves.widened(list(given.values())), strict=True))
+    dtype = tensors.dtype_of(wide["input"], "input")
     routine, image = _derive(
-        input.shape[-3:], weight.shape, dtype, slides, groups, tuple(requests.items())
+        input.shape[-3:], weight.shape, dtype, slides, groups, tuple(requests.items()), options
     )
     _require_shapes(
         given,
@@ -77,10 +93,12 @@ def _run(
     )
     _require_writable(given, list(buffers))
     if input.ndim == 3:
-        given |= {name: given[name][None] for name in given.keys() & {"input", "grad_output", "dx"}}
+        wide |= {name: wide[name][None] for name in wide.keys() & {"input", "grad_output", "dx"}}
     if buffers:
-        inputs = [given[label] for label in routine.labels]
-        tensors.run_into(routine, inputs, [given[name] for name in buffers])
+        inputs = [wide[label] for label in routine.labels]
+        tensors.run_into(routine, inputs, [wide[name] for name in buffers])
+    for name in buffers if halves.are_among([input]) else ():
+        given[name].copy_(wide[name].view_as(given[name]))
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -91,6 +109,7 @@ def _derive(
     slides: tuple[Slide, ...],
     groups: int,
     requests: tuple[tuple[str, Request], ...],
+    options: Options,
 ) -> tuple[Routine, tuple[int, ...]]:
     """The routine that returns the requested gradients, and the shape of one output image."""
     x = placeholder("input", (named("batch"), *image), dtype)
@@ -113,7 +132,7 @@ def _derive(
     graph = Graph(tuple(candidates[i] for i in needed_inputs(candidates, results)), results)
     added = [position for position, (name, _) in enumerate(requests) if name in totals]
     updates = {output: state for state, output in enumerate(added)}
-    return Routine(graph, updates=updates), tuple(map(int, y.shape[1:]))
+    return Routine(graph, updates=updates, options=options), tuple(map(int, y.shape[1:]))
 
 
 def _requests(req: Request | Sequence[Request], out: object) -> dict[str, Request]:
@@ -141,9 +160,9 @@ def _of_one_dtype(given: Mapping[str, object]) -> dict[str, torch.Tensor]:
             raise DTypeError(f"{_USER}: expected {name} to be a tensor, got {type(x).__name__}")
         checked[name] = x
         expected = checked["input"].dtype
-        if tensors.dtype_of(x, f"{_USER}: {name}").kind != "f" or x.dtype != expected:
+        if not x.is_floating_point() or x.dtype != expected:
             raise DTypeError(
-                f"{_USER}: expected float32 or float64 throughout, got {expected} for the input "
+                f"{_USER}: expected floats of one dtype throughout, got {expected} for the input "
                 f"and {x.dtype} for {name}"
             )
     return checked

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from pullback import ops
 from pullback.compiler.function import TracedFunction
 from pullback.compiler.per_example import Examples, clipped_sums
 from pullback.compiler.privacy import fresh_key, require_number, with_noise
+from pullback.compiler.torch import halves
 from pullback.ir import Composite, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
-from pullback.nn.convolution import Conv2d, ImageFunction, check_operands
+from pullback.nn.convolution import Conv2d, Convolution, check_operands
 from pullback.transforms import vjp
 
 
@@ -41,7 +43,9 @@ class _Private(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, clip={self.clip}, std={self.std}"
 
-    def _run(self, function: TracedFunction, input: torch.Tensor, *options: Any) -> torch.Tensor:
+    def _run(
+        self, function: Callable[..., Any], input: torch.Tensor, *options: Any
+    ) -> torch.Tensor:
         parameters: list[Any] = [self.weight, self.bias]
         if self.std and torch.is_grad_enabled():
             deviation = self.clip * self.std
@@ -55,10 +59,9 @@ class PrivateConv2d(_Private, Conv2d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_operands("PrivateConv2d", input, self.weight)
-        if input.ndim == 3:
-            return self.forward(input.unsqueeze(0)).squeeze(0)
         input, padding = self._padded(input)
-        return self._run(_conv2d, input, self.stride, padding, self.dilation, self.groups)
+        conv2d = functools.partial(_conv2d, self.precision, self.tune)
+        return self._run(conv2d, input, self.stride, padding, self.dilation, self.groups)
 
 
 class PrivateLinear(_Private, torch.nn.Linear):
@@ -67,14 +70,16 @@ class PrivateLinear(_Private, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.ndim == 1:
             return self.forward(input.unsqueeze(0)).squeeze(0)
-        return self._run(_linear, input)
+        return halves.as_a_product(
+            "linear", self._run(_linear, input), input, self.weight, self.bias
+        )
 
 
 class PrivateGroupNorm(_Private, torch.nn.GroupNorm):
     """`torch.nn.GroupNorm`, plus the keywords `clip` and `std`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._run(_group_norm, input, self.num_groups, self.eps)
+        return self._run(_group_norm, input, self.num_groups, self.eps).to(input.dtype)
 
 
 def _clipping(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -105,7 +110,7 @@ def _normalize(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Te
 
 
 _BATCHED: Any = {"input": {0: "batch"}}
-_conv2d = ImageFunction(_clipping(ops.conv), dynamic_axes=_BATCHED)
+_conv2d = Convolution(_clipping(ops.conv))
 _linear = TracedFunction(_clipping(ops.linear), dynamic_axes=_BATCHED)
 _group_norm = TracedFunction(_clipping(_normalize), dynamic_axes=_BATCHED)
 _with_noise = TracedFunction(with_noise)

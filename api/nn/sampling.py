@@ -11,6 +11,7 @@ from torch import nn
 
 from pullback import ops
 from pullback.compiler.function import TracedFunction
+from pullback.compiler.torch import halves
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.sliding import PerAxis, per_axis
@@ -25,6 +26,8 @@ def grid_sample(
 ) -> torch.Tensor:
     """`torch.nn.functional.grid_sample`. Compiled once for each geometry, whatever the batch."""
     _require_batch("grid_sample", input=input, grid=grid)
+    if torch.is_autocast_enabled(input.device.type):
+        input, grid = halves.widened([input, grid])
     result: torch.Tensor = _grid_sample(input, grid, mode, padding_mode, bool(align_corners))
     return result
 
@@ -57,7 +60,7 @@ def deform_conv2d(
     masks = {} if mask is None else {"mask": mask}
     _require_batch("deform_conv2d", input=input, offset=offset, **masks)
     result: torch.Tensor = _deform(input, offset, weight, bias, stride, padding, dilation, mask)
-    return result
+    return result.to(input.dtype)
 
 
 class DeformConv2d(nn.Module):

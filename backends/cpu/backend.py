@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import importlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 from pullback.backends import cache
 from pullback.backends.cache import cache_key
 from pullback.backends.contract import Executable, KernelBackend
+from pullback.backends.cpu import tuning
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import KernelCode, Launches, sequence
+from pullback.backends.cpu.launches import Chooser, KernelCode, Launches, sequence
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
-from pullback.backends.cpu.schedule import Context
+from pullback.backends.cpu.schedule import Context, Habits
 from pullback.backends.progress import tracked
 from pullback.backends.runtime import threads
 from pullback.ir.errors import UnsupportedError
@@ -24,16 +25,29 @@ class CpuBackend(KernelBackend):
         self.machine = machine or this_machine()
 
     @classmethod
-    def variant(cls, name: str) -> Self:
+    def variant(cls, name: str) -> CpuBackend:
+        if name == "check":
+            from pullback.backends.cpu.fences import FencedBackend
+
+            return FencedBackend()
         if name not in MACHINES:
             raise UnsupportedError(
-                f"cpu: expected a variant among {', '.join(MACHINES)}; got {name!r}"
+                f"cpu: expected a variant among {', '.join(MACHINES)}, check; got {name!r}"
             )
         return cls(MACHINES[name])
 
     def compile(self, plan: Plan) -> Executable:
+        if not plan.options.tune:
+            return self.build(plan, lambda _: Habits())
+        if self.machine.mismatch:
+            raise UnsupportedError(
+                f"tune=True times code for cpu:{self.machine.name} here: {self.machine.mismatch}"
+            )
+        return self.build(plan, tuning.winners(plan, self.machine, self.build))
+
+    def build(self, plan: Plan, choose: Chooser) -> NativeStage:
         context = Context(self.machine, plan.typical_sizes)
-        launches = sequence(plan, context)
+        launches = sequence(plan, context, choose)
         return NativeStage(self.objects(launches), launches, list(plan.constants.values()), context)
 
     def objects(self, launches: Launches) -> list[bytes]:

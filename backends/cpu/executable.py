@@ -36,7 +36,7 @@ class NativeStage(Executable):
         self._mismatch = context.machine.mismatch
         if self._mismatch is None:
             self._module = _linker().load_module(objects)
-            self._entry: int = self._module["stage_address"]()
+            self.entry: int = self._module["stage_address"]()
         arrays = [np.array(constant) for constant in constants]
         self._constant_addresses = [constant.ctypes.data for constant in arrays]
         is_cut = len(launches.flat) > sum(isinstance(step, Launch) for step in launches.steps)
@@ -60,11 +60,11 @@ class NativeStage(Executable):
         header = [start, start + counters, start + counters + scratch]
         frame = array.array("Q", [*header, *sizes, count, *addresses, *self._constant_addresses])
         if (profile := profiling.current.get()) is None:
-            threads.run_on_threads(self._entry, frame.buffer_info()[0], count)
+            threads.run_on_threads(self.entry, frame.buffer_info()[0], count)
             return
         words = (ctypes.c_int64 * (TIMES + len(self.launches.flat))).from_address(start)
         words[CLOCK] = time.monotonic_ns()
-        threads.run_on_threads(self._entry, frame.buffer_info()[0], count)
+        threads.run_on_threads(self.entry, frame.buffer_info()[0], count)
         profile.record(self.launches.flat, [spent / count / 1e9 for spent in words[TIMES:]])
 
     def explain(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ from pullback.backends.arena import CACHE_LINE, Arena, plan_arena, round_up
 from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
 from pullback.backends.cpu.loops import THREADS, Routine
-from pullback.backends.cpu.schedule import Context, schedule
+from pullback.backends.cpu.schedule import Context, Habits, schedule
 from pullback.backends.cpu.winograd import with_winograd
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
@@ -27,6 +27,9 @@ FRAME_HEADER = 3
 JOINED, CLOCK, IDLE, TIMES = range(4)
 WORD = 8
 
+Chooser: TypeAlias = Callable[[str], Habits]
+"""From a kernel's `subject` to how it is scheduled."""
+
 
 @dataclass(frozen=True)
 class KernelCode:
@@ -36,6 +39,8 @@ class KernelCode:
     routines: tuple[Routine, ...]
     canonical: Canonical
     size_names: tuple[str, ...]
+    subject: str
+    """Names the kernel and the machine, where `key` names the habits too."""
 
     @property
     def symbols(self) -> list[str]:
@@ -139,21 +144,42 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
             yield from walk(step.steps, depth + 1)
 
 
-def sequence(plan: Plan, context: Context) -> Launches:
+def sequence(plan: Plan, context: Context, choose: Chooser = lambda _: Habits()) -> Launches:
     external = (*plan.arguments, *plan.constants)
     context = context.assuming({str(THREADS): 1})
-    cut = strips.in_strips(
-        with_winograd(plan.steps, context), set(external), context, context.machine.cache_bytes // 2
-    )
-    kernels: dict[str, KernelCode] = {}
+    is_exact = plan.options.precision == "exact"
+    whole = plan.steps if is_exact else with_winograd(plan.steps, context)
+    cut = strips.in_strips(whole, set(external), context, context.machine.cache_bytes // 2)
+    kernels = _Kernels(choose)
     steps = _sequenced(cut, context, kernels)
     used = {buffer for step in steps for buffer in _touched(step)}
     arena = _arena(steps, used - set(external), context)
-    return Launches(steps, tuple(kernels.values()), tuple(context.typical_sizes), external, arena)
+    return Launches(
+        steps, tuple(kernels.codes.values()), tuple(context.typical_sizes), external, arena
+    )
+
+
+class _Kernels:
+    """Schedules each distinct kernel once."""
+
+    def __init__(self, choose: Chooser) -> None:
+        self.codes: dict[str, KernelCode] = {}
+        self._choose = choose
+
+    def code(self, canonical: Canonical, context: Context) -> KernelCode:
+        subject = cache_key(canonical.signature, context.machine, context.typical_sizes)
+        if subject not in self.codes:
+            habits = self._choose(subject)
+            routines = schedule(
+                canonical.kernel, Context(context.machine, context.typical_sizes, habits)
+            )
+            key, names = cache_key(subject, habits), tuple(context.typical_sizes)
+            self.codes[subject] = KernelCode(key, tuple(routines), canonical, names, subject)
+        return self.codes[subject]
 
 
 def _sequenced(
-    steps: Sequence[strips.Step], context: Context, kernels: dict[str, KernelCode]
+    steps: Sequence[strips.Step], context: Context, kernels: _Kernels
 ) -> tuple[Step, ...]:
     sequenced: list[Step] = []
     for step in steps:
@@ -164,13 +190,9 @@ def _sequenced(
     return tuple(sequenced)
 
 
-def _launches(kernel: Kernel, context: Context, kernels: dict[str, KernelCode]) -> Iterator[Launch]:
+def _launches(kernel: Kernel, context: Context, kernels: _Kernels) -> Iterator[Launch]:
     canonical = canonicalize(kernel)
-    key = cache_key(canonical.signature, context.machine, context.typical_sizes)
-    if key not in kernels:
-        routines = tuple(schedule(canonical.kernel, context))
-        kernels[key] = KernelCode(key, routines, canonical, tuple(context.typical_sizes))
-    code = kernels[key]
+    code = kernels.code(canonical, context)
     actual = dict(zip(code.canonical.originals, canonical.originals.values(), strict=True))
     for symbol, routine in zip(code.symbols, code.routines, strict=True):
         for own in (buffer for buffer in routine.buffers if buffer not in actual):
@@ -180,7 +202,7 @@ def _launches(kernel: Kernel, context: Context, kernels: dict[str, KernelCode]) 
         yield Launch(symbol, routine, buffers, kernel, code.size_names)
 
 
-def _strip_loop(cut: strips.Strips, context: Context, kernels: dict[str, KernelCode]) -> StripLoop:
+def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> StripLoop:
     start, length = strips.LEVELS[cut.level]
     inner = context.assuming({start.text: 0, length.text: cut.length})
     steps = [s for s in _sequenced(cut.steps, inner, kernels) if not isinstance(s, Guard)]

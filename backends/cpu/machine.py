@@ -54,6 +54,11 @@ class Machine:
         """Why this process cannot run its code, if it cannot."""
         return processor.mismatch(self.architecture, self.features)
 
+    @property
+    def widest_tile(self) -> int:
+        """In vectors, for a matrix product."""
+        return self.registers // 8
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

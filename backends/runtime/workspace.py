@@ -7,12 +7,20 @@ import threading
 import numpy as np
 
 from pullback.backends.arena import CACHE_LINE
-from pullback.ir import Array
+from pullback.ir import Array, limits
+from pullback.ir.errors import OutOfMemoryError
 
 
 def aligned_bytes(length: int) -> Array:
     # One line to align the start, and one so that even the very end can be read.
-    memory = np.empty(length + 2 * CACHE_LINE, np.uint8)
+    try:
+        limits.WORKSPACE_BYTES.require(length, "a call's working memory")
+        memory = np.empty(length + 2 * CACHE_LINE, np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(
+            f"expected working memory that this machine can give, got a need for {length:,} bytes; "
+            "use a smaller batch"
+        ) from None
     return memory[-memory.ctypes.data % CACHE_LINE :][:length]
 
 

@@ -227,4 +227,5 @@ def _lies_within(start: Size, step: int, count: Size, length: Size) -> bool:
 
 
 def _points(shape: Shape) -> Iterator[Index]:
-    return itertools.product(*(range(length) for length in shape))
+    """The lengths are numbers, unless one of them is zero."""
+    return iter(()) if 0 in shape else itertools.product(*(range(length) for length in shape))

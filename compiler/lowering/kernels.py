@@ -70,7 +70,9 @@ def write_kernels(stage: Stage) -> Plan:
         else:
             writer.copy(outputs[i], state)
     arguments = tuple(home.buffer for home in (*inputs, *results.values()))
-    return Plan(arguments, writer.constants, tuple(writer.steps), stage.typical_sizes)
+    return Plan(
+        arguments, writer.constants, tuple(writer.steps), stage.typical_sizes, stage.options
+    )
 
 
 class _Writer:

@@ -161,6 +161,9 @@ class Storage:
                 return _Demand(onward.users, repeated, onward.packed)
             case p.Broadcast():
                 return _Demand(onward.users, True, onward.packed)
+            case p.Random():
+                # Spelled out it is some 70 levels deep, so one must not nest in another.
+                return _Demand(frozenset([user]), repeated=True)
             case op if isinstance(op, _VIEWS):
                 return onward
             case p.Contract() if self.is_matrix_product(user):

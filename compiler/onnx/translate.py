@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -17,8 +18,14 @@ from pullback.compiler.onnx.reading import Source, opsets_of, plain_domain
 from pullback.compiler.onnx.rules import Rule, rule_for
 from pullback.compiler.onnx.schemas import body_of, check_node, has_body, schema_of
 from pullback.compiler.refusals import Refusals
-from pullback.ir import Node, Tensor, as_tensor, placeholder
-from pullback.ir.errors import ArgumentError, PullbackError, TracingError, UnsupportedError
+from pullback.ir import Node, Tensor, as_tensor, limits, placeholder
+from pullback.ir.errors import (
+    ArgumentError,
+    LimitError,
+    PullbackError,
+    TracingError,
+    UnsupportedError,
+)
 
 Values: TypeAlias = Mapping[str, Tensor | None]
 """By name. None stands for what a refused node would have computed."""
@@ -56,6 +63,7 @@ class Translator:
         """Tensors that configure an operator, such as running statistics, and are no weights."""
         self._functions = {(f.domain, f.name, f.overload): f for f in source.model.functions}
         self._refusals = Refusals()
+        self._translated = itertools.count(1)
         self._needs_only_an_example = True
 
     def translate(self, leaves: Values) -> list[Tensor]:
@@ -73,6 +81,7 @@ class Translator:
         """Translate the nodes that lie between `given` and `wanted`."""
         values = dict(given)
         for node in wiring.needed(scope.nodes, given, wanted):
+            limits.ONNX_NODES.require(next(self._translated), "the model")
             site = Site(self, scope, wiring.with_attributes(node, scope.attributes), values)
             pairs = zip(node.output, self._node(site), strict=False)
             values |= {name: y for name, y in pairs if name not in given}
@@ -81,6 +90,8 @@ class Translator:
     def _node(self, site: Site) -> Sequence[Tensor | None]:
         try:
             return [y if y is None else self.folder.fold(y) for y in self._outputs(site)]
+        except LimitError:
+            raise
         except _AlreadyRefused:
             pass
         except TracingError as error:
@@ -207,6 +218,7 @@ class Site:
         """The scope of what this node calls."""
         if any(caller.node == self.node for caller in self.scope.callers):
             raise ArgumentError("expected a graph without a cycle, got a node that needs itself")
+        limits.NESTING.require(len(self.scope.callers) + 1, self.title)
         return dataclasses.replace(self.scope, callers=(*self.scope.callers, self), **changes)
 
     def known(self, x: Tensor, role: str) -> Any:

@@ -24,6 +24,7 @@ from pullback.compiler.torch.refusals import place_of
 from pullback.compiler.torch.regions import Recording, Region
 from pullback.compiler.torch.watch import Watcher
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
+from pullback.ir.stage import Options
 
 
 def compile_fx(
@@ -33,11 +34,13 @@ def compile_fx(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The one option is `target`. No `mode` makes a difference."""
+    """The options are `target`, `precision` and `tune`. No `mode` makes a difference."""
     try:
-        if unknown := set(options or ()) - {"target"}:
-            raise ArgumentError(f"options: expected only 'target', got {sorted(unknown)}")
-        return Region(record(module, example_inputs), (options or {}).get("target"))
+        given = dict(options or {})
+        if unknown := sorted(given.keys() - {"target", "precision", "tune"}):
+            raise ArgumentError(f"options: expected 'target', 'precision' or 'tune', got {unknown}")
+        target = given.pop("target", None)
+        return Region(record(module, example_inputs), target, Options(**given))
     except PullbackError as error:
         if torch._dynamo.config.suppress_errors:
             raise  # The user has asked Dynamo to fall back to eager torch.

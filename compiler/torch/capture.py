@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ from pullback.compiler.torch.watch import (
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
+
+# torch.export keeps its state in globals.
+_exporting = threading.RLock()
 
 
 class Objective(nn.Module):
@@ -99,7 +103,7 @@ def capture(
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     try:
         # Leaving inference mode also turns gradients on, whatever the caller's mode is.
-        with restoring_attributes(objective), torch.inference_mode(False), quietly():
+        with _exporting, restoring_attributes(objective), torch.inference_mode(False), quietly():
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
     except PullbackError:

@@ -16,7 +16,9 @@ from pullback.compiler.training import Phase
 from pullback.ir import Graph, Layout
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
-from pullback.ir.stage import row_major
+from pullback.ir.stage import Options, row_major
+
+MOST_REMEMBERED_BATCHES = 1024
 
 
 class InPlace:
@@ -31,6 +33,7 @@ class InPlace:
         batch: Sequence[torch.Tensor],
         state: Sequence[torch.Tensor],
         target: str,
+        options: Options,
     ) -> None:
         for x in state:
             if x.data_ptr() % x.element_size():
@@ -58,6 +61,7 @@ class InPlace:
             updates=phase.updates,
             input_layouts=self._layouts,
             typical_sizes=bind_names(Graph(tuple(self._batch), ()), [x.shape for x in batch]),
+            options=options,
         )
 
     def __call__(
@@ -99,6 +103,8 @@ class InPlace:
             device_of([("the model", torch.empty(0, device=self._device)), *_labelled(batch)])
             others = self.program.graph.inputs[len(batch) :]
             shapes = [*(x.shape for x in batch), *(list(map(int, x.shape)) for x in others)]
+            if len(self._bound) >= MOST_REMEMBERED_BATCHES:
+                self._bound.clear()
             self._bound[key] = self.program.bind(shapes)
         return self._bound[key]
 

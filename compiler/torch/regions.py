@@ -21,6 +21,7 @@ from pullback.compiler.torch.symbols import number_of, type_of
 from pullback.compiler.torch.translate import Translator
 from pullback.ir import Graph, Layout, Size, named, placeholder, sizes
 from pullback.ir.errors import PullbackError, UnsupportedError
+from pullback.ir.stage import Options
 
 MOST_SPECIALIZATIONS = 64
 
@@ -44,8 +45,8 @@ class Recording:
 class Region:
     """Sizes stay symbolic as far as the operators allow. It compiles for each value of the rest."""
 
-    def __init__(self, recording: Recording, target: str | None) -> None:
-        self._recording, self._target = recording, target
+    def __init__(self, recording: Recording, target: str | None, options: Options) -> None:
+        self._recording, self._target, self._options = recording, target, options
         fakes = recording.inputs
         self._readers, hints = _symbols_in(recording.module)
         counts = [s for s, hint in hints.items() if isinstance(hint, int) and hint >= 0]
@@ -77,7 +78,8 @@ class Region:
 
     def _specialize(self, varying: Sequence[Any], fixed: Sequence[tuple[Any, float]]) -> _Imported:
         names = {symbol: named(str(symbol)) for symbol in varying}
-        return _Imported(self._recording, names | dict(fixed), (*names.values(), 0), self._target)
+        symbols, shape = names | dict(fixed), (*names.values(), 0)
+        return _Imported(self._recording, symbols, shape, self._target, self._options)
 
 
 class _Imported:
@@ -92,6 +94,7 @@ class _Imported:
         symbols: Mapping[Any, Any],
         shape: Sequence[Size],
         target: str | None,
+        options: Options,
     ) -> None:
         self._symbols, fakes = symbols, recording.inputs
         self._positions = [i for i, x in enumerate(fakes) if isinstance(x, torch.Tensor)]
@@ -116,7 +119,7 @@ class _Imported:
         graph = Graph(inputs, tuple(y.read().node for y in self._outputs))
         self._draws = translator.key.node in graph.users
         wanted = [i for i, x in enumerate(inputs) if x in trainable]
-        self._passes = TwoPasses(graph, wanted, target)
+        self._passes = TwoPasses(graph, wanted, target, options)
 
     def __call__(self, arguments: Sequence[Any], bound: Mapping[str, int]) -> Any:
         if self._written:

@@ -54,7 +54,7 @@ def step_blueprint(
         privacy=None if noise is None else dataclasses.asdict(noise.privacy),
     )
     values = {name: value for name, role, value in state if role.is_stored}
-    return Blueprint(graph, interface, values, stage.updates, stage.typical_sizes)
+    return Blueprint(graph, interface, values, stage.updates, stage.typical_sizes, stage.options)
 
 
 def _arguments(batch: Sequence[Any]) -> tuple[list[str], dict[str, Any]]:

@@ -14,7 +14,7 @@ from pullback.compiler.arguments import is_tensor, split
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.function import TracedFunction
 from pullback.compiler.routine import Routine
-from pullback.compiler.torch import tensors
+from pullback.compiler.torch import halves, tensors
 from pullback.compiler.torch.importer import ImportedLoss
 from pullback.compiler.transforms import Trace
 from pullback.ir import Tensor, full
@@ -95,6 +95,7 @@ class UpdatingFunction(TracedFunction):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs, template = split((args, kwargs), is_tensor)
+        given, inputs = inputs, halves.widened(inputs)
         found = self._specialize(template, inputs)
         routine, state = found.routine, inputs[: len(found.routine.updates)]
         launch, device = tensors.prepare(routine, inputs, self._layouts(routine, state))
@@ -103,6 +104,9 @@ class UpdatingFunction(TracedFunction):
             for shape, _, dtype in launch.results
         ]
         tensors.run_into(routine, inputs, [*state, *results])
+        for old, new in zip(given, state, strict=False):
+            if old is not new:
+                old.detach().copy_(new.detach())
         return found.results.fill([*state, *results])[1]
 
     @staticmethod

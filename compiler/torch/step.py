@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ from pullback.compiler.torch.stateful import own_updates, refuse_own_updates
 from pullback.compiler.training import Phase, chain
 from pullback.ir import as_tensor
 from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.stage import DEFAULTS, Options
 
 MOST_VARIANTS = 8
 
@@ -41,17 +43,19 @@ class Recipe:
     target: str
     clip_grad_norm: float | None
     privacy: Privacy | None = None
+    options: Options = DEFAULTS
 
 
 class TrainStep:
     """`loss = step(*inputs, target)` runs the forward pass, the backward pass and the update.
 
     It changes the model's and the optimizer's own tensors, and neither reads nor sets `.grad`.
-    Keywords go to the model.
+    Keywords go to the model. Calls from several threads take turns.
     """
 
     def __init__(self, recipe: Recipe, example_batch: Sequence[Any], group: Group) -> None:
         self._recipe = recipe
+        self._turn = threading.RLock()
         self._accumulator = Accumulator(group)
         self._noise: Noise | None = None
         if recipe.privacy is not None:
@@ -70,18 +74,20 @@ class TrainStep:
     def __call__(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Returns the loss of the whole batch, micro-batches and other processes included."""
         sums = self._accumulator
-        if sums.is_empty and sums.group is None:
-            variant, tensors = self._prepare(batch, keywords)
-            return variant.run_whole(tensors)
-        with sums.on_all_or_none(self._recipe.objective.buffers()):
-            variant, tensors = self._prepare(batch, keywords)
-            own = variant.accumulate(tensors, sums)
-        return own.fill_(variant.apply(sums, *sums.close()))
+        with self._turn:
+            if sums.is_empty and sums.group is None:
+                variant, tensors = self._prepare(batch, keywords)
+                return variant.run_whole(tensors)
+            with sums.on_all_or_none(self._recipe.objective.buffers()):
+                variant, tensors = self._prepare(batch, keywords)
+                own = variant.accumulate(tensors, sums)
+            return own.fill_(variant.apply(sums, *sums.close()))
 
     def accumulate(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Let a micro-batch join the next step's batch, and return its own loss."""
-        variant, tensors = self._prepare(batch, keywords)
-        return variant.accumulate(tensors, self._accumulator)
+        with self._turn:
+            variant, tensors = self._prepare(batch, keywords)
+            return variant.accumulate(tensors, self._accumulator)
 
     def explain(self) -> str:
         """The graph of the latest step, then its kernels, their schedules and its memory."""
@@ -174,7 +180,7 @@ class _Variant:
         self._update.load()
         if self._whole is None:
             phase = chain(self._gradients, self._descent, len(self._parameters))
-            self._whole = InPlace(phase, batch, self._whole_state(), self._recipe.target)
+            self._whole = self._compile(phase, batch, self._whole_state())
         self.latest = [self._whole]
         return self._whole
 
@@ -203,7 +209,7 @@ class _Variant:
         self._update.load()
         sums.make_room(self.trained)
         if self._halves is None:
-            count, target = len(self._parameters), self._recipe.target
+            count = len(self._parameters)
             share = self._share()
             loss, *grads = self._gradients.results
             weighed = Phase(
@@ -213,8 +219,8 @@ class _Variant:
             second = chain(training.averaging(self._parameters), self._descent, count)
             self._is_sum = share.is_sum
             self._halves = (
-                InPlace(first, batch, [*self._held, *self._keys, *sums.sums], target),
-                InPlace(second, (), self._second_state(sums, 0), target),
+                self._compile(first, batch, [*self._held, *self._keys, *sums.sums]),
+                self._compile(second, (), self._second_state(sums, 0)),
             )
         self.latest = self._halves
         return self._halves[0]
@@ -232,6 +238,11 @@ class _Variant:
         self._halves[1]((), self._second_state(sums, weight), self._update.scalar_addresses)
         self._update.commit()
         return loss
+
+    def _compile(
+        self, phase: Phase, batch: Sequence[torch.Tensor], state: Sequence[torch.Tensor]
+    ) -> InPlace:
+        return InPlace(phase, batch, state, self._recipe.target, self._recipe.options)
 
     def _import(self, objective: Objective, example: Sequence[Any]) -> ImportedLoss:
         return import_loss(objective.model, objective.loss_fn, example)

@@ -25,6 +25,7 @@ from pullback.ir.kernels.scalars import (
     loads_in,
 )
 from pullback.ir.sizes import Name, Size
+from pullback.ir.stage import DEFAULTS, Options
 from pullback.ir.types import Array
 
 
@@ -174,3 +175,4 @@ class Plan:
     steps: tuple[Kernel | Guard, ...]
     """Any other buffer that they mention is a temporary, which the backend places."""
     typical_sizes: Mapping[str, int]
+    options: Options = DEFAULTS

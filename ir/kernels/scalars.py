@@ -79,6 +79,9 @@ class Scalar(metaclass=_Interned):
     @cached_property
     def digest(self) -> str:
         """Equal for equal expressions over equally named buffers and axes, in any process."""
+        # Leaves first, since the text of each level would take several frames of Python's stack.
+        below = postorder(self.children, lambda x: () if "digest" in vars(x) else x.children)
+        list(map(repr, below))
         fields = (getattr(self, field) for field in getattr(self, "__match_args__", ()))
         text = repr((type(self).__name__, *fields))
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

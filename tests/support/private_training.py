@@ -60,7 +60,11 @@ def assert_standard_normal(draws):
     draws = draws.double()
     bound = 6 / draws.shape[1] ** 0.5
     lagged = torch.cat([draws, draws.roll(1, 1), draws.square()])
-    assert (torch.corrcoef(lagged) - torch.eye(len(lagged))).abs().max() < 1.25 * bound
+    correlations = torch.corrcoef(lagged) - torch.eye(len(lagged))
+    # x and x² are not independent: their sample correlation has five times the usual variance.
+    for offset in (2 * len(draws), -2 * len(draws)):
+        correlations.diagonal(offset).div_(5**0.5)
+    assert correlations.abs().max() < 1.25 * bound
     assert draws.mean(1).abs().max() < bound
     assert (draws.std(1) - 1).abs().max() < bound
     assert scipy.stats.kstest(draws.flatten().numpy(), "norm").pvalue > 1e-9

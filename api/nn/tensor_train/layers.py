@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from pullback.compiler.torch import halves
 from pullback.compiler.torch.stateful import SelfUpdating, is_one_graph
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
@@ -97,6 +98,17 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         self.register_parameter("cache_weight", rows)
         has_squares = self.use_cache and self.sparse and self.optimizer in ADAGRAD_TYPES
         self.register_buffer("cache_optimizer_state", torch.zeros(slots) if has_squares else None)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`half()` spares the optimizer, whose eps and squares would round to zero."""
+        spared = [self.settings, self.cache_optimizer_state, *self.optimizer_state]
+
+        def convert(x: torch.Tensor) -> torch.Tensor:
+            new = fn(x)
+            is_spared = halves.are_among([new]) and any(x is other for other in spared)
+            return x.to(new.device) if is_spared else new
+
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     tt_ndim = property(lambda self: len(self.shapes.p))
     tt_p_shapes = property(lambda self: list(self.shapes.p))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pullback.backends.cpu.loops import Routine
-from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.context import Context, Habits
 from pullback.backends.cpu.schedule.contraction import schedule_contraction
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
 from pullback.backends.cpu.schedule.scatter import schedule_scatter
 from pullback.ir.kernels import Contraction, Kernel, Scatter
 
-__all__ = ["Context", "schedule"]
+__all__ = ["Context", "Habits", "schedule"]
 
 
 def schedule(kernel: Kernel, context: Context) -> list[Routine]:

@@ -27,8 +27,6 @@ _NEW_TILE = 40.0
 # Each row of a tile needs an address register.
 _TALLEST_TILE = 8
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
-# The share of the level-2 cache that a task's blocks may fill.
-_CACHE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Model:
         self.lanes = self.full_lanes
         if isinstance(extent(roles.column), int):
             self.lanes = min(self.lanes, 1 << (columns - 1).bit_length())
-        widest = 4 if context.machine.registers >= 32 else 2
+        widest = max(context.machine.widest_tile - context.habits.narrowing, 1)
         rows = math.prod(self.extents[axis] for axis in roles.rows)
         self.tile_vectors = min(
             range(widest, 0, -1),
@@ -177,7 +175,7 @@ class Model:
         if not ideal:
             filled = (broadcast + vectors + sums) * self.itemsize / self.context.machine.cache_bytes
             # On average, half a task's time is lost on each of a few cores at the end.
-            cycles *= max(filled / _CACHE_SHARE, 1) ** 0.5 * (1 + 1 / tasks)
+            cycles *= max(filled / self.context.habits.cache_share, 1) ** 0.5 * (1 + 1 / tasks)
         return Blocking(lengths, parts, height, self.tile_vectors, self.lanes, cycles)
 
     def _transfer(

@@ -20,8 +20,6 @@ from pullback.ir.kernels import Buffer, Load, MapReduce
 from pullback.ir.kernels.indexing import extent, flat_index, volume
 from pullback.ir.sizes import Name
 
-# Enough work to dwarf the cost of claiming a task.
-POINTS_PER_TASK = 16384
 # How many terms one accumulator takes before it is handed to the next level of the tree.
 _TERMS_PER_SUM = 256
 # A reducing task spans at least this many results, so that it reads whole rows.
@@ -43,7 +41,7 @@ def _routines(kernel: MapReduce, tile: Tile, context: Context, level: int) -> li
     terms = context.volume(reduced)
     # The first level cuts even a typically short sum if nothing bounds its length.
     is_tree = terms > 2 * most_terms or (level == 0 and not isinstance(volume(reduced), int))
-    results = POINTS_PER_TASK // min(terms, most_terms)
+    results = context.habits.points_per_task // min(terms, most_terms)
     if reduced and tile.lanes and set(tile.lanes) <= set(kept):
         results = max(results, _RESULTS_PER_TASK * _unrolled_whole(kept, tile))
     blocks = blocks_of(kept, tile, results, context)

@@ -27,7 +27,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
         for buffer in (access.buffer for access in touched if not scalars.data_in(access.index))
         if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
     )
-    if not far or not tile.lanes:
+    if not (far and tile.lanes and context.habits.prefetches):
         return nest
     # The innermost loop that is long enough to look ahead in.
     vectors = int(sizes.product(tile.unroll.values()))

@@ -14,7 +14,7 @@ from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
-from pullback.backends.cpu.schedule.maps import POINTS_PER_TASK, blocks_of, routine_of
+from pullback.backends.cpu.schedule.maps import blocks_of, routine_of
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scatter, scalars
 from pullback.ir.sizes import Name
@@ -39,11 +39,12 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     plain = MapReduce(order, (dataclasses.replace(store, combine=None),))
     tile = tiles.choose_tile(plain, context, serial=kernel.colliding)
     piece = min(context.volume(row), _LONGEST_PIECE)
-    points = max(POINTS_PER_TASK // context.volume(kernel.colliding), piece)
+    task = context.habits.points_per_task
+    points = max(task // context.volume(kernel.colliding), piece)
     blocks = blocks_of(owned, tile, points, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
     whole = routine_of(plain, tile, blocks, context, store.combine)
-    if context.volume(kernel.axes) < 4 * POINTS_PER_TASK or not picks:
+    if context.volume(kernel.axes) < 4 * task or not picks:
         return [whole]
 
     owners = sizes.minimum(THREADS // sizes.maximum(whole.tasks, 1), _PERIOD)

@@ -59,7 +59,7 @@ def best_tiling(kernel: Contraction, context: Context) -> Tiling | None:
     found = _recognized(kernel)
     if found is None or kernel.left.value.dtype != FLOAT32:
         return None
-    lanes, widest = context.machine.lanes(FLOAT32), 4 if context.machine.registers >= 32 else 2
+    lanes, widest = context.machine.lanes(FLOAT32), context.machine.widest_tile
     channels, filters = context.extent(found.channel), context.extent(found.filter)
     # A narrow tile has more loads for each multiplication.
     panel = lanes * min(

@@ -148,7 +148,8 @@ class Library:
         return self._library.model_run(self._model, tensors, len(arrays), self._error)
 
     def step(self, x, y):
-        assert self.run(loss=(loss := np.empty(())), input=x.numpy(), target=y.numpy()) == OK
+        loss = np.empty(())
+        assert self.run(loss=loss, input=x.numpy(), target=y.numpy()) == OK
         return loss.item()
 
     def save(self, file):

@@ -42,7 +42,9 @@ def no_code_runs(monkeypatch):
 def test_a_version_1_file_still_trains(path):
     assert path.read_bytes()[8:12] == b"\1\0\0\0"
     step, rng = pb.load(path), np.random.default_rng(0)
-    assert step.hyperparameters == [dict(lr=0.5, weight_decay=0, momentum=0.75, dampening=0.25)]
+    assert step.hyperparameters == [
+        {"lr": 0.5, "weight_decay": 0, "momentum": 0.75, "dampening": 0.25}
+    ]
     weight, velocity = np.arange(6.0).reshape(2, 3) / 8, None
     for rows in (5, 1, 300):
         x, y = rng.standard_normal((rows, 3)), rng.integers(2, size=rows)

@@ -142,7 +142,7 @@ def test_no_grad_inference_mode_and_numpy_arguments():
     [
         (torch.ones(2, 3, device="meta"), pb.UnsupportedError, "x: .* with data, got one on meta"),
         (torch.ones(2, 3).double().to_sparse(), pb.UnsupportedError, "x: expected a strided"),
-        (torch.ones(2, 3).bfloat16(), pb.DTypeError, "x: expected a dtype .* torch.bfloat16"),
+        (torch.ones(2, 3).cfloat(), pb.DTypeError, "x: expected a dtype .* torch.complex64"),
     ],
 )
 def test_tensors_that_no_kernel_can_read(x, error, message):

@@ -1,0 +1,30 @@
+"""How large a program may be. Each limit is far above what real models need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pullback.ir.errors import LimitError
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    unit: str
+
+    def require(self, count: int, subject: object) -> None:
+        if count > self.most:
+            raise LimitError(
+                f"{subject}: expected at most {self.most:,} {self.unit}, got {count:,}"
+            )
+
+
+NODES = Limit(500_000, "nodes")
+"""In one graph, with its calls inlined."""
+ONNX_NODES = Limit(200_000, "ONNX nodes, with loops unrolled and functions inlined")
+NESTING = Limit(32, "levels of nesting")
+"""Of operators, of ONNX's functions and subgraphs, and of containers. Only these recurse."""
+RANK = Limit(32, "axes")
+ELEMENTS = Limit(1 << 48, "elements")
+"""In one tensor, stored or not, which keeps index arithmetic within 64 bits."""
+WORKSPACE_BYTES = Limit(1 << 40, "bytes")

@@ -1,0 +1,104 @@
+"""The kernel cache on disk: whatever happens to it costs only time."""
+
+import dataclasses
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pullback as pb
+from pullback.backends import cache
+from pullback.backends.cpu import machine
+
+SCRIPT = """
+import sys
+import numpy as np
+import pullback as pb
+
+x = np.arange(100_000, dtype="float32")
+assert (pb.compile(pb.grad(lambda x: (x * x).sum()))(x) == 2 * x).all()
+print("tvm" in sys.modules)
+"""
+
+
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def test_processes_share_it_and_need_no_c_compiler(entries):
+    def load_tvm(count):
+        command, environment = [sys.executable, "-c", SCRIPT], os.environ | {"PATH": ""}
+        processes = [
+            subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(count)
+        ]
+        return [{b"True\n": True, b"False\n": False}[x.communicate()[0]] for x in processes]
+
+    assert any(load_tvm(3))
+    assert load_tvm(1) == [False]
+    for entry in entries.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert load_tvm(1) == [True]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-1] + b"!"),
+        lambda path: path.write_bytes(path.with_name("other").read_bytes()),
+        lambda path: (path.unlink(), path.mkdir()),
+    ],
+)
+def test_a_damaged_entry_is_built_again(entries, damage):
+    for key in ("own", "other"):
+        cache.write(key, key.encode())
+    damage(entries / "own")
+    assert cache.cached("own", lambda: b"built") == b"built"
+    assert sorted(os.listdir(entries)) == ["other", "own"]
+
+
+def test_a_cache_that_cannot_be_written(entries, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    cache.write("old", b"kept")
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    monkeypatch.setattr(os, "utime", refuse)
+    assert [cache.cached(key, lambda: b"built") for key in ("old", "new")] == [b"kept", b"built"]
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(entries / "old"))
+    assert cache.cached("old", lambda: b"built") == b"built"
+
+
+def test_its_size_is_bounded_and_what_is_used_stays(entries, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_MEGABYTES", "1")
+    cache.write("favourite", b"code")
+    for number in range(100):
+        cache.write(str(number), bytes(50_000))
+        os.utime(entries / str(number), (number, number))
+        assert cache.read("favourite") == b"code"
+        assert sum(entry.stat().st_size for entry in entries.iterdir()) <= 1 << 20
+    assert cache.read("99") and not cache.read("0")
+    monkeypatch.setenv("PULLBACK_CACHE_MEGABYTES", "1G")
+    with pytest.raises(pb.ArgumentError, match="PULLBACK_CACHE_MEGABYTES: expected a whole number"):
+        cache.write("any", b"")
+
+
+def test_a_key_covers_the_compiler_tvm_and_the_processor(monkeypatch):
+    def key(processor=machine.AVX2):
+        cache._toolchain.cache_clear()
+        try:
+            return cache.cache_key(processor)
+        finally:
+            cache._toolchain.cache_clear()
+
+    keys = [key(), key(machine.AVX512), key(dataclasses.replace(machine.AVX2, cache_bytes=1))]
+    monkeypatch.setattr(cache.importlib.metadata, "version", lambda name: "another")
+    keys.append(key())
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "tiles"))
+    assert len({*keys, key()}) == 5

@@ -1,0 +1,94 @@
+"""Comparing results of arbitrary graphs, where rounding may be amplified without bound.
+
+The graph is run again and again with a little noise wherever an implementation may round in its
+own way. How far an element then moves is how far it may be from the reference.
+"""
+
+import numpy as np
+
+from pullback.backends.reference.primitives import evaluate
+from pullback.compiler.onnx.self_check import in_float64
+from pullback.compiler.passes.checks import lift_checks
+from pullback.compiler.passes.inline import inline_calls
+from pullback.ir import Graph
+from pullback.ir import primitives as p
+
+_SUMS = p.Sum | p.Contract | p.ScatterAdd | p.Unwindow
+_ROUNDING = {"add", "subtract", "multiply", "divide"}
+_ULPS, _MARGIN, _MOST_SAMPLES = 4, 4, 24
+# The errors of many equal terms do not average out.
+_ULPS_OF_A_SUM = 24
+
+
+def interpret(graph, arrays, n, shake=lambda x, ulps: x):
+    checked = lift_checks(inline_calls(graph))[0]
+    values = dict(zip(graph.inputs, arrays, strict=True))
+    outputs = checked.outputs[: len(graph.outputs)]
+    with np.errstate(all="ignore"):
+        for node in Graph(graph.inputs, outputs).nodes:
+            if node not in values:
+                inputs = [values[x] for x in node.inputs]
+                if isinstance(node.op, _SUMS):
+                    inputs = [shake(x, _ULPS) for x in inputs]
+                values[node] = shake(evaluate(node, inputs, {"n": n}), _ulps(node.op))
+    return [values[y] for y in outputs]
+
+
+def _ulps(op):
+    if isinstance(op, p.Elementwise):
+        return _ULPS * (op.function in _ROUNDING or op.definition.is_costly)
+    return _ULPS_OF_A_SUM * isinstance(op, _SUMS)
+
+
+def _shaker(rng):
+    def shake(x, ulps):
+        if x.dtype.kind != "f":
+            return x
+        limits = np.finfo(x.dtype)
+        if ulps:
+            x = x * (1 + ulps * limits.eps * rng.uniform(-1, 1, x.shape)).astype(x.dtype)
+            x = np.where(abs(x) < limits.tiny * rng.integers(2), 0, x)
+        # Nothing promises the sign of a zero.
+        return np.where((x == 0) & (rng.random(x.shape) < 0.5), -x, x)
+
+    return shake
+
+
+def assert_agrees(found, graph, arrays, n):
+    """`found` holds what some other implementation made of the graph."""
+    expected = interpret(graph, arrays, n)
+    assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in expected]
+    errors = list(map(_distance, found, expected))
+    allowed = [np.zeros(y.shape) for y in expected]
+    rng = np.random.default_rng(0)
+    for sample in range(_MOST_SAMPLES):
+        if all((error <= most).all() for error, most in zip(errors, allowed, strict=True)):
+            return
+        if sample == 1:
+            # A product that is fused into a sum does not overflow on its own.
+            wide = [x.astype(float) if x.dtype.kind == "f" else x for x in arrays]
+            others = interpret(in_float64(graph), wide, n)
+        else:
+            others = interpret(graph, arrays, n, _shaker(rng))
+        for most, y, other in zip(allowed, expected, others, strict=True):
+            moved = _distance(other, y)
+            np.maximum(most, _MARGIN * moved if y.dtype.kind == "f" else _any(moved), out=most)
+    for number, (error, most) in enumerate(zip(errors, allowed, strict=True)):
+        for at in map(tuple, np.argwhere(error > most)[:1].tolist()):
+            raise AssertionError(
+                f"result {number} at {list(at)} with n = {n}: expected {expected[number][at]} "
+                f"± {most[at]:.3g}, got {found[number][at]}"
+            )
+
+
+def _distance(a, b):
+    if a.dtype.kind != "f":
+        return _any(a != b)
+    with np.errstate(all="ignore"):
+        gap = abs(a.astype(float) - b)
+    is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(is_same, 0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def _any(differs):
+    return np.where(differs, np.inf, 0)
