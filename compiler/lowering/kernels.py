@@ -107,7 +107,9 @@ class _Writer:
             home, node = Home(home.buffer, source.shape, layout), source
         if node is result or node not in self.storage.stored or isinstance(node.op, p.Leaf):
             return False
-        if isinstance(node.op, p.Interleave) and node.op.steps[home.layout[-1]] > 1:
+        if isinstance(node.op, p.Interleave) and any(
+            node.op.steps[axis] > 1 for axis in home.layout[-1:]
+        ):
             return False
         self.wanted[node] = home
         return True

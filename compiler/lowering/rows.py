@@ -76,7 +76,12 @@ class RowStager:
         if not row:
             return Staged([], kernel, [])
         lane = row[-1]
-        along = {a: region for a, region in regions.items() if lane in axes_in(a.index)}
+        # Where the lane only decides which row is picked, no copy could put it innermost.
+        along = {
+            access: region if region and lane in region.values else None
+            for access, region in regions.items()
+            if lane in axes_in(access.index)
+        }
         if isinstance(kernel, Contraction):
             along = {access: along[access] for access in along if access in tables}
         may_pad = may_copy and all(along.values()) and not isinstance(kernel, Contraction)

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.refusals import place_of
 from pullback.compiler.torch.regions import Recording, Region
+from pullback.compiler.torch.turns import tracers_turn
 from pullback.compiler.torch.watch import Watcher
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import Options
@@ -65,7 +66,7 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
         grad_modes.append(torch.is_grad_enabled())
         return results
 
-    with fake_mode, enable_python_dispatcher(), preserve_node_meta():
+    with tracers_turn, fake_mode, enable_python_dispatcher(), preserve_node_meta():
         try:
             aten = make_fx(forward, pre_dispatch=True)(*fakes)
         except Exception as error:

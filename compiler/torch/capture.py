@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from torch.utils import _pytree as pytree
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.batches import Form, call_model
 from pullback.compiler.torch.refusals import failure_place
+from pullback.compiler.torch.turns import tracers_turn
 from pullback.compiler.torch.watch import (
     Watcher,
     containers_of,
@@ -30,9 +30,6 @@ from pullback.compiler.torch.watch import (
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
-
-# torch.export keeps its state in globals.
-_exporting = threading.RLock()
 
 
 class Objective(nn.Module):
@@ -103,7 +100,7 @@ def capture(
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     try:
         # Leaving inference mode also turns gradients on, whatever the caller's mode is.
-        with _exporting, restoring_attributes(objective), torch.inference_mode(False), quietly():
+        with tracers_turn, restoring_attributes(objective), torch.inference_mode(False), quietly():
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
     except PullbackError:

@@ -30,6 +30,7 @@ from pullback.compiler.torch.aliasing import Alias, Storage, View
 from pullback.compiler.torch.refusals import module_of, place_of
 from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
+from pullback.compiler.torch.turns import tracers_turn
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir.errors import PullbackError, UnsupportedError
 from pullback.ir.graph import attributed_to
@@ -302,7 +303,7 @@ def _expand(op: OpOverload, node: Node) -> GraphModule:
     if mode is None:
         raise UnsupportedError("whose value depends on data")
     try:
-        with mode, torch.no_grad(), enable_python_dispatcher():
+        with tracers_turn, mode, torch.no_grad(), enable_python_dispatcher():
             # Distinct objects, since an in-place operator's result is the same one as its input.
             distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
             expansion: GraphModule = make_fx(composition)(*distinct)

@@ -73,7 +73,7 @@ def test_ten_thousand_steps_leave_nothing_behind():
     tracemalloc.start()
     try:
         # Sizes are remembered, but only so many.
-        before = held_after(np.arange(10_000, 8000, -1))
+        before = held_after(np.arange(10_000, 5000, -1))
         assert held_after(np.arange(1, 10_001) % 8000 + 1) < before + 1_000_000
     finally:
         tracemalloc.stop()

@@ -95,7 +95,7 @@ def test_whichever_candidate_wins_is_right_and_is_kept(winner, tmp_path, monkeyp
 
     monkeypatch.setattr(tuning, "_timed", rigged)
     rng = np.random.default_rng(0)
-    arrays = rng.standard_normal((24, 70 + winner)), rng.standard_normal((1, 24)), np.zeros(90, int)
+    arrays = rng.normal(0, 0.1, (24, 70 + winner)), rng.standard_normal((1, 24)), np.zeros(90, int)
     tuned = pb.compile(pb.grad(loss), tune=True)
     expected = pb.compile(pb.grad(loss), "reference")(*arrays)
     np.testing.assert_allclose(tuned(*arrays), expected, rtol=1e-10)

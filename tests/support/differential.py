@@ -114,7 +114,9 @@ def check_onnx(subject, random):
         sides = (side for x in windows for side in (x, *x.inputs))
         is_idle = any(x.type.count != 0 == sizes.evaluate(x.type.count, {"n": n}) for x in sides)
         if not is_idle and _convolves_finite_numbers(graph, arrays, n):
-            assert_agrees(list(file(*arrays).values()), graph, arrays, n)
+            # Near their zeros, onnxruntime's float64 sine and cosine are only absolutely accurate.
+            waves = p.Elementwise("sin"), p.Elementwise("cos")
+            assert_agrees(list(file(*arrays).values()), graph, arrays, n, waves)
 
 
 def check_gradients(subject, random):

@@ -20,7 +20,7 @@ _ULPS, _MARGIN, _MOST_SAMPLES = 4, 4, 24
 _ULPS_OF_A_SUM = 24
 
 
-def interpret(graph, arrays, n, shake=lambda x, ulps: x):
+def interpret(graph, arrays, n, shake=lambda x, ulps: x, inexact_inputs=()):
     checked = lift_checks(inline_calls(graph))[0]
     values = dict(zip(graph.inputs, arrays, strict=True))
     outputs = checked.outputs[: len(graph.outputs)]
@@ -28,7 +28,7 @@ def interpret(graph, arrays, n, shake=lambda x, ulps: x):
         for node in Graph(graph.inputs, outputs).nodes:
             if node not in values:
                 inputs = [values[x] for x in node.inputs]
-                if isinstance(node.op, _SUMS):
+                if isinstance(node.op, _SUMS) or node.op in inexact_inputs:
                     inputs = [shake(x, _ULPS) for x in inputs]
                 values[node] = shake(evaluate(node, inputs, {"n": n}), _ulps(node.op))
     return [values[y] for y in outputs]
@@ -54,8 +54,11 @@ def _shaker(rng):
     return shake
 
 
-def assert_agrees(found, graph, arrays, n):
-    """`found` holds what some other implementation made of the graph."""
+def assert_agrees(found, graph, arrays, n, inexact_inputs=()):
+    """`found` holds what some other implementation made of the graph.
+
+    It may compute the primitives in `inexact_inputs` at a neighbouring argument.
+    """
     expected = interpret(graph, arrays, n)
     assert [(y.shape, y.dtype) for y in found] == [(y.shape, y.dtype) for y in expected]
     errors = list(map(_distance, found, expected))
@@ -69,7 +72,7 @@ def assert_agrees(found, graph, arrays, n):
             wide = [x.astype(float) if x.dtype.kind == "f" else x for x in arrays]
             others = interpret(in_float64(graph), wide, n)
         else:
-            others = interpret(graph, arrays, n, _shaker(rng))
+            others = interpret(graph, arrays, n, _shaker(rng), inexact_inputs)
         for most, y, other in zip(allowed, expected, others, strict=True):
             moved = _distance(other, y)
             np.maximum(most, _MARGIN * moved if y.dtype.kind == "f" else _any(moved), out=most)

@@ -126,6 +126,14 @@ class Builder:
         call = tirx.call_pure_extern(_type(x.dtype, width), symbol, *operands)
         return self.bind(call, x.dtype, width)
 
+    def rounded(self, product: Value) -> Value:
+        """Keep a product from being fused into a sum, which TVM lets LLVM do at will.
+
+        A value must have the same bits in each kernel that computes it, or else `x == max(x)`
+        may hold nowhere, and `exp(x - max(x))` may overflow.
+        """
+        return self.intrinsic("arithmetic.fence", product)
+
     def cast(self, value: Value, dtype: DType) -> Value:
         if value.dtype == dtype:
             return value

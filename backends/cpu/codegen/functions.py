@@ -49,6 +49,8 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
     is_float = x.dtype.kind == "f"
     if function in ("add", "subtract", "multiply") and not is_float:
         return b.wrapping(_NODES[function], *arguments)
+    if function == "multiply":
+        return b.rounded(b.operation("Mul", *arguments))
     if function in _NODES:
         return b.operation(_NODES[function], *arguments)
     if function in _COMPARISONS:

@@ -72,6 +72,10 @@ class KernelBuilder(Builder):
             return self.wrapping(node, *operands)
         return super().operation(node, *operands)
 
+    def rounded(self, product: Value) -> Value:
+        """The source is compiled without contraction."""
+        return product
+
     def wrapping(self, node: str, x: Value, y: Value) -> Value:
         """In C, only unsigned arithmetic may overflow."""
         unsigned = as_dtype(f"u{max(x.dtype.itemsize, 4)}")

@@ -180,10 +180,12 @@ def _expm1(x: Tensor) -> Tensor:
 def _erf(x: Tensor) -> Tensor:
     """erf(x) = x/√π · ∫ exp(−x²t²) dt over [−1, 1], for lack of a float64 kernel.
 
-    Beyond |x| = 6 the result rounds to ±1, and up to there 48 Gauss–Legendre points are exact to
+    Beyond |x| = 6 the result rounds to ±1, and up to there 40 Gauss–Legendre points are exact to
     rounding. The integrand is even, so half of them do.
     """
-    points, weights = (half[24:] for half in np.polynomial.legendre.leggauss(48))
+    points = np.polynomial.legendre.leggauss(40)[0][20:]
+    # numpy's own weights are rescaled to add up to 2, which costs the central ones a digit.
+    weights = 2 / ((1 - points**2) * np.polynomial.Legendre.basis(40).deriv()(points) ** 2)
     x = ops.clip(x, -6, 6)
     samples = ops.exp((x * x)[..., None] * as_tensor(-(points**2)))
     return x * (samples @ (weights * 2 / math.sqrt(math.pi)))

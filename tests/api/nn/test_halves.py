@@ -67,7 +67,9 @@ def test_autocast_gives_torchs_dtype(name, first):
     ours, theirs, shapes = OPERATORS[name]
     inputs = [*drawn(shapes[:1], first), *drawn(shapes[1:], torch.float32)]
     with torch.autocast("cpu", torch.bfloat16):
-        y, dtype = ours(*inputs), theirs(*inputs).dtype
+        y = ours(*inputs)
+        # torchvision has no kernel for bfloat16. In float16, its result is typed as its input.
+        dtype = first if name == "deform_conv2d" else theirs(*inputs).dtype
     assert_rounded_once(y, theirs(*(x.double() for x in inputs)), dtype)
     y.sum().backward()
     assert all(x.grad.isfinite().all() for x in inputs)

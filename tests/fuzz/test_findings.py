@@ -1,0 +1,52 @@
+"""The smallest case of each kind of fault that random graphs have found."""
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+from onnx_running import exported, traced
+
+import pullback as pb
+from pullback import ops
+from pullback.ir import primitives as p
+
+rng = np.random.default_rng(0)
+
+
+def test_a_product_has_the_same_bits_in_every_kernel():
+    def shares(x, scale):
+        return ops.softmax(x * scale, 1)
+
+    # Fused into `x * scale - max`, the product's rounding error alone would overflow exp.
+    x, scale = rng.uniform(1e12, 2e12, (5, 40)).astype("float32"), np.float32([0.3])
+    expected = torch.softmax(torch.from_numpy(x * scale), 1)
+    np.testing.assert_array_equal(pb.compile(shares)(x, scale), expected)
+
+
+@pytest.mark.parametrize("rows", [3, 30])
+@pytest.mark.parametrize("columns", [3, 9])
+def test_two_gathers_whose_rows_lie_across_each_other(rows, columns):
+    def both_ways(table, picks):
+        found = ops.gather(table.T, picks)
+        return ops.maximum(found, found.transpose(0, 2, 1))
+
+    arrays = rng.standard_normal((columns, rows)), rng.integers(rows, size=(4, columns))
+    found = arrays[0].T[arrays[1]]
+    expected = np.maximum(found, found.transpose(0, 2, 1))
+    np.testing.assert_array_equal(pb.compile(both_ways, "cpu:check")(*arrays), expected)
+
+
+def test_a_view_of_an_interleaved_scalar():
+    woven = pb.compile(lambda x: (x + 1).apply(p.Interleave((), ())).reshape(1))
+    assert woven(np.array(2.0)).tolist() == [3]
+
+
+def test_a_sum_over_an_empty_axis_and_a_named_one():
+    total = pb.compile(lambda x: ops.sum(x) + 1, dynamic_axes={"x": {1: "n"}})
+    assert total(np.ones((0, 5))) == 1
+
+
+def test_the_exported_erf_in_float64_is_right_to_its_last_bits():
+    x = np.linspace(-7, 7, 1001)
+    (y,) = exported(traced(ops.erf, x))(x).values()
+    np.testing.assert_allclose(y, scipy.special.erf(x), rtol=0, atol=1.5e-15)
