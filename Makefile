@@ -3,15 +3,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 # The source folders, arranged as they are imported: mypy and import-linter need real packages.
 TREE := build/lint
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+GRAPHS ?= 10000
 
-.PHONY: demo test test-models supported-operators lint bench
+.PHONY: demo test test-models fuzz supported-operators lint bench
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/pullback demo $(ARGS)
 
 # For example: make test ARGS="tests/ops -k conv"
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Random graphs with a new seed, for each of the four comparisons.
+fuzz: $(VENV)/dev.stamp
+	$(PYTEST) tests/fuzz --graphs $(GRAPHS) $(ARGS)
 
 # It downloads two pretrained models.
 test-models: $(VENV)/dev.stamp
@@ -29,6 +35,7 @@ lint: $(VENV)/dev.stamp
 	cd $(TREE) && "$(CURDIR)/$(BIN)/mypy" --strict --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p pullback
 	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" --config "$(CURDIR)/pyproject.toml" --no-cache
 
+# Without arguments, it rewrites the figures in docs/performance.md.
 # For example: make bench ARGS="conv step.mlp --eager-only"
 bench: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks $(if $(TARGET),--target $(TARGET)) $(ARGS)

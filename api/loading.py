@@ -110,7 +110,7 @@ class LoadedStep(LoadedFunction):
         groups = dict(enumerate(self._interface.hyperparameters))
         if group is not None and group not in groups:
             raise ArgumentError(f"group: expected one of {list(groups)}, got {group!r}")
-        values = {}
+        values: dict[str, Any] = {}
         for ports in groups.values() if group is None else [groups[group]]:
             for key, value in settings.items():
                 if key not in ports or not isinstance(value, Real):

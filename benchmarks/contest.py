@@ -6,15 +6,27 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
 Run = Callable[[], object]
+Key = TypeVar("Key")
 
 _WARM_UP_ROUNDS = 2
 _FEWEST_ROUNDS = 11
 # A short call is repeated, so that the timer and a cold cache do not decide the result.
 _SHORTEST_SAMPLE = 0.02
+
+
+@dataclass(frozen=True)
+class Work:
+    """What any contestant has to do."""
+
+    in_torch: Run
+    """Its arithmetic, in eager torch."""
+    traffic: int
+    """The bytes that come in and go out."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Contest:
     peers: Mapping[str, Run]
     compare: Run
     """Raises unless all of them are right. It must come before any other run."""
+    work: Work | None
     baselines: Mapping[str, Run] = field(default_factory=dict)
     """Callables that do less, and are timed alongside to show what the rest costs."""
 
@@ -41,7 +54,7 @@ class Workload:
         return self.name.partition(".")[0]
 
 
-def median_seconds(runs: Mapping[str, Run], budget: float) -> dict[str, float]:
+def median_seconds(runs: Mapping[Key, Run], budget: float) -> dict[Key, float]:
     """Time the callables in turn, round after round, so that drift hits all of them alike."""
     for _ in range(_WARM_UP_ROUNDS):
         first = {name: _seconds(run, 1) for name, run in runs.items()}

@@ -44,4 +44,7 @@ WORKLOADS = [
     Workload("conv.stem", Geometry(16, 3, 64, 224, 7, 2, needs_input_gradient=False)),
     Workload("conv.grouped", Geometry(16, 128, 128, 56, groups=32)),
     Workload("conv.depthwise", Geometry(16, 144, 144, 56, groups=144)),
+    Workload("odd.conv", Geometry(7, 37, 53, 45)),
+    Workload("odd.conv.single", Geometry(1, 96, 80, 33)),
+    Workload("odd.conv.5x5", Geometry(5, 24, 40, 61, taps=5, stride=2)),
 ]

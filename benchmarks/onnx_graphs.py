@@ -1,15 +1,11 @@
-"""Gradient graphs in onnxruntime: against their forward graphs, and against those of onnx-ad.
-
-python -m benchmarks.onnx_graphs [MODEL ...]
-"""
+"""Gradient graphs in onnxruntime: against their forward graphs, and against those of onnx-ad."""
 
 from __future__ import annotations
 
-import argparse
 import copy
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +20,7 @@ from torch import nn
 
 import pullback as pb
 from benchmarks.contest import Run, median_seconds
+from benchmarks.tables import table
 from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
 from pullback.compiler.onnx.reading import read
 
@@ -31,9 +28,9 @@ Feed = Mapping[str, np.ndarray]
 
 # In relative L2 norm over all gradients. In float32, ResNet-18 differs from itself by up to 0.6%.
 AGREEMENT = 1e-2
+SECONDS = 6
 
 COLUMNS = (
-    "Model",
     "Forward, ms",
     "Gradient, ms",
     "Ratio",
@@ -60,9 +57,8 @@ def _mlp(folder: Path) -> tuple[Path, Feed]:
 
 def _resnet18(folder: Path) -> tuple[Path, Feed]:
     model = torchvision.models.resnet18()
-    model(
-        x := torch.randn(8, 3, 224, 224)
-    )  # for running statistics, so that no two biases are equal
+    # For running statistics, so that no two biases are equal.
+    model(x := torch.randn(8, 3, 224, 224))
     return _from_torch(model, x, folder)
 
 
@@ -72,8 +68,8 @@ def _minilm(folder: Path) -> tuple[Path, Feed]:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feed
 
 
-def _from_onnx(build: Callable[[Path], tuple[Path, Feed]]) -> Callable[[Path, float], list[str]]:
-    def row(folder: Path, seconds: float) -> list[str]:
+def _from_onnx(build: Callable[[Path], tuple[Path, Feed]]) -> Callable[[Path], list[str]]:
+    def row(folder: Path) -> list[str]:
         path, feed = build(folder)
         model = differentiate(read(path))
         export_gradient_model(model, folder / "grad.onnx", check=False)
@@ -89,16 +85,16 @@ def _from_onnx(build: Callable[[Path], tuple[Path, Feed]]) -> Callable[[Path, fl
             theirs = runs["rival"]()
         except Exception as error:  # neither it nor onnxruntime has one class of error
             runs.pop("rival", None)
-            return [*_cells(runs, gradient, seconds), f"fails: {str(error)[:80]}", "–"]
+            return [*_cells(runs, gradient), f"fails: {str(error)[:80]}", "–"]
         a, b = (np.concatenate([y.ravel() for y in ys[1:]]) for ys in (ours(), theirs))
         if not np.linalg.norm(a - b) <= AGREEMENT * np.linalg.norm(a):
             raise AssertionError(f"the gradients differ by {np.linalg.norm(a - b):.3g}")
-        return [*_cells(runs, gradient, seconds), str(len(rival.graph.node))]
+        return [*_cells(runs, gradient), str(len(rival.graph.node))]
 
     return row
 
 
-def _resnet18_in_training_mode(folder: Path, seconds: float) -> list[str]:
+def _resnet18_in_training_mode(folder: Path) -> list[str]:
     """From torch, with its loss. onnx-ad refuses batch norm in this mode."""
     batch = torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
     path = folder / "grad.onnx"
@@ -108,7 +104,7 @@ def _resnet18_in_training_mode(folder: Path, seconds: float) -> list[str]:
     forward = _with_inputs(frozen, [x.name for x in gradient.graph.input if x.name not in feed])
     models = {"forward": forward, "frozen": frozen, "ours": gradient}
     runs = {name: _runner(model, feed) for name, model in models.items()}
-    return [*_cells(runs, gradient, seconds), "–", "–"]
+    return [*_cells(runs, gradient), "–", "–"]
 
 
 MODELS = {
@@ -150,8 +146,8 @@ def _runner(model: onnx.ModelProto, feed: Feed) -> Run:
     return lambda: session.run(None, feed)
 
 
-def _cells(runs: Mapping[str, Run], gradient: onnx.ModelProto, seconds: float) -> list[str]:
-    ms = {name: 1e3 * time for name, time in median_seconds(runs, seconds).items()}
+def _cells(runs: Mapping[str, Run], gradient: onnx.ModelProto) -> list[str]:
+    ms = {name: 1e3 * time for name, time in median_seconds(runs, SECONDS).items()}
     return [
         f"{ms['forward']:.1f}",
         f"{ms['ours']:.1f}",
@@ -163,20 +159,12 @@ def _cells(runs: Mapping[str, Run], gradient: onnx.ModelProto, seconds: float) -
     ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.onnx_graphs")
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(MODELS)}")
-    parser.add_argument("--seconds", type=float, default=8, help="to time each model for")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
-        parser.error(f"expected models among {', '.join(MODELS)}, got {', '.join(unknown)}")
-    print(f"onnxruntime {onnxruntime.__version__}; {torch.get_num_threads()} threads\n")
-    print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
-    for name in options.names or MODELS:
-        torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"| {' | '.join([name, *MODELS[name](Path(folder), options.seconds)])} |")
+def report() -> Iterator[str]:
+    yield f"onnxruntime {onnxruntime.__version__}.\n"
+    yield from table(["Model", *(f"{name}:" for name in COLUMNS)], map(_row, MODELS))
 
 
-if __name__ == "__main__":
-    main()
+def _row(name: str) -> list[str]:
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        return [name, *MODELS[name](Path(folder))]

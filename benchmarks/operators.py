@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from benchmarks.contest import Contest
+from benchmarks.contest import Contest, Work
 
 Operator = Callable[..., torch.Tensor]
 
@@ -59,4 +59,5 @@ def operator_contest(
                 if not error <= TOLERANCE:
                     raise AssertionError(f"{name} is off by {error:.1e} of the largest value")
 
-    return Contest(mine, peers, compare)
+    traffic = 2 * cotangent.nbytes + sum(x.nbytes * (1 + x.requires_grad) for x in inputs)
+    return Contest(mine, peers, compare, Work(peers["eager"], traffic))

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pullback as pb
 from benchmarks.contest import Contest, Run, Workload
-from benchmarks.steps import ERROR_FLOOR, ERROR_MULTIPLE, cnn
+from benchmarks.steps import ERROR_FLOOR, ERROR_MULTIPLE, cnn, sgd, work_of_a_step
 
 LIMIT, NOISE = 1.0, 1.0
 MODES = ("hooks", "ew", "functorch", "ghost")
@@ -67,17 +67,18 @@ class PrivateTraining:
                 except (AssertionError, RuntimeError) as failure:
                     if name in ours:
                         raise
-                    print(f"without {name}: {str(failure).splitlines()[0]}", file=sys.stderr)
+                    print(f"without {name}: {str(failure).splitlines()[0]:.80}", file=sys.stderr)
                     del peers[name]
 
         twin = copy.deepcopy(model)
-        plain = pb.train_step(twin, cross_entropy, _sgd(twin), (x, y), target=x.device.type)
+        plain = pb.train_step(twin, cross_entropy, sgd(twin), (x, y), target=x.device.type)
         runs = {name: entrant.run for name, entrant in ours.items()}
-        return Contest(runs, peers, compare, {"its plain step": lambda: plain(x, y)})
+        work = work_of_a_step(model, x, y)
+        return Contest(runs, peers, compare, work, {"its plain step": lambda: plain(x, y)})
 
 
 def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
-    optimizer, privacy = _sgd(model), pb.Privacy(LIMIT, NOISE, seed=0)
+    optimizer, privacy = sgd(model), pb.Privacy(LIMIT, NOISE, seed=0)
     step = pb.train_step(model, cross_entropy, optimizer, (x, y), privacy, x.device.type)
 
     def first_gradient(count: int) -> torch.Tensor:
@@ -90,10 +91,10 @@ def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
 
 def _opacus(model: nn.Module, x: torch.Tensor, y: torch.Tensor, mode: str) -> Entrant:
     warnings.filterwarnings("ignore", "Secure RNG|Full backward hook")
-    sgd = _sgd(model, fused=True)
+    inner = sgd(model, fused=True)
     private, optimizer, *criterion, _ = opacus.PrivacyEngine().make_private(
         module=model,
-        optimizer=sgd,
+        optimizer=inner,
         criterion=nn.CrossEntropyLoss(),
         data_loader=DataLoader(TensorDataset(x, y), len(x)),
         noise_multiplier=NOISE,
@@ -110,15 +111,11 @@ def _opacus(model: nn.Module, x: torch.Tensor, y: torch.Tensor, mode: str) -> En
 
     def clipped_mean() -> torch.Tensor:
         optimizer.noise_multiplier = 0
-        gradient = _gradient_of(run, sgd)
+        gradient = _gradient_of(run, inner)
         optimizer.noise_multiplier = NOISE
         return gradient
 
     return Entrant(run, clipped_mean)
-
-
-def _sgd(model: nn.Module, **options: bool) -> torch.optim.SGD:
-    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, **options)
 
 
 def _gradient_of(run: Run, optimizer: torch.optim.SGD) -> torch.Tensor:

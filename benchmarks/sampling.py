@@ -74,4 +74,7 @@ WORKLOADS = [
     Workload("grid.grid_only", Grid(16, 3, 256, needs_input_gradient=False)),
     Workload("deform.56", Deformable(4, 64, 56)),
     Workload("deform.groups", Deformable(2, 256, 28, groups=4)),
+    Workload("odd.grid.single", Grid(1, 19, 151)),
+    Workload("odd.grid.grey", Grid(63, 1, 29)),
+    Workload("odd.deform.single", Deformable(1, 27, 41)),
 ]

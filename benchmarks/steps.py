@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import pullback as pb
-from benchmarks.contest import Contest, Run, Workload
+from benchmarks.contest import Contest, Run, Work, Workload
 
 # A contestant's first gradient may be this many times further from the float64 one than eager
 # float32's is, in relative L2 norm, and may always be as far as the floor.
@@ -27,17 +27,20 @@ class Training:
     inputs: Callable[[], torch.Tensor]
     classes: int
 
-    def __call__(self, with_torch_compile: bool) -> Contest:
+    def parts(self) -> tuple[nn.Module, torch.optim.SGD, tuple[torch.Tensor, torch.Tensor]]:
         torch.manual_seed(0)
-        original, x = self.model(), self.inputs()
-        y = torch.randint(self.classes, x.shape[:1])
+        model, x = self.model(), self.inputs()
+        return model, sgd(model), (x, torch.randint(self.classes, x.shape[:1]))
+
+    def __call__(self, with_torch_compile: bool) -> Contest:
+        original, _, (x, y) = self.parts()
         formats = {"": torch.contiguous_format}
         if x.ndim == 4:
             formats[", channels-last"] = torch.channels_last
         optimizers: dict[str, torch.optim.SGD] = {}
 
         def contestant(name: str, kind: Trainer, model: nn.Module, x: torch.Tensor) -> Run:
-            optimizers[name] = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+            optimizers[name] = sgd(model)
             return kind(model, optimizers[name], x, y)
 
         def entrants(kinds: dict[str, Trainer]) -> dict[str, Run]:
@@ -70,7 +73,17 @@ class Training:
                 if not error <= max(ERROR_MULTIPLE * usual, ERROR_FLOOR):
                     raise AssertionError(f"{name}'s gradient is off by {error:.1e}; all: {errors}")
 
-        return Contest(ours, peers, compare)
+        return Contest(ours, peers, compare, work_of_a_step(original, x, y))
+
+
+def sgd(model: nn.Module, **options: bool) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, **options)
+
+
+def work_of_a_step(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Work:
+    """Weights and momentum are read and written."""
+    traffic = x.nbytes + 4 * sum(weight.nbytes for weight in model.parameters())
+    return Work(lambda: cross_entropy(model(x), y).backward(), traffic)
 
 
 def _first_gradient(run: Run, optimizer: torch.optim.SGD) -> torch.Tensor:
@@ -162,4 +175,5 @@ WORKLOADS = [
     ),
     Workload("step.mobilenet_v2", Training(mobilenet_v2, _images(16, 3, 128, 128), 1000)),
     Workload("step.encoder", Training(Encoder, lambda: torch.randint(8192, (16, 128)), 10)),
+    Workload("odd.step.single", Training(Encoder, lambda: torch.randint(8192, (1, 97)), 10)),
 ]

@@ -154,7 +154,8 @@ def _descent(
     state: dict[Node, Held],
 ) -> Phase:
     """Takes the gradients, the weights and `state`, to which it adds the optimizer's moments."""
-    grads, writes = [], {}
+    grads = []
+    writes: dict[Node, Node] = {}
     for name, x in weights.items():
         moments = [
             _hold(state, f"optimizer/{name}.{key}", np.zeros(_shape_of(key, x), x.dtype))

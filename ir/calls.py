@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from pullback.ir import primitives as p
 from pullback.ir import sizes
 from pullback.ir.errors import PullbackError, ShapeError
 from pullback.ir.types import TensorType
+
+_WORD = 8
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,15 @@ def run_checked(
     if not alarms:
         run(addresses, list(bound.values()))
         return
-    reports = np.empty((len(alarms), 2), np.int64)
-    start = reports.ctypes.data
-    slots = range(start, start + reports.nbytes, reports.itemsize)
-    run([*addresses, *slots], list(bound.values()))
-    for alarm, report in zip(alarms, reports, strict=True):
-        if report[0] >= 0:
-            raise alarm.error(int(report[0]), report[1:].view(alarm.watched.dtype)[0], bound)
+    # For each, a position and the value there. numpy would cost every call microseconds.
+    reports = array.array("q", bytes(2 * _WORD * len(alarms)))
+    start, count = reports.buffer_info()
+    run([*addresses, *range(start, start + count * _WORD, _WORD)], list(bound.values()))
+    for number, position in enumerate(reports[::2]):
+        if position >= 0:
+            alarm = alarms[number]
+            (value,) = np.frombuffer(reports, alarm.watched.dtype, 1, (2 * number + 1) * _WORD)
+            raise alarm.error(position, value, bound)
 
 
 def concrete_shape(type: TensorType, bound: Mapping[str, int]) -> tuple[int, ...]:

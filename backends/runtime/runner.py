@@ -72,7 +72,7 @@ class Runner:
             addresses[position] = x.ctypes.data
         with self._turn:
             for secret in self._secrets:
-                secret.flat = np.frombuffer(os.urandom(secret.nbytes), secret.dtype)
+                secret.flat[:] = np.frombuffer(os.urandom(secret.nbytes), secret.dtype)
             run_checked(self._executable.run, self.interface.alarms, addresses, bound)
             for flag in self._firsts:
                 flag.fill(False)

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -22,8 +22,7 @@ from pullback.ir.graph import attributed_to
 Group: TypeAlias = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class _Method:
+class _Method(NamedTuple):
     """What one group asks for."""
 
     update: Callable[..., tuple[Tensor | None, ...]]

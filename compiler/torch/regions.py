@@ -78,8 +78,8 @@ class Region:
 
     def _specialize(self, varying: Sequence[Any], fixed: Sequence[tuple[Any, float]]) -> _Imported:
         names = {symbol: named(str(symbol)) for symbol in varying}
-        symbols, shape = names | dict(fixed), (*names.values(), 0)
-        return _Imported(self._recording, symbols, shape, self._target, self._options)
+        shape: list[Size] = [*names.values(), 0]
+        return _Imported(self._recording, names | dict(fixed), shape, self._target, self._options)
 
 
 class _Imported:

@@ -8,6 +8,7 @@ from onnx_running import exported, traced
 
 import pullback as pb
 from pullback import ops
+from pullback.ir import named
 from pullback.ir import primitives as p
 
 rng = np.random.default_rng(0)
@@ -44,6 +45,15 @@ def test_a_view_of_an_interleaved_scalar():
 def test_a_sum_over_an_empty_axis_and_a_named_one():
     total = pb.compile(lambda x: ops.sum(x) + 1, dynamic_axes={"x": {1: "n"}})
     assert total(np.ones((0, 5))) == 1
+
+
+def test_an_exported_broadcast_to_an_empty_axis_and_a_named_one():
+    x = np.ones((3, 1))
+    graph = traced(
+        lambda x: -(x[:1].broadcast_to((x.shape[0], 0)).reshape(0)), x, shapes=[(named("n"), 1)]
+    )
+    (y,) = exported(graph)(x).values()
+    assert y.shape == (0,)
 
 
 def test_the_exported_erf_in_float64_is_right_to_its_last_bits():

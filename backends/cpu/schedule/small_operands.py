@@ -36,7 +36,7 @@ def laid_out(kernel: MapReduce, tile: Tile, context: Context) -> tuple[list[MapR
     for load in small_loads(kernel, context):
         offset = sizes.terms_of(load.index).get((), 0)
         groups[load.buffer, load.index - offset][offset] = load
-    copies = []
+    copies: list[MapReduce] = []
     places: dict[Load | Store, tuple[Buffer, Size]] = {}
     for (buffer, index), loads in groups.items():
         lanes = [axis for axis in tile.lanes if axis in axes_in(index)]

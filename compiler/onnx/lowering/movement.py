@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pullback.compiler.onnx.standard import standard, vector
-from pullback.ir import Node, Shape, Size, Tensor, as_tensor, types
+from pullback.ir import Node, Shape, Size, Tensor, TensorType, as_tensor, types
 from pullback.ir import primitives as p
 from pullback.ir.types import INT64
 
@@ -29,13 +29,13 @@ def lower_movement(node: Node) -> Node:
             return _reshape(x, shape).node
         case p.Transpose(order), [x]:
             return standard("Transpose", x, shape=shape, perm=order).node
-        case p.Broadcast(), _ if 0 in shape and all(isinstance(size, int) for size in shape):
+        case p.Broadcast(), _ if 0 in shape:
             # onnxruntime's optimiser takes an Expand from 1 to 0 for one that does nothing.
-            return Node(p.Const(b"", node.type))
+            fixed = [size if isinstance(size, int) else 1 for size in shape]
+            empty = Tensor(Node(p.Const(b"", TensorType(tuple(fixed), node.dtype))))
+            return (empty if empty.shape == shape else _expand(empty, shape)).node
         case p.Broadcast(), [x]:
-            # Expand broadcasts both ways, so an axis that stays as it is can be asked for as 1.
-            factors = (1 if old == new else new for old, new in zip(x.shape, shape, strict=True))
-            return standard("Expand", x, vector(factors), shape=shape).node
+            return _expand(x, shape).node
         case p.Concat(axis), pieces:
             return standard("Concat", *pieces, shape=shape, axis=axis).node
         case p.Flip(()), [x]:
@@ -44,6 +44,12 @@ def lower_movement(node: Node) -> Node:
             cuts = [(-1, int(types.lowest(INT64)), axis, -1) for axis in axes]
             return standard("Slice", x, *map(vector, zip(*cuts, strict=True))).node
     return node
+
+
+def _expand(x: Tensor, shape: Shape) -> Tensor:
+    # Expand broadcasts both ways, so an axis that stays as it is can be asked for as 1.
+    factors = (1 if old == new else new for old, new in zip(x.shape, shape, strict=True))
+    return standard("Expand", x, vector(factors), shape=shape)
 
 
 def _scalar(size: Size) -> Tensor:
