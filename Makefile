@@ -19,9 +19,9 @@ test: $(VENV)/dev.stamp
 fuzz: $(VENV)/dev.stamp
 	$(PYTEST) tests/fuzz --graphs $(GRAPHS) $(ARGS)
 
-# It downloads two pretrained models.
+# It downloads pretrained models.
 test-models: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest tests/models -m models -rP $(ARGS)
+	$(BIN)/python -m pytest -m models -rP $(ARGS)
 
 # Writes docs/supported-operators.md.
 supported-operators: $(VENV)/dev.stamp

@@ -54,7 +54,7 @@ def tilted(upright):
 def draw(path, rows):
     figure = Figure(figsize=(9, 1.7), layout="constrained")
     for panel, (label, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
-        panel.imshow(torch.cat(list(images[:12, 0]), 1), cmap="gray_r")
+        panel.imshow(torch.cat(list(images[:12, 0]), 1).numpy(), cmap="gray_r")
         panel.set(ylabel=label, xticks=[], yticks=[])
     figure.savefig(path)
 

@@ -1,0 +1,57 @@
+"""Each example that is one file, on a small problem. The folders have tests of their own."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def printed_by(tmp_path, monkeypatch, capsys):
+    def run(command):
+        script, *arguments = command.split()
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern, text, re.MULTILINE)]
+
+
+def test_dlrm(printed_by):
+    text = printed_by("dlrm.py --rows 20000 --steps 150")
+    losses = numbers(r"([\d.]+) +[\d.]+$", text)
+    # A coin's loss is ln 2.
+    assert len(losses) == 3 and max(losses) < 0.69
+
+
+@pytest.mark.models
+def test_finetune_resnet18(printed_by):
+    assert numbers(r"accuracy ([\d.]+)%", printed_by("finetune_resnet18.py"))[-1] > 95
+
+
+def test_private_digits(printed_by, tmp_path):
+    text = printed_by("private_digits.py --noise 4 --steps 80")
+    assert numbers(r"([\d.]+)% right", text)[0] > 50 and 0 < numbers(r"ε = (.*)", text)[0] < 3
+    assert (tmp_path / "privacy.png").exists()
+
+
+def test_roi_align(printed_by):
+    assert "matches torchvision" in printed_by("roi_align.py --boxes 9 --channels 8")
+
+
+def test_spatial_transformer(printed_by, tmp_path):
+    before, after = numbers(r"([\d.]+)°", printed_by("spatial_transformer.py --epochs 15"))
+    assert after < before / 2 and (tmp_path / "straightened.png").exists()
+
+
+def test_every_example_is_here():
+    assert all(f"test_{script.stem}" in globals() for script in EXAMPLES.glob("*.py"))
