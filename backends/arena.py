@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Estimator
 
@@ -85,14 +87,26 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def _pack(tenants: Sequence[_Tenant]) -> int:
-    """Largest first, each into the lowest gap that is free for its whole life."""
-    placed: list[_Tenant] = []
-    for tenant in sorted(tenants, key=lambda tenant: -tenant.units):
-        tenant.offset = 0
-        rivals = [t for t in placed if t.first <= tenant.last and tenant.first <= t.last]
-        for rival in sorted(rivals, key=lambda rival: rival.offset):
-            if tenant.offset + tenant.units <= rival.offset:
-                break
-            tenant.offset = max(tenant.offset, rival.offset + rival.units)
-        placed.append(tenant)
-    return max(tenant.offset + tenant.units for tenant in placed)
+    """The better of two orders. Lives that nest, as around a backward pass, want the second."""
+    orders = (
+        sorted(tenants, key=lambda tenant: -tenant.units),
+        sorted(tenants, key=lambda tenant: (tenant.first - tenant.last) * tenant.units),
+    )
+    height, order, offsets = min(map(_first_fit, orders), key=lambda packing: packing[0])
+    for tenant, offset in zip(order, offsets, strict=True):
+        tenant.offset = offset
+    return height
+
+
+def _first_fit(tenants: Sequence[_Tenant]) -> tuple[int, Sequence[_Tenant], list[int]]:
+    """Each in turn goes into the lowest gap that is free for its whole life."""
+    first, last, units = np.array([(x.first, x.last, x.units) for x in tenants]).T
+    offsets = np.zeros_like(units)
+    for i in range(1, len(tenants)):
+        (rivals,) = np.nonzero((first[:i] <= last[i]) & (first[i] <= last[:i]))
+        rivals = rivals[np.argsort(offsets[rivals])]
+        # The gap below each rival starts above all the lower ones. The last gap has no end.
+        floors = np.maximum.accumulate(np.append(0, offsets[rivals] + units[rivals]))
+        fits = np.append(floors[:-1] + units[i] <= offsets[rivals], True)
+        offsets[i] = floors[fits.argmax()]
+    return int((offsets + units).max()), tenants, offsets.tolist()

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import tempfile
 import time
 from collections.abc import Iterator
 
 import torch
-from torch import nn
 from torch.nn.functional import cross_entropy
 
 import pullback as pb
 from benchmarks.isolation import in_a_new_process
-from benchmarks.steps import WORKLOADS, Training
+from benchmarks.steps import WORKLOADS, Encoder
 from benchmarks.tables import table
 
-
-def _deep(blocks: int) -> nn.Module:
-    def block() -> list[nn.Module]:
-        return [nn.Linear(64, 64), nn.LayerNorm(64), nn.Tanh()]
-
-    return nn.Sequential(*(layer for _ in range(blocks) for layer in block()))
-
-
-TRAININGS = {w.name: w.build for w in WORKLOADS if w.family == "step"} | {
-    f"{blocks} × (Linear, LayerNorm, Tanh)": Training(
-        functools.partial(_deep, blocks), lambda: torch.randn(32, 64), 64
-    )
-    for blocks in (30, 300)
-}
+TRAININGS = {w.name: w.build for w in WORKLOADS if w.family == "step"}
+TRAININGS["step.encoder, 10× the layers"] = dataclasses.replace(
+    TRAININGS["step.encoder"], model=lambda: Encoder(depth=40)
+)
 
 
 def report() -> Iterator[str]:

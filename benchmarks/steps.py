@@ -148,13 +148,13 @@ def mobilenet_v2() -> nn.Module:
 
 
 class Encoder(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, depth: int = 4) -> None:
         super().__init__()
         self.embedding = nn.Embedding(8192, 256)
         self.layers = nn.Sequential(
             *(
                 nn.TransformerEncoderLayer(256, 4, 1024, 0.0, "gelu", batch_first=True)
-                for _ in range(4)
+                for _ in range(depth)
             )
         )
         self.head = nn.Linear(256, 10)

@@ -111,6 +111,16 @@ class Launches:
         return [step for _, step in walk(self.steps) if isinstance(step, Launch)]
 
     @functools.cached_property
+    def slots(self) -> dict[Buffer, int]:
+        """The word of the frame that holds each external buffer's address."""
+        first = FRAME_HEADER + len(self.size_names)
+        return {buffer: first + i for i, buffer in enumerate(self.external)}
+
+    @functools.cached_property
+    def timers(self) -> dict[Launch, int]:
+        return {launch: TIMES + i for i, launch in enumerate(self.flat)}
+
+    @functools.cached_property
     def scratch_bytes(self) -> int:
         """For each thread."""
         return max((scratch_offsets(routine)[-1] for routine in self.routines), default=CACHE_LINE)
@@ -121,7 +131,7 @@ class Launches:
 
     @functools.cached_property
     def counter_bytes(self) -> Size:
-        return self.first_queue + _queues(self.steps) * CACHE_LINE
+        return self.first_queue + queue_count(self.steps) * CACHE_LINE
 
     def signature(self) -> str:
         """All that the entry function depends on."""
@@ -133,7 +143,7 @@ class Launches:
                 cut = step.strips
                 lines.append((cut.total, cut.length, cut.is_ordered, step.rooms.count))
             name = step.symbol if isinstance(step, Launch) else type(step).__name__
-            lines.append((depth, name, [places[buffer] for buffer in _touched(step)]))
+            lines.append((depth, name, [places[buffer] for buffer in touched(step)]))
         return repr(lines)
 
 
@@ -152,7 +162,7 @@ def sequence(plan: Plan, context: Context, choose: Chooser = lambda _: Habits())
     cut = strips.in_strips(whole, set(external), context, context.machine.cache_bytes // 2)
     kernels = _Kernels(choose)
     steps = _sequenced(cut, context, kernels)
-    used = {buffer for step in steps for buffer in _touched(step)}
+    used = {buffer for step in steps for buffer in touched(step)}
     arena = _arena(steps, used - set(external), context)
     return Launches(
         steps, tuple(kernels.codes.values()), tuple(context.typical_sizes), external, arena
@@ -216,20 +226,20 @@ def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> Stri
     return StripLoop(tuple(steps), cut, arena, rooms, (rooms, *outside))
 
 
-def _touched(step: Step) -> Sequence[Buffer]:
+def touched(step: Step) -> Sequence[Buffer]:
     return step.reads if isinstance(step, Guard) else step.buffers
 
 
 def _arena(
     steps: Sequence[Step], temporaries: Collection[Buffer], context: Context | None = None
 ) -> Arena:
-    return plan_arena([[b for b in _touched(step) if b in temporaries] for step in steps], context)
+    return plan_arena([[b for b in touched(step) if b in temporaries] for step in steps], context)
 
 
-def _queues(steps: Sequence[Step]) -> Size:
+def queue_count(steps: Sequence[Step]) -> Size:
     """One for each time that the team shares out tasks or strips."""
     loops = (step for step in steps if isinstance(step, StripLoop))
-    return len(steps) + sizes.total(loop.team_count * _queues(loop.steps) for loop in loops)
+    return len(steps) + sizes.total(loop.team_count * queue_count(loop.steps) for loop in loops)
 
 
 def scratch_offsets(routine: Routine) -> list[int]:

@@ -145,8 +145,10 @@ class _Writer:
         """With `initial`, the kernel's buffer is first filled with that."""
         if any(store.buffer.count == 0 for store in kernel.stores):
             return
-        # A scatter into what a buffer already holds cannot go through a copy.
-        is_fixed = isinstance(kernel, Scatter) and initial is None
+        # A scatter can go through a copy only if that stands for its whole, freshly filled table.
+        is_fixed = isinstance(kernel, Scatter) and (
+            initial is None or not scalars.data_in(kernel.stores[0].index)
+        )
         staged = Staged([], kernel, []) if is_fixed else self._rows.stage(kernel)
         fills = [] if initial is None else [staged.filling(initial)]
         for step in (*staged.before, *fills, staged.kernel, *staged.after):

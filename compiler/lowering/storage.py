@@ -22,6 +22,10 @@ UNROLLED_TAPS = 49
 LONG_ROW = 32
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
+# These have no quick polynomial, and nor has anything in float64.
+_SLOW_FUNCTIONS = ("power", "arctan")
+# A value of this many bytes leaves the caches, and its round trip costs as much as one exp.
+OUT_OF_CACHE = 4_000_000
 RANDOM_BITS = 120
 LARGEST_EXPRESSION = 400
 DEEPEST_EXPRESSION = 40
@@ -90,7 +94,8 @@ class Storage:
             case p.Const() if node.type.count != 1:
                 return None
             case p.Elementwise() as op:
-                operations += COSTLY_FUNCTION if op.definition.is_costly else 1
+                is_slow = op.function in _SLOW_FUNCTIONS or node.dtype.itemsize > 4
+                operations += COSTLY_FUNCTION * (1 + is_slow) if op.definition.is_costly else 1
             case p.Random():
                 operations += RANDOM_BITS
             case p.Cast() | p.Gather():
@@ -131,6 +136,8 @@ class Storage:
         if 2 * sum(counts) <= count and all(map(self.is_matrix_product, demand.users)):
             # Like a window, it is far larger than what it is made from: sampled columns, say.
             return False
+        if not demand.packed and count * node.dtype.itemsize >= OUT_OF_CACHE:
+            is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
         streams = sum(2 * read >= count for read in counts)
         return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)
 

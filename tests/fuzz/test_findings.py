@@ -37,6 +37,16 @@ def test_two_gathers_whose_rows_lie_across_each_other(rows, columns):
     np.testing.assert_array_equal(pb.compile(both_ways, "cpu:check")(*arrays), expected)
 
 
+def test_gathered_values_scattered_to_a_constant_row_leave_the_others_zero():
+    def spread(table, pick):
+        values = ops.gather(table, pick)
+        return values.apply(p.ScatterAdd(2, 3), ops.full(values.shape, 1, "int64"))
+
+    table, expected = rng.standard_normal((4, 5, 9)), np.zeros((5, 9, 3))
+    expected[..., 1] = table[2]
+    np.testing.assert_array_equal(pb.compile(spread, "cpu:check")(table, np.array(2)), expected)
+
+
 def test_a_view_of_an_interleaved_scalar():
     woven = pb.compile(lambda x: (x + 1).apply(p.Interleave((), ())).reshape(1))
     assert woven(np.array(2.0)).tolist() == [3]
@@ -50,7 +60,7 @@ def test_a_sum_over_an_empty_axis_and_a_named_one():
 def test_an_exported_broadcast_to_an_empty_axis_and_a_named_one():
     x = np.ones((3, 1))
     graph = traced(
-        lambda x: -(x[:1].broadcast_to((x.shape[0], 0)).reshape(0)), x, shapes=[(named("n"), 1)]
+        lambda x: -(x.broadcast_to((x.shape[0], 0)).reshape(0)), x, shapes=[(named("n"), 1)]
     )
     (y,) = exported(graph)(x).values()
     assert y.shape == (0,)

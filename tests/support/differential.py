@@ -134,15 +134,24 @@ def check_gradients(subject, random):
     seeds = [np.asarray(x * mask) for x, mask in zip(arrays[count:], counted, strict=True)]
     grads = interpret(whole, [*arrays[:count], *seeds], n)[len(graph.outputs) :]
 
-    def terms(distance):
+    def moved(distance):
         pairs = zip(arrays, directions, strict=False)
-        moved = [np.asarray(x + distance * d) if x.dtype.kind == "f" else x for x, d in pairs]
-        triples = zip(interpret(graph, moved, n), seeds, counted, strict=True)
+        return [np.asarray(x + distance * d) if x.dtype.kind == "f" else x for x, d in pairs]
+
+    def terms(distance):
+        triples = zip(interpret(graph, moved(distance), n), seeds, counted, strict=True)
         return np.concatenate([y[mask] * seed[mask] for y, seed, mask in triples], dtype=float)
+
+    # From far enough away, stairs look like a slope.
+    step, stairs = 1e-6, [p.Elementwise(name) for name in ("floor", "ceil", "round")]
+    levels = ir.Graph(graph.inputs, tuple(x for x in graph.nodes if x.op in stairs))
+    sides = zip(*(interpret(levels, moved(d), n) for d in (-step, step)), strict=True)
+    if not all(np.array_equal(low, high, equal_nan=True) for low, high in sides):
+        return False
 
     with np.errstate(all="ignore"):
         found = sum(np.sum(g * directions[i]) for i, g in zip(reached, grads, strict=True))
-        here, step = terms(0), 1e-6
+        here = terms(0)
         ahead, behind = (terms(step) - here) / step, (here - terms(-step)) / step
         slopes = (ahead + behind) / 2
         tolerance = 1e-6 * abs(slopes).sum() + 1e-8 * abs(here).sum() + 1e-7

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from pullback.backends.arena import CACHE_LINE, Arena
+from pullback.backends.arena import CACHE_LINE
 from pullback.backends.cpu import launches
 from pullback.backends.cpu.codegen.builder import Builder, Value, integer
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
@@ -20,10 +21,63 @@ from pullback.ir.sizes import Name
 from pullback.ir.types import INT32, INT64
 
 
-def entry_function(sequence: Launches) -> Any:
-    entry = _Entry(sequence)
-    entry.emit(sequence.steps, entry.outermost)
-    return entry.b.finish("pullback_stage")
+# LLVM's time grows faster than a function's length, so the steps are spread over many.
+_STEPS_PER_PART = 12
+
+
+def entry_functions(sequence: Launches) -> Iterator[Any]:
+    """The parts, and then the function that calls them and leaves at a guard that fails."""
+    frame = _Frame(Builder(), sequence)
+    b = frame.b
+    thread = b.call("pullback_join", frame.counter(launches.JOINED))
+    queue: Size = sequence.first_queue
+    for number, steps in enumerate(_parts(sequence.steps)):
+        if isinstance(guard := steps[0], Guard):
+            for buffer in guard.reads:
+                verdict = b.load(b.pointer_at(frame.address(buffer), INT64), integer(0))
+                with b.block() as stop:
+                    b.leave()
+                b.branch(b.operation("GE", verdict, integer(0)), stop)
+        else:
+            yield _Part(sequence, steps, queue).b.finish(symbol := f"pullback_part_{number}")
+            b.call(symbol, frame.start, thread, returns=INT32)
+        queue += launches.queue_count(steps) * CACHE_LINE
+    yield b.finish("pullback_stage")
+
+
+def _parts(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+    """Each guard is one of its own."""
+    for is_guard, group in itertools.groupby(steps, lambda step: isinstance(step, Guard)):
+        run, length = list(group), 1 if is_guard else _STEPS_PER_PART
+        yield from (run[start : start + length] for start in range(0, len(run), length))
+
+
+class _Frame:
+    """A function's first parameter, and what it leads to."""
+
+    def __init__(self, b: Builder, sequence: Launches) -> None:
+        self.b, self._sequence, self.start = b, sequence, b.integer_parameter()
+        self._words = b.pointer_at(self.start, INT64)
+        self.counters, self.scratch, self._arena = map(self._word, range(launches.FRAME_HEADER))
+        named = enumerate(sequence.size_names, start=launches.FRAME_HEADER)
+        self.scope = Scope(b, {}, {name: self._word(position) for position, name in named})
+        self._sizes = Vectorizer(self.scope)
+
+    def address(self, buffer: Buffer) -> Value:
+        """Only for use outside of any loop or branch."""
+        b, offsets = self.b, self._sequence.arena.offsets
+        if buffer in offsets:
+            return b.operation("Add", self._arena, self._sizes.size(offsets[buffer]))
+        # An empty tensor may have no address, and a masked load needs one.
+        is_empty = b.operation("EQ", self._sizes.size(buffer.count), integer(0))
+        given = self._word(self._sequence.slots[buffer])
+        return b.operation("Select", is_empty, self.counters, given)
+
+    def counter(self, position: int) -> Value:
+        return self.b.operation("Add", self.counters, integer(position * launches.WORD))
+
+    def _word(self, position: int) -> Value:
+        return self.b.load(self._words, integer(position))
 
 
 @dataclass(frozen=True)
@@ -31,51 +85,38 @@ class _Place:
     """Where in the stage a step stands."""
 
     scope: Scope
-    arenas: tuple[tuple[Arena, Value, Scope], ...]
-    """Each with its address, and the sizes that it was laid out for."""
+    addresses: Mapping[Buffer, Value]
     is_alone: bool
 
     def size(self, size: Size) -> Value:
         return Vectorizer(self.scope).size(size)
 
 
-class _Entry:
-    def __init__(self, sequence: Launches) -> None:
+class _Part:
+    """`part(frame, thread)` runs some steps. Their queues start that far into the counters."""
+
+    def __init__(self, sequence: Launches, steps: Sequence[Step], queue: Size) -> None:
         self.b = b = Builder()
-        self._frame = b.pointer_parameter(INT64)
-        self._counters, scratch, arena = map(self._word, range(launches.FRAME_HEADER))
-        named = enumerate(sequence.size_names, start=launches.FRAME_HEADER)
-        scope = Scope(b, {}, {name: self._word(position) for position, name in named})
-        self.outermost = _Place(scope, ((sequence.arena, arena, scope),), is_alone=False)
-        first = launches.FRAME_HEADER + len(sequence.size_names)
-        self._slots = {buffer: first + i for i, buffer in enumerate(sequence.external)}
-        self._timers = {launch: launches.TIMES + i for i, launch in enumerate(sequence.flat)}
-        self._thread = b.call("pullback_join", self._counter(launches.JOINED))
-        self._scratch = self._beyond(scratch, integer(sequence.scratch_bytes), self._thread)
-        self._next_queue = b.variable(self._beyond(self._counters, integer(sequence.first_queue)))
+        self._frame = frame = _Frame(b, sequence)
+        self._thread, self._timers = b.integer_parameter(), sequence.timers
+        self._scratch = self._beyond(frame.scratch, integer(sequence.scratch_bytes), self._thread)
+        buffers = dict.fromkeys(buffer for step in steps for buffer in launches.touched(step))
+        self._outermost = place = _Place(frame.scope, {x: frame.address(x) for x in buffers}, False)
+        self._next_queue = b.variable(self._beyond(frame.counters, place.size(queue)))
+        self._emit(steps, place)
 
-    def emit(self, steps: Sequence[Step], place: _Place) -> None:
+    def _emit(self, steps: Sequence[Step], place: _Place) -> None:
         for step in steps:
-            if isinstance(step, Guard):
-                self._guard(step, place)
-            elif isinstance(step, StripLoop):
+            if isinstance(step, StripLoop):
                 self._strips(step, place)
-            else:
+            elif isinstance(step, Launch):
                 self._launch(step, place)
-
-    def _guard(self, guard: Guard, place: _Place) -> None:
-        b = self.b
-        for buffer in guard.reads:
-            verdict = b.load(b.pointer_at(self._address(buffer, place), INT64), integer(0))
-            with b.block() as stop:
-                b.leave()
-            b.branch(b.operation("GE", verdict, integer(0)), stop)
 
     def _launch(self, launch: Launch, place: _Place) -> None:
         offsets = launches.scratch_offsets(launch.routine)[:-1]
         arguments = [
             *(place.scope.names[name] for name in launch.size_names),
-            *(self._address(buffer, place) for buffer in launch.buffers),
+            *(place.addresses[buffer] for buffer in launch.buffers),
             *(self._beyond(self._scratch, integer(offset)) for offset in offsets),
         ]
         timer, tasks = self._timers[launch], place.size(launch.routine.tasks)
@@ -85,14 +126,14 @@ class _Entry:
             self._lap(timer)
 
     def _strips(self, loop: StripLoop, place: _Place) -> None:
-        b, rooms = self.b, self._address(loop.rooms, place)
+        b, rooms = self.b, place.addresses[loop.rooms]
         if place.is_alone:
             with b.loop(place.size(loop.count)) as strip:
                 self._strip(loop, place, strip, loop.strips.length, rooms)
             return
         with b.loop(place.size(loop.team_count)) as strip:
             self._strip(loop, place, strip, loop.team_length, rooms)
-        alone = _Place(place.scope.naming({Name(str(THREADS)): integer(1)}), place.arenas, True)
+        alone = _Place(place.scope.naming({Name(str(THREADS)): integer(1)}), place.addresses, True)
         own = self._beyond(rooms, alone.size(loop.rooms.count), self._thread)
         left = loop.count * (1 - sizes.minimum(loop.team_count, 1))
         with self._shared(place.size(left), launches.IDLE) as strip:
@@ -104,7 +145,9 @@ class _Entry:
         scope = at.scope.naming({start: self.b.operation("Mul", number, at.size(most))})
         actual = Vectorizer(scope).size(sizes.minimum(most, loop.strips.total - start.size))
         scope = scope.naming({length: actual})
-        self.emit(loop.steps, _Place(scope, (*at.arenas, (loop.arena, room, scope)), at.is_alone))
+        v = Vectorizer(scope)
+        own = {x: self._beyond(room, v.size(offset)) for x, offset in loop.arena.offsets.items()}
+        self._emit(loop.steps, _Place(scope, {**at.addresses, **own}, at.is_alone))
 
     @contextmanager
     def _shared(self, tasks: Value, timer: int) -> Iterator[Value]:
@@ -112,28 +155,14 @@ class _Entry:
         b = self.b
         queue = b.read(self._next_queue)
         b.assign(self._next_queue, self._beyond(queue, integer(CACHE_LINE)))
-        timing = self._counter(launches.CLOCK), self._counter(timer), self.outermost.size(THREADS)
+        timing = *map(self._frame.counter, (launches.CLOCK, timer)), self._outermost.size(THREADS)
         task = b.variable(b.call("pullback_claim", queue, tasks))
         with b.while_not_negative(task):
             yield b.read(task)
             b.assign(task, b.call("pullback_finish", queue, tasks, *timing))
 
     def _lap(self, timer: int) -> None:
-        self.b.call("pullback_lap", self._scratch, self._counter(timer), integer(1))
-
-    def _address(self, buffer: Buffer, place: _Place) -> Value:
-        for arena, start, scope in place.arenas:
-            if buffer in arena.offsets:
-                return self._beyond(start, Vectorizer(scope).size(arena.offsets[buffer]))
-        # An empty tensor may have no address, and a masked load needs one.
-        is_empty = self.b.operation("EQ", place.size(buffer.count), integer(0))
-        return self.b.operation("Select", is_empty, self._counters, self._word(self._slots[buffer]))
-
-    def _word(self, position: int) -> Value:
-        return self.b.load(self._frame, integer(position))
-
-    def _counter(self, position: int) -> Value:
-        return self._beyond(self._counters, integer(position * launches.WORD))
+        self.b.call("pullback_lap", self._scratch, self._frame.counter(timer), integer(1))
 
     def _beyond(self, base: Value, offset: Value, times: Value | None = None) -> Value:
         scaled = offset if times is None else self.b.operation("Mul", offset, times)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pullback.backends.cpu import launches
 from pullback.backends.cpu.codegen.builder import Builder, assemble, object_code
-from pullback.backends.cpu.codegen.entry import entry_function
+from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.loops import Nest, Routine, Statement
@@ -56,7 +56,7 @@ def _emit(scope: Scope, body: Sequence[Statement]) -> None:
 
 
 def entry_object(sequence: launches.Launches, machine: Machine) -> bytes:
-    return object_code([entry_function(sequence)], machine, optimization=1)
+    return object_code(list(entry_functions(sequence)), machine, optimization=1)
 
 
 def runtime_object(machine: Machine) -> bytes:
