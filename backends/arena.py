@@ -7,9 +7,12 @@ expression, such as the batch size, are therefore packed together, in units of t
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
 
@@ -36,13 +39,17 @@ class _Tenant:
     offset: int = 0
 
 
+_Regions: TypeAlias = dict[tuple[Size, int], list[_Tenant]]
+"""By their unit and their alignment."""
+
+
 def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = None) -> Arena:
     """`uses` holds the temporaries that each step touches, in the order of the steps."""
     tenants: dict[Buffer, _Tenant] = {}
     for step, buffers in enumerate(uses):
         for buffer in buffers:
             tenants.setdefault(buffer, _Tenant(buffer, step, step)).last = step
-    regions: dict[tuple[Size, int], list[_Tenant]] = defaultdict(list)
+    regions: _Regions = defaultdict(list)
     for tenant in tenants.values():
         length = tenant.buffer.count * tenant.buffer.dtype.itemsize
         factor = math.gcd(*sizes.terms_of(length).values()) or 1
@@ -54,14 +61,32 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = No
         _merge_constants(regions, estimate)
     offsets: dict[Buffer, Size] = {}
     start: Size = 0
-    for (unit, _), members in sorted(regions.items(), key=lambda region: -region[0][1]):
-        height = _pack(members)
-        offsets |= {tenant.buffer: start + unit * tenant.offset for tenant in members}
-        start += unit * height
+    for storey in _storeys(regions):
+        height: Size = 0
+        for unit, members in storey:
+            height = sizes.maximum(height, unit * _pack(members))
+            offsets |= {tenant.buffer: start + unit * tenant.offset for tenant in members}
+        start += height
     return Arena(offsets, start)
 
 
-def _merge_constants(regions: dict[tuple[Size, int], list[_Tenant]], estimate: Estimator) -> None:
+def _storeys(regions: _Regions) -> list[list[tuple[Size, list[_Tenant]]]]:
+    """Regions that are never in use together share their bytes. The best aligned come first."""
+    storeys: list[list[tuple[Size, list[_Tenant]]]] = []
+    busy: list[int] = []
+    for (unit, alignment), members in sorted(regions.items(), key=lambda region: -region[0][1]):
+        steps = reduce(operator.or_, ((2 << x.last) - (1 << x.first) for x in members))
+        free = [i for i, taken in enumerate(busy) if not taken & steps]
+        if free and alignment == CACHE_LINE:
+            storeys[free[0]].append((unit, members))
+            busy[free[0]] |= steps
+        else:
+            storeys.append([(unit, members)])
+            busy.append(steps)
+    return storeys
+
+
+def _merge_constants(regions: _Regions, estimate: Estimator) -> None:
     """Let buffers of constant size share the bytes of the largest region, if that is the larger.
 
     Its unit then counts as at least its typical value, which a share of each buffer is sized for.
@@ -87,26 +112,15 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def _pack(tenants: Sequence[_Tenant]) -> int:
-    """The better of two orders. Lives that nest, as around a backward pass, want the second."""
-    orders = (
-        sorted(tenants, key=lambda tenant: -tenant.units),
-        sorted(tenants, key=lambda tenant: (tenant.first - tenant.last) * tenant.units),
-    )
-    height, order, offsets = min(map(_first_fit, orders), key=lambda packing: packing[0])
-    for tenant, offset in zip(order, offsets, strict=True):
-        tenant.offset = offset
-    return height
-
-
-def _first_fit(tenants: Sequence[_Tenant]) -> tuple[int, Sequence[_Tenant], list[int]]:
-    """Each in turn goes into the lowest gap that is free for its whole life."""
+    """Largest first, each into the lowest gap that is free for its whole life."""
+    tenants = sorted(tenants, key=lambda tenant: -tenant.units)
     first, last, units = np.array([(x.first, x.last, x.units) for x in tenants]).T
     offsets = np.zeros_like(units)
-    for i in range(1, len(tenants)):
+    for i, tenant in enumerate(tenants):
         (rivals,) = np.nonzero((first[:i] <= last[i]) & (first[i] <= last[:i]))
         rivals = rivals[np.argsort(offsets[rivals])]
         # The gap below each rival starts above all the lower ones. The last gap has no end.
         floors = np.maximum.accumulate(np.append(0, offsets[rivals] + units[rivals]))
         fits = np.append(floors[:-1] + units[i] <= offsets[rivals], True)
-        offsets[i] = floors[fits.argmax()]
-    return int((offsets + units).max()), tenants, offsets.tolist()
+        offsets[i] = tenant.offset = int(floors[fits.argmax()])
+    return int((offsets + units).max())

@@ -39,6 +39,11 @@ def test_buffers_that_live_together_never_overlap(listed, n, m, typical):
             assert max(span(a)[0], span(b)[0]) >= min(span(a)[1], span(b)[1])
 
 
+def test_buffers_of_unrelated_sizes_share_bytes_if_they_never_meet():
+    uses = [[Buffer("b", np.dtype("f4"), 64 * size)] for size in (N, M)]
+    assert plan_arena(uses).size == sizes.maximum(256 * N, 256 * M)
+
+
 def test_a_chain_needs_room_for_two():
     chain = [Buffer("b", np.dtype("f4"), 64 * N) for _ in range(10)]
     assert plan_arena(list(itertools.pairwise(chain))).size == 2 * 256 * N
