@@ -28,10 +28,17 @@ def interpret(graph, arrays, n, shake=lambda x, ulps: x, inexact_inputs=()):
         for node in Graph(graph.inputs, outputs).nodes:
             if node not in values:
                 inputs = [values[x] for x in node.inputs]
-                if isinstance(node.op, _SUMS) or node.op in inexact_inputs:
+                if isinstance(node.op, _SUMS) or node.op in inexact_inputs or _may_be_fused(node):
                     inputs = [shake(x, _ULPS) for x in inputs]
                 values[node] = shake(evaluate(node, inputs, {"n": n}), _ulps(node.op))
     return [values[y] for y in outputs]
+
+
+def _may_be_fused(node):
+    """A multiply-add does not round its product, though the product's other users do."""
+    return node.op == p.Elementwise("add") and any(
+        isinstance(x.op, p.Contract) or x.op == p.Elementwise("multiply") for x in node.inputs
+    )
 
 
 def _ulps(op):

@@ -20,7 +20,6 @@ from pullback.ir.kernels import Buffer, Guard
 from pullback.ir.sizes import Name
 from pullback.ir.types import INT32, INT64
 
-
 # LLVM's time grows faster than a function's length, so the steps are spread over many.
 _STEPS_PER_PART = 12
 

@@ -14,8 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
 
 from pullback.backends.cpu.loops import Loop, Nest, Routine, Statement, Tile
 from pullback.backends.cpu.schedule import axes as ax
@@ -28,8 +27,6 @@ from pullback.ir.kernels import Buffer, Contraction, Load, MapReduce, Scalar, St
 from pullback.ir.kernels.axes import sizes_in
 from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
 from pullback.ir.sizes import Name
-
-Blocks: TypeAlias = Mapping[Name, ax.Block]
 
 # An innermost depth loop this short, such as a row of taps, is unrolled.
 _UNROLLED_DEPTH = 7
