@@ -26,5 +26,6 @@ def test_every_public_name_exists():
 def test_every_error_is_also_a_built_in_one():
     for name in pb.__all__:
         if name.endswith("Error") and name != "PullbackError":
-            ours, built_in = getattr(pb, name).__bases__
-            assert (ours, built_in.__module__) == (pb.PullbackError, "builtins")
+            ancestors = getattr(pb, name).__mro__
+            built_in = {x for x in ancestors if x.__module__ == "builtins"}
+            assert pb.PullbackError in ancestors and built_in - set(Exception.__mro__)
