@@ -33,7 +33,7 @@ lint: $(VENV)/dev.stamp
 	rm -rf $(TREE) && mkdir -p $(TREE)
 	cp -Rp api $(TREE)/pullback && cp -Rp backends compiler ir ops $(TREE)/pullback/
 	cd $(TREE) && "$(CURDIR)/$(BIN)/mypy" --strict --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p pullback
-	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" --config "$(CURDIR)/pyproject.toml" --no-cache
+	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache
 
 # Without arguments, it rewrites the figures in docs/performance.md.
 # For example: make bench ARGS="conv step.mlp --eager-only"
