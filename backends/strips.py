@@ -17,7 +17,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from pullback.backends.slabs import Slab, slab_of
@@ -35,6 +34,7 @@ from pullback.ir.kernels import (
 )
 from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
 from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 # For each level of nesting, the named sizes that tell a kernel which strip it is on.

@@ -22,6 +22,7 @@ from pullback.compiler.routine import Launch, Layouts, Routine, array_view
 from pullback.compiler.transforms import Trace, is_tracing, to_traced
 from pullback.ir import Tensor, TensorType, types
 from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.lazy import cached_property
 from pullback.ir.stage import DEFAULTS, Options
 
 if TYPE_CHECKING:
@@ -197,7 +198,7 @@ class TracedFunction:
             *(f"arg{i}" for i in range(len(self._parameters), count)),
         ]
 
-    @functools.cached_property
+    @cached_property
     def _parameters(self) -> list[str]:
         """The names of the parameters that can be passed by position."""
         listed = inspect.signature(self.function).parameters.values()

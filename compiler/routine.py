@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ from pullback.ir import primitives as p
 from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import ancestry
+from pullback.ir.lazy import cached_property
 from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
 
 from pullback.ir.errors import PullbackError, ShapeError
+from pullback.ir.lazy import cached_property
 from pullback.ir.types import DType, Shape, TensorType
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NoReturn, TypeAlias
 
 from pullback.ir.errors import ArgumentError, TracingError
+from pullback.ir.lazy import cached_property
 
 Size: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = "tuple[Atom, ...]"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pullback.backends.cpu.schedule import Context, Habits, schedule
 from pullback.backends.cpu.winograd import with_winograd
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
+from pullback.ir.lazy import cached_property
 from pullback.ir.types import as_dtype
 
 # A call's frame is an array of int64: the addresses of the counters, the scratch memory and the
@@ -102,25 +102,25 @@ class Launches:
     """The arguments, then the constants."""
     arena: Arena
 
-    @functools.cached_property
+    @cached_property
     def routines(self) -> list[Routine]:
         return [routine for code in self.kernels for routine in code.routines]
 
-    @functools.cached_property
+    @cached_property
     def flat(self) -> list[Launch]:
         return [step for _, step in walk(self.steps) if isinstance(step, Launch)]
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> dict[Buffer, int]:
         """The word of the frame that holds each external buffer's address."""
         first = FRAME_HEADER + len(self.size_names)
         return {buffer: first + i for i, buffer in enumerate(self.external)}
 
-    @functools.cached_property
+    @cached_property
     def timers(self) -> dict[Launch, int]:
         return {launch: TIMES + i for i, launch in enumerate(self.flat)}
 
-    @functools.cached_property
+    @cached_property
     def scratch_bytes(self) -> int:
         """For each thread."""
         return max((scratch_offsets(routine)[-1] for routine in self.routines), default=CACHE_LINE)
@@ -129,7 +129,7 @@ class Launches:
     def first_queue(self) -> int:
         return round_up((TIMES + len(self.flat)) * WORD, CACHE_LINE)
 
-    @functools.cached_property
+    @cached_property
     def counter_bytes(self) -> Size:
         return self.first_queue + queue_count(self.steps) * CACHE_LINE
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, MapReduce
 from pullback.ir.kernels.indexing import volume
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 THREADS = Name("%threads").size

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 
 from pullback.backends.contract import Executable, KernelBackend, StoredCode
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.launches import LaunchList
 from pullback.backends.gpu.sequence import sequence
 from pullback.ir.kernels import Plan
+from pullback.ir.lazy import cached_property
 
 
 class GpuBackend(KernelBackend):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from pullback.backends.arena import Arena
@@ -15,6 +15,7 @@ from pullback.backends.progress import tracked
 from pullback.ir import Array, Size, sizes
 from pullback.ir.errors import ShapeError
 from pullback.ir.kernels import Buffer
+from pullback.ir.lazy import cached_property
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from pullback.ir import DType, Size
 from pullback.ir.kernels import Buffer, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, unflatten, volume
 from pullback.ir.kernels.scalars import NEVER, Conditions
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 BLOCK, THREAD = "%block", "%thread"

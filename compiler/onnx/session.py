@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +16,7 @@ from pullback.compiler.onnx.translate import NeedsExampleError
 from pullback.compiler.program import Program
 from pullback.ir import Array, Graph
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
+from pullback.ir.lazy import cached_property
 
 MOST_VARIANTS = 16
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pullback.compiler.training import Phase
 from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.ir.graph import attributed_to
+from pullback.ir.lazy import cached_property
 
 Group: TypeAlias = Mapping[str, Any]
 
@@ -113,7 +113,7 @@ class Slot:
             )
             return new.fill_(self.initial) if found is None else new.copy_(found.detach())
 
-    @functools.cached_property
+    @cached_property
     def device(self) -> torch.device:
         return torch.device("cpu") if self.key == "step" else self.owner.device
 

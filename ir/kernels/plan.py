@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self, TypeAlias
 
 from pullback.ir import sizes
@@ -24,6 +23,7 @@ from pullback.ir.kernels.scalars import (
     data_in,
     loads_in,
 )
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name, Size
 from pullback.ir.stage import DEFAULTS, Options
 from pullback.ir.types import Array

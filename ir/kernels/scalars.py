@@ -12,11 +12,11 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from pullback.ir import sizes
 from pullback.ir.graph import postorder
+from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
 from pullback.ir.types import BOOL, INT64, DType

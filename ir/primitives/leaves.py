@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Size
 from pullback.ir.types import INT64, Array, TensorType, as_dtype
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,17 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import pullback as pb
+from pullback.ir.lazy import cached_property
+
+
+def test_a_lazy_property_of_one_object_does_not_wait_for_that_of_another():
+    meeting = threading.Barrier(2, timeout=60)
+
+    class Lazy:
+        place = cached_property(lambda _: meeting.wait())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda x: x.place, [Lazy(), Lazy()])) == {0, 1}
 
 
 def test_threads_trace_compile_and_differentiate_one_operator_at_once():

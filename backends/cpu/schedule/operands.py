@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from pullback.backends.arena import CACHE_LINE, round_up
 from pullback.backends.cpu.loops import Nest
@@ -19,6 +18,7 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Operand, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 # Rows whose distance is a multiple of this many bytes crowd into the same few cache sets.

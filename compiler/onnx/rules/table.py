@@ -11,11 +11,11 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias, TypeVar
 
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError
+from pullback.ir.lazy import cached_property
 
 Function: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 F = TypeVar("F", bound=Function)
