@@ -47,6 +47,14 @@ def test_gathered_values_scattered_to_a_constant_row_leave_the_others_zero():
     np.testing.assert_array_equal(pb.compile(spread, "cpu:check")(table, np.array(2)), expected)
 
 
+@pytest.mark.parametrize("narrow", ["int8", "uint16", "int32"])
+@pytest.mark.parametrize("wide", ["int32", "int64"])
+def test_narrowed_integers_whose_last_vector_has_one_lane(wide, narrow):
+    x = np.arange(17, dtype=wide)
+    found = pb.compile(lambda x: (x * x).astype(narrow), "cpu:check")(x)
+    np.testing.assert_array_equal(found, (x * x).astype(narrow))
+
+
 def test_a_view_of_an_interleaved_scalar():
     woven = pb.compile(lambda x: (x + 1).apply(p.Interleave((), ())).reshape(1))
     assert woven(np.array(2.0)).tolist() == [3]

@@ -224,6 +224,10 @@ class Builder:
     ) -> None:
         """Store to neighbouring elements."""
         if mask is not None and mask.width > 1:
+            if pointer.dtype.kind != "f" and pointer.dtype.itemsize < INT64.itemsize:
+                # For AVX-512, LLVM turns a narrowing store that it knows to have one lane into a
+                # scalar store of the wide type. So it must not know.
+                mask = self.operation("And", mask, self._secretly_true())
             address = _address(pointer, index)
             call = tirx.call_llvm_intrin(
                 "void", "llvm.masked.store", value.expr, address, mask.expr
@@ -232,6 +236,13 @@ class Builder:
             return
         store = tirx.BufferStore(pointer.buffer, value.expr, [_run(index, value.width)])
         self._statements.append(store if mask is None else tirx.IfThenElse(mask.expr, store, None))
+
+    def _secretly_true(self) -> Value:
+        self._helpers["pullback_one"] = (
+            "define i32 @pullback_one() {\n"
+            '  %one = call i32 asm "", "=r,0"(i32 1) nounwind memory(none)\n  ret i32 %one\n}\n'
+        )
+        return self.operation("NE", self.call("pullback_one", returns=INT32), integer(0, INT32))
 
     def variable(self, initial: Value) -> Variable:
         dtype = _type(initial.dtype, initial.width)
