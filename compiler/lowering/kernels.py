@@ -262,7 +262,7 @@ class _Writer:
     def _thin_product(self, node: Node) -> Home:
         """Depthwise convolution and its kin: the large operand sets the order of the result."""
         large = max(node.inputs, key=lambda operand: self.estimate.size(operand.type.count))
-        if not isinstance(large.op, p.Window):
+        if not isinstance(large.op, p.Window) or not large.op.slides:
             return self._map_reduce(node)
         (image,) = large.inputs
         index = _index("i", image.shape)

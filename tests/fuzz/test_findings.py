@@ -60,6 +60,11 @@ def test_a_view_of_an_interleaved_scalar():
     assert woven(np.array(2.0)).tolist() == [3]
 
 
+def test_a_product_of_a_window_over_no_axes():
+    square = pb.compile(lambda x: x.apply(p.Window(())).apply(p.Contract("", "", ""), x))
+    assert square(np.array(3.0)) == 9
+
+
 def test_a_sum_over_an_empty_axis_and_a_named_one():
     total = pb.compile(lambda x: ops.sum(x) + 1, dynamic_axes={"x": {1: "n"}})
     assert total(np.ones((0, 5))) == 1
