@@ -16,11 +16,11 @@ define i64 @pullback_join(ptr %threads) {
   ret i64 %number
 }
 
-; The next task, or -1 once every task of the launch is finished.
-define i64 @pullback_claim(ptr %queue, i64 %tasks) {
+; The first of the next `wanted` tasks, or -1 once every task of the launch is finished.
+define i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted) {
 entry:
   %finished = getelementptr i64, ptr %queue, i64 1
-  %task = atomicrmw add ptr %queue, i64 1 monotonic
+  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
   %is_real = icmp slt i64 %task, %tasks
   br i1 %is_real, label %claimed, label %look
 claimed:
@@ -60,19 +60,20 @@ define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
   ret i64 %spent
 }
 
-; Report a task as finished, and claim the next. Whoever finishes the last one takes the time.
-define i64 @pullback_finish(ptr %queue, i64 %tasks, ptr %clock, ptr %timer, i64 %threads) {
+; Report tasks as finished, and claim the next. Whoever finishes the last one takes the time.
+define i64 @pullback_finish(ptr %queue, i64 %tasks, i64 %wanted, i64 %done,
+                            ptr %clock, ptr %timer, i64 %threads) {
 entry:
   %finished = getelementptr i64, ptr %queue, i64 1
-  %before = atomicrmw add ptr %finished, i64 1 release
-  %now = add i64 %before, 1
+  %before = atomicrmw add ptr %finished, i64 %done release
+  %now = add i64 %before, %done
   %was_last = icmp eq i64 %now, %tasks
   br i1 %was_last, label %stamp, label %next
 stamp:
   %spent = call i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads)
   br label %next
 next:
-  %task = call i64 @pullback_claim(ptr %queue, i64 %tasks)
+  %task = call i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted)
   ret i64 %task
 }
 

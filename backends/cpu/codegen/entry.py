@@ -22,6 +22,7 @@ from pullback.ir.types import INT32, INT64
 
 # LLVM's time grows faster than a function's length, so the steps are spread over many.
 _STEPS_PER_PART = 12
+_SHARES_PER_THREAD = 4
 
 
 def entry_functions(sequence: Launches) -> Iterator[Any]:
@@ -150,15 +151,32 @@ class _Part:
 
     @contextmanager
     def _shared(self, tasks: Value, timer: int) -> Iterator[Value]:
-        """A loop over the tasks that this thread claims. It ends when all tasks are finished."""
-        b = self.b
+        """A loop over the tasks that this thread claims. It ends when all tasks are finished.
+
+        A claim passes a cache line between cores, which can take longer than a task. So it is for
+        a share of what is left, and only the last ones are for single tasks.
+        """
+        b, threads = self.b, self._outermost.size(THREADS)
+
+        def share(taken: Value) -> Value:
+            shares = b.operation("Mul", threads, integer(_SHARES_PER_THREAD))
+            left = b.operation("Sub", tasks, taken)
+            return b.operation("Max", b.operation("Div", left, shares), integer(1))
+
         queue = b.read(self._next_queue)
         b.assign(self._next_queue, self._beyond(queue, integer(CACHE_LINE)))
-        timing = *map(self._frame.counter, (launches.CLOCK, timer)), self._outermost.size(THREADS)
-        task = b.variable(b.call("pullback_claim", queue, tasks))
-        with b.while_not_negative(task):
-            yield b.read(task)
-            b.assign(task, b.call("pullback_finish", queue, tasks, *timing))
+        timing = *map(self._frame.counter, (launches.CLOCK, timer)), threads
+        wanted = b.variable(share(integer(0)))
+        claimed = b.variable(b.call("pullback_claim", queue, tasks, b.read(wanted)))
+        with b.while_not_negative(claimed):
+            first = b.read(claimed)
+            count = b.operation("Min", b.read(wanted), b.operation("Sub", tasks, first))
+            with b.loop(count) as task:
+                yield self._beyond(first, task)
+            b.assign(wanted, share(self._beyond(first, count)))
+            b.assign(
+                claimed, b.call("pullback_finish", queue, tasks, b.read(wanted), count, *timing)
+            )
 
     def _lap(self, timer: int) -> None:
         self.b.call("pullback_lap", self._scratch, self._frame.counter(timer), integer(1))
