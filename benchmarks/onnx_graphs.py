@@ -81,8 +81,10 @@ def _from_onnx(build: Callable[[Path], tuple[Path, Feed]]) -> Callable[[Path], l
         try:
             rival = _onnx_ad(forward, list(model.variables))
             weights = {name: model.forward.values[name] for name in model.variables}
-            runs["rival"] = _runner(rival, {**feed, **weights, f"adj_{output}": seed[..., None]})
-            theirs = runs["rival"]()
+            rivals_feed = {**feed, **weights, f"adj_{output}": seed[..., None]}
+            runs["rival"] = _runner(rival, rivals_feed)
+            # Its embeddings' gradients are ScatterND, whose threads race in onnxruntime.
+            theirs = _runner(rival, rivals_feed, threads=1)()
         except Exception as error:  # neither it nor onnxruntime has one class of error
             runs.pop("rival", None)
             return [*_cells(runs, gradient), f"fails: {str(error)[:80]}", "–"]
@@ -136,10 +138,10 @@ def _onnx_ad(forward: onnx.ModelProto, weights: list[str]) -> onnx.ModelProto:
     return onnx_ad.reverse(model, inputs=weights, layout="onnx")
 
 
-def _runner(model: onnx.ModelProto, feed: Feed) -> Run:
+def _runner(model: onnx.ModelProto, feed: Feed, threads: int | None = None) -> Run:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     # Each session has its own threads, which must not spin while another is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
