@@ -31,6 +31,7 @@ from pullback.ir.kernels import (
     MapReduce,
     Scatter,
     Store,
+    scalars,
 )
 from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
 from pullback.ir.kernels.indexing import axes_in, extent
@@ -62,8 +63,10 @@ class Strips:
     """What fits one core's cache."""
     is_elastic: bool
     """Whether strips of any other length give the same bits."""
-    is_ordered: bool
-    """Whether strips add to the same cells, and so must run one after the other."""
+    accumulated: frozenset[Buffer]
+    """Strips add to the same cells of these, and so must take their turns in order."""
+    overlap: int
+    """How many strips can be under way at once, if they take turns only at those buffers."""
     private: frozenset[Buffer]
 
     @cached_property
@@ -250,7 +253,9 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
         steps = in_strips(steps, set(flow.touched(axes)), inner, room, level + 1)
     is_summed = any(axis not in kernel.axes for kernel, axis in members)
-    collides = any(isinstance(k, Scatter) and axis in k.colliding for k, axis in members)
+    ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
+    whole = sum(_work(kernel, estimate) for kernel, _ in members)
+    longest = max((_work(kernel, estimate) for kernel in ordered), default=whole)
     nested = tuple(step for step in steps if not isinstance(step, Guard))
     return Strips(
         nested,
@@ -258,9 +263,20 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
         total,
         length,
         length > 1 and not is_summed,
-        is_summed or collides,
+        frozenset(buffer for kernel in ordered for buffer in kernel.writes),
+        # A contraction's whole result would pass from core to core with each turn.
+        1 if is_summed else whole // longest,
         frozenset(small.values()),
     )
+
+
+def _is_ordered(kernel: Kernel, axis: Name) -> bool:
+    return axis not in kernel.axes or (isinstance(kernel, Scatter) and axis in kernel.colliding)
+
+
+def _work(kernel: Kernel, estimate: Estimator) -> int:
+    operations = sum(isinstance(x, scalars.Apply) for x in scalars.subexpressions(kernel.roots))
+    return estimate.volume(all_axes(kernel)) * max(operations, 1)
 
 
 def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int:

@@ -63,6 +63,9 @@ class StripLoop:
 
     Where there are strips enough, each thread takes whole ones alone, in a room of its own. Else
     all threads work on each strip as a team, in all the rooms together.
+
+    Strips that add to the same cells run as a pipeline: a thread enters such a section only after
+    the strip before its own has left it. The order of all sums is thus that of one thread.
     """
 
     steps: tuple[Launch | StripLoop, ...]
@@ -84,9 +87,23 @@ class StripLoop:
     def team_count(self) -> Size:
         """How many strips the team works on. It is 0 where threads take them alone."""
         idle = sizes.ceil_divide(self.count, THREADS) * THREADS - self.count
-        reason = THREADS - 1 if self.strips.is_ordered else 6 * idle - self.count
+        reason = 6 * idle - self.count
+        if self.strips.accumulated:
+            # A team is about half as efficient, since its temporaries pass between cores.
+            overlap = self.strips.overlap
+            reason = THREADS - 1 if overlap == 1 else sizes.maximum(reason, THREADS - 2 * overlap)
         is_team = sizes.minimum(sizes.maximum(reason, 0), 1)
         return is_team * sizes.ceil_divide(self.strips.total, self.team_length)
+
+    @cached_property
+    def sections(self) -> list[tuple[bool, list[Launch | StripLoop]]]:
+        """The steps of each kernel or inner loop, and whether strips take turns at them."""
+        runs = itertools.groupby(self.steps, lambda x: id(x.kernel if isinstance(x, Launch) else x))
+        shared = self.strips.accumulated
+        return [
+            (any(not shared.isdisjoint(step.buffers) for step in steps), steps)
+            for steps in (list(run) for _, run in runs)
+        ]
 
 
 Step: TypeAlias = Launch | StripLoop | Guard
@@ -141,7 +158,8 @@ class Launches:
             if isinstance(step, StripLoop):
                 places |= step.arena.offsets
                 cut = step.strips
-                lines.append((cut.total, cut.length, cut.is_ordered, step.rooms.count))
+                sections = [(is_ordered, len(steps)) for is_ordered, steps in step.sections]
+                lines.append((cut.total, cut.length, step.team_count, step.rooms.count, sections))
             name = step.symbol if isinstance(step, Launch) else type(step).__name__
             lines.append((depth, name, [places[buffer] for buffer in touched(step)]))
         return repr(lines)
@@ -220,7 +238,7 @@ def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> Stri
     arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
     count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
-    if cut.is_ordered and not cut.is_elastic:
+    if cut.accumulated and cut.overlap == 1 and not cut.is_elastic:
         count = sizes.substitute(arena.size, {length: cut.length})
     rooms = Buffer("rooms", as_dtype("uint8"), count)
     return StripLoop(tuple(steps), cut, arena, rooms, (rooms, *outside))
@@ -237,9 +255,12 @@ def _arena(
 
 
 def queue_count(steps: Sequence[Step]) -> Size:
-    """One for each time that the team shares out tasks or strips."""
-    loops = (step for step in steps if isinstance(step, StripLoop))
-    return len(steps) + sizes.total(loop.team_count * queue_count(loop.steps) for loop in loops)
+    """One for each time that the team shares out tasks or strips, and for each ordered section."""
+    return len(steps) + sizes.total(
+        loop.team_count * queue_count(loop.steps) + sum(ordered for ordered, _ in loop.sections)
+        for loop in steps
+        if isinstance(loop, StripLoop)
+    )
 
 
 def scratch_offsets(routine: Routine) -> list[int]:

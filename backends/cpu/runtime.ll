@@ -16,15 +16,18 @@ define i64 @pullback_join(ptr %threads) {
   ret i64 %number
 }
 
-; The first of the next `wanted` tasks, or -1 once every task of the launch is finished.
-define i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted) {
+; Count tasks as finished, and return how many were before.
+define i64 @pullback_report(ptr %queue, i64 %done) {
+  %finished = getelementptr i64, ptr %queue, i64 1
+  %before = atomicrmw add ptr %finished, i64 %done release
+  ret i64 %before
+}
+
+; Return -1 once that many tasks are finished.
+define i64 @pullback_await(ptr %queue, i64 %tasks) {
 entry:
   %finished = getelementptr i64, ptr %queue, i64 1
-  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
-  %is_real = icmp slt i64 %task, %tasks
-  br i1 %is_real, label %claimed, label %look
-claimed:
-  ret i64 %task
+  br label %look
 look:
   %spins = phi i64 [ 0, %entry ], [ %more, %wait ], [ %more, %yield ]
   %count = load atomic i64, ptr %finished acquire, align 8
@@ -41,6 +44,19 @@ yield:
   br label %look
 over:
   ret i64 -1
+}
+
+; The first of the next `wanted` tasks, or -1 once every task of the launch is finished.
+define i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted) {
+entry:
+  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
+  %is_real = icmp slt i64 %task, %tasks
+  br i1 %is_real, label %claimed, label %wait
+claimed:
+  ret i64 %task
+wait:
+  %none = call i64 @pullback_await(ptr %queue, i64 %tasks)
+  ret i64 %none
 }
 
 ; Add the nanoseconds since `clock`, for that many threads, to `timer`, and reset the clock.
@@ -64,8 +80,7 @@ define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
 define i64 @pullback_finish(ptr %queue, i64 %tasks, i64 %wanted, i64 %done,
                             ptr %clock, ptr %timer, i64 %threads) {
 entry:
-  %finished = getelementptr i64, ptr %queue, i64 1
-  %before = atomicrmw add ptr %finished, i64 %done release
+  %before = call i64 @pullback_report(ptr %queue, i64 %done)
   %now = add i64 %before, %done
   %was_last = icmp eq i64 %now, %tasks
   br i1 %was_last, label %stamp, label %next

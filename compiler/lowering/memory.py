@@ -38,6 +38,7 @@ _MOST_KERNELS = 2
 _DEEPEST_PRODUCT = 64
 # A buffer may be kept for this many steps longer, to compute another from.
 _SOON = 8
+_BRIEF = 4
 
 
 class Footprint:
@@ -126,6 +127,8 @@ class _Recomputation:
             users = self.users[buffer]
             late = [position for position in users if position > peak]
             is_waiting = users[0] < peak and late and peak not in users
+            # Over a few steps, a backend can keep a buffer small by running them in strips.
+            is_waiting = is_waiting and late[0] - users[-len(late) - 1] > _BRIEF
             if not is_waiting or self.footprint.of(buffer) < _LARGE or buffer in self.relied_on:
                 continue
             self.dropped.add(buffer)

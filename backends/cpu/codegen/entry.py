@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,31 +126,49 @@ class _Part:
             self._lap(timer)
 
     def _strips(self, loop: StripLoop, place: _Place) -> None:
-        b, rooms = self.b, place.addresses[loop.rooms]
+        b, rooms, length = self.b, place.addresses[loop.rooms], loop.strips.length
         if place.is_alone:
             with b.loop(place.size(loop.count)) as strip:
-                self._strip(loop, place, strip, loop.strips.length, rooms)
+                self._emit(loop.steps, self._in_strip(loop, place, strip, length, rooms))
             return
         with b.loop(place.size(loop.team_count)) as strip:
-            self._strip(loop, place, strip, loop.team_length, rooms)
+            self._emit(loop.steps, self._in_strip(loop, place, strip, loop.team_length, rooms))
         alone = _Place(place.scope.naming({Name(str(THREADS)): integer(1)}), place.addresses, True)
         own = self._beyond(rooms, alone.size(loop.rooms.count), self._thread)
         left = loop.count * (1 - sizes.minimum(loop.team_count, 1))
-        with self._shared(place.size(left), launches.IDLE) as strip:
+        turns = [self._new_queue() if is_ordered else None for is_ordered, _ in loop.sections]
+        with self._shared(place.size(left), launches.IDLE, singly=any(turns)) as strip:
             self._lap(launches.IDLE)
-            self._strip(loop, alone, strip, loop.strips.length, own)
+            inside = self._in_strip(loop, alone, strip, length, own)
+            for turn, (_, steps) in zip(turns, loop.sections, strict=True):
+                with self._in_turn(turn, strip) if turn else nullcontext():
+                    self._emit(steps, inside)
 
-    def _strip(self, loop: StripLoop, at: _Place, number: Value, most: Size, room: Value) -> None:
+    @contextmanager
+    def _in_turn(self, queue: Value, strip: Value) -> Iterator[None]:
+        self.b.call("pullback_await", queue, strip)
+        self._lap(launches.IDLE)
+        yield
+        self.b.call("pullback_report", queue, integer(1))
+
+    def _in_strip(
+        self, loop: StripLoop, at: _Place, number: Value, most: Size, room: Value
+    ) -> _Place:
         start, length = LEVELS[loop.strips.level]
         scope = at.scope.naming({start: self.b.operation("Mul", number, at.size(most))})
         actual = Vectorizer(scope).size(sizes.minimum(most, loop.strips.total - start.size))
         scope = scope.naming({length: actual})
         v = Vectorizer(scope)
         own = {x: self._beyond(room, v.size(offset)) for x, offset in loop.arena.offsets.items()}
-        self._emit(loop.steps, _Place(scope, {**at.addresses, **own}, at.is_alone))
+        return _Place(scope, {**at.addresses, **own}, at.is_alone)
+
+    def _new_queue(self) -> Value:
+        queue = self.b.read(self._next_queue)
+        self.b.assign(self._next_queue, self._beyond(queue, integer(CACHE_LINE)))
+        return queue
 
     @contextmanager
-    def _shared(self, tasks: Value, timer: int) -> Iterator[Value]:
+    def _shared(self, tasks: Value, timer: int, singly: bool = False) -> Iterator[Value]:
         """A loop over the tasks that this thread claims. It ends when all tasks are finished.
 
         A claim passes a cache line between cores, which can take longer than a task. So it is for
@@ -159,12 +177,13 @@ class _Part:
         b, threads = self.b, self._outermost.size(THREADS)
 
         def share(taken: Value) -> Value:
+            if singly:
+                return integer(1)
             shares = b.operation("Mul", threads, integer(_SHARES_PER_THREAD))
             left = b.operation("Sub", tasks, taken)
             return b.operation("Max", b.operation("Div", left, shares), integer(1))
 
-        queue = b.read(self._next_queue)
-        b.assign(self._next_queue, self._beyond(queue, integer(CACHE_LINE)))
+        queue = self._new_queue()
         timing = *map(self._frame.counter, (launches.CLOCK, timer)), threads
         wanted = b.variable(share(integer(0)))
         claimed = b.variable(b.call("pullback_claim", queue, tasks, b.read(wanted)))
