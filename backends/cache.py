@@ -74,6 +74,8 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     folder, most = directory() / "kernels", most_bytes()
+    if len(content) > most // 8:
+        return  # It would push out too much else.
     with contextlib.suppress(OSError):
         _write_atomically(folder / key, _checksum(key, content) + content)
         # Looking at every entry is slow, so a process does it at its first write, and now and then.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -82,6 +82,10 @@ class KernelBackend(_Target, ABC):
 
     @abstractmethod
     def compile(self, plan: Plan) -> Executable: ...
+
+    def recall(self, fingerprint: str, plan: Callable[[], Plan]) -> Executable:
+        """`compile(plan())`. A backend that keeps stages by their fingerprints can skip both."""
+        return self.compile(plan())
 
     def claim(self, node: Node) -> Claim | None:
         """Keep a subgraph out of the plan. Nodes are offered from the outputs backwards."""

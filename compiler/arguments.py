@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 from pullback.ir import Tensor, trees
 
 _TENSOR: Any = object()
+_KEYED_BY_TEXT = (float, complex, slice)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +35,8 @@ class Template:
     @property
     def key(self) -> Hashable:
         """Equal for templates that trace alike. `==` alone mixes up 1, 1.0 and True, and ±0.0."""
-        return self.structure, *[
-            (type(x), repr(x) if isinstance(x, float | complex | slice) else x) for x in self.leaves
-        ]
+        values = [repr(x) if isinstance(x, _KEYED_BY_TEXT) else x for x in self.leaves]
+        return self.structure, *map(type, self.leaves), *values
 
 
 def split(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Template]:
@@ -50,7 +51,13 @@ def split(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Templ
 
 def is_tensor(value: object) -> bool:
     """Whether the value is an input of a compiled function, rather than a part of its code."""
-    return isinstance(value, (np.ndarray, np.generic, Tensor)) or is_torch(value)
+    return _is_tensor_type(type(value))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_tensor_type(kind: type) -> bool:
+    torch = [sys.modules["torch"].Tensor] if "torch" in sys.modules else []
+    return issubclass(kind, (np.ndarray, np.generic, Tensor, *torch))
 
 
 def is_torch(value: object) -> bool:

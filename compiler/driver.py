@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from pullback.backends import GraphBackend, backend_for
+from pullback.backends import Executable, GraphBackend, backend_for
 from pullback.compiler.claims import compile_with_claims
 from pullback.compiler.collector import collector_paused
+from pullback.compiler.fingerprint import fingerprint
 from pullback.compiler.lowering import plan_kernels
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
@@ -57,8 +58,11 @@ def compile_graph(
     _verify_updates(stage)
     if isinstance(backend, GraphBackend):
         return Program(graph, stage, alarms, backend.compile(stage))
-    executable = compile_with_claims(stage, backend, lambda piece: backend.compile(_plan(piece)))
-    return Program(graph, stage, alarms, executable)
+
+    def compile_kernels(piece: Stage) -> Executable:
+        return backend.recall(fingerprint(piece), lambda: _plan(piece))
+
+    return Program(graph, stage, alarms, compile_with_claims(stage, backend, compile_kernels))
 
 
 def target_for(target: str | None, device_type: str) -> str:

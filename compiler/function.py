@@ -6,8 +6,10 @@ A signature is the types of the tensors among the arguments, and the values of e
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -32,6 +34,7 @@ MOST_REMEMBERED_CALLS = 256
 
 FUNCTIONS: weakref.WeakValueDictionary[int, TracedFunction] = weakref.WeakValueDictionary()
 _handles = itertools.count()
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,16 @@ class Specialization:
     routine: Routine
     arguments: Template
     results: Template
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        """Whether the shapes are its own, but for named sizes."""
+        for node, shape in zip(self.routine.graph.inputs, shapes, strict=True):
+            if len(shape) != len(own := node.type.shape):
+                return False
+            for size, length in zip(own, shape, strict=True):
+                if isinstance(size, int) and size != length:
+                    return False
+        return True
 
 
 class TracedFunction:
@@ -69,6 +82,9 @@ class TracedFunction:
         self._by_signature: dict[Hashable, Specialization] = {}
         # Calls differ in their dynamic sizes too. Remembering them skips working out a signature.
         self._by_call: dict[Hashable, Specialization] = {}
+        self._latest_of_kind: dict[Hashable, Specialization] = {}
+        # Unnamed axes get their names by which of them are equal, which any call may change.
+        self._are_axes_named = all(None not in own.values() for own in self._dynamic.values())
         self._handle = next(_handles)
         FUNCTIONS[self._handle] = self
 
@@ -81,7 +97,11 @@ class TracedFunction:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs, template = split((args, kwargs), is_tensor)
-        if is_tracing() or any(isinstance(x, Tensor) for x in inputs):
+        if is_tracing():
+            return self._invoke(template, list(map(to_traced, inputs)))
+        if inputs and is_torch(inputs[0]) and _autograd().are_ordinary(inputs):
+            return self._call(self._specialize(template, inputs), inputs, _autograd().call_directly)
+        if any(isinstance(x, Tensor) for x in inputs):
             return self._invoke(template, list(map(to_traced, inputs)))
         if any(map(is_torch, inputs)):
             return self._run_on_torch(template, inputs)
@@ -119,6 +139,7 @@ class TracedFunction:
         """Trace anew at the next call."""
         self._by_signature.clear()
         self._by_call.clear()
+        self._latest_of_kind.clear()
 
     def _run_on_torch(self, template: Template, inputs: Sequence[Any]) -> Any:
         from pullback.compiler.torch import autograd, halves
@@ -135,24 +156,32 @@ class TracedFunction:
         else:
             inputs = autograd.as_modes_see_them(inputs)
             found = self._specialize(template, inputs)
+        return self._call(found, inputs, autograd.call)
+
+    def _call(self, found: Specialization, inputs: Sequence[Any], call: Callable[..., Any]) -> Any:
         layouts = self.result_layouts(found.routine, inputs)
-        return found.results.fill(autograd.call(found.routine, inputs, layouts))
+        return found.results.fill(call(found.routine, inputs, layouts))
 
     def _specialize(self, template: Template, inputs: Sequence[Any]) -> Specialization:
-        key = (template.key, *[(x.shape, x.dtype) for x in inputs])
+        kind, shapes = (template.key, *map(_dtype, inputs)), tuple(map(_shape, inputs))
         try:
-            found = self._by_call.get(key)
+            found = self._by_call.get((kind, shapes))
         except TypeError:
-            found = None  # tracing says which argument is not hashable
+            found = self._traced_for(template, inputs)  # says which argument is not hashable
         if found is None:
-            labels = self._labels(template)
-            given = dict(zip(labels, map(type_of, inputs, labels), strict=True))
-            found = self._trace(template, self._generalizer(template)(given))
+            found = self._latest_of_kind.get(kind)
+            if found is None or not (self._are_axes_named and found.takes(shapes)):
+                found = self._traced_for(template, inputs)
             if len(self._by_call) >= MOST_REMEMBERED_CALLS:
                 self._by_call.clear()
-            self._by_call[key] = found
+            self._by_call[kind, shapes] = self._latest_of_kind[kind] = found
         self.latest = found
         return found
+
+    def _traced_for(self, template: Template, inputs: Sequence[Any]) -> Specialization:
+        labels = self._labels(template)
+        given = dict(zip(labels, map(type_of, inputs, labels), strict=True))
+        return self._trace(template, self._generalizer(template)(given))
 
     def _trace(self, template: Template, signature: dict[str, TensorType]) -> Specialization:
         for leaf in template.leaves:
@@ -216,6 +245,12 @@ def type_of(value: Any, label: str) -> TensorType:
         return TensorType(value.shape, types.as_dtype(value.dtype))
     except DTypeError as error:
         raise DTypeError(f"{label}: {error}") from None
+
+
+@functools.cache
+def _autograd() -> Any:
+    """An import statement would cost every call microseconds."""
+    return importlib.import_module("pullback.compiler.torch.autograd")
 
 
 def _as_torch(inputs: Sequence[Any]) -> list[torch.Tensor]:

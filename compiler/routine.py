@@ -145,9 +145,10 @@ class Routine:
             pairs = zip(views, layouts, strict=True)
             return tuple(strides.is_dense(*view[:2], layout) for view, layout in pairs)
 
-        compiled = [key[0] for key in tuple(self._programs) if key[1:] == (output_layouts, target)]
-        natural = tuple(strides.layout_of(*view[:2]) for view in views)
-        layouts = next((known for known in compiled if all(fits(known))), natural)
+        layouts = tuple([strides.layout_of(shape, steps) for shape, steps, _ in views])
+        if (layouts, output_layouts, target) not in self._programs:
+            compiled = [k[0] for k in tuple(self._programs) if k[1:] == (output_layouts, target)]
+            layouts = next((known for known in compiled if all(fits(known))), layouts)
         shapes = [shape for shape, _, _ in views]
         if (key := (layouts, output_layouts, target)) not in self._programs:
             typical = {name: n for name, n in bind_names(self.graph, shapes).items() if n}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pullback.ir import Layout
@@ -24,11 +25,17 @@ def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bool:
     """An axis of one element is never stepped along, so its stride does not matter."""
-    expected = dense_strides(shape, layout)
-    return all(a == b or size <= 1 for size, a, b in zip(shape, strides, expected, strict=True))
+    step = 1
+    for axis in reversed(layout):
+        if (size := shape[axis]) > 1:
+            if strides[axis] != step:
+                return False
+            step *= size
+    return True
 
 
-def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
+@functools.lru_cache(maxsize=1024)
+def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
     """A layout in which the tensor is dense if there is one, else the cheapest to copy it to."""
     rank = len(shape)
     # Axes of one element fit several layouts. The usual ones are the likeliest to be compiled.

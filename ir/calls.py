@@ -39,7 +39,7 @@ def bind_sizes(
     found: dict[str, int] = {}
     for _, type, shape in inputs:
         for size, length in zip(type.shape, shape, strict=False):
-            if isinstance(atom := sizes.as_atom(size), sizes.Name):
+            if not isinstance(size, int) and isinstance(atom := sizes.as_atom(size), sizes.Name):
                 found.setdefault(atom.text, length)
     bound = {name: found.get(name, 0) for name in names}
     for label, type, shape in inputs:
@@ -66,12 +66,12 @@ def run_checked(
     reports = array.array("q", bytes(2 * _WORD * len(alarms)))
     start, count = reports.buffer_info()
     run([*addresses, *range(start, start + count * _WORD, _WORD)], list(bound.values()))
-    for number, position in enumerate(reports[::2]):
-        if position >= 0:
+    for number in range(len(alarms)):
+        if (position := reports[2 * number]) >= 0:
             alarm = alarms[number]
             (value,) = np.frombuffer(reports, alarm.watched.dtype, 1, (2 * number + 1) * _WORD)
             raise alarm.error(position, value, bound)
 
 
 def concrete_shape(type: TensorType, bound: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(sizes.evaluate(size, bound) for size in type.shape)
+    return tuple([n if isinstance(n, int) else sizes.evaluate(n, bound) for n in type.shape])

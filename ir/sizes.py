@@ -19,7 +19,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NoReturn, TypeAlias
+from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 from pullback.ir.errors import ArgumentError, TracingError
 from pullback.ir.lazy import cached_property
@@ -30,7 +30,9 @@ Interval: TypeAlias = tuple[float, float]
 
 
 class Atom(ABC):
-    """A variable of a polynomial."""
+    """A variable of a polynomial. Subclasses are frozen dataclasses."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
 
     @property
     @abstractmethod
@@ -50,6 +52,9 @@ class Atom(ABC):
     def render(self, show: Callable[[Size], str]) -> str:
         """The text form, given that of the sizes inside it."""
 
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return operator.index(self.map_sizes(lambda inner: evaluate(inner, values)))
+
     @property
     def parts(self) -> tuple[Size, ...]:
         """The sizes inside it."""
@@ -62,6 +67,10 @@ class Atom(ABC):
     @property
     def size(self) -> Symbolic:
         return Symbolic({(self,): 1})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without what it has cached: hashes differ from process to process."""
+        return type(self), tuple(getattr(self, field) for field in self.__match_args__)
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,9 @@ class Name(Atom):
 
     def render(self, show: Callable[[Size], str]) -> str:
         return self.text
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return values[self.text]
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -117,6 +129,10 @@ class Quotient(Atom):
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         return floor_divide(change(self.dividend), change(self.divisor))
 
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        divisor = evaluate(self.divisor, values)
+        return evaluate(self.dividend, values) // divisor if divisor else 0
+
     def render(self, show: Callable[[Size], str]) -> str:
         sides = [show(side) for side in (self.dividend, self.divisor)]
         return "({} // {})".format(
@@ -149,6 +165,10 @@ class Extremum(Atom):
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         return (minimum if self.kind == "min" else maximum)(change(self.left), change(self.right))
 
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        pick = min if self.kind == "min" else max
+        return pick(evaluate(self.left, values), evaluate(self.right, values))
+
     def render(self, show: Callable[[Size], str]) -> str:
         return f"{self.kind}({show(self.left)}, {show(self.right)})"
 
@@ -171,6 +191,9 @@ class Symbolic:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbolic, (self.terms,)
 
     def __repr__(self) -> str:
         return render(self, lambda atom: atom.sort_key)
@@ -336,13 +359,12 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     """The value of `size`, given that of each name in it."""
     if isinstance(size, int):
         return size
-
-    def value(atom: Atom) -> int:
-        if isinstance(atom, Name):
-            return values[atom.text]
-        return operator.index(atom.map_sizes(lambda inner: evaluate(inner, values)))
-
-    return sum(c * math.prod(map(value, monomial)) for monomial, c in size.terms.items())
+    result = 0
+    for monomial, term in size.terms.items():
+        for atom in monomial:
+            term *= atom.evaluate(values)
+        result += term
+    return result
 
 
 def render(size: Size, show_atom: Callable[[Atom], str]) -> str:

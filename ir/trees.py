@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pullback.ir import limits
 
 _CONTAINERS = (dict, tuple, list)
 
 
-@dataclass(frozen=True)
-class Structure:
-    """The containers around some leaves. A `container` of None stands for a leaf."""
+class Structure(NamedTuple):
+    """The containers around some leaves. A `container` of None stands for a leaf.
+
+    Every call of a compiled function makes and hashes one, which is quickest for a tuple.
+    """
 
     container: Any
     keys: tuple[Hashable, ...] = ()
@@ -43,19 +44,24 @@ LEAF = Structure(None)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    if not isinstance(tree, _CONTAINERS):
+        return [tree], LEAF
     leaves: list[Any] = []
+    return leaves, _structure_of(tree, leaves, 1)
 
-    def visit(item: Any, depth: int) -> Structure:
-        if not isinstance(item, _CONTAINERS):
+
+def _structure_of(container: Any, leaves: list[Any], depth: int) -> Structure:
+    limits.NESTING.require(depth, "tuples, lists and dicts")
+    is_dict, children = isinstance(container, dict), []
+    for item in container.values() if is_dict else container:
+        if isinstance(item, _CONTAINERS):
+            children.append(_structure_of(item, leaves, depth + 1))
+        else:
+            children.append(LEAF)
             leaves.append(item)
-            return LEAF
-        limits.NESTING.require(depth, "tuples, lists and dicts")
-        if isinstance(item, dict):
-            return Structure(dict, tuple(item), tuple([visit(x, depth + 1) for x in item.values()]))
-        children = tuple([visit(x, depth + 1) for x in item])
-        return Structure(type(item), tuple(range(len(item))), children)
-
-    return leaves, visit(tree, 1)
+    if is_dict:
+        return Structure(dict, tuple(container), tuple(children))
+    return Structure(type(container), tuple(range(len(children))), tuple(children))
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:

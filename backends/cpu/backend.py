@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import pickle
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,11 +13,13 @@ from pullback.backends.cache import cache_key
 from pullback.backends.contract import Executable, KernelBackend
 from pullback.backends.cpu import tuning
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import Chooser, KernelCode, Launches, sequence
+from pullback.backends.cpu.launches import Chooser, KernelCode, Launches, sequence, untuned
+from pullback.backends.cpu.library import Linkable
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
-from pullback.backends.cpu.schedule import Context, Habits
+from pullback.backends.cpu.schedule import Context
 from pullback.backends.progress import tracked
 from pullback.backends.runtime import threads
+from pullback.ir import Array
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
@@ -36,19 +40,35 @@ class CpuBackend(KernelBackend):
             )
         return cls(MACHINES[name])
 
+    def recall(self, fingerprint: str, plan: Callable[[], Plan]) -> Executable:
+        key = cache_key(type(self).__qualname__, self.machine, fingerprint)
+        if (entry := cache.read(key)) is not None:
+            # Whoever can write to the cache can run code already: it is full of object files.
+            return NativeStage(pickle.loads(entry), lambda: self._launches(plan()))
+        stage = self.compile(planned := plan())
+        # Winners of tuning are kept for each kernel, and may be replaced.
+        if isinstance(stage, NativeStage) and not planned.options.tune:
+            cache.write(key, pickle.dumps(stage.linkable))
+        return stage
+
     def compile(self, plan: Plan) -> Executable:
         if not plan.options.tune:
-            return self.build(plan, lambda _: Habits())
+            return self.build(plan)
         if self.machine.mismatch:
             raise UnsupportedError(
                 f"tune=True times code for cpu:{self.machine.name} here: {self.machine.mismatch}"
             )
         return self.build(plan, tuning.winners(plan, self.machine, self.build))
 
-    def build(self, plan: Plan, choose: Chooser) -> NativeStage:
-        context = Context(self.machine, plan.typical_sizes)
-        launches = sequence(plan, context, choose)
-        return NativeStage(self.objects(launches), launches, list(plan.constants.values()), context)
+    def build(self, plan: Plan, choose: Chooser = untuned) -> NativeStage:
+        return self.linked(self._launches(plan, choose), list(plan.constants.values()))
+
+    def linked(self, launches: Launches, constants: Sequence[Array]) -> NativeStage:
+        linkable = Linkable.of(launches, self.machine, self.objects(launches), constants)
+        return NativeStage(linkable, lambda: launches)
+
+    def _launches(self, plan: Plan, choose: Chooser = untuned) -> Launches:
+        return sequence(plan, Context(self.machine, plan.typical_sizes), choose)
 
     def objects(self, launches: Launches) -> list[bytes]:
         """Everything that the stage is linked from."""

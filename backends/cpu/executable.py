@@ -6,54 +6,44 @@ import array
 import ctypes
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cpu import profiling
-from pullback.backends.cpu.launches import CLOCK, TIMES, Launch, Launches
+from pullback.backends.cpu.launches import CLOCK, TIMES, Launches
 from pullback.backends.cpu.library import Linkable, stored_code
-from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.report import describe
-from pullback.backends.cpu.schedule import Context
 from pullback.backends.runtime import threads
 from pullback.backends.runtime.workspace import workspace
-from pullback.ir import Array, Size, sizes
+from pullback.ir import sizes
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.lazy import cached_property
 
 
 class NativeStage(Executable):
-    def __init__(
-        self,
-        objects: Sequence[bytes],
-        launches: Launches,
-        constants: Sequence[Array],
-        context: Context,
-    ) -> None:
-        self.launches, self.context = launches, context
-        self._mismatch = context.machine.mismatch
+    """Running needs no schedule, so one from the cache works it out only for a report."""
+
+    def __init__(self, linkable: Linkable, schedule: Callable[[], Launches]) -> None:
+        self.linkable, self._schedule = linkable, schedule
+        self._mismatch = linkable.machine.mismatch
         if self._mismatch is None:
-            self._module = _linker().load_module(objects)
+            self._module = _linker().load_module(linkable.objects)
             self.entry: int = self._module["stage_address"]()
-        arrays = [np.array(constant) for constant in constants]
-        self._constant_addresses = [constant.ctypes.data for constant in arrays]
-        is_cut = len(launches.flat) > sum(isinstance(step, Launch) for step in launches.steps)
-        self._is_parallel = is_cut or any(r.tasks not in (0, 1) for r in launches.routines)
-        parts = launches.counter_bytes, launches.scratch_bytes * THREADS, launches.arena.size
-        self._lengths = functools.lru_cache(64)(functools.partial(_lengths, launches, parts))
-        self.linkable = Linkable(
-            context.machine, objects, arrays, launches, parts, self._is_parallel
-        )
+        self._constant_addresses = [constant.ctypes.data for constant in linkable.constants]
+        self._lengths = functools.lru_cache(64)(functools.partial(_lengths, linkable))
+
+    @cached_property
+    def launches(self) -> Launches:
+        return self._schedule()
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         if self._mismatch is not None:
             raise UnsupportedError(
-                f"code for cpu:{self.context.machine.name} can be saved here, but not run: "
+                f"code for cpu:{self.linkable.machine.name} can be saved here, but not run: "
                 f"{self._mismatch}"
             )
-        count = threads.thread_count() if self._is_parallel else 1
+        count = threads.thread_count() if self.linkable.is_parallel else 1
         counters, scratch, arena = self._lengths(*sizes, count)
         start = workspace.address(counters + scratch + arena)
         ctypes.memset(start, 0, counters)
@@ -68,15 +58,15 @@ class NativeStage(Executable):
         profile.record(self.launches.flat, [spent / count / 1e9 for spent in words[TIMES:]])
 
     def explain(self) -> str:
-        return describe(self.launches, self.context)
+        return describe(self.launches)
 
     def stored(self) -> StoredCode:
         return stored_code(self.linkable)
 
 
-def _lengths(launches: Launches, parts: Sequence[Size], *values: int) -> tuple[int, ...]:
-    named = dict(zip(launches.size_names, values, strict=True))
-    return tuple(sizes.evaluate(part, named) for part in parts)
+def _lengths(stage: Linkable, *values: int) -> tuple[int, ...]:
+    named = dict(zip(stage.size_names, values, strict=True))
+    return tuple([sizes.evaluate(length, named) for length in stage.lengths])
 
 
 @functools.cache

@@ -36,12 +36,11 @@ _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, cty
 
 class FencedBackend(CpuBackend):
     def compile(self, plan: Plan) -> Executable:
-        context = Context(self.machine, plan.typical_sizes)
-        launches = sequence(plan, context)
+        launches = sequence(plan, Context(self.machine, plan.typical_sizes))
         # Temporaries leave the arena, so that each has fences of its own.
         external = (*launches.external, *launches.arena.offsets)
         launches = dataclasses.replace(launches, external=external, arena=Arena({}, 0))
-        return _FencedStage(NativeStage(self.objects(launches), launches, [], context), plan)
+        return _FencedStage(self.linked(launches, []), plan)
 
 
 class _Fenced:

@@ -113,11 +113,15 @@ Step: TypeAlias = Launch | StripLoop | Guard
 class Launches:
     steps: tuple[Step, ...]
     kernels: tuple[KernelCode, ...]
-    size_names: tuple[str, ...]
-    """The plan's, then the thread count."""
+    context: Context
     external: tuple[Buffer, ...]
     """The arguments, then the constants."""
     arena: Arena
+
+    @property
+    def size_names(self) -> tuple[str, ...]:
+        """The plan's, then the thread count."""
+        return tuple(self.context.typical_sizes)
 
     @cached_property
     def routines(self) -> list[Routine]:
@@ -172,7 +176,11 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
             yield from walk(step.steps, depth + 1)
 
 
-def sequence(plan: Plan, context: Context, choose: Chooser = lambda _: Habits()) -> Launches:
+def untuned(subject: str) -> Habits:
+    return Habits()
+
+
+def sequence(plan: Plan, context: Context, choose: Chooser = untuned) -> Launches:
     external = (*plan.arguments, *plan.constants)
     context = context.assuming({str(THREADS): 1})
     is_exact = plan.options.precision == "exact"
@@ -182,9 +190,7 @@ def sequence(plan: Plan, context: Context, choose: Chooser = lambda _: Habits())
     steps = _sequenced(cut, context, kernels)
     used = {buffer for step in steps for buffer in touched(step)}
     arena = _arena(steps, used - set(external), context)
-    return Launches(
-        steps, tuple(kernels.codes.values()), tuple(context.typical_sizes), external, arena
-    )
+    return Launches(steps, tuple(kernels.codes.values()), context, external, arena)
 
 
 class _Kernels:

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+import numpy as np
+
 from pullback.backends.contract import StoredCode
 from pullback.backends.cpu import c_text
-from pullback.backends.cpu.launches import Launches
+from pullback.backends.cpu.launches import Launch, Launches
 from pullback.backends.cpu.linking import link
+from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
 from pullback.ir import Array, Size
 
@@ -18,18 +21,41 @@ _EXPORTS = [f"pullback_{x}" for x in ("missing_feature", "workspace_bytes", "pre
 
 @dataclass(frozen=True)
 class Linkable:
+    """All that it takes to run a stage, or to save it."""
+
     machine: Machine
     objects: Sequence[bytes]
     constants: Sequence[Array]
-    launches: Launches
+    size_names: Sequence[str]
+    """The stage's, then the thread count."""
+    argument_count: int
     lengths: Sequence[Size]
     """The bytes of the counters, of the threads' scratch memory, and of the arena."""
     is_parallel: bool
 
+    @classmethod
+    def of(
+        cls,
+        launches: Launches,
+        machine: Machine,
+        objects: Sequence[bytes],
+        constants: Sequence[Array],
+    ) -> Linkable:
+        is_cut = len(launches.flat) > sum(isinstance(step, Launch) for step in launches.steps)
+        return cls(
+            machine,
+            objects,
+            [np.array(constant) for constant in constants],
+            launches.size_names,
+            len(launches.external) - len(constants),
+            (launches.counter_bytes, launches.scratch_bytes * THREADS, launches.arena.size),
+            is_cut or any(routine.tasks not in (0, 1) for routine in launches.routines),
+        )
+
     @property
     def size_values(self) -> dict[str, str]:
         """The C for each named size, in a function that takes `sizes`."""
-        return {name: f"sizes[{i}]" for i, name in enumerate(self.launches.size_names)}
+        return {name: f"sizes[{i}]" for i, name in enumerate(self.size_names)}
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -42,8 +68,8 @@ class Linkable:
     def _definitions(self) -> Iterator[str]:
         count = len(self.constants)
         yield f"#define LEVEL {self.machine.level}"
-        yield f"#define SIZES {len(self.launches.size_names)}"
-        yield f"#define ARGUMENTS {len(self.launches.external) - count}"
+        yield f"#define SIZES {len(self.size_names)}"
+        yield f"#define ARGUMENTS {self.argument_count}"
         yield f"#define CONSTANTS {count}"
         for i, x in enumerate(self.constants):
             content = c_text.literal(x.tobytes())

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 from pullback.backends.cpu.launches import Launch, Launches, StripLoop, walk
 from pullback.backends.cpu.loops import THREADS, Routine
-from pullback.backends.cpu.schedule import Context
 from pullback.ir import sizes
 from pullback.ir.kernels import Contraction, Kernel, Scatter, scalars
 from pullback.ir.sizes import Name
 
 
-def describe(launches: Launches, context: Context) -> str:
+def describe(launches: Launches) -> str:
+    context = launches.context
     lines = [f"target: {context.machine}", "kernels:"]
     previous, count = None, 0
     for depth, step in walk(launches.steps):
@@ -30,14 +30,14 @@ def describe(launches: Launches, context: Context) -> str:
             lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
             lines += [f"{indent}         from: {step.kernel.origin}"] * bool(step.kernel.origin)
         lines.append(f"{indent}         schedule: {describe_routine(step.routine)}")
-    arena, one_thread = launches.arena, context.assuming({str(THREADS): 1})
-    typical = "".join(f" at {name} = {n}" for name, n in context.typical_sizes.items())
+    arena, (*named, _) = launches.arena, context.typical_sizes.items()
+    typical = "".join(f" at {name} = {n}" for name, n in named)
     return "\n".join(
         [
             *lines,
             f"{count} kernels, {len(launches.kernels)} of them distinct",
             f"memory: {len(arena.offsets)} temporaries in an arena of "
-            f"{one_thread.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
+            f"{context.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
             "of scratch for each thread",
         ]
     )

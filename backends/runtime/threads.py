@@ -16,11 +16,12 @@ from typing import Any
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _entry_at = functools.lru_cache(maxsize=1024)(_Entry)
-_first_process = os.getpid()
+_forks: list[None] = []
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def thread_count() -> int:
-    if os.getpid() != _first_process:
+    if _forks:
         # A fork has none of its parent's workers, and would wait for them forever.
         return 1
     if (torch := sys.modules.get("torch")) is not None:

@@ -15,33 +15,61 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from pullback.compiler import strides
 from pullback.compiler.routine import Layouts, Routine, bind_names
-from pullback.compiler.torch import tensors
+from pullback.compiler.torch import halves, tensors
 from pullback.ir import Size, sizes
 from pullback.ir.errors import UnsupportedError
 
 Gradients = Sequence[torch.Tensor | None]
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 def call(
     routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
 ) -> Sequence[torch.Tensor]:
     """The routine's results, each in its given layout and each with a gradient function."""
+    if not is_intercepted(inputs):
+        return call_directly(routine, inputs, layouts)
     results: Sequence[torch.Tensor]
-    if is_intercepted(inputs):
-        results = _call(name_of(routine), list(inputs), list(itertools.chain(*layouts)))
-    else:
-        results = _Direct.apply(routine, layouts, *inputs)
+    results = _call(name_of(routine), list(inputs), list(itertools.chain(*layouts)))
     return results
+
+
+def call_directly(
+    routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
+) -> Sequence[torch.Tensor]:
+    if _is_watched():
+        results: Sequence[torch.Tensor] = _Direct.apply(routine, layouts, *inputs)
+        return results
+    return tensors.run(routine, inputs, layouts)
+
+
+def _is_watched() -> bool:
+    """Whether autograd of any kind may want to know of a call. A plain backward pass does not."""
+    return (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def are_ordinary(inputs: Sequence[Any]) -> bool:
+    """Whether kernels can take them as they are, with nothing in between."""
+    return not (
+        is_intercepted(inputs)
+        or torch._C._is_torch_function_mode_enabled()
+        or halves.are_among(inputs)
+    )
 
 
 def is_intercepted(inputs: Sequence[torch.Tensor]) -> bool:
     """Whether something stands between torch's operators and the tensors' memory."""
-    return torch._C._len_torch_dispatch_stack() > 0 or any(type(x) not in _ORDINARY for x in inputs)
+    return torch._C._len_torch_dispatch_stack() > 0 or not _ORDINARY.issuperset(map(type, inputs))
 
 
 def as_modes_see_them(inputs: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from pullback.ir import trees
 from pullback.ir.errors import DTypeError
 
-_HALVES = (torch.float16, torch.bfloat16)
+_HALVES = frozenset([torch.float16, torch.bfloat16])
+_dtype = operator.attrgetter("dtype")
 
 
 def are_among(tensors: Sequence[torch.Tensor]) -> bool:
-    return any([x.dtype in _HALVES for x in tensors])  # noqa: C419 (a generator is slower)
+    return not _HALVES.isdisjoint(map(_dtype, tensors))
 
 
 def widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -5,20 +5,42 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from pullback.compiler import driver, strides
-from pullback.compiler.routine import bind_names
-from pullback.compiler.torch.tensors import TORCH_DTYPES, device_of, dtype_of, layout_of
+from pullback.compiler.routine import View, bind_names
+from pullback.compiler.torch.tensors import (
+    Look,
+    address_of,
+    device_of,
+    dtype_of,
+    empty,
+    layout_of,
+    look_of,
+)
 from pullback.compiler.training import Phase
 from pullback.ir import Graph, Layout
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
-from pullback.ir.stage import Options, row_major
+from pullback.ir.stage import Options
 
 MOST_REMEMBERED_BATCHES = 1024
+
+
+class _Input(NamedTuple):
+    layout: Layout
+    is_laid_out: bool
+    itemsize: int
+    length: int
+
+
+class _Batch(NamedTuple):
+    """What follows from the look of a batch."""
+
+    bound: dict[str, int]
+    inputs: Sequence[_Input]
 
 
 class InPlace:
@@ -45,7 +67,7 @@ class InPlace:
         self._layouts = list(map(layout_of, [*batch, *state]))
         self.written = [position - len(batch) for position in phase.updates.values()]
         """The positions in the state that a run overwrites."""
-        self._copied = [i for i, x in enumerate(state) if not _is_dense(x, layout_of(x))]
+        self._copied = [i for i, x in enumerate(state) if not _is_dense(x)]
         for i in set(self._copied).intersection(self.written):
             raise UnsupportedError(
                 f"{self._names[i]} is updated in place: expected a dense tensor, "
@@ -53,8 +75,8 @@ class InPlace:
             )
         self._addresses: list[int] = []
         self._edges: list[int] = []
-        self._bound: dict[tuple[Any, ...], dict[str, int]] = {}
-        self._result_dtypes = [TORCH_DTYPES[y.dtype] for y in phase.results]
+        self._batches: dict[Look | None, _Batch] = {}
+        self._results: list[View] = [((), (), y.dtype) for y in phase.results]
         self.program = driver.compile_graph(
             phase.graph,
             driver.target_for(target, self._device.type),
@@ -68,45 +90,40 @@ class InPlace:
         self, batch: Sequence[torch.Tensor], state: list[torch.Tensor], scalars: Sequence[int]
     ) -> list[torch.Tensor]:
         """`scalars` holds their addresses."""
-        bound = self._bind(batch)
+        known = self._batches.get(look := look_of(batch)) or self._learn(look, batch)
         for i in self._copied:
             state[i] = _copy(state[i], self._layouts[len(batch) + i])
-        addresses = list(map(torch.Tensor.data_ptr, state))
+        addresses = list(map(address_of, state))
         if addresses != self._addresses:
             self._edges = self.written_extents(state)
             self._addresses = addresses
-        inputs = list(map(self._readable, batch, self._layouts))
-        results = [torch.empty((), dtype=t, device=self._device) for t in self._result_dtypes]
+        inputs = list(map(self._readable, batch, known.inputs))
+        results = [empty(view, self._device) for view in self._results]
         self.program.launch(
-            [
-                *map(torch.Tensor.data_ptr, inputs),
-                *addresses,
-                *scalars,
-                *map(torch.Tensor.data_ptr, results),
-            ],
-            bound,
+            [*map(address_of, inputs), *addresses, *scalars, *map(address_of, results)], known.bound
         )
         # Autograd must notice if it has saved any of these for a backward pass of its own.
-        torch.autograd.graph.increment_version([state[i] for i in self.written])
+        torch._C._increment_version(map(state.__getitem__, self.written))
         return results
 
-    def _bind(self, batch: Sequence[torch.Tensor]) -> dict[str, int]:
-        key = tuple([(x.shape, x.dtype, x.device) for x in batch])
-        if key not in self._bound:
-            if len(batch) != len(self._batch):
-                raise ArgumentError(
-                    f"expected a batch of {len(self._batch)} tensors, got {len(batch)}"
-                )
-            for position, (x, traced) in enumerate(zip(batch, self._batch, strict=True)):
-                if dtype_of(x, label := f"batch[{position}]") != traced.dtype:
-                    raise DTypeError(f"{label}: expected dtype {traced.dtype}, got {x.dtype}")
-            device_of([("the model", torch.empty(0, device=self._device)), *_labelled(batch)])
-            others = self.program.graph.inputs[len(batch) :]
-            shapes = [*(x.shape for x in batch), *(list(map(int, x.shape)) for x in others)]
-            if len(self._bound) >= MOST_REMEMBERED_BATCHES:
-                self._bound.clear()
-            self._bound[key] = self.program.bind(shapes)
-        return self._bound[key]
+    def _learn(self, look: Look | None, batch: Sequence[torch.Tensor]) -> _Batch:
+        if len(batch) != len(self._batch):
+            raise ArgumentError(f"expected a batch of {len(self._batch)} tensors, got {len(batch)}")
+        for position, (x, traced) in enumerate(zip(batch, self._batch, strict=True)):
+            if dtype_of(x, label := f"batch[{position}]") != traced.dtype:
+                raise DTypeError(f"{label}: expected dtype {traced.dtype}, got {x.dtype}")
+        device_of([("the model", torch.empty(0, device=self._device)), *_labelled(batch)])
+        others = self.program.graph.inputs[len(batch) :]
+        shapes = [*(x.shape for x in batch), *(list(map(int, x.shape)) for x in others)]
+        bound = self.program.bind(shapes)
+        inputs = [
+            _Input(layout, _is_laid_out(x, layout), x.itemsize, x.nbytes)
+            for x, layout in zip(batch, self._layouts, strict=False)
+        ]
+        if len(self._batches) >= MOST_REMEMBERED_BATCHES:
+            self._batches.clear()
+        known = self._batches[look] = _Batch(bound, inputs)
+        return known
 
     def written_extents(self, state: Sequence[torch.Tensor]) -> list[int]:
         """The start and the end of each written tensor, ascending. Raises if one is shared."""
@@ -127,9 +144,12 @@ class InPlace:
             )
         return edges
 
-    def _readable(self, x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    def _readable(self, x: torch.Tensor, known: _Input) -> torch.Tensor:
         """x, or a copy if the program cannot read it where it lies or would overwrite it."""
-        if _is_dense(x, layout) and not _meets(self._edges, x.data_ptr(), x.data_ptr() + x.nbytes):
+        layout, is_laid_out, itemsize, length = known
+        start = address_of(x)
+        is_readable = is_laid_out and start and not start % itemsize
+        if is_readable and not _meets(self._edges, start, start + length):
             return x
         return _copy(x, layout)
 
@@ -144,11 +164,12 @@ def _meets(edges: Sequence[int], start: int, stop: int) -> bool:
     return passed % 2 == 1 or (passed < len(edges) and edges[passed] < stop)
 
 
-def _is_dense(x: torch.Tensor, layout: Layout) -> bool:
-    is_plain = not x.is_neg() and x.data_ptr() != 0 and x.data_ptr() % x.element_size() == 0
-    if is_plain and layout == row_major(x.ndim):
-        return x.is_contiguous()
-    return not x.numel() or (is_plain and strides.is_dense(x.shape, x.stride(), layout))
+def _is_laid_out(x: torch.Tensor, layout: Layout) -> bool:
+    return not x.is_neg() and strides.is_dense(x.shape, x.stride(), layout)
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    return not x.numel() or (x.data_ptr() != 0 and _is_laid_out(x, layout_of(x)))
 
 
 def _copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch.optim import optimizer as every_optimizer
 
 from pullback import ops
-from pullback.compiler.torch.tensors import TORCH_DTYPES
+from pullback.compiler.torch.snapshot import Contents
+from pullback.compiler.torch.tensors import TORCH_DTYPES, address_of
 from pullback.compiler.training import Phase
 from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
@@ -20,6 +21,8 @@ from pullback.ir.graph import attributed_to
 from pullback.ir.lazy import cached_property
 
 Group: TypeAlias = Mapping[str, Any]
+
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class _Method(NamedTuple):
@@ -72,16 +75,20 @@ def structure_of(optimizer: torch.optim.Optimizer) -> list[Any]:
             "optimizer: expected SGD, Adam, AdamW or Adagrad from torch.optim, "
             f"got {type(optimizer).__module__}.{type(optimizer).__qualname__}"
         )
-    if (
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or every_optimizer._global_optimizer_pre_hooks
-        or every_optimizer._global_optimizer_post_hooks
-    ):
+    if any(_hooks_of(optimizer)):
         raise UnsupportedError("optimizer: expected no step hooks, since step() is never called")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise UnsupportedError("optimizer: expected differentiable=False, got True")
     return [(list(map(id, group["params"])), method_of(group)) for group in optimizer.param_groups]
+
+
+def _hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        every_optimizer._global_optimizer_pre_hooks,
+        every_optimizer._global_optimizer_post_hooks,
+    ]
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,8 @@ class Update:
         may_be_idle: bool = False,
     ) -> None:
         self._optimizer = optimizer
-        self.methods = [method for _, method in structure_of(optimizer)]
+        self._structure = structure_of(optimizer)
+        self.methods = [method for _, method in self._structure]
         group_of = _group_of_each_parameter(optimizer)
         self.parameters = {name: x for name, (x, live) in trained.items() if id(live) in group_of}
         if not self.parameters and not may_be_idle:
@@ -171,29 +179,57 @@ class Update:
         """What each of `slots` holds, as of `load`."""
         self._state_addresses: list[int] = []
         self._is_installed = False
+        self._groups: Contents | None = None
+        self._are_settings_read = False
+        self._states = Contents(())
 
     @property
     def scalars(self) -> list[np.generic]:
         """The values of the phase's last inputs, as of `load`."""
         return [*self._settings, *self._is_first]
 
+    def holds(self) -> bool:
+        """Whether `phase` is still what the optimizer does. Ask before each `load`."""
+        if self._groups is None or not self._groups.are_same():
+            if structure_of(self._optimizer) != self._structure:
+                return False
+            self._groups, self._are_settings_read = self._group_contents(), False
+        return True
+
     def load(self) -> None:
         """Read the hyperparameters and find `state`, leaving the optimizer as it is."""
+        if not self._are_settings_read:
+            self._read_settings()
+        is_same = self._is_installed and self._states.are_same()
+        if not is_same or list(map(address_of, self.state)) != self._state_addresses:
+            self._find_state()
+
+    def _read_settings(self) -> None:
         self._settings[:] = [
             float(group[key] if key in group else group["betas"][key == "beta2"])
             for group, method in zip(self._optimizer.param_groups, self.methods, strict=True)
             for key in method.hyperparameters
         ]
+        self._are_settings_read = True
+
+    def _group_contents(self) -> Contents | None:
+        """None if a setting is a tensor, which can change and remain the same object."""
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        settings = [x for group in groups for x in (*group.values(), *group.get("betas", ()))]
+        if any(isinstance(x, _ARRAYS) for x in settings):
+            return None
+        lists = [x for group in groups for x in group.values() if isinstance(x, list)]
+        return Contents([vars(optimizer), groups, *groups, *lists, *_hooks_of(optimizer)])
+
+    def _find_state(self) -> None:
         state = self._optimizer.state
         found = [state.get(slot.owner, {}).get(slot.key) for slot in self.slots]
-        is_same = self._is_installed and all(map(operator.is_, found, self.state))
-        if is_same and list(map(torch.Tensor.data_ptr, self.state)) == self._state_addresses:
-            return
         self.state = list(map(Slot.filled, self.slots, found))
-        self._state_addresses = list(map(torch.Tensor.data_ptr, self.state))
+        self._state_addresses = list(map(address_of, self.state))
         if self._is_first.size:
             self._is_first[:] = [velocity is None for velocity in found]
         self._is_installed = all(map(operator.is_, found, self.state))
+        self._states = Contents([vars(self._optimizer), state, *state.values()])
 
     def commit(self) -> None:
         """After a step that succeeded, leave what `optimizer.step()` would have."""

@@ -98,17 +98,9 @@ class UpdatingFunction(TracedFunction):
         given, inputs = inputs, halves.widened(inputs)
         found = self._specialize(template, inputs)
         routine, state = found.routine, inputs[: len(found.routine.updates)]
-        launch, device = tensors.prepare(routine, inputs, self._layouts(routine, state))
-        results = [
-            torch.empty(shape, dtype=tensors.TORCH_DTYPES[dtype], device=device)
-            for shape, _, dtype in launch.results
-        ]
-        tensors.run_into(routine, inputs, [*state, *results])
+        layouts = (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])
+        results = tensors.run(routine, inputs, layouts)
         for old, new in zip(given, state, strict=False):
             if old is not new:
                 old.detach().copy_(new.detach())
         return found.results.fill([*state, *results])[1]
-
-    @staticmethod
-    def _layouts(routine: Routine, state: Sequence[torch.Tensor]) -> Any:
-        return (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])

@@ -26,6 +26,7 @@ from pullback.compiler.torch.optimizer import Update, structure_of
 from pullback.compiler.torch.saving import step_blueprint
 from pullback.compiler.torch.snapshot import Snapshot
 from pullback.compiler.torch.stateful import own_updates, refuse_own_updates
+from pullback.compiler.torch.tensors import Look, look_of
 from pullback.compiler.training import Phase, chain
 from pullback.ir import as_tensor
 from pullback.ir.errors import ArgumentError, UnsupportedError
@@ -63,6 +64,7 @@ class TrainStep:
             self._noise = Noise(recipe.privacy, size, group)
         self._variants: list[_Variant] = []
         """One for each state that the model was seen in, such as eval mode; the latest first."""
+        self._latest_look: Look | None = None
         variant, tensors = self._prepare(example_batch, {})
         if group is None:
             variant.compile_whole(tensors)
@@ -109,6 +111,10 @@ class TrainStep:
         self, batch: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[_Variant, Sequence[torch.Tensor]]:
         batch = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
+        look = look_of(batch)
+        if look is not None and look == self._latest_look and self._variants[0].holds():
+            self._latest_batch: Sequence[Any] = batch
+            return self._variants[0], batch
         tensors, form = flatten_batch(batch, may_be_empty=self._noise is not None)
         for position, x in enumerate(tensors):
             if x.requires_grad:
@@ -126,7 +132,7 @@ class TrainStep:
         if self._variants[:1] != [variant]:
             others = [known for known in self._variants if known is not variant]
             self._variants = [variant, *others][:MOST_VARIANTS]
-        self._latest_batch: Sequence[Any] = batch
+        self._latest_batch, self._latest_look = batch, look
         return variant, tensors
 
 
@@ -138,7 +144,7 @@ class _Variant:
 
     def __init__(self, recipe: Recipe, example: Sequence[Any], form: Form) -> None:
         self._recipe, self._form = recipe, form
-        self._structure = structure_of(recipe.optimizer)
+        structure_of(recipe.optimizer)  # refuses before the long work of tracing
         self._imported = imported = self._import(recipe.objective, example)
         held = {**imported.parameters, **imported.buffers}
         self._held = [imported.values[name] for name in held]
@@ -169,12 +175,11 @@ class _Variant:
         self.latest: Sequence[InPlace] = ()
 
     def suits(self, batch: Sequence[torch.Tensor], form: Form) -> bool:
-        return (
-            form == self._form
-            and structure_of(self._recipe.optimizer) == self._structure
-            and self._snapshot.holds()
-            and self._imported.axes.suit(lengths_of(batch))
-        )
+        return form == self._form and self.holds() and self._imported.axes.suit(lengths_of(batch))
+
+    def holds(self) -> bool:
+        """Whether the optimizer and the model are as they were traced."""
+        return self._update.holds() and self._snapshot.holds()
 
     def compile_whole(self, batch: Sequence[torch.Tensor]) -> InPlace:
         self._update.load()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu
 
 from pullback.compiler import strides
 from pullback.compiler.routine import Launch, Layouts, Routine, View
@@ -16,6 +19,12 @@ from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
 _DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _CPU = torch.device("cpu")
+_describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
+_shape, _is_on_cpu = operator.attrgetter("shape"), operator.attrgetter("is_cpu")
+_strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
+address_of = torch.Tensor.data_ptr
+
+Look: TypeAlias = tuple[Any, ...]
 
 
 def dtype_of(tensor: torch.Tensor, label: str) -> DType:
@@ -40,9 +49,12 @@ def device_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device:
     return next(iter(labels), _CPU)
 
 
-def view_of(tensor: torch.Tensor, label: str) -> View:
-    dtype = dtype_of(tensor, label)
-    return tensor.shape, tensor.stride(), dtype
+def look_of(tensors: Sequence[Any]) -> Look | None:
+    """All about the tensors but where they lie. None unless each is a tensor with strides."""
+    try:
+        return *map(_describe, tensors), *map(_strides, tensors), *map(_is_negated, tensors)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
@@ -57,21 +69,31 @@ def from_array(array: Array) -> torch.Tensor:
 def prepare(
     routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
 ) -> tuple[Launch, torch.device]:
-    views = tuple(map(view_of, inputs, routine.labels))
-    if all(x.is_cpu for x in inputs):
+    dtypes = list(map(dtype_of, inputs, routine.labels))
+    views = tuple(zip(map(_shape, inputs), map(_strides, inputs), dtypes, strict=True))
+    if all(map(_is_on_cpu, inputs)):
         return routine.prepare(views, layouts), _CPU
     device = device_of(zip(routine.labels, inputs, strict=False))
     return routine.prepare(views, layouts, device.type), device
 
 
+def empty(view: View, device: torch.device) -> torch.Tensor:
+    shape, steps, dtype = view
+    if device == _CPU:
+        # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
+        tensor: torch.Tensor = _empty_strided_cpu(shape, steps, TORCH_DTYPES[dtype])
+        return tensor
+    return torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
+
+
 def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
-    """The routine's results as new tensors, each in its given layout."""
+    """The routine's results as new tensors, each in its given layout. Updates are in place."""
     launch, device = prepare(routine, inputs, layouts)
-    results = [
-        torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
-        for shape, steps, dtype in launch.results
-    ]
-    _launch(launch, _readable(launch, inputs), results)
+    results = [empty(view, device) for view in launch.results]
+    readable = _readable(launch, inputs)
+    _launch(launch, readable, results)
+    for position in routine.updates.values():
+        _deliver(readable[position], inputs[position])
     return results
 
 
@@ -96,11 +118,15 @@ def run_into(
             written.append(_empty_like(output, layout))
     _launch(launch, readable, [x for i, x in enumerate(written) if i not in routine.updates])
     for output, result in zip(outputs, written, strict=True):
-        if result is output:
-            # Autograd must notice that a tensor it saved has changed.
-            torch.autograd.graph.increment_version(output)
-        else:
-            output.detach().copy_(result)
+        _deliver(result, output)
+
+
+def _deliver(result: torch.Tensor, output: torch.Tensor) -> None:
+    if result is output:
+        # Autograd must notice that a tensor it saved has changed.
+        torch._C._increment_version((output,))
+    else:
+        output.detach().copy_(result)
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -112,7 +138,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _launch(
     launch: Launch, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
 ) -> None:
-    launch.program.launch([x.data_ptr() for x in (*inputs, *results)], launch.bound)
+    launch.program.launch([*map(address_of, inputs), *map(address_of, results)], launch.bound)
 
 
 def _readable(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -129,7 +129,13 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         self.learning_rate = lr
 
     def get_params(self) -> list[nn.Parameter]:
-        return [*self.tt_cores, *([] if self.cache_weight is None else [self.cache_weight])]
+        cache = self.cache_weight
+        return self._cores() if cache is None else [*self._cores(), cache]
+
+    def _cores(self) -> list[nn.Parameter]:
+        """Iterating over a `ParameterList` takes ten times as long."""
+        cores = self.tt_cores
+        return [getattr(cores, str(position)) for position in range(len(cores))]
 
     @torch.no_grad()
     def reset_parameters(self, weight_dist: str | None = None) -> None:
@@ -148,7 +154,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         return rows if self.num_tables == 1 else rows.view(self.num_tables, -1, rows.shape[1])
 
     def _rows(self, rows: torch.Tensor) -> torch.Tensor:
-        cores = list(self.tt_cores)
+        cores = self._cores()
         found: torch.Tensor = calls.rows(cores, rows.to(cores[0].device), self.shapes)
         return found
 
@@ -253,7 +259,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
 
     def pooled(self, misses: torch.Tensor, hits: torch.Tensor | None, *rest: Any) -> Any:
         cache = None if hits is None else self.cache_weight
-        return calls.pool(self.shapes, list(self.tt_cores), cache, misses, hits, *rest, self.mode)
+        return calls.pool(self.shapes, self._cores(), cache, misses, hits, *rest, self.mode)
 
     def _in_one_graph(
         self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
@@ -266,9 +272,11 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
 
     def state_by_parameter(self) -> list[list[torch.Tensor]]:
         """Each of `get_params`, followed by its optimizer's state if there is any."""
+        if self.optimizer in SGD_TYPES:
+            return [[x] for x in self.get_params()]
         squares = [*self.optimizer_state, self.cache_optimizer_state]
         pairs = zip(self.get_params(), squares, strict=False)
-        return [[x] if s is None or self.optimizer in SGD_TYPES else [x, s] for x, s in pairs]
+        return [[x] if s is None else [x, s] for x, s in pairs]
 
     def updated_parameters(self) -> Sequence[torch.Tensor]:
         return self.get_params() if self.sparse else []
