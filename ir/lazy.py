@@ -4,7 +4,6 @@ In 3.11, all instances of a class share one. Sizes and scalars contain each othe
 that generate code could each hold the lock that the other waits for.
 """
 
-import contextlib
 import functools
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):  # noqa: TID251
-        def __init__(self, function):
-            super().__init__(function)
-            self.lock = contextlib.nullcontext()
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self.attrname, self.func(instance))

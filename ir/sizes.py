@@ -16,12 +16,12 @@ from __future__ import annotations
 
 import math
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 from pullback.ir.errors import ArgumentError, TracingError
+from pullback.ir.interning import Interned
 from pullback.ir.lazy import cached_property
 
 Size: TypeAlias = "int | Symbolic"
@@ -29,28 +29,28 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
 
-class Atom(ABC):
+class Atom(metaclass=Interned):
     """A variable of a polynomial. Subclasses are frozen dataclasses."""
 
     __match_args__: ClassVar[tuple[str, ...]]
 
     @property
-    @abstractmethod
     def bounds(self) -> Interval:
         """The least and greatest value, infinite where unknown."""
+        raise NotImplementedError
 
     @property
-    @abstractmethod
     def names(self) -> frozenset[Name]:
         """The names that the value depends on."""
+        raise NotImplementedError
 
-    @abstractmethod
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         """This atom, rebuilt with `change` applied to the sizes inside it."""
+        raise NotImplementedError
 
-    @abstractmethod
     def render(self, show: Callable[[Size], str]) -> str:
         """The text form, given that of the sizes inside it."""
+        raise NotImplementedError
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         return operator.index(self.map_sizes(lambda inner: evaluate(inner, values)))
@@ -64,16 +64,15 @@ class Atom(ABC):
     def sort_key(self) -> str:
         return self.render(str)
 
-    @property
+    @cached_property
     def size(self) -> Symbolic:
         return Symbolic({(self,): 1})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without what it has cached: hashes differ from process to process."""
         return type(self), tuple(getattr(self, field) for field in self.__match_args__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Name(Atom):
     """A non-negative integer. With an `extent` it is a loop axis, and stays below the extent."""
 
@@ -97,11 +96,8 @@ class Name(Atom):
     def evaluate(self, values: Mapping[str, int]) -> int:
         return values[self.text]
 
-    def __hash__(self) -> int:
-        return hash(self.text)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quotient(Atom):
     """`dividend // divisor`, for a positive divisor."""
 
@@ -140,7 +136,7 @@ class Quotient(Atom):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Extremum(Atom):
     """The lesser or the greater of two sizes."""
 
@@ -180,7 +176,21 @@ class Symbolic:
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    @cached_property
+    def all_atoms(self) -> tuple[Atom, ...]:
+        """At any depth, each before those inside it."""
+        found: list[Atom] = []
+        for atom in atoms_in(self):
+            found.append(atom)
+            found += (
+                x for part in atom.parts if isinstance(part, Symbolic) for x in part.all_atoms
+            )
+        return tuple(found)
 
     @cached_property
     def names(self) -> frozenset[Name]:
@@ -199,15 +209,19 @@ class Symbolic:
         return render(self, lambda atom: atom.sort_key)
 
     def __add__(self, other: Size) -> Size:
-        return total([self, other]) if isinstance(other, int | Symbolic) else NotImplemented
+        return total([self, other]) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
+        if isinstance(other, int):
+            if other in (0, 1):
+                return self if other else 0
+            return Symbolic({monomial: c * other for monomial, c in self.terms.items()})
+        if not isinstance(other, Symbolic):
             return NotImplemented
         return _collect(
             (_sorted(left + right), a * b)
             for left, a in self.terms.items()
-            for right, b in terms_of(other).items()
+            for right, b in other.terms.items()
         )
 
     __radd__ = __add__
@@ -217,19 +231,19 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Symbolic) else NotImplemented
+        return self + -other if isinstance(other, _SIZES) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return floor_divide(self, other) if isinstance(other, int | Symbolic) else NotImplemented
+        return floor_divide(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
         return floor_divide(other, self) if isinstance(other, int) else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
-        return self - self // other * other if isinstance(other, int | Symbolic) else NotImplemented
+        return self - self // other * other if isinstance(other, _SIZES) else NotImplemented
 
     def __rmod__(self, other: Size) -> Size:
         return other - other // self * self
@@ -240,6 +254,9 @@ class Symbolic:
         )
 
     __bool__ = __index__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+_SIZES = (int, Symbolic)
 
 
 def named(text: str) -> Symbolic:
@@ -267,11 +284,15 @@ def names_in(size: Size) -> frozenset[Name]:
 def as_atom(size: Size) -> Atom | None:
     """The atom, if `size` is nothing more than one."""
     atom = next(atoms_in(size), None)
-    return atom if atom is not None and terms_of(size) == {(atom,): 1} else None
+    return atom if atom is not None and size == atom.size else None
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return _collect(term for size in sizes for term in terms_of(size).items())
+    sums: dict[Monomial, int] = {}
+    for size in sizes:
+        for monomial, coefficient in terms_of(size).items():
+            sums[monomial] = sums.get(monomial, 0) + coefficient
+    return _from_terms(sums)
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -448,5 +469,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         sums[monomial] = sums.get(monomial, 0) + coefficient
-    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+    return _from_terms(sums)
+
+
+def _from_terms(sums: dict[Monomial, int]) -> Size:
+    if not all(sums.values()):
+        sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
     return Symbolic(sums) if any(sums) else sums.get((), 0)

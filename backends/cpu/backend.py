@@ -78,17 +78,14 @@ class CpuBackend(KernelBackend):
             return cache.cached(code.key, lambda: _codegen().kernel_object(code, machine))
 
         runtime = cache.cached(cache_key(machine), lambda: _codegen().runtime_object(machine))
-        entry = cache.cached(
-            cache_key(launches.signature(), machine),
-            lambda: _codegen().entry_object(launches, machine),
-        )
+        entry_key = cache_key(launches.signature(), machine)
         # LLVM runs without the interpreter's lock.
         with ThreadPoolExecutor(min(threads.thread_count(), 8)) as pool:
-            return [
-                runtime,
-                entry,
-                *tracked(pool.map(kernel, launches.kernels), len(launches.kernels)),
-            ]
+            entry = pool.submit(
+                cache.cached, entry_key, lambda: _codegen().entry_object(launches, machine)
+            )
+            kernels = list(tracked(pool.map(kernel, launches.kernels), len(launches.kernels)))
+            return [runtime, entry.result(), *kernels]
 
 
 def _codegen() -> Any:

@@ -57,8 +57,17 @@ class Lanes:
             for point in itertools.product(*map(range, counts))
         ]
         self._offsets: dict[Size, tuple[int, ...]] = {}
+        self._spreads: dict[Size, Spread] = {}
 
     def spread(self, index: Size) -> Spread:
+        """The accesses of an unrolled tile differ by constants, and share the work."""
+        shift = sizes.terms_of(index).get((), 0)
+        if (moving := index - shift) not in self._spreads:
+            self._spreads[moving] = self._spread(moving)
+        known = self._spreads[moving]
+        return Spread(known.base + shift, known.offsets, known.varying)
+
+    def _spread(self, index: Size) -> Spread:
         base: list[Size] = []
         static: list[Size] = []
         varying: list[Size] = []

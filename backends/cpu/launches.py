@@ -272,7 +272,7 @@ def queue_count(steps: Sequence[Step]) -> Size:
 def scratch_offsets(routine: Routine) -> list[int]:
     """Where each scratch buffer starts in a thread's memory, and where the last one ends.
 
-    The first line holds the thread's own clock.
+    The first line holds the thread's own clock, and its run of tasks.
     """
     lengths = (round_up(int(b.count) * b.dtype.itemsize, CACHE_LINE) for b in routine.scratch)
     return list(itertools.accumulate(lengths, initial=CACHE_LINE))

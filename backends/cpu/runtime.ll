@@ -8,6 +8,8 @@
 
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
+declare i64 @llvm.smax.i64(i64, i64)
+declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @pullback_stage(ptr)
 
 ; A number for the calling thread, which selects its scratch memory.
@@ -46,19 +48,6 @@ over:
   ret i64 -1
 }
 
-; The first of the next `wanted` tasks, or -1 once every task of the launch is finished.
-define i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted) {
-entry:
-  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
-  %is_real = icmp slt i64 %task, %tasks
-  br i1 %is_real, label %claimed, label %wait
-claimed:
-  ret i64 %task
-wait:
-  %none = call i64 @pullback_await(ptr %queue, i64 %tasks)
-  ret i64 %none
-}
-
 ; Add the nanoseconds since `clock`, for that many threads, to `timer`, and reset the clock.
 define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
   %time = alloca [2 x i64]
@@ -76,20 +65,52 @@ define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
   ret i64 %spent
 }
 
-; Report tasks as finished, and claim the next. Whoever finishes the last one takes the time.
-define i64 @pullback_finish(ptr %queue, i64 %tasks, i64 %wanted, i64 %done,
-                            ptr %clock, ptr %timer, i64 %threads) {
+; The calling thread's next task, or -1 once every task of the launch is finished. `previous` is the
+; task that it has just done, or -1 at the start.
+;
+; A claim passes a cache line between cores, which can take longer than a task. So it is for a run of
+; tasks, one in `shares` of those that are left. The words after the thread's clock hold its run.
+; Whoever finishes the last run takes the time.
+define i64 @pullback_next(i64 %previous, ptr %own, ptr %queue, i64 %tasks, i64 %shares,
+                          ptr %clock, ptr %timer, i64 %threads) {
 entry:
+  %run_start = getelementptr i64, ptr %own, i64 1
+  %run_stop = getelementptr i64, ptr %own, i64 2
+  %following = add i64 %previous, 1
+  %is_start = icmp slt i64 %previous, 0
+  br i1 %is_start, label %claim, label %within
+within:
+  %stop = load i64, ptr %run_stop
+  %goes_on = icmp slt i64 %following, %stop
+  br i1 %goes_on, label %go_on, label %report
+go_on:
+  ret i64 %following
+report:
+  %start = load i64, ptr %run_start
+  %done = sub i64 %stop, %start
   %before = call i64 @pullback_report(ptr %queue, i64 %done)
-  %now = add i64 %before, %done
-  %was_last = icmp eq i64 %now, %tasks
-  br i1 %was_last, label %stamp, label %next
+  %finished = add i64 %before, %done
+  %was_last = icmp eq i64 %finished, %tasks
+  br i1 %was_last, label %stamp, label %claim
 stamp:
   %spent = call i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads)
-  br label %next
-next:
-  %task = call i64 @pullback_claim(ptr %queue, i64 %tasks, i64 %wanted)
+  br label %claim
+claim:
+  %left = sub i64 %tasks, %following
+  %share = sdiv i64 %left, %shares
+  %wanted = call i64 @llvm.smax.i64(i64 %share, i64 1)
+  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
+  %is_real = icmp slt i64 %task, %tasks
+  br i1 %is_real, label %claimed, label %wait
+claimed:
+  %end = add i64 %task, %wanted
+  %real_end = call i64 @llvm.smin.i64(i64 %end, i64 %tasks)
+  store i64 %task, ptr %run_start
+  store i64 %real_end, ptr %run_stop
   ret i64 %task
+wait:
+  %none = call i64 @pullback_await(ptr %queue, i64 %tasks)
+  ret i64 %none
 }
 
 ; The loader hands out only functions with TVM's calling convention. This one returns, as an

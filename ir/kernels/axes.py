@@ -28,11 +28,8 @@ def sizes_in(kernel: Loops) -> list[Size]:
 
 
 def quotients_in(size: Size) -> Iterator[Quotient]:
-    for atom in sizes.atoms_in(size):
-        if isinstance(atom, Quotient):
-            yield atom
-        for part in atom.parts:
-            yield from quotients_in(part)
+    atoms = () if isinstance(size, int) else size.all_atoms
+    return (atom for atom in atoms if isinstance(atom, Quotient))
 
 
 def all_axes(kernel: Loops) -> tuple[Name, ...]:

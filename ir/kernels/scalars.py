@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import hashlib
 import math
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import TypeAlias
 
 from pullback.ir import sizes
 from pullback.ir.graph import postorder
+from pullback.ir.interning import Interned
 from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
@@ -39,20 +38,7 @@ class Buffer:
         return self.name
 
 
-class _Interned(type):
-    _table: ClassVar[MutableMapping[Hashable, Any]] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
-
-    def __call__(cls, *fields: Hashable) -> Any:
-        key = (cls, *fields)
-        with cls._lock:
-            found = cls._table.get(key)
-            if found is None:
-                found = cls._table[key] = super().__call__(*fields)
-        return found
-
-
-class Scalar(metaclass=_Interned):
+class Scalar(metaclass=Interned):
     @property
     def dtype(self) -> DType:
         raise NotImplementedError
@@ -175,7 +161,7 @@ class Product(Scalar):
         return self.result
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Data(Atom):
     """An integer that the kernel computes from its data, as part of an index."""
 
@@ -245,12 +231,9 @@ def float_factors(value: Scalar) -> tuple[Scalar, ...]:
 
 def data_in(index: Size) -> list[Scalar]:
     """The values of the `Data` atoms in `index`, at any depth."""
-    found: list[Scalar] = []
-    for atom in sizes.atoms_in(index):
-        if isinstance(atom, Data):
-            found.append(atom.value)
-        found.extend(value for part in atom.parts for value in data_in(part))
-    return found
+    if isinstance(index, int):
+        return []
+    return [atom.value for atom in index.all_atoms if isinstance(atom, Data)]
 
 
 def subexpressions(roots: Iterable[Scalar]) -> list[Scalar]:

@@ -23,6 +23,7 @@ from pullback.ir.types import INT32, INT64
 # LLVM's time grows faster than a function's length, so the steps are spread over many.
 _STEPS_PER_PART = 12
 _SHARES_PER_THREAD = 4
+_ONE_BY_ONE = 1 << 62
 
 
 def entry_functions(sequence: Launches) -> Iterator[Any]:
@@ -101,7 +102,8 @@ class _Part:
         self._thread, self._timers = b.integer_parameter(), sequence.timers
         self._scratch = self._beyond(frame.scratch, integer(sequence.scratch_bytes), self._thread)
         buffers = dict.fromkeys(buffer for step in steps for buffer in launches.touched(step))
-        self._outermost = place = _Place(frame.scope, {x: frame.address(x) for x in buffers}, False)
+        place = _Place(frame.scope, {x: frame.address(x) for x in buffers}, False)
+        self._threads, self._shares = place.size(THREADS), place.size(THREADS * _SHARES_PER_THREAD)
         self._next_queue = b.variable(self._beyond(frame.counters, place.size(queue)))
         self._emit(steps, place)
 
@@ -169,33 +171,14 @@ class _Part:
 
     @contextmanager
     def _shared(self, tasks: Value, timer: int, singly: bool = False) -> Iterator[Value]:
-        """A loop over the tasks that this thread claims. It ends when all tasks are finished.
-
-        A claim passes a cache line between cores, which can take longer than a task. So it is for
-        a share of what is left, and only the last ones are for single tasks.
-        """
-        b, threads = self.b, self._outermost.size(THREADS)
-
-        def share(taken: Value) -> Value:
-            if singly:
-                return integer(1)
-            shares = b.operation("Mul", threads, integer(_SHARES_PER_THREAD))
-            left = b.operation("Sub", tasks, taken)
-            return b.operation("Max", b.operation("Div", left, shares), integer(1))
-
-        queue = self._new_queue()
-        timing = *map(self._frame.counter, (launches.CLOCK, timer)), threads
-        wanted = b.variable(share(integer(0)))
-        claimed = b.variable(b.call("pullback_claim", queue, tasks, b.read(wanted)))
-        with b.while_not_negative(claimed):
-            first = b.read(claimed)
-            count = b.operation("Min", b.read(wanted), b.operation("Sub", tasks, first))
-            with b.loop(count) as task:
-                yield self._beyond(first, task)
-            b.assign(wanted, share(self._beyond(first, count)))
-            b.assign(
-                claimed, b.call("pullback_finish", queue, tasks, b.read(wanted), count, *timing)
-            )
+        """A loop over the tasks that this thread claims. It ends when all tasks are finished."""
+        b, clock = self.b, self._frame.counter(launches.CLOCK)
+        shares = integer(_ONE_BY_ONE) if singly else self._shares
+        rest = self._new_queue(), tasks, shares, clock, self._frame.counter(timer), self._threads
+        task = b.variable(b.call("pullback_next", integer(-1), self._scratch, *rest))
+        with b.while_not_negative(task):
+            yield (current := b.read(task))
+            b.assign(task, b.call("pullback_next", current, self._scratch, *rest))
 
     def _lap(self, timer: int) -> None:
         self.b.call("pullback_lap", self._scratch, self._frame.counter(timer), integer(1))

@@ -20,7 +20,6 @@ from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.types import BOOL, INT32, INT64, UINT64
 
-_NO_LANES = Lanes()
 _INT32_ROOM = 1 << 30
 
 
@@ -45,8 +44,8 @@ class Write(NamedTuple):
 class Vectorizer:
     """It remembers what it has computed, so it must not outlive the block that it was made in."""
 
-    def __init__(self, scope: Scope, lanes: Lanes = _NO_LANES) -> None:
-        self.scope, self.lanes, self.b = scope, lanes, scope.builder
+    def __init__(self, scope: Scope, lanes: Lanes | None = None) -> None:
+        self.scope, self.lanes, self.b = scope, lanes or Lanes(), scope.builder
         self.known: dict[Scalar, Value] = {}
         self._sizes: dict[Size, Value] = {}
         self._conditions: dict[Size, Value] = {}
