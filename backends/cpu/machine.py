@@ -55,6 +55,11 @@ class Machine:
         return processor.mismatch(self.architecture, self.features)
 
     @property
+    def has_gathers(self) -> bool:
+        """For the others, LLVM would make a branch for each lane of a masked gather."""
+        return self.level == 4
+
+    @property
     def widest_tile(self) -> int:
         """In vectors, for a matrix product."""
         return self.registers // 8

@@ -239,13 +239,16 @@ def test_a_profile_names_modules_and_changes_nothing():
     twins.check_step(*rows())
 
 
-def test_a_terminal_shows_the_progress_of_a_long_compilation(monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_terminal_shows_the_progress_of_a_long_compilation(
+    is_terminal, monkeypatch, capsys, tmp_path
+):
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     mlp()
-    assert not capsys.readouterr().err
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    mlp()
-    assert "pullback: compiling" in capsys.readouterr().err
+    shown = capsys.readouterr().err
+    assert "pullback: compiling" in shown if is_terminal else not shown
 
 
 def test_batch_norm_accepts_an_example_of_one():

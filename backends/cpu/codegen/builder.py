@@ -66,7 +66,8 @@ class Builder:
     inlines_maths = True
     """Whether polynomials stand in for the target's own exp and its kin."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_gathers: bool = False) -> None:
+        self.has_gathers = has_gathers
         self._parameters: list[Any] = []
         self._statements: list[Any] = []
         self._helpers: dict[str, str] = {}
@@ -213,6 +214,25 @@ class Builder:
             if mask is not None:
                 expr = tirx.if_then_else(mask.expr, expr, zero)
         return self.bind(expr, pointer.dtype, width)
+
+    def gather(self, pointer: Pointer, start: Value, offsets: Value, mask: Value) -> Value:
+        """An element for each lane of `offsets`. Masked lanes are zero, and touch no memory."""
+        n, dtype = offsets.width, pointer.dtype
+        bits = 8 * dtype.itemsize
+        scalar = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
+        type, name = f"<{n} x {scalar}>", f"v{n}{'f' if dtype.kind == 'f' else 'i'}{bits}"
+        symbol, intrinsic = f"pullback_gather_{name}", f"@llvm.masked.gather.{name}.v{n}p0"
+        self._helpers[symbol] = (
+            f"declare {type} {intrinsic}(<{n} x ptr>, i32, <{n} x i1>, {type})\n"
+            f"define {type} @{symbol}(ptr %start, <{n} x i64> %offsets, <{n} x i8> %flags) {{\n"
+            f"  %places = getelementptr {scalar}, ptr %start, <{n} x i64> %offsets\n"
+            f"  %mask = icmp ne <{n} x i8> %flags, zeroinitializer\n"
+            f"  %result = call {type} {intrinsic}(<{n} x ptr> %places, i32 {dtype.itemsize}, "
+            f"<{n} x i1> %mask, {type} zeroinitializer)\n  ret {type} %result\n}}\n"
+        )
+        flags = self.cast(self.widened(mask, n), BYTE)
+        arguments = _address(pointer, start), offsets.expr, flags.expr
+        return self.bind(tirx.call_extern(_type(dtype, n), symbol, *arguments), dtype, n)
 
     def prefetch(self, pointer: Pointer, index: Value) -> None:
         """A hint, which is harmless at any address."""

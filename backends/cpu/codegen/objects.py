@@ -20,15 +20,17 @@ from pullback.ir.sizes import Name
 
 def kernel_object(code: launches.KernelCode, machine: Machine) -> bytes:
     functions = [
-        _routine_function(symbol, routine, code.size_names)
+        _routine_function(symbol, routine, code.size_names, machine)
         for symbol, routine in zip(code.symbols, code.routines, strict=True)
     ]
     return object_code(functions, machine, optimization=2)
 
 
-def _routine_function(symbol: str, routine: Routine, size_names: Sequence[str]) -> Any:
+def _routine_function(
+    symbol: str, routine: Routine, size_names: Sequence[str], machine: Machine
+) -> Any:
     """`symbol(task, sizes…, buffers…, scratch…)` runs one task."""
-    b = Builder()
+    b = Builder(machine.has_gathers)
     task = Name("%task", routine.tasks)
     names = {name: b.integer_parameter() for name in (task.text, *size_names)}
     pointers = {x: b.pointer_parameter(x.dtype) for x in (*routine.buffers, *routine.scratch)}

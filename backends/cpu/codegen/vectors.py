@@ -155,6 +155,10 @@ class Vectorizer:
                 return b.shuffle(
                     pieces, [offset - min(spread.offsets) for offset in spread.offsets]
                 )
+        if mask is not None and b.has_gathers and scalars.data_in(spread.varying):
+            return b.gather(
+                pointer, self.size(spread.base), self.size(load.index - spread.base), mask
+            )
         # Masked lanes read element 0, which is why even an empty buffer has a valid address.
         index = self.size(load.index)
         if mask is None:

@@ -100,7 +100,7 @@ def test_first_and_second_derivatives():
 def test_torch_only_allocates():
     tensors, dy = (normal(4, 5, 7, 6), normal(18, 5, 3, 3), normal(18)), normal(4, 18, 7, 6)
     used = torch_operators(lambda: torch.autograd.grad(conv2d(*tensors, padding=1), tensors, dy))
-    assert used == {"aten::empty_strided"}
+    assert not used
 
 
 @pytest.mark.parametrize("padding_mode", ["zeros", "reflect", "replicate", "circular"])

@@ -67,7 +67,7 @@ def test_a_dense_permutation_is_not_copied_and_its_gradient_has_its_layout():
     gate, cotangent = normal(5), normal(2, 3, 5)
     grads = []
     used = torch_operators(lambda: grads.extend(torch.autograd.grad(gated(x, gate), x, cotangent)))
-    assert used == {"aten::empty_strided"}
+    assert not used
     assert grads[0].stride() == x.stride()
 
 
