@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Estimator, MapReduce
+from pullback.ir.kernels import Estimator, MapReduce, scalars
 from pullback.ir.kernels.axes import accesses, quotients_in, sizes_in
 from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.sizes import Name
@@ -22,6 +22,12 @@ def merge_values(outer: Name, inner: Name) -> tuple[Name, dict[Name, Size]]:
 
 def moves_as_one(size: Size, outer: Name, inner: Name) -> bool:
     """Whether `size` depends on the two axes only through `outer * extent(inner) + inner`."""
+    # What an index reads from memory is a load of its own, with its own index.
+    size = sizes.total(
+        sizes.Symbolic({monomial: c}) if monomial else c
+        for monomial, c in sizes.terms_of(size).items()
+        if not (len(monomial) == 1 and isinstance(monomial[0], scalars.Data))
+    )
     step = sizes.slope(size, inner)
     return step is not None and sizes.slope(size, outer) == step * extent(inner)
 

@@ -22,6 +22,7 @@ from pullback.backends.cpu.schedule import operands, tiles
 from pullback.backends.cpu.schedule.blocking import Blocking, Model, Roles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
+from pullback.backends.cpu.schedule.prefetch import streaming
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Contraction, Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.axes import sizes_in
@@ -186,7 +187,8 @@ class _Schedule:
         kernel = MapReduce((), (into,))
         unroll = {axis: count for axis, count in unroll.items() if axis in axes}
         tile = Tile({column: blocking.lanes}, unroll)
-        return Nest(kernel.reindexed(axes, values), tile, "add" if accumulates else None)
+        nest = Nest(kernel.reindexed(axes, values), tile, "add" if accumulates else None)
+        return streaming(nest, self.kernel.reads, self.context)
 
     def _clear(self) -> Nest:
         cell = Name("%cell", self.sums.count)

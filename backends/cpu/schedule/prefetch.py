@@ -7,15 +7,20 @@ a loop has, the fewer of its loads are in flight.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 
-from pullback.backends.cpu.loops import Nest, Prefetch
+from pullback.backends.arena import CACHE_LINE
+from pullback.backends.cpu.loops import Nest, Prefetch, Tile
 from pullback.backends.cpu.schedule.context import Context
 from pullback.ir import sizes
-from pullback.ir.kernels import scalars
+from pullback.ir.kernels import Buffer, scalars
 from pullback.ir.kernels.axes import accesses
+from pullback.ir.kernels.indexing import extent
 
 # Vectors of each buffer that are on their way at any time.
 _IN_FLIGHT = 24
+# Steps of a micro-kernel that cover the latency of the outer caches.
+_STEPS_AHEAD = 8
 
 
 def prefetching(nest: Nest, context: Context) -> Nest:
@@ -40,3 +45,22 @@ def prefetching(nest: Nest, context: Context) -> Nest:
             if vectors >= 2 * _IN_FLIGHT:
                 break
     return dataclasses.replace(nest, prefetch=ahead)
+
+
+def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
+    """No packing has brought an operand `in_place` near, so fetch it if each step takes a new line."""
+    kernel, tile = micro_kernel.kernel, micro_kernel.tile
+    if not kernel.reduced or not context.habits.prefetches:
+        return micro_kernel
+    depth = kernel.reduced[-1]
+    if depth in tile.unroll or context.extent(depth) < 4 * _STEPS_AHEAD:
+        return micro_kernel
+    moving = frozenset(
+        load.buffer
+        for load in kernel.loads
+        if load.buffer in in_place
+        if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
+    )
+    if extent(depth) % 2 == 0:
+        tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
+    return Nest(kernel, tile, micro_kernel.joins, Prefetch(moving, depth, _STEPS_AHEAD))
