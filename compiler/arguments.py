@@ -49,7 +49,7 @@ def split(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Templ
     return tensors, Template(structure, tuple(leaves))
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: Any) -> bool:
     """Whether the value is an input of a compiled function, rather than a part of its code."""
     return _is_tensor_type(type(value))
 

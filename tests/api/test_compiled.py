@@ -146,6 +146,21 @@ def test_bad_dynamic_axes(dynamic_axes, error, message):
         pb.compile(lambda x, y: x + y, "reference", dynamic_axes)(X, X[:2])
 
 
+def test_only_named_axes_share_a_trace():
+    traced = []
+
+    def scaled(x, y):
+        traced.append((x.shape, y.shape))
+        return x.sum() * x.shape[-1] + y.sum()
+
+    named = pb.compile(scaled, target="reference", dynamic_axes={"x": {0: "n"}})
+    for shape in [(2, 3), (5, 3), (5, 4), (7, 4), (7, 4, 1), (9, 3)]:
+        assert named(np.ones(shape), np.ones(2)) == np.prod(shape) * shape[-1] + 2
+    assert len(traced) == 3
+    unnamed = pb.compile(scaled, target="reference", dynamic_axes={"x": [0], "y": [0]})
+    assert [unnamed(np.ones((n, 3)), np.ones(m)) for n, m in [(2, 2), (4, 5)]] == [20, 41]
+
+
 def test_bad_calls():
     with pytest.raises(pb.DTypeError, match=r"x: expected a dtype among .* got float16"):
         softplus(X.astype("float16"))

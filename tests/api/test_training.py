@@ -137,6 +137,54 @@ def test_changes_between_steps_are_honoured():
         twins.check_step(*rows())
 
 
+def _first_state(optimizer):
+    return optimizer.state[optimizer.param_groups[0]["params"][0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, lambda o: o.param_groups[0].update(lr=0.5)),
+        ({}, lambda o: o.param_groups[0].update(maximize=True)),
+        ({}, lambda o: o.state.pop(o.param_groups[0]["params"].pop())),
+        ({}, lambda o: o.param_groups[0]["betas"].__setitem__(0, 0.1)),
+        ({}, lambda o: setattr(o, "param_groups", [o.param_groups[0] | {"eps": 0.5}])),
+        ({}, lambda o: _first_state(o).update(exp_avg=_first_state(o)["exp_avg"] * 3)),
+        ({}, lambda o: _first_state(o).clear()),
+        (
+            {"lr": torch.tensor(0.25, dtype=torch.float64)},
+            lambda o: o.param_groups[0]["lr"].mul_(2),
+        ),
+    ],
+)
+def test_a_change_to_the_optimizer_is_noticed_after_steps_without_any(options, change):
+    twins = mlp(lambda m: torch.optim.Adam(m.parameters(), eps=0.01, **copy.deepcopy(options)))
+    for _, optimizer in twins.sides:
+        optimizer.param_groups[0]["betas"] = [0.5, 0.6]
+    for _ in range(3):
+        twins.check_step(*rows())
+    for _, optimizer in twins.sides:
+        change(optimizer)
+    twins.check_step(*rows())
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda model, _: model[0].weight.register_hook(lambda grad: 2 * grad),
+        lambda model, _: model[0].register_full_backward_hook(lambda *_: None),
+        lambda _, optimizer: optimizer.register_step_post_hook(lambda *_: None),
+    ],
+)
+def test_a_hook_is_refused_after_steps_without_any(hook):
+    twins = mlp()
+    for _ in range(3):
+        twins.check_step(*rows())
+    hook(twins.model, twins.optimizer)
+    with pytest.raises(pb.UnsupportedError, match="hook"):
+        twins.step(*rows())
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_loading_a_checkpoint(assign, compilations):
     twins = mlp()

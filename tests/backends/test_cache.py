@@ -62,6 +62,13 @@ def test_a_damaged_entry_is_built_again(entries, damage):
     assert sorted(os.listdir(entries)) == ["other", "own"]
 
 
+def test_an_entry_that_would_push_out_much_else_is_not_kept(entries, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_MEGABYTES", "1")
+    cache.write("small", b"code")
+    cache.write("large", bytes(1 << 20))
+    assert os.listdir(entries) == ["small"]
+
+
 def test_a_cache_that_cannot_be_written(entries, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EROFS, "Read-only file system")

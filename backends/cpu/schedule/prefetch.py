@@ -48,7 +48,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
 
 
 def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
-    """No packing has brought an operand `in_place` near, so fetch it if each step takes a new line."""
+    """Prefetch the operands that no packing has brought near, if each step takes a new line."""
     kernel, tile = micro_kernel.kernel, micro_kernel.tile
     if not kernel.reduced or not context.habits.prefetches:
         return micro_kernel
@@ -62,5 +62,6 @@ def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context
         if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
     )
     if extent(depth) % 2 == 0:
+        # Two steps a pass halve the loop's own instructions.
         tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
     return Nest(kernel, tile, micro_kernel.joins, Prefetch(moving, depth, _STEPS_AHEAD))

@@ -8,6 +8,8 @@ import torch
 
 import pullback as pb
 from pullback.backends.cpu import profile
+from pullback.backends.cpu.launches import StripLoop
+from pullback.ir import sizes
 
 
 def loss(weight, x):
@@ -31,6 +33,34 @@ def test_the_bits_do_not_depend_on_the_thread_count(gradient):
     finally:
         torch.set_num_threads(usual)
     assert len(set(results)) == 1
+
+
+def test_strips_that_scatter_take_their_turns_in_order():
+    def pooled(x, left, right, rows):
+        wide = pb.ops.tanh(x @ left)
+        return pb.ops.scatter_add(wide @ right, rows, 5), pb.ops.scatter_add(wide, 4 - rows, 5)
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(s, "float32") for s in [(20_011, 32), (32, 256), (256, 16)]]
+    arrays.append(rng.integers(5, size=20_011))
+    compiled, usual, results = pb.compile(pooled), torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 2, 3, 7, 64):
+            torch.set_num_threads(count)
+            results.append(compiled(*arrays))
+    finally:
+        torch.set_num_threads(usual)
+    assert len({b"".join(y.tobytes() for y in result) for result in results}) == 1
+    x, left, right, rows = arrays
+    wide, picks = np.tanh(x.astype(float) @ left), np.arange(5)[:, None] == rows
+    np.testing.assert_allclose(results[0][0], picks @ wide @ right, atol=0.05)
+    np.testing.assert_allclose(results[0][1], picks[::-1] @ wide, atol=0.01)
+
+    launches = compiled.latest.routine.latest_program().executable.launches
+    (loop,) = (step for step in launches.steps if isinstance(step, StripLoop))
+    assert sum(is_ordered for is_ordered, _ in loop.sections) == 2
+    teams = [sizes.evaluate(loop.team_count, {"%threads": count}) for count in (2, 3, 64)]
+    assert list(map(bool, teams)) == [False, False, True]
 
 
 def test_calls_from_several_threads(gradient):

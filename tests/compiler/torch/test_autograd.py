@@ -128,6 +128,14 @@ def test_a_result_may_be_changed_in_place():
     assert_same_gradients(gated(x, gate).relu_(), (x.tanh() * gate).relu(), (x, gate))
 
 
+def test_a_tangent_is_never_dropped():
+    x, gate = normal(4, 3), normal(3)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, x)
+        with pytest.raises(NotImplementedError, match="jvp"):
+            gated(dual, gate)
+
+
 def test_no_grad_inference_mode_and_numpy_arguments():
     x, gate = normal(2, 3).requires_grad_(), np.arange(3.0)[::-1]
     for mode in (torch.no_grad, torch.inference_mode):
