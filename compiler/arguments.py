@@ -49,9 +49,10 @@ def split(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Templ
     return tensors, Template(structure, tuple(leaves))
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether the value is an input of a compiled function, rather than a part of its code."""
-    return _is_tensor_type(type(value))
+    kind: type = type(value)
+    return _is_tensor_type(kind)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from pullback.ir import Layout
@@ -34,8 +33,7 @@ def is_dense(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bo
     return True
 
 
-@functools.lru_cache(maxsize=1024)
-def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     """A layout in which the tensor is dense if there is one, else the cheapest to copy it to."""
     rank = len(shape)
     # Axes of one element fit several layouts. The usual ones are the likeliest to be compiled.

@@ -229,7 +229,8 @@ class Update:
         if self._is_first.size:
             self._is_first[:] = [velocity is None for velocity in found]
         self._is_installed = all(map(operator.is_, found, self.state))
-        self._states = Contents([vars(self._optimizer), state, *state.values()])
+        entries = [entry for entry in state.values() if isinstance(entry, dict)]
+        self._states = Contents([vars(self._optimizer), state, *entries])
 
     def commit(self) -> None:
         """After a step that succeeded, leave what `optimizer.step()` would have."""

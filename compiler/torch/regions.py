@@ -273,7 +273,7 @@ def _symbol(number: Any) -> Any:
 
 def _layout(fake: torch.Tensor) -> Layout:
     shape, steps = (
-        tuple(n if isinstance(n, int) else n.node.hint for n in side)
+        [n if isinstance(n, int) else n.node.hint for n in side]
         for side in (fake.shape, fake.stride())
     )
     return strides.layout_of(shape, steps)

@@ -151,6 +151,7 @@ def _first_state(optimizer):
         ({}, lambda o: setattr(o, "param_groups", [o.param_groups[0] | {"eps": 0.5}])),
         ({}, lambda o: _first_state(o).update(exp_avg=_first_state(o)["exp_avg"] * 3)),
         ({}, lambda o: _first_state(o).clear()),
+        ({}, lambda o: o.state.update(epoch=3)),
         (
             {"lr": torch.tensor(0.25, dtype=torch.float64)},
             lambda o: o.param_groups[0]["lr"].mul_(2),

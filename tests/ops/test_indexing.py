@@ -6,6 +6,7 @@ import torch
 from against_torch import assert_matches_torch, normal
 from differences import run
 
+import pullback as pb
 from pullback import ops
 from pullback.ir.errors import ArgumentError, OutOfRangeError
 
@@ -80,3 +81,12 @@ def test_check():
     assert run(root, np.array([4.0]))[0].tolist() == [2]
     with pytest.raises(ArgumentError, match=r"no negative number, got -2.5 at position \[1\]"):
         run(root, np.array([4, -2.5]))
+
+
+def test_a_scattered_term_is_finished_before_it_joins_its_cell():
+    def residuals(a, b, c):
+        return ops.scatter_add(a * b + c, np.zeros(2, "int64"), 3)
+
+    a = np.ones((2, 16), "float32")
+    b, c = a * np.float32([[1], [1e8]]), a * np.float32([[0], [-1e8]])
+    np.testing.assert_array_equal(pb.compile(residuals)(a, b, c)[0], a[0])

@@ -275,16 +275,7 @@ def _accumulate(v: Vectorizer, accumulator: Variable, function: str, term: Scala
 def _join(v: Vectorizer, store: Store, function: str) -> None:
     if store.when != NEVER:
         held = v.load(Load(store.buffer, store.index, store.when))
-        v.store(store.buffer, store.index, store.when, _chained(v, function, store.value, held))
-
-
-def _chained(v: Vectorizer, function: str, term: Scalar, total: Value) -> Value:
-    """A sum of products starts from the total, which saves an addition."""
-    match function, term:
-        case "add", scalars.Apply("fma", (a, b, rest)):
-            total = _chained(v, function, rest, total)
-            return functions.apply(v.b, "fma", v.value(a), v.value(b), total)
-    return _combined(v, function, term, total)
+        v.store(store.buffer, store.index, store.when, _combined(v, function, store.value, held))
 
 
 def _combined(v: Vectorizer, function: str, term: Scalar, total: Value) -> Value:

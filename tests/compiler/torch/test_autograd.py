@@ -190,6 +190,14 @@ def test_torch_compile_needs_no_graph_break(dynamic):
         assert_same_gradients(compiled(x), model.in_torch(x), (x, *model.parameters()))
 
 
+def test_torch_compile_differentiates_over_a_symbolic_size():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, gate: 2 * gated(x, gate), backend="aot_eager", dynamic=True)
+    for rows in (5, 7):
+        x, gate = normal(rows, 4).requires_grad_(), normal(4).requires_grad_()
+        assert_same_gradients(compiled(x, gate), 2 * x.tanh() * gate, (x, gate))
+
+
 def test_a_training_step_inlines_operators_with_their_rules():
     model = Model()
     twin = copy.deepcopy(model)
