@@ -12,6 +12,7 @@ import torch
 
 from pullback.compiler import training
 from pullback.compiler.blueprint import Blueprint
+from pullback.compiler.collector import collector_paused
 from pullback.compiler.joining import Share, share_of
 from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.accumulation import Accumulator, Group, copy_from_first_process
@@ -54,6 +55,7 @@ class TrainStep:
     Keywords go to the model. Calls from several threads take turns.
     """
 
+    @collector_paused()
     def __init__(self, recipe: Recipe, example_batch: Sequence[Any], group: Group) -> None:
         self._recipe = recipe
         self._turn = threading.RLock()
