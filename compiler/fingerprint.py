@@ -14,7 +14,7 @@ from pullback.ir import primitives as p
 def fingerprint(stage: Stage) -> str:
     """It holds none of the user's labels. The stage's calls must be inlined."""
     graph, digest = stage.graph, hashlib.sha256(_lowering())
-    numbers = {node: i for i, node in enumerate(dict.fromkeys([*graph.inputs, *graph.nodes]))}
+    numbers = graph.numbers
     for node in numbers:
         digest.update(repr((_operation(node), [numbers[x] for x in node.inputs])).encode())
     rest = [getattr(stage, x.name) for x in dataclasses.fields(stage) if x.name != "graph"]

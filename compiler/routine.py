@@ -194,7 +194,7 @@ class Routine:
     def _structure(self) -> Hashable:
         """What the graph computes, free of the identities of its inputs and functions."""
         graph = inline_calls(self.graph)
-        numbers = {node: i for i, node in enumerate(dict.fromkeys([*graph.inputs, *graph.nodes]))}
+        numbers = graph.numbers
         return (
             tuple(zip(self.labels, (x.type for x in graph.inputs), strict=True)),
             tuple(

@@ -110,6 +110,11 @@ class Graph:
         return ancestry(self.outputs)
 
     @cached_property
+    def numbers(self) -> Mapping[Node, int]:
+        """The inputs and then the other nodes, counted. Graphs of one structure count alike."""
+        return {node: i for i, node in enumerate(dict.fromkeys([*self.inputs, *self.nodes]))}
+
+    @cached_property
     def users(self) -> Mapping[Node, list[Node]]:
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
