@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import scalars
+from pullback.ir.kernels import Load, scalars
 from pullback.ir.sizes import Name
 
 # Elements that lie within this many vectors are loaded whole and shuffled.
 _WIDEST_SPAN = 4
+_SHORT_ROWS = (2, 4)
 
 
 class Pattern(enum.Enum):
@@ -45,6 +46,14 @@ class Spread:
         return Pattern.CONTIGUOUS if self.offsets == tuple(range(width)) else Pattern.NEARBY
 
 
+@dataclass(frozen=True)
+class ShortRow:
+    """A gathered row of a few elements, which lies within its table wherever one of them does."""
+
+    first: Load
+    length: int
+
+
 class Lanes:
     """The names that count within one vector, outermost first."""
 
@@ -66,6 +75,18 @@ class Lanes:
             self._spreads[moving] = self._spread(moving)
         known = self._spreads[moving]
         return Spread(known.base + shift, known.offsets, known.varying)
+
+    def short_row(self, load: Load) -> ShortRow | None:
+        """The row that holds the element, if each lane picks a row of its own by data."""
+        varying = self.spread(load.index).varying
+        if not scalars.data_in(varying):
+            return None
+        length = math.gcd(*sizes.terms_of(varying).values())
+        start = load.index - sizes.terms_of(load.index).get((), 0) % length
+        is_aligned = start % length == 0 and load.buffer.count % length == 0
+        if length not in _SHORT_ROWS or length > self.width or not is_aligned:
+            return None
+        return ShortRow(Load(load.buffer, start, load.when), length)
 
     def _spread(self, index: Size) -> Spread:
         base: list[Size] = []

@@ -121,7 +121,7 @@ class Expressions:
             case p.Cast(dtype):
                 return apply("cast", source(), dtype=dtype)
             case p.Elementwise("add"):
-                return _add(source(), source(which=1))
+                return scalars.combined("add", source(), source(which=1))
             case p.Elementwise(function):
                 arguments = [source(which=which) for which in range(len(node.inputs))]
                 return apply(function, *arguments, dtype=node.dtype)
@@ -165,9 +165,7 @@ class Expressions:
         terms = (self.term(node, index, inner, when) for inner in _points(term_shape(node)))
         total: Scalar = next(terms, identity(node))
         for term in terms:
-            total = (
-                apply("maximum", total, term) if isinstance(node.op, p.Max) else _add(total, term)
-            )
+            total = scalars.combined("maximum" if isinstance(node.op, p.Max) else "add", total, term)
         return total
 
 
@@ -194,17 +192,6 @@ def term_shape(node: Node) -> Shape:
 def identity(node: Node) -> scalars.Literal:
     is_maximum = isinstance(node.op, p.Max | p.ScatterMax)
     return scalars.Literal(p.Const.of(types.lowest(node.dtype) if is_maximum else 0, node.dtype))
-
-
-def _add(a: Scalar, b: Scalar) -> Scalar:
-    """Multiply-adds are fused here and nowhere later.
-
-    Every kernel that recomputes a value then gets the same bits, which `x == max(x)` relies on.
-    """
-    for addend, product in ((a, b), (b, a)):
-        if factors := scalars.float_factors(product):
-            return apply("fma", *factors, addend)
-    return apply("add", a, b)
 
 
 def _before_reshape(index: Index, new: Shape, old: Shape) -> Index:

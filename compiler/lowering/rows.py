@@ -28,12 +28,20 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
-from pullback.ir.kernels.axes import accesses, redirected, refined, replaced
+from pullback.ir.kernels.axes import (
+    accesses,
+    points_of,
+    redirected,
+    refined,
+    replaced,
+    unrolled,
+)
 from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
 from pullback.ir.sizes import Name
 
 # Rows shorter than this are padded to a power of two.
 _SHORT_ROW = 8
+_TINY_ROWS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,15 @@ class RowStager:
             for access, region in along.items()
             if region and (wide != lane or sizes.slope(access.index, lane) not in (1, -1))
         }
-        return self._with_copies(kernel, moved, row, wide)
+        is_tiny = len(row) == 1 and wide in (Name(lane.text, n) for n in _TINY_ROWS)
+        if is_tiny and may_pad and isinstance(kernel, MapReduce) and moved.keys() - tables:
+            only_tables = {access: moved[access] for access in moved if access in tables}
+            staged = self._with_copies(kernel, only_tables, row, wide)
+            return dataclasses.replace(staged, kernel=_written_out(staged.kernel, lane))
+        staged = self._with_copies(kernel, moved, row, wide)
+        if wide == lane:
+            return staged
+        return dataclasses.replace(staged, kernel=_widened(staged.kernel, lane, wide))
 
     def _reach(self, access: Load | Store) -> int:
         return self._estimate.volume(axes_in(access.index))
@@ -147,8 +163,7 @@ class RowStager:
                 element = scalars.load(access.buffer, source, inside)
                 before.append(MapReduce(tuple(axes), (Store(copy, own, element),)))
             places[access] = copy, flat_index([region.values[axis] for axis in order], shape)
-        kernel = redirected(kernel, places)
-        return Staged(before, kernel if wide == lane else _widened(kernel, lane, wide), after)
+        return Staged(before, redirected(kernel, places), after)
 
 
 def lane_axes(kernel: Kernel) -> set[Name]:
@@ -198,6 +213,20 @@ def _padded(lane: Name) -> Name:
     if not isinstance(length, int) or length >= _SHORT_ROW:
         return lane
     return Name(lane.text, 1 << (length - 1).bit_length())
+
+
+def _written_out(kernel: Kernel, axis: Name) -> MapReduce:
+    """Without the axis: a store, or a term of a sum, for each of its points."""
+    assert isinstance(kernel, MapReduce)
+    if axis not in kernel.reduced:
+        return unrolled(kernel, [axis])
+    (store,) = kernel.stores
+    total, *terms = (scalars.Substitution(at).scalar(store.value) for at in points_of([axis]))
+    for term in terms:
+        total = scalars.combined(store.combine or "add", total, term)
+    combine = store.combine if len(kernel.reduced) > 1 else None
+    axes = tuple(other for other in kernel.axes if other != axis)
+    return MapReduce(axes, (dataclasses.replace(store, value=total, combine=combine),))
 
 
 def _widened(kernel: Kernel, lane: Name, wide: Name) -> Kernel:

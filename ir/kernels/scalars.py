@@ -229,6 +229,17 @@ def float_factors(value: Scalar) -> tuple[Scalar, ...]:
     return value.operands if is_product and value.dtype.kind == "f" else ()
 
 
+def combined(function: str, a: Scalar, b: Scalar) -> Scalar:
+    """Multiply-adds are fused here, as an expression is first written, and nowhere later.
+
+    Every kernel that recomputes a value then gets the same bits, which `x == max(x)` relies on.
+    """
+    for addend, product in ((a, b), (b, a)) if function == "add" else ():
+        if factors := float_factors(product):
+            return apply("fma", *factors, addend)
+    return apply(function, a, b)
+
+
 def data_in(index: Size) -> list[Scalar]:
     """The values of the `Data` atoms in `index`, at any depth."""
     if isinstance(index, int):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -186,6 +186,24 @@ class Builder:
     def lane(self, value: Value, lane: int) -> Value:
         return value if value.width == 1 else self.shuffle([value], [lane])
 
+    def spilled(self, integers: Value) -> Callable[[int], Value]:
+        """`lane`, through the stack, which spares the ports that shuffle."""
+        n, dtype, scalar = integers.width, integers.dtype, f"i{8 * integers.dtype.itemsize}"
+        put, take = f"pullback_put_{scalar}x{n}", f"pullback_take_{scalar}"
+        # Volatile, or LLVM would see through the detour.
+        self._helpers[put] = (
+            f"define i32 @{put}(ptr %slot, <{n} x {scalar}> %x) {{\n"
+            f"  store volatile <{n} x {scalar}> %x, ptr %slot, align 4\n  ret i32 0\n}}\n"
+        )
+        self._helpers[take] = (
+            f"define {scalar} @{take}(ptr %slot, i64 %lane) {{\n"
+            f"  %place = getelementptr {scalar}, ptr %slot, i64 %lane\n"
+            f"  %x = load volatile {scalar}, ptr %place\n  ret {scalar} %x\n}}\n"
+        )
+        slot = tirx.address_of(self._slot(dtype, n).expr)
+        self.bind(tirx.call_extern(str(INT32), put, slot, integers.expr), INT32)
+        return lambda i: self.bind(tirx.call_extern(str(dtype), take, slot, integer(i).expr), dtype)
+
     def integers(self, values: Sequence[int], dtype: DType) -> Value:
         """A constant vector."""
         distinct = list(dict.fromkeys(values))
@@ -265,12 +283,14 @@ class Builder:
         return self.operation("NE", self.call("pullback_one", returns=INT32), integer(0, INT32))
 
     def variable(self, initial: Value) -> Variable:
-        dtype = _type(initial.dtype, initial.width)
-        buffer = tirx.decl_buffer((1,), dtype, scope="local", layout=None)
-        self._statements.append(tirx.AllocBuffer(buffer))
-        variable = Variable(buffer, initial.dtype, initial.width)
+        variable = self._slot(initial.dtype, initial.width)
         self.assign(variable, initial)
         return variable
+
+    def _slot(self, dtype: DType, width: int) -> Variable:
+        buffer = tirx.decl_buffer((1,), _type(dtype, width), scope="local", layout=None)
+        self._statements.append(tirx.AllocBuffer(buffer))
+        return Variable(buffer, dtype, width)
 
     def read(self, variable: Variable) -> Value:
         return self.bind(variable.expr, variable.dtype, variable.width)

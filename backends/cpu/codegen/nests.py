@@ -198,6 +198,11 @@ class _Emitter:
         v = Vectorizer(scope, self.lanes)
         at = [Substitution(dict(point)) for point in self.points]
         for load in scalars.loads_in(root for store in stores for root in store.roots):
+            if self.lanes.short_row(load):
+                # All addresses first, so that they have reached the stack when they are needed.
+                for copy in (here.scalar(load) for here in at):
+                    if isinstance(copy, Load) and (row := self.lanes.short_row(copy)):
+                        v.locate(row)
             if self._is_transposed(load):
                 rows = [v.value(scalars.load(load.buffer, *row)) for row in self._rows(load)]
                 stored = [v.b.cast(row, scope.pointers[load.buffer].dtype) for row in rows]

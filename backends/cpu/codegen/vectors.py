@@ -7,14 +7,14 @@ pattern allows: a broadcast, one vector, a few vectors and a shuffle, or one ele
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
 from pullback.backends.cpu.codegen import functions
 from pullback.backends.cpu.codegen.builder import Builder, Pointer, Value, constant, integer
-from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
+from pullback.backends.cpu.lanes import Lanes, Pattern, ShortRow, Spread
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions
@@ -47,6 +47,8 @@ class Vectorizer:
     def __init__(self, scope: Scope, lanes: Lanes | None = None) -> None:
         self.scope, self.lanes, self.b = scope, lanes or Lanes(), scope.builder
         self.known: dict[Scalar, Value] = {}
+        self._starts: dict[ShortRow, Callable[[int], Value]] = {}
+        self._columns: dict[ShortRow, list[Value]] = {}
         self._sizes: dict[Size, Value] = {}
         self._conditions: dict[Size, Value] = {}
 
@@ -68,7 +70,34 @@ class Vectorizer:
             case scalars.Apply(function, arguments):
                 return functions.apply(self.b, function, *map(self.value, arguments))
         assert isinstance(scalar, Load)
-        return functions.cast(self.b, self.load(scalar), scalar.dtype)
+        if (row := self.lanes.short_row(scalar)) is None:
+            return functions.cast(self.b, self.load(scalar), scalar.dtype)
+        if row not in self._columns:
+            self._columns[row] = self._gathered_columns(row)
+        element = self._columns[row][int(scalar.index - row.first.index)]
+        return functions.cast(self.b, element, scalar.dtype)
+
+    def locate(self, row: ShortRow) -> Callable[[int], Value]:
+        """Where each lane's row starts. A masked lane has the table's first."""
+        if row not in self._starts:
+            b, mask = self.b, self.mask(row.first.when)
+            dtype = INT32 if sizes.at_most(row.first.buffer.count, _INT32_ROOM) else INT64
+            index = b.cast(self.size(row.first.index), dtype)
+            if mask is not None:
+                index = b.operation("Select", mask, index, integer(0, dtype))
+            self._starts[row] = b.spilled(index)
+        return self._starts[row]
+
+    def _gathered_columns(self, row: ShortRow) -> list[Value]:
+        """One load for each lane's whole row, where gathers would take one for each element."""
+        b, pointer, n = self.b, self.scope.pointers[row.first.buffer], row.length
+        start, mask, width = self.locate(row), self.mask(row.first.when), self.lanes.width
+        vectors = []
+        for first in range(n):
+            rows = [b.load(pointer, b.cast(start(i), INT64), n) for i in range(first, width, n)]
+            vectors.append(b.shuffle(rows, range(width)))
+        columns, zero = self.transposed(vectors, n), constant(0, pointer.dtype)
+        return [x if mask is None else b.operation("Select", mask, x, zero) for x in columns]
 
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
@@ -234,29 +263,30 @@ class Vectorizer:
         static = b.integers(owned, BOOL)
         return static if mask is None else b.operation("And", mask, static)
 
-    def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """The columns of a square block. Missing rows are arbitrary."""
+    def transposed(self, rows: Sequence[Value], side: int | None = None) -> list[Value]:
+        """The columns of a square block, or of each smaller one. Missing rows are arbitrary."""
         b, width = self.b, self.lanes.width
-        rows = [b.widened(row, width) for row in (*rows, *[rows[-1]] * (width - len(rows)))]
+        side = side or width
+        rows = [b.widened(row, width) for row in (*rows, *[rows[-1]] * (side - len(rows)))]
         # Swap ever smaller blocks across the diagonal, down to four elements …
-        group = min(width, 4)
-        half = width // 2
+        group = min(side, 4)
+        half = side // 2
         while half >= group:
             low = [i + width - half if i & half else i for i in range(width)]
             high = [pick + half for pick in low]
             rows = [
                 b.shuffle([rows[i & ~half], rows[i | half]], high if i & half else low)
-                for i in range(width)
+                for i in range(side)
             ]
             half //= 2
         # … and finish by zipping within groups of four, which every instruction set does well.
         for _ in range(group.bit_length() - 1):
             zipped = []
-            for i in range(width):
+            for i in range(side):
                 first = i - i % group + i % group // 2
-                side = i % 2 * group // 2
+                shift = i % 2 * group // 2
                 picks = [
-                    j - j % group + side + j % group // 2 + j % 2 * width for j in range(width)
+                    j - j % group + shift + j % group // 2 + j % 2 * width for j in range(width)
                 ]
                 zipped.append(b.shuffle([rows[first], rows[first + group // 2]], picks))
             rows = zipped

@@ -17,7 +17,7 @@ from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Load, MapReduce, Store, scalars
+from pullback.ir.kernels import Buffer, Load, MapReduce, Store, scalars
 from pullback.ir.kernels.axes import accesses, quotients_in, refined, sizes_in
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
@@ -25,6 +25,8 @@ from pullback.ir.sizes import Name
 # Costs are in cycles per vector.
 _OPERATION = 0.4
 _TRANSPOSE = 3.0
+# In cycles per lane, to gather a short row and transpose it.
+_ROW = 1.5
 # Independent sums in flight that hide an addition's latency.
 _CHAINS = 4
 # The most operations in an unrolled body. More would only cost compile time.
@@ -97,13 +99,16 @@ def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
 class _Pricing:
     def __init__(self, kernel: MapReduce, context: Context, movable: Collection[Load]) -> None:
         self.kernel, self.context = kernel, context
-        self.operations = _operations(kernel)
+        self.operations = operations(kernel)
         # Accesses that differ by a constant behave alike. A reduction stores only once.
         self.weights: Counter[tuple[Size, bool]] = Counter()
+        self.tables: dict[Size, Buffer] = {}
         for access in accesses(kernel):
             if access not in movable and not (isinstance(access, Store) and access.combine):
                 moving = access.index - sizes.terms_of(access.index).get((), 0)
                 self.weights[moving, isinstance(access, Store)] += 1
+                if isinstance(access, Load) and scalars.data_in(moving):
+                    self.tables[moving] = access.buffer
 
     def per_point(self, tile: Tile) -> float:
         names = {axis: Name(axis.text + "v", count) for axis, count in tile.lanes.items()}
@@ -117,6 +122,10 @@ class _Pricing:
             if is_transposed(index, spread, tile.across):
                 assert tile.across is not None
                 cycles += weight * _TRANSPOSE * tile.width / tile.unroll[tile.across]
+            elif index in self.tables and (
+                row := lanes.short_row(Load(self.tables[index], tiled.size(index), ()))
+            ):
+                cycles += -(-weight // row.length) * _ROW * tile.width
             else:
                 cycles += weight * _access_cycles(spread, is_store)
         if reduced := self.kernel.reduced:
@@ -143,14 +152,14 @@ def _access_cycles(spread: Spread, is_store: bool) -> float:
     return width * (2.5 if scalars.data_in(spread.varying) else 1.5 if is_store else 1)
 
 
-def _operations(kernel: MapReduce) -> int:
+def operations(kernel: MapReduce) -> int:
     return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
 
 
 def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Context) -> Tile:
     """Unroll what folds divisions or fills gaps, then what reuses loads or hides latency."""
     sums = sum(store.combine is not None for store in kernel.stores)
-    work = _operations(kernel) + len(kernel.loads) + len(kernel.stores)
+    work = operations(kernel) + len(kernel.loads) + len(kernel.stores)
     unroll: dict[Name, int] = {}
 
     def chains(counts: Mapping[Name, int]) -> int:
