@@ -124,7 +124,7 @@ class TracedFunction:
         from pullback.compiler.torch import tensors
 
         inputs = _as_torch(inputs)
-        return tensors.prepare(routine, inputs, self.result_layouts(routine, inputs))[0]
+        return tensors.prepare(routine, inputs, self.result_layouts(routine, inputs)).launch
 
     def routine_of(self, trace: Trace) -> Routine:
         return Routine(

@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -72,7 +72,9 @@ class Routine:
         self.target, self.options = target, options
         self.updates = dict(updates or {})
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
-        self._latest: Launch | None = None
+        self.latest: Launch | None = None
+        self.prepared: dict[Hashable, Any] = {}
+        """For a front end, to remember launches under keys that it can make quickly."""
         self._programs: dict[tuple[Layouts, Layouts, str], Program] = {}
         self._launches: dict[tuple[tuple[View, ...], Layouts, str], Launch] = {}
         self._adjoints: dict[tuple[tuple[int, ...], tuple[int, ...]], Adjoint] = {}
@@ -108,14 +110,14 @@ class Routine:
                 self._launches.clear()
             target = driver.target_for(self.target, device_type)
             launch = self._launches[key] = self._plan(views, output_layouts, target)
-        self._latest = launch
+        self.latest = launch
         return launch
 
     def latest_program(self) -> Program:
         """The program that was last prepared, or before that the one for row-major tensors."""
-        if self._latest is None:
+        if self.latest is None:
             return self._compile((), (), driver.target_for(self.target, "cpu"), {})
-        return self._latest.program
+        return self.latest.program
 
     def adjoint(self, wanted: tuple[int, ...], given: tuple[int, ...]) -> Adjoint:
         """The gradients of the `wanted` inputs, from the cotangents of the `given` outputs."""

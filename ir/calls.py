@@ -15,6 +15,7 @@ from pullback.ir.errors import PullbackError, ShapeError
 from pullback.ir.types import TensorType
 
 _WORD = 8
+_BLANK_REPORT = array.array("q", [0, 0])
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def run_checked(
         run(addresses, list(bound.values()))
         return
     # For each, a position and the value there. numpy would cost every call microseconds.
-    reports = array.array("q", bytes(2 * _WORD * len(alarms)))
+    reports = _BLANK_REPORT * len(alarms)
     start, count = reports.buffer_info()
     run([*addresses, *range(start, start + count * _WORD, _WORD)], list(bound.values()))
     for number in range(len(alarms)):

@@ -26,7 +26,7 @@ def grid_sample(
 ) -> torch.Tensor:
     """`torch.nn.functional.grid_sample`. Compiled once for each geometry, whatever the batch."""
     _require_batch("grid_sample", input=input, grid=grid)
-    if torch.is_autocast_enabled(input.device.type):
+    if halves.are_among([input, grid]) and torch.is_autocast_enabled(input.device.type):
         input, grid = halves.widened([input, grid])
     result: torch.Tensor = _grid_sample(input, grid, mode, padding_mode, bool(align_corners))
     return result

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import array
 import ctypes
 import functools
+import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pullback.backends.arena import CACHE_LINE, round_up
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cpu import profiling
-from pullback.backends.cpu.launches import CLOCK, TIMES, Launches
+from pullback.backends.cpu.launches import CLOCK, FRAME_HEADER, TIMES, WORD, Launches
 from pullback.backends.cpu.library import Linkable, stored_code
 from pullback.backends.cpu.report import describe
 from pullback.backends.runtime import threads
@@ -31,7 +32,9 @@ class NativeStage(Executable):
             self._module = _linker().load_module(linkable.objects)
             self.entry: int = self._module["stage_address"]()
         self._constant_addresses = [constant.ctypes.data for constant in linkable.constants]
-        self._lengths = functools.lru_cache(64)(functools.partial(_lengths, linkable))
+        self._frame_bytes = round_up(_frame_words(linkable) * WORD, CACHE_LINE)
+        places = functools.partial(_places, linkable, self._frame_bytes)
+        self._places = functools.lru_cache(64)(places)
 
     @cached_property
     def launches(self) -> Launches:
@@ -44,17 +47,19 @@ class NativeStage(Executable):
                 f"{self._mismatch}"
             )
         count = threads.thread_count() if self.linkable.is_parallel else 1
-        counters, scratch, arena = self._lengths(*sizes, count)
-        start = workspace.address(counters + scratch + arena)
-        ctypes.memset(start, 0, counters)
-        header = [start, start + counters, start + counters + scratch]
-        frame = array.array("Q", [*header, *sizes, count, *addresses, *self._constant_addresses])
+        packing, scratch, arena, end = self._places(*sizes, count)
+        frame = workspace.address(end)
+        counters = frame + self._frame_bytes
+        packing.pack_into(
+            workspace.view, 0, counters, frame + scratch, frame + arena,
+            *sizes, count, *addresses, *self._constant_addresses,
+        )  # fmt: skip
         if (profile := profiling.current.get()) is None:
-            threads.run_on_threads(self.entry, frame.buffer_info()[0], count)
+            threads.run_on_threads(self.entry, frame, count)
             return
-        words = (ctypes.c_int64 * (TIMES + len(self.launches.flat))).from_address(start)
+        words = (ctypes.c_int64 * (TIMES + len(self.launches.flat))).from_address(counters)
         words[CLOCK] = time.monotonic_ns()
-        threads.run_on_threads(self.entry, frame.buffer_info()[0], count)
+        threads.run_on_threads(self.entry, frame, count)
         profile.record(self.launches.flat, [spent / count / 1e9 for spent in words[TIMES:]])
 
     def explain(self) -> str:
@@ -64,9 +69,20 @@ class NativeStage(Executable):
         return stored_code(self.linkable)
 
 
-def _lengths(stage: Linkable, *values: int) -> tuple[int, ...]:
-    named = dict(zip(stage.size_names, values, strict=True))
-    return tuple([sizes.evaluate(length, named) for length in stage.lengths])
+def _frame_words(stage: Linkable) -> int:
+    return FRAME_HEADER + len(stage.size_names) + stage.argument_count + len(stage.constants)
+
+
+def _places(stage: Linkable, start: int, *values: int) -> tuple[struct.Struct, int, int, int]:
+    """The workspace holds the frame, and from `start` the counters, the scratch and the arena.
+
+    Returns what writes the frame and clears the counters, and then where each of the three ends.
+    """
+    named, words = dict(zip(stage.size_names, values, strict=True)), _frame_words(stage)
+    counters, scratch, arena = [sizes.evaluate(length, named) for length in stage.lengths]
+    cleared = start + counters
+    packing = struct.Struct(f"{words}Q{cleared - words * WORD}x")
+    return packing, cleared, cleared + scratch, cleared + scratch + arena
 
 
 @functools.cache

@@ -26,15 +26,17 @@ def aligned_bytes(length: int) -> Array:
 
 class _Workspace(threading.local):
     def __init__(self) -> None:
-        self.memory = aligned_bytes(0)
-        self.start = self.memory.ctypes.data
+        self._allocate(0)
 
     def address(self, length: int) -> int:
-        if length > self.memory.size:
-            self.__init__()  # type: ignore[misc]  # frees the old memory first
-            self.memory = aligned_bytes(length)
-            self.start = self.memory.ctypes.data
-        return self.start
+        if length > len(self.view):
+            self._allocate(0)  # frees the old memory first
+            self._allocate(length)
+        return self._start
+
+    def _allocate(self, length: int) -> None:
+        memory = aligned_bytes(length)
+        self.view, self._start = memory.data, int(memory.ctypes.data)
 
 
 workspace = _Workspace()

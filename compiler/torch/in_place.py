@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from pullback.compiler import driver, strides
-from pullback.compiler.routine import View, bind_names
+from pullback.compiler.routine import bind_names
 from pullback.compiler.torch.tensors import (
     Look,
     address_of,
+    allocator,
     device_of,
     dtype_of,
-    empty,
     layout_of,
     look_of,
 )
@@ -76,7 +77,7 @@ class InPlace:
         self._addresses: list[int] = []
         self._edges: list[int] = []
         self._batches: dict[Look | None, _Batch] = {}
-        self._results: list[View] = [((), (), y.dtype) for y in phase.results]
+        self._allocators = [allocator(((), (), y.dtype), self._device) for y in phase.results]
         self.program = driver.compile_graph(
             phase.graph,
             driver.target_for(target, self._device.type),
@@ -98,7 +99,7 @@ class InPlace:
             self._edges = self.written_extents(state)
             self._addresses = addresses
         inputs = list(map(self._readable, batch, known.inputs))
-        results = [empty(view, self._device) for view in self._results]
+        results = list(map(operator.call, self._allocators))
         self.program.launch(
             [*map(address_of, inputs), *addresses, *scalars, *map(address_of, results)], known.bound
         )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from pullback.compiler import strides
-from pullback.compiler.routine import Launch, Layouts, Routine, View
+from pullback.compiler.routine import MOST_LAUNCHES, Launch, Layouts, Routine, View
 from pullback.ir import Array, DType, Layout, types
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from pullback.ir.stage import row_major
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
 _DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -22,6 +24,7 @@ _CPU = torch.device("cpu")
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
 _shape, _is_on_cpu = operator.attrgetter("shape"), operator.attrgetter("is_cpu")
 _strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
+_itemsize = operator.attrgetter("itemsize")
 address_of = torch.Tensor.data_ptr
 
 Look: TypeAlias = tuple[Any, ...]
@@ -58,6 +61,8 @@ def look_of(tensors: Sequence[Any]) -> Look | None:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.is_contiguous():
+        return row_major(tensor.ndim)
     return strides.layout_of(tensor.shape, tensor.stride())
 
 
@@ -66,32 +71,55 @@ def from_array(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, order="C"))
 
 
-def prepare(
-    routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
-) -> tuple[Launch, torch.device]:
-    dtypes = list(map(dtype_of, inputs, routine.labels))
-    views = tuple(zip(map(_shape, inputs), map(_strides, inputs), dtypes, strict=True))
-    if all(map(_is_on_cpu, inputs)):
-        return routine.prepare(views, layouts), _CPU
-    device = device_of(zip(routine.labels, inputs, strict=False))
-    return routine.prepare(views, layouts, device.type), device
+class Prepared(NamedTuple):
+    """What follows from the look of a call's tensors."""
+
+    launch: Launch
+    allocators: Sequence[Callable[[], torch.Tensor]]
+    are_laid_out: bool
+    itemsizes: Sequence[int]
 
 
-def empty(view: View, device: torch.device) -> torch.Tensor:
+def prepare(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> Prepared:
+    look = look_of(inputs)
+    known: Prepared | None = routine.prepared.get((look, layouts))
+    if known is None:
+        dtypes = list(map(dtype_of, inputs, routine.labels))
+        views = tuple(zip(map(_shape, inputs), map(_strides, inputs), dtypes, strict=True))
+        is_on_cpu = all(map(_is_on_cpu, inputs))
+        device = _CPU if is_on_cpu else device_of(zip(routine.labels, inputs, strict=False))
+        launch = routine.prepare(views, layouts, "cpu" if is_on_cpu else device.type)
+        known = Prepared(
+            launch,
+            [allocator(view, device) for view in launch.results],
+            all(launch.is_dense) and not any(map(_is_negated, inputs)),
+            list(map(_itemsize, dtypes)),
+        )
+        if len(routine.prepared) >= MOST_LAUNCHES:
+            routine.prepared.clear()
+        if look is not None:
+            routine.prepared[look, layouts] = known
+    routine.latest = known.launch
+    return known
+
+
+def allocator(view: View, device: torch.device) -> Callable[[], torch.Tensor]:
     shape, steps, dtype = view
     if device == _CPU:
         # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
-        tensor: torch.Tensor = _empty_strided_cpu(shape, steps, TORCH_DTYPES[dtype])
-        return tensor
-    return torch.empty_strided(shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
+        return partial(_empty_strided_cpu, shape, steps, TORCH_DTYPES[dtype])
+    return partial(torch.empty_strided, shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
 
 
 def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
     """The routine's results as new tensors, each in its given layout. Updates are in place."""
-    launch, device = prepare(routine, inputs, layouts)
-    results = [empty(view, device) for view in launch.results]
-    readable = _readable(launch, inputs)
-    _launch(launch, readable, results)
+    launch, allocators, are_laid_out, itemsizes = prepare(routine, inputs, layouts)
+    results = list(map(operator.call, allocators))
+    readable, addresses = inputs, list(map(address_of, inputs))
+    if not (are_laid_out and all(addresses)) or any(map(operator.mod, addresses, itemsizes)):
+        readable = _readable(launch, inputs)
+        addresses = list(map(address_of, readable))
+    launch.program.launch([*addresses, *map(address_of, results)], launch.bound)
     for position in routine.updates.values():
         _deliver(readable[position], inputs[position])
     return results
@@ -106,7 +134,7 @@ def run_into(
     """
     layouts = tuple(map(layout_of, outputs))
     device_of([*zip(routine.labels, inputs, strict=False), *(("out", x) for x in outputs)])
-    launch, _ = prepare(routine, inputs, layouts)
+    launch = prepare(routine, inputs, layouts).launch
     readable = _readable(launch, inputs)
     written = []
     for position, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
@@ -116,7 +144,8 @@ def run_into(
             written.append(output)
         else:
             written.append(_empty_like(output, layout))
-    _launch(launch, readable, [x for i, x in enumerate(written) if i not in routine.updates])
+    results = [x for i, x in enumerate(written) if i not in routine.updates]
+    launch.program.launch(list(map(address_of, [*readable, *results])), launch.bound)
     for output, result in zip(outputs, written, strict=True):
         _deliver(result, output)
 
@@ -133,12 +162,6 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the two tensors share any memory."""
     (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
     return max(a_start, b_start) < min(a_stop, b_stop) and np.shares_memory(_raw(a), _raw(b))
-
-
-def _launch(
-    launch: Launch, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
-) -> None:
-    launch.program.launch([*map(address_of, inputs), *map(address_of, results)], launch.bound)
 
 
 def _readable(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

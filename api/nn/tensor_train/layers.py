@@ -135,7 +135,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
     def _cores(self) -> list[nn.Parameter]:
         """Iterating over a `ParameterList` takes ten times as long."""
         cores = self.tt_cores
-        return [getattr(cores, str(position)) for position in range(len(cores))]
+        return [getattr(cores, str(position)) for position in range(len(self.shapes.p))]
 
     @torch.no_grad()
     def reset_parameters(self, weight_dist: str | None = None) -> None:
@@ -213,20 +213,28 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
 
         `warmup` is ignored, as it is in FBTT-Embedding.
         """
-        indices, offsets, weights = self._flattened(indices, offsets, per_sample_weights)
-        look_up = self._in_one_graph if is_one_graph() else self._eagerly
-        sums: torch.Tensor = look_up(indices, offsets, weights)
+        sums = self._sums(indices, offsets, per_sample_weights)
         return sums.view(self.num_tables, sums.shape[0] // self.num_tables, self.embedding_dim)
+
+    def _sums(
+        self, indices: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        look_up = self._in_one_graph if is_one_graph() else self._eagerly
+        sums: torch.Tensor = look_up(*self._flattened(indices, offsets, weights))
+        return sums
 
     def _flattened(
         self, indices: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        indices, dtype = _integers("indices", indices), self.tt_cores[0].dtype
-        if weights is not None and (weights.shape != indices.shape or weights.dtype != dtype):
-            raise (DTypeError if weights.shape == indices.shape else ShapeError)(
-                f"per_sample_weights: expected {dtype}{list(indices.shape)}, "
-                f"got {weights.dtype}{list(weights.shape)}"
-            )
+        indices = _integers("indices", indices)
+        if weights is not None:
+            dtype = self.tt_cores[0].dtype
+            if weights.shape != indices.shape or weights.dtype != dtype:
+                raise (DTypeError if weights.shape == indices.shape else ShapeError)(
+                    f"per_sample_weights: expected {dtype}{list(indices.shape)}, "
+                    f"got {weights.dtype}{list(weights.shape)}"
+                )
+            weights = weights.flatten()
         if offsets is None and indices.ndim == 2:
             offsets = torch.arange(indices.shape[0] + 1, device=indices.device) * indices.shape[1]
         elif offsets is None or indices.ndim != 1:
@@ -240,7 +248,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
                 f"offsets: expected {self.num_tables}·B + 1 of them, the last one included, "
                 f"got shape {list(offsets.shape)}"
             )
-        return indices.flatten(), offsets, None if weights is None else weights.flatten()
+        return indices if indices.ndim == 1 else indices.flatten(), offsets, weights
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _eagerly(
@@ -248,9 +256,10 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
     ) -> Any:
         """Routing is a call of its own, so that the cores see only the misses."""
         slots = self.cache_state if self.use_cache else None
-        look_ups, hit_count = calls.route(self._counters(), slots, indices, offsets, self.shapes)
-        split = len(look_ups) - (int(hit_count) if self.use_cache else 0)
-        misses, hits = look_ups[:split], look_ups[split:] if split < len(look_ups) else None
+        misses, hit_count = calls.route(self._counters(), slots, indices, offsets, self.shapes)
+        hits = None
+        if self.use_cache and (count := int(hit_count)):
+            misses, hits = misses[:-count], misses[-count:]
         if self.sparse:
             return _UpdatingInBackward.apply(
                 self, misses, hits, offsets, weights, *self.get_params()
@@ -342,9 +351,16 @@ class TTEmbeddingBag(TableBatchedTTEmbeddingBag):
             bag.reconstruction_error = float(error / table.double().norm().clamp_min(1e-300))
         return bag
 
-    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        warmup: bool = True,
+        *,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """`[B, D]`, from the same arguments."""
-        return super().forward(*args, **kwargs)[0]
+        return self._sums(indices, offsets, per_sample_weights)
 
 
 class _UpdatingInBackward(torch.autograd.Function):
@@ -382,4 +398,4 @@ def _integers(name: str, x: torch.Tensor) -> torch.Tensor:
     if not isinstance(x, torch.Tensor) or x.is_floating_point() or x.dtype == torch.bool:
         got = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
         raise DTypeError(f"{name}: expected a tensor of integers, got {got}")
-    return x.long()
+    return x if x.dtype == torch.int64 else x.long()
