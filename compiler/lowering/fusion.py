@@ -34,7 +34,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, unrolled
-from pullback.ir.kernels.indexing import axes_in, extent, volume
+from pullback.ir.kernels.indexing import axes_in, extent, is_tiny, volume
 from pullback.ir.sizes import Name
 
 Joinable: TypeAlias = MapReduce | Contraction
@@ -46,7 +46,6 @@ _MOST_SUBEXPRESSIONS = 600
 _DEEPEST_EXPRESSION = 100
 # How many of a buffer's latest users a kernel tries to join.
 _CANDIDATES = 4
-_TINY_AXIS = 4
 
 
 @dataclass(eq=False)
@@ -126,7 +125,7 @@ class _Fuser:
 
     def _candidates(self, kernel: MapReduce) -> Iterator[tuple[_Group, Load]]:
         """Producers first, since joining one may save a store as well as a load."""
-        large = {axis for axis in kernel.axes if kernel.reduced or not _is_tiny(axis)}
+        large = {axis for axis in kernel.axes if kernel.reduced or not is_tiny(axis)}
         whole = [load for load in kernel.loads if axes_in(load.index) >= (large or {*kernel.axes})]
         whole.sort(key=lambda load: (-len(axes_in(load.index)), -load.dtype.itemsize))
         for users in (self.writers, self.readers):
@@ -184,14 +183,10 @@ def _without_tiny_axes(
     if kernel.reduced or lane_axes(kernel):
         return kernel, index
     walked = {sizes.slope(other_index, axis) for axis in other.axes} - {0}
-    tiny = [a for a in kernel.axes if _is_tiny(a) and sizes.slope(index, a) not in walked]
+    tiny = [a for a in kernel.axes if is_tiny(a) and sizes.slope(index, a) not in walked]
     if not tiny or volume(tiny) * len(kernel.stores) > _MOST_STORES:
         return kernel, index
     return unrolled(kernel, tiny), sizes.substitute(index, dict.fromkeys(tiny, 0))
-
-
-def _is_tiny(axis: Name) -> bool:
-    return isinstance(length := extent(axis), int) and 0 < length <= _TINY_AXIS
 
 
 def _solve(

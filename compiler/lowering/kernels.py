@@ -32,6 +32,7 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
+from pullback.ir.kernels.indexing import is_tiny
 from pullback.ir.sizes import Name
 from pullback.ir.stage import row_major
 
@@ -232,7 +233,11 @@ class _Writer:
         # In the order of the rows' memory. Axes that they lack go last, and reuse what is loaded.
         strides = layouts.strides_in(store.value, index, self.estimate, _axes(index[picks:]))
         walk = [index[axis] for axis in sorted(range(batch, picks), key=lambda a: -strides[a])]
-        self._add(Scatter(_axes(index), (store,), _axes(walk)), initial)
+        colliding = _axes(walk)
+        if not _axes(index[picks:]):
+            # With no row to say so, tiny axes are taken for such ones: an interpolation's taps.
+            colliding = tuple(sorted(colliding, key=is_tiny))
+        self._add(Scatter(_axes(index), (store,), colliding), initial)
 
     def _matrix_product(self, node: Node, op: p.Contract) -> Home:
         index, inner = _index("i", node.shape), _index("k", term_shape(node))

@@ -7,6 +7,9 @@
 Vectors cannot run along p, where every element needs a load of its own, or may collide. A row
 of three colours is padded to four, which takes the masks off every access. The copies are ordinary
 maps, so fusion folds them into their neighbours.
+
+So short a row would leave most lanes idle. A gather of those copies only its table, and names each
+element of the row, for the backend to load them as one.
 """
 
 from __future__ import annotations
@@ -36,12 +39,11 @@ from pullback.ir.kernels.axes import (
     replaced,
     unrolled,
 )
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
+from pullback.ir.kernels.indexing import axes_in, extent, flat_index, is_tiny, volume
 from pullback.ir.sizes import Name
 
 # Rows shorter than this are padded to a power of two.
 _SHORT_ROW = 8
-_TINY_ROWS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,8 @@ class RowStager:
             for access, region in along.items()
             if region and (wide != lane or sizes.slope(access.index, lane) not in (1, -1))
         }
-        is_tiny = len(row) == 1 and wide in (Name(lane.text, n) for n in _TINY_ROWS)
-        if is_tiny and may_pad and isinstance(kernel, MapReduce) and moved.keys() - tables:
+        is_short = may_pad and row == [lane] and is_tiny(lane)
+        if is_short and isinstance(kernel, MapReduce) and moved.keys() - tables:
             only_tables = {access: moved[access] for access in moved if access in tables}
             staged = self._with_copies(kernel, only_tables, row, wide)
             return dataclasses.replace(staged, kernel=_written_out(staged.kernel, lane))

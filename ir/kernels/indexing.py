@@ -10,11 +10,17 @@ from pullback.ir.kernels.scalars import Data
 from pullback.ir.sizes import Atom, Name, Size
 
 _FAR = 1e4
+_TINY_AXIS = 4
 
 
 def extent(axis: Name) -> Size:
     assert axis.extent is not None
     return axis.extent
+
+
+def is_tiny(axis: Name) -> bool:
+    """Whether it is better unrolled than looped over."""
+    return isinstance(length := extent(axis), int) and 0 < length <= _TINY_AXIS
 
 
 def axes_in(index: Size) -> set[Name]:
