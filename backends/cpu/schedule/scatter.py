@@ -24,7 +24,7 @@ from pullback.ir.sizes import Name
 _STRIPE = 512
 _PERIOD = 64
 # A task takes whole rows, whose elements share the work on their index, up to this length.
-_LONGEST_PIECE = 2048
+_LONGEST_PIECE = 4096
 
 
 def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
@@ -35,9 +35,13 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
         key=lambda axis: (axis not in picks, -abs(context.stride(store.index, axis))),
     )
     row = [axis for axis in owned if axis not in picks]
-    order = (*(axis for axis in owned if axis in picks), *kernel.colliding, *row)
-    plain = MapReduce(order, (dataclasses.replace(store, combine=None),))
+    outer = (*(axis for axis in owned if axis in picks), *kernel.colliding)
+    plain = MapReduce((*outer, *row), (dataclasses.replace(store, combine=None),))
     tile = tiles.choose_tile(plain, context, serial=kernel.colliding)
+    # In an outer product, the vectors stay in registers while the loop over the scalars runs.
+    vectors = [load for load in kernel.loads if load.names.issuperset(tile.lanes)]
+    order = (*outer, *sorted(row, key=lambda axis: not any(axis in x.names for x in vectors)))
+    plain = MapReduce(order, plain.stores)
     piece = min(context.volume(row), _LONGEST_PIECE)
     task = context.habits.points_per_task
     points = max(task // context.volume(kernel.colliding), piece)
