@@ -165,7 +165,9 @@ class Expressions:
         terms = (self.term(node, index, inner, when) for inner in _points(term_shape(node)))
         total: Scalar = next(terms, identity(node))
         for term in terms:
-            total = scalars.combined("maximum" if isinstance(node.op, p.Max) else "add", total, term)
+            total = scalars.combined(
+                "maximum" if isinstance(node.op, p.Max) else "add", total, term
+            )
         return total
 
 
