@@ -163,11 +163,13 @@ class TracedFunction:
         return found.results.fill(call(found.routine, inputs, layouts))
 
     def _specialize(self, template: Template, inputs: Sequence[Any]) -> Specialization:
-        kind, shapes = (template.key, *map(_dtype, inputs)), tuple(map(_shape, inputs))
         try:
+            kind, shapes = (template.key, *map(_dtype, inputs)), tuple(map(_shape, inputs))
             found = self._by_call.get((kind, shapes))
-        except TypeError:
-            found = self._traced_for(template, inputs)  # says which argument is not hashable
+        except (TypeError, RuntimeError):
+            # This says which argument is not hashable, or has no shape.
+            self.latest = self._traced_for(template, inputs)
+            return self.latest
         if found is None:
             found = self._latest_of_kind.get(kind)
             if found is None or not (self._are_axes_named and found.takes(shapes)):

@@ -76,7 +76,8 @@ def _frame_words(stage: Linkable) -> int:
 def _places(stage: Linkable, start: int, *values: int) -> tuple[struct.Struct, int, int, int]:
     """The workspace holds the frame, and from `start` the counters, the scratch and the arena.
 
-    Returns what writes the frame and clears the counters, and then where each of the three ends.
+    Returns what writes the frame and clears the counters, and then the offsets of the scratch,
+    of the arena and of the end.
     """
     named, words = dict(zip(stage.size_names, values, strict=True)), _frame_words(stage)
     counters, scratch, arena = [sizes.evaluate(length, named) for length in stage.lengths]

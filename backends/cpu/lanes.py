@@ -14,6 +14,7 @@ from pullback.ir.sizes import Name
 
 # Elements that lie within this many vectors are loaded whole and shuffled.
 _WIDEST_SPAN = 4
+# Lengths that divide any vector. Lowering pads a row of three.
 _SHORT_ROWS = (2, 4)
 
 
@@ -81,6 +82,7 @@ class Lanes:
         varying = self.spread(load.index).varying
         if not scalars.data_in(varying):
             return None
+        # The step from one picked row to the next.
         length = math.gcd(*sizes.terms_of(varying).values())
         start = load.index - sizes.terms_of(load.index).get((), 0) % length
         is_aligned = start % length == 0 and load.buffer.count % length == 0

@@ -235,7 +235,7 @@ class _Writer:
         walk = [index[axis] for axis in sorted(range(batch, picks), key=lambda a: -strides[a])]
         colliding = _axes(walk)
         if not _axes(index[picks:]):
-            # With no row to say so, tiny axes are taken for such ones: an interpolation's taps.
+            # Single elements: tiny axes, such as an interpolation's taps, go last to be unrolled.
             colliding = tuple(sorted(colliding, key=is_tiny))
         self._add(Scatter(_axes(index), (store,), colliding), initial)
 

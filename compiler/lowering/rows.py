@@ -102,6 +102,7 @@ class RowStager:
             if region and (wide != lane or sizes.slope(access.index, lane) not in (1, -1))
         }
         is_short = may_pad and row == [lane] and is_tiny(lane)
+        # If all the rest lies in rows already, nothing needs transposing.
         if is_short and isinstance(kernel, MapReduce) and moved.keys() - tables:
             only_tables = {access: moved[access] for access in moved if access in tables}
             staged = self._with_copies(kernel, only_tables, row, wide)

@@ -61,7 +61,8 @@ def look_of(tensors: Sequence[Any]) -> Look | None:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
-    if tensor.is_contiguous():
+    # torch calls every empty tensor contiguous, whatever its strides.
+    if tensor.is_contiguous() and tensor.numel():
         return row_major(tensor.ndim)
     return strides.layout_of(tensor.shape, tensor.stride())
 

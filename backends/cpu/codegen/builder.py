@@ -187,7 +187,7 @@ class Builder:
         return value if value.width == 1 else self.shuffle([value], [lane])
 
     def spilled(self, integers: Value) -> Callable[[int], Value]:
-        """`lane`, through the stack, which spares the ports that shuffle."""
+        """The lanes of a vector, through the stack, which spares the ports that shuffle."""
         n, dtype, scalar = integers.width, integers.dtype, f"i{8 * integers.dtype.itemsize}"
         put, take = f"pullback_put_{scalar}x{n}", f"pullback_take_{scalar}"
         # Volatile, or LLVM would see through the detour.

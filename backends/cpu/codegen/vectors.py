@@ -78,7 +78,10 @@ class Vectorizer:
         return functions.cast(self.b, element, scalar.dtype)
 
     def locate(self, row: ShortRow) -> Callable[[int], Value]:
-        """Where each lane's row starts. A masked lane has the table's first."""
+        """Where each lane's row starts.
+
+        A masked lane has the table's first. Even an empty table has a cache line that can be read.
+        """
         if row not in self._starts:
             b, mask = self.b, self.mask(row.first.when)
             dtype = INT32 if sizes.at_most(row.first.buffer.count, _INT32_ROOM) else INT64

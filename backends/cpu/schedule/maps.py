@@ -24,8 +24,8 @@ from pullback.ir.sizes import Name
 _TERMS_PER_SUM = 256
 # A reducing task spans at least this many results, so that it reads whole rows.
 _RESULTS_PER_TASK = 256
-# A task takes fewer points if each has more operations than this.
-_LIGHT_POINT = 16
+# A task takes fewer points if each has more operations than this, by up to that factor.
+_LIGHT_POINT, _HEAVIEST = 16, 8
 
 
 def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> list[Routine]:
@@ -43,7 +43,7 @@ def _routines(kernel: MapReduce, tile: Tile, context: Context, level: int) -> li
     terms = context.volume(reduced)
     # The first level cuts even a typically short sum if nothing bounds its length.
     is_tree = terms > 2 * most_terms or (level == 0 and not isinstance(volume(reduced), int))
-    weight = min(max(tiles.operations(kernel) // _LIGHT_POINT, 1), 8)
+    weight = min(max(tiles.operations(kernel) // _LIGHT_POINT, 1), _HEAVIEST)
     results = context.habits.points_per_task // (min(terms, most_terms) * weight)
     if reduced and tile.lanes and set(tile.lanes) <= set(kept):
         results = max(results, _RESULTS_PER_TASK * _unrolled_whole(kept, tile))

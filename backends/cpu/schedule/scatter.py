@@ -2,8 +2,8 @@
 
 It owns a block of the axes along which indices never collide, such as examples or parts of a row.
 Where those give fewer tasks than there are threads, the table's rows are dealt out too: every task
-walks all the indices, and skips the rows of the others. Each cell gets its terms in the order of
-the indices whoever owns it, so the thread count changes no bit of the result.
+walks all the indices, and skips the rows of the others. Each cell gets its terms in the same
+order whoever owns it, so the thread count changes no bit of the result.
 """
 
 from __future__ import annotations

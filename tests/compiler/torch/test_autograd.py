@@ -159,6 +159,12 @@ def test_tensors_that_no_kernel_can_read(x, error, message):
         gated(x, normal(3))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused():
+    with pytest.raises(pb.UnsupportedError, match="x: expected a strided tensor, got a nested one"):
+        gated(torch.nested.nested_tensor([normal(3), normal(3)]), normal(3))
+
+
 def test_a_torch_tensor_must_be_an_argument():
     weight = normal(3)
     with pytest.raises(pb.DTypeError, match=r"got torch\.Tensor"):
