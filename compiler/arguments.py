@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pullback.ir import Tensor, trees
+from pullback.ir import Tensor, limits, trees
+from pullback.ir.lazy import cached_property
 
 _TENSOR: Any = object()
 _KEYED_BY_TEXT = (float, complex, slice)
@@ -27,16 +28,51 @@ class Template:
         supply = iter(tensors)
         return self.structure.build([next(supply) if x is _TENSOR else x for x in self.leaves])
 
+    @cached_property
+    def last_item(self) -> Template:
+        """Of the outermost container."""
+        structure = self.structure.children[-1]
+        return Template(structure, self.leaves[len(self.leaves) - len(structure.paths("")) :])
+
     def paths(self, root: str = "") -> list[str]:
         """A name for each tensor, such as `root.0.weight`."""
         pairs = zip(self.structure.paths(root), self.leaves, strict=True)
         return [path for path, leaf in pairs if leaf is _TENSOR]
 
-    @property
-    def key(self) -> Hashable:
-        """Equal for templates that trace alike. `==` alone mixes up 1, 1.0 and True, and ±0.0."""
-        values = [repr(x) if isinstance(x, _KEYED_BY_TEXT) else x for x in self.leaves]
-        return self.structure, *map(type, self.leaves), *values
+
+class Arguments:
+    """Those of one call. Most calls are like an earlier one, and need no more than the key."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._tree = args, kwargs
+        self.tensors: list[Any] = []
+        marks: list[Any] = []
+        _survey(args, self.tensors, marks)
+        if kwargs:
+            _survey(kwargs, self.tensors, marks)
+        self.key = tuple(marks)
+        """Equal for arguments that trace alike, given tensors of the same types."""
+
+    @cached_property
+    def template(self) -> Template:
+        return split(self._tree, is_tensor)[1]
+
+
+def _survey(container: Any, tensors: list[Any], marks: list[Any], depth: int = 2) -> None:
+    """In the order of `trees.flatten`, to which arguments are one level below `(args, kwargs)`."""
+    limits.NESTING.require(depth, "tuples, lists and dicts")
+    is_dict = isinstance(container, dict)
+    marks += (dict, tuple(container)) if is_dict else (type(container), len(container))
+    for item in container.values() if is_dict else container:
+        kind: type = type(item)
+        if _is_tensor_type(kind):
+            tensors.append(item)
+            marks.append(_TENSOR)
+        elif isinstance(item, trees.CONTAINERS):
+            _survey(item, tensors, marks, depth + 1)
+        else:
+            # `==` alone mixes up 1, 1.0 and True, and ±0.0.
+            marks += kind, repr(item) if isinstance(item, _KEYED_BY_TEXT) else item
 
 
 def split(tree: Any, is_tensor: Callable[[Any], bool]) -> tuple[list[Any], Template]:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pullback.compiler import dynamic_axes as axes
-from pullback.compiler.arguments import Template, is_tensor, is_torch, split
+from pullback.compiler.arguments import Arguments, Template, is_torch
 from pullback.compiler.routine import Launch, Layouts, Routine, array_view
 from pullback.compiler.transforms import Trace, is_tracing, to_traced
 from pullback.ir import Tensor, TensorType, types
@@ -96,28 +96,27 @@ class TracedFunction:
         return self.run(args, kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, template = split((args, kwargs), is_tensor)
+        inputs = (given := Arguments(args, kwargs)).tensors
         if is_tracing():
-            return self._invoke(template, list(map(to_traced, inputs)))
+            return self._invoke(given.template, list(map(to_traced, inputs)))
         if inputs and is_torch(inputs[0]) and _autograd().are_ordinary(inputs):
-            return self._call(self._specialize(template, inputs), inputs, _autograd().call_directly)
+            return self._call(self._specialize(given, inputs), inputs, _autograd().call_directly)
         if any(isinstance(x, Tensor) for x in inputs):
-            return self._invoke(template, list(map(to_traced, inputs)))
+            return self._invoke(given.template, list(map(to_traced, inputs)))
         if any(map(is_torch, inputs)):
-            return self._run_on_torch(template, inputs)
+            return self._run_on_torch(given, inputs)
         arrays = list(map(np.asarray, inputs))
-        found = self._specialize(template, arrays)
+        found = self._specialize(given, arrays)
         return found.results.fill(found.routine(arrays))
 
     def specialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialization:
         """Trace for these arguments, but neither compile nor run."""
-        inputs, template = split((args, kwargs), is_tensor)
-        return self._specialize(template, [x if is_torch(x) else np.asarray(x) for x in inputs])
+        inputs = (given := Arguments(args, kwargs)).tensors
+        return self._specialize(given, [x if is_torch(x) else np.asarray(x) for x in inputs])
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
         """Trace and compile for these arguments, but do not run."""
-        routine = self.specialize(args, kwargs).routine
-        inputs, _ = split((args, kwargs), is_tensor)
+        routine, inputs = self.specialize(args, kwargs).routine, Arguments(args, kwargs).tensors
         if not any(map(is_torch, inputs)):
             views = tuple(array_view(np.asarray(x)) for x in inputs)
             return routine.prepare(views, routine.row_major_outputs)
@@ -141,58 +140,59 @@ class TracedFunction:
         self._by_call.clear()
         self._latest_of_kind.clear()
 
-    def _run_on_torch(self, template: Template, inputs: Sequence[Any]) -> Any:
+    def _run_on_torch(self, given: Arguments, inputs: Sequence[Any]) -> Any:
         from pullback.compiler.torch import autograd, halves
 
         inputs = _as_torch(inputs)
         if halves.are_among(inputs):
-            return halves.narrowed(self._run_on_torch(template, halves.widened(inputs)), inputs)
+            return halves.narrowed(self._run_on_torch(given, halves.widened(inputs)), inputs)
         if autograd.is_intercepted(inputs):
             from pullback.compiler.torch.recording import specialize
 
-            labelled = dict(zip(self._labels(template), inputs, strict=True))
-            trace = functools.partial(self._trace, template)
-            found = specialize(labelled, self._generalizer(template), trace)
+            labelled = dict(zip(self._labels(given.template), inputs, strict=True))
+            trace = functools.partial(self._trace, given)
+            found = specialize(labelled, self._generalizer(given.template), trace)
         else:
             inputs = autograd.as_modes_see_them(inputs)
-            found = self._specialize(template, inputs)
+            found = self._specialize(given, inputs)
         return self._call(found, inputs, autograd.call)
 
     def _call(self, found: Specialization, inputs: Sequence[Any], call: Callable[..., Any]) -> Any:
         layouts = self.result_layouts(found.routine, inputs)
         return found.results.fill(call(found.routine, inputs, layouts))
 
-    def _specialize(self, template: Template, inputs: Sequence[Any]) -> Specialization:
+    def _specialize(self, given: Arguments, inputs: Sequence[Any]) -> Specialization:
         try:
-            kind, shapes = (template.key, *map(_dtype, inputs)), tuple(map(_shape, inputs))
+            kind, shapes = (given.key, *map(_dtype, inputs)), tuple(map(_shape, inputs))
             found = self._by_call.get((kind, shapes))
         except (TypeError, RuntimeError):
             # This says which argument is not hashable, or has no shape.
-            self.latest = self._traced_for(template, inputs)
+            self.latest = self._traced_for(given, inputs)
             return self.latest
         if found is None:
             found = self._latest_of_kind.get(kind)
             if found is None or not (self._are_axes_named and found.takes(shapes)):
-                found = self._traced_for(template, inputs)
+                found = self._traced_for(given, inputs)
             if len(self._by_call) >= MOST_REMEMBERED_CALLS:
                 self._by_call.clear()
             self._by_call[kind, shapes] = self._latest_of_kind[kind] = found
         self.latest = found
         return found
 
-    def _traced_for(self, template: Template, inputs: Sequence[Any]) -> Specialization:
-        labels = self._labels(template)
-        given = dict(zip(labels, map(type_of, inputs, labels), strict=True))
-        return self._trace(template, self._generalizer(template)(given))
+    def _traced_for(self, given: Arguments, inputs: Sequence[Any]) -> Specialization:
+        labels = self._labels(given.template)
+        found = dict(zip(labels, map(type_of, inputs, labels), strict=True))
+        return self._trace(given, self._generalizer(given.template)(found))
 
-    def _trace(self, template: Template, signature: dict[str, TensorType]) -> Specialization:
+    def _trace(self, given: Arguments, signature: dict[str, TensorType]) -> Specialization:
+        template = given.template
         for leaf in template.leaves:
             if not isinstance(leaf, Hashable | slice):
                 raise ArgumentError(
                     f"{self.name}: expected arguments that are tensors, hashable values, or "
                     f"tuples, lists and dicts of those; got a {type(leaf).__name__}"
                 )
-        key = (template.key, *signature.values())
+        key = (given.key, *signature.values())
         if key not in self._by_signature:
             trace = Trace(functools.partial(self._invoke, template), signature)
             self._by_signature[key] = Specialization(

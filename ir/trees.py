@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 from pullback.ir import limits
 
-_CONTAINERS = (dict, tuple, list)
+CONTAINERS = (dict, tuple, list)
 
 
 class Structure(NamedTuple):
-    """The containers around some leaves. A `container` of None stands for a leaf.
-
-    Every call of a compiled function makes and hashes one, which is quickest for a tuple.
-    """
+    """The containers around some leaves. A `container` of None stands for a leaf."""
 
     container: Any
     keys: tuple[Hashable, ...] = ()
@@ -33,7 +30,7 @@ class Structure(NamedTuple):
     def _build(self, leaves: Iterator[Any]) -> Any:
         if self.container is None:
             return next(leaves)
-        items = [child._build(leaves) for child in self.children]
+        items = [next(leaves) if x is LEAF else x._build(leaves) for x in self.children]
         if issubclass(self.container, dict):
             return dict(zip(self.keys, items, strict=True))
         is_named_tuple = hasattr(self.container, "_fields")
@@ -44,7 +41,7 @@ LEAF = Structure(None)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    if not isinstance(tree, _CONTAINERS):
+    if not isinstance(tree, CONTAINERS):
         return [tree], LEAF
     leaves: list[Any] = []
     return leaves, _structure_of(tree, leaves, 1)
@@ -54,7 +51,7 @@ def _structure_of(container: Any, leaves: list[Any], depth: int) -> Structure:
     limits.NESTING.require(depth, "tuples, lists and dicts")
     is_dict, children = isinstance(container, dict), []
     for item in container.values() if is_dict else container:
-        if isinstance(item, _CONTAINERS):
+        if isinstance(item, CONTAINERS):
             children.append(_structure_of(item, leaves, depth + 1))
         else:
             children.append(LEAF)
