@@ -1,8 +1,8 @@
 """`cpu:check`: the same kernels, with every buffer between two pages that may not be touched.
 
 A buffer rarely fills whole pages, so a stage runs twice: with each buffer against its lower fence,
-and then against its upper one. Inputs are read-only, and whatever has not been written is NaN.
-It runs in a child process, so that a fault is an error here and no crash.
+and then against its upper one. Both runs must agree. Inputs are read-only, and whatever has not
+been written is NaN. It runs in a child process, so that a fault is an error here and no crash.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ import resource
 import signal
 import warnings
 from collections.abc import Sequence
+
+import numpy as np
 
 from pullback.backends.arena import Arena, round_up
 from pullback.backends.contract import Executable
@@ -69,10 +71,17 @@ class _FencedStage(Executable):
     def run(self, addresses: Sequence[int], values: Sequence[int]) -> None:
         given = dict(zip(self._arguments, addresses, strict=True))
         sources = given | {buffer: x.ctypes.data for buffer, x in self._constants.items()}
-        self._attempt(sources, values, is_high=False)
-        for buffer, copy in self._attempt(sources, values, is_high=True).items():
-            if buffer in given and buffer in self._written:
-                ctypes.memmove(given[buffer], copy.address, copy.length)
+        low, high = (self._attempt(sources, values, is_high) for is_high in (False, True))
+        for buffer in (buffer for buffer in given if buffer in self._written):
+            first, second = (
+                ctypes.string_at(x[buffer].address, x[buffer].length) for x in (low, high)
+            )
+            runs = [np.frombuffer(x, buffer.dtype) for x in (first, second)]
+            if not np.array_equal(runs[0], runs[1], equal_nan=True):
+                raise VerificationError(
+                    f"cpu:check: expected two runs to agree, got different values in {buffer}"
+                )
+            ctypes.memmove(given[buffer], second, len(second))
 
     def explain(self) -> str:
         return self._stage.explain()
