@@ -19,8 +19,7 @@ class Canonical:
 
 
 def canonicalize(kernel: Kernel) -> Canonical:
-    used = dict.fromkeys([*kernel.reads, *kernel.writes])
-    buffers = {old: Buffer(f"b{i}", old.dtype, old.count) for i, old in enumerate(used)}
+    buffers = {old: Buffer(f"b{i}", old.dtype, old.count) for i, old in enumerate(kernel.buffers)}
 
     def renamed(scalar: Scalar) -> Scalar:
         if isinstance(scalar, Load):
@@ -29,8 +28,9 @@ def canonicalize(kernel: Kernel) -> Canonical:
 
     kernel = kernel.rewritten(scalars.Rewriter(on_scalar=renamed))
     stores = tuple(dataclasses.replace(s, buffer=buffers[s.buffer]) for s in kernel.stores)
+    errands = tuple(dataclasses.replace(e, buffer=buffers[e.buffer]) for e in kernel.errands)
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
-    kernel = dataclasses.replace(kernel, stores=stores).reindexed(
+    kernel = dataclasses.replace(kernel, stores=stores, errands=errands).reindexed(
         list(axes.values()), {old: new.size for old, new in axes.items()}
     )
     if isinstance(kernel, Scatter):

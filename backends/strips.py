@@ -89,7 +89,8 @@ def in_strips(
     """`kept` holds the buffers that must exist whole, and `room` is the bytes for one strip."""
     generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
     flow = _Flow(steps, kept)
-    weights = {b: generous.size(b.count) * b.dtype.itemsize for b in flow.users if b not in kept}
+    seeds = [buffer for buffer in flow.users if flow.is_passed_on(buffer, level)]
+    weights = {b: generous.size(b.count) * b.dtype.itemsize for b in seeds}
     for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
         if weights[seed] < (_LARGE if level == 0 else 1) * room:
             break
@@ -127,6 +128,14 @@ class _Flow:
         for position in positions:
             bits |= self._ancestors[position]
         return bits
+
+    def is_passed_on(self, buffer: Buffer, level: int) -> bool:
+        """Whether it is a temporary or a result, and no input or state.
+
+        Within a strip, the steps see only a part of each result.
+        """
+        first = self.steps[self.users[buffer][0]]
+        return buffer not in self.kept or (level == 0 and buffer not in first.reads)
 
     def kernel(self, position: int) -> Kernel | None:
         step = self.steps[position]
@@ -231,16 +240,18 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
     members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
     total = extent(members[0][1])
     count = estimate.size(total)
-    private = [
+    passed = [
         buffer
         for buffer in flow.touched(sorted(axes))
-        if buffer not in flow.kept and len(users := flow.users[buffer]) > 1
+        if flow.is_passed_on(buffer, level) and len(users := flow.users[buffer]) > 1
         if set(users) <= set(axes)
     ]
-    weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in private)
-    length = max(
-        room * count // weight, 1, *(_shortest(*member, estimate, room) for member in members)
-    )
+    private = [buffer for buffer in passed if buffer not in flow.kept]
+    weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in passed)
+    # Tables that are gathered from, or scattered to, need the cache as well.
+    has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
+    fitting = room // (1 + has_tables) * count // weight
+    length = max(fitting, 1, *(_shortest(*member, estimate, room) for member in members))
     if 2 * length > count:
         return None
     if isinstance(total, int):

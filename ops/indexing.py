@@ -8,9 +8,12 @@ from pullback.ir.errors import ArgumentError, OutOfRangeError, PullbackError, Sh
 from pullback.ops.movement import moveaxis
 
 
-def gather(table: Operand, index: Operand, batch: int = 0) -> Tensor:
-    """`table[b, index[b, p], r]`, with `batch` leading axes b. An index out of range reads zero."""
-    return as_tensor(table).apply(p.Gather(batch), as_tensor(index))
+def gather(table: Operand, index: Operand, batch: int = 0, *, has_runs: bool = False) -> Tensor:
+    """`table[b, index[b, p], r]`, with `batch` leading axes b. An index out of range reads zero.
+
+    `has_runs` hints that equal indices stand together, which speeds up products with the rows.
+    """
+    return as_tensor(table).apply(p.Gather(batch, has_runs), as_tensor(index))
 
 
 def scatter_add(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:

@@ -11,6 +11,7 @@ from pullback.backends import strips
 from pullback.backends.arena import CACHE_LINE, Arena, plan_arena, round_up
 from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
+from pullback.backends.cpu.errands import with_errands
 from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import Context, Habits, schedule
 from pullback.backends.cpu.winograd import with_winograd
@@ -65,7 +66,8 @@ class StripLoop:
     all threads work on each strip as a team, in all the rooms together.
 
     Strips that add to the same cells run as a pipeline: a thread enters such a section only after
-    the strip before its own has left it. The order of all sums is thus that of one thread.
+    the strip before its own has left it. The order of all sums is thus that of one thread. If the
+    strips are elastic, a slower thread takes shorter ones.
     """
 
     steps: tuple[Launch | StripLoop, ...]
@@ -98,12 +100,14 @@ class StripLoop:
     @cached_property
     def sections(self) -> list[tuple[bool, list[Launch | StripLoop]]]:
         """The steps of each kernel or inner loop, and whether strips take turns at them."""
-        runs = itertools.groupby(self.steps, lambda x: id(x.kernel if isinstance(x, Launch) else x))
+        runs = itertools.groupby(self.steps, lambda x: id(_source(x)))
+        sections = [(_source(steps[0]), steps) for steps in (list(run) for _, run in runs)]
         shared = self.strips.accumulated
-        return [
-            (any(not shared.isdisjoint(step.buffers) for step in steps), steps)
-            for steps in (list(run) for _, run in runs)
-        ]
+        return [(not shared.isdisjoint([*x.reads, *x.writes]), steps) for x, steps in sections]
+
+
+def _source(step: Launch | StripLoop) -> Kernel | strips.Strips:
+    return step.kernel if isinstance(step, Launch) else step.strips
 
 
 Step: TypeAlias = Launch | StripLoop | Guard
@@ -146,6 +150,12 @@ class Launches:
         """For each thread."""
         return max((scratch_offsets(routine)[-1] for routine in self.routines), default=CACHE_LINE)
 
+    @cached_property
+    def padded_bytes(self) -> int:
+        """How far into a thread's scratch memory there may be padding."""
+        ends = (scratch_offsets(routine)[-1] for routine in self.routines if routine.reads_padding)
+        return max(ends, default=CACHE_LINE)
+
     @property
     def first_queue(self) -> int:
         return round_up((TIMES + len(self.flat)) * WORD, CACHE_LINE)
@@ -157,13 +167,14 @@ class Launches:
     def signature(self) -> str:
         """All that the entry function depends on."""
         places = {b: (i, b.count) for i, b in enumerate(self.external)} | dict(self.arena.offsets)
-        lines: list[object] = [self.size_names]
+        lines: list[object] = [self.size_names, self.padded_bytes]
         for depth, step in walk(self.steps):
             if isinstance(step, StripLoop):
                 places |= step.arena.offsets
                 cut = step.strips
                 sections = [(is_ordered, len(steps)) for is_ordered, steps in step.sections]
                 lines.append((cut.total, cut.length, step.team_count, step.rooms.count, sections))
+                lines.append((cut.is_elastic, bool(cut.accumulated)))
             name = step.symbol if isinstance(step, Launch) else type(step).__name__
             lines.append((depth, name, [places[buffer] for buffer in touched(step)]))
         return repr(lines)
@@ -239,7 +250,8 @@ def _launches(kernel: Kernel, context: Context, kernels: _Kernels) -> Iterator[L
 def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> StripLoop:
     start, length = strips.LEVELS[cut.level]
     inner = context.assuming({start.text: 0, length.text: cut.length})
-    steps = [s for s in _sequenced(cut.steps, inner, kernels) if not isinstance(s, Guard)]
+    sequenced = _sequenced(with_errands(cut, inner), inner, kernels)
+    steps = [step for step in sequenced if not isinstance(step, Guard)]
     outside = dict.fromkeys([*cut.reads, *cut.writes])
     arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from pullback.ir import Size
-from pullback.ir.kernels import Buffer, MapReduce
+from pullback.ir.kernels import Buffer, MapReduce, Scalar
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
@@ -74,7 +74,20 @@ class Loop:
     """Further names for the body, computed from the axis."""
 
 
-Statement: TypeAlias = Nest | Loop
+@dataclass(frozen=True)
+class Runs:
+    """The body, for each run of positions from `start` to `stop` at which `key` stays the same."""
+
+    start: Size
+    stop: Size
+    key: Scalar
+    """An integer, at the position `first`."""
+    first: Name
+    length: Name
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Nest | Loop | Runs
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,8 @@ class Routine:
     summary: str
     scratch: tuple[Buffer, ...] = ()
     """Private to the thread, and of constant size."""
+    reads_padding: bool = False
+    """Whether it computes with scratch memory that it has not written, and drops the results."""
 
     @property
     def tasks(self) -> Size:
@@ -94,7 +109,7 @@ class Routine:
     @cached_property
     def buffers(self) -> list[Buffer]:
         """The shared buffers that it touches."""
-        touched = (b for n in nests_in(self.body) for b in (*n.kernel.reads, *n.kernel.writes))
+        touched = (b for n in nests_in(self.body) for b in n.kernel.buffers)
         return [buffer for buffer in dict.fromkeys(touched) if buffer not in self.scratch]
 
 

@@ -29,6 +29,8 @@ def describe(launches: Launches) -> str:
             previous, count = step.kernel, count + 1
             lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
             lines += [f"{indent}         from: {step.kernel.origin}"] * bool(step.kernel.origin)
+            fetched = ", ".join(str(errand.buffer) for errand in step.kernel.errands)
+            lines += [f"{indent}         fetches ahead: {fetched}"] * bool(fetched)
         lines.append(f"{indent}         schedule: {describe_routine(step.routine)}")
     arena, (*named, _) = launches.arena, context.typical_sizes.items()
     typical = "".join(f" at {name} = {n}" for name, n in named)

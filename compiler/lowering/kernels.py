@@ -155,15 +155,8 @@ class _Writer:
         for step in (*staged.before, *fills, staged.kernel, *staged.after):
             self.steps.append(dataclasses.replace(step, origin=self._origin))
 
-    def _map(
-        self,
-        loops: Index,
-        home: Home,
-        at: Sequence[Size],
-        value: Scalar,
-        combine: str | None = None,
-    ) -> None:
-        self._add(MapReduce(_axes(loops), (Store(home.buffer, home.address(at), value, combine),)))
+    def _map(self, loops: Index, home: Home, at: Sequence[Size], value: Scalar) -> None:
+        self._add(MapReduce(_axes(loops), (Store(home.buffer, home.address(at), value),)))
 
     def _map_reduce(self, node: Node, layout: Layout | None = None) -> Home:
         index = _index("i", node.shape)
@@ -177,9 +170,18 @@ class _Writer:
             combine = "maximum" if isinstance(node.op, p.Max) else "add"
         else:
             value = self.expressions.element(node, index)
-        home = self._home(node, layout or layouts.following(value, index, self.estimate))
-        self._map(index + inner, home, index, value, combine if _axes(inner) else None)
+        is_product = isinstance(node.op, p.Contract) and bool(_axes(inner))
+        choose = layouts.in_vectors if is_product else layouts.following
+        home = self._home(node, layout or choose(value, index, self.estimate))
+        store = Store(home.buffer, home.address(index), value, combine if _axes(inner) else None)
+        has_runs = is_product and self._has_runs(node)
+        self._add(MapReduce(_axes(index + inner), (store,), has_runs=has_runs))
         return home
+
+    def _has_runs(self, product: Node) -> bool:
+        """Whether the larger operand is gathered in runs."""
+        large = max(product.inputs, key=lambda x: self.estimate.size(x.type.count))
+        return isinstance(large.op, p.Gather) and large.op.has_runs and large not in self.homes
 
     def _assemble(self, node: Node, places: Sequence[p.Slice]) -> Home:
         indices = [_index("i", piece.shape) for piece in node.inputs]
@@ -202,7 +204,7 @@ class _Writer:
         combine = "add" if isinstance(node.op, p.ScatterAdd) else "maximum"
         # If it is read back only where it is written, the rest may hold anything.
         is_read_back = node not in self.graph.outputs and all(
-            user.op == p.Gather(batch) and user.inputs == (node, rows)
+            isinstance(user.op, p.Gather) and user.op.batch == batch and user.inputs == (node, rows)
             for user in self.graph.users[node]
         )
         if is_read_back and is_mostly_untouched(node, self.estimate):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pullback.ir import Layout, Node, Size, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Estimator, Scalar
+from pullback.ir.kernels.indexing import is_tiny
 from pullback.ir.kernels.scalars import loads_in
 from pullback.ir.stage import row_major
 
@@ -44,6 +45,19 @@ def following(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layo
     strides = strides_in(value, index, estimate)
     moving = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -strides[a]))
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
+
+
+def in_vectors(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layout:
+    """As `following`, but tiny axes go outside the one that the largest load has in its lanes."""
+    layout, strides = following(value, index, estimate), strides_in(value, index, estimate)
+    wide = [
+        axis
+        for axis in layout
+        if isinstance(name := sizes.as_atom(index[axis]), sizes.Name) and not is_tiny(name)
+    ]
+    if not wide or strides[wide[-1]] != 1:
+        return layout
+    return (*(axis for axis in layout if axis != wide[-1]), wide[-1])
 
 
 def before_view(view: Node, layout: Layout) -> Layout | None:

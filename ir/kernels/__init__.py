@@ -3,6 +3,7 @@
 from pullback.ir.kernels.indexing import Estimator
 from pullback.ir.kernels.plan import (
     Contraction,
+    Errand,
     Guard,
     Kernel,
     Loops,
@@ -17,6 +18,7 @@ from pullback.ir.kernels.scalars import Buffer, Load, Scalar
 __all__ = [
     "Buffer",
     "Contraction",
+    "Errand",
     "Estimator",
     "Guard",
     "Kernel",

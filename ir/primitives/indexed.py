@@ -25,6 +25,8 @@ class Gather(Primitive):
     """(table, index) to values: `values[b, p, r] = table[b, index[b, p], r]`, or zero."""
 
     batch: int
+    has_runs: bool = False
+    """A hint that equal indices stand together, as sorted ones do."""
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         table, index = inputs

@@ -229,7 +229,9 @@ class _Maker:
         x = x if x.ndim else x[None]
         batch = self.random.randrange(x.ndim)
         picks = self.shape(self.pick([1, 2, 0]), room=100)
-        return x.apply(p.Gather(batch), self.index(x.shape[:batch] + picks))
+        return x.apply(
+            p.Gather(batch, has_runs=len(picks) == 1), self.index(x.shape[:batch] + picks)
+        )
 
     def scatter(self, x):
         picks = self.random.randint(0, x.ndim)

@@ -252,9 +252,12 @@ class Builder:
         arguments = _address(pointer, start), offsets.expr, flags.expr
         return self.bind(tirx.call_extern(_type(dtype, n), symbol, *arguments), dtype, n)
 
-    def prefetch(self, pointer: Pointer, index: Value) -> None:
-        """A hint, which is harmless at any address."""
-        call = tirx.call_llvm_intrin("void", "llvm.prefetch", _address(pointer, index), 0, 3, 1)
+    def prefetch(
+        self, pointer: Pointer, index: Value, level: int = 1, to_write: bool = False
+    ) -> None:
+        """A hint for that level of the cache, which is harmless at any address."""
+        address = _address(pointer, index)
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, int(to_write), 4 - level, 1)
         self._statements.append(tirx.Evaluate(call))
 
     def store(
@@ -358,6 +361,7 @@ def object_code(functions: Sequence[Any], machine: Machine, optimization: int) -
             "kind": "llvm",
             "mtriple": machine.triple,
             "mcpu": machine.model,
+            "mattr": machine.extensions,
             "opt-level": optimization,
         }
     )

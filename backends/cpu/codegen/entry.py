@@ -23,7 +23,6 @@ from pullback.ir.types import INT32, INT64
 # LLVM's time grows faster than a function's length, so the steps are spread over many.
 _STEPS_PER_PART = 12
 _SHARES_PER_THREAD = 4
-_ONE_BY_ONE = 1 << 62
 
 
 def entry_functions(sequence: Launches) -> Iterator[Any]:
@@ -31,6 +30,10 @@ def entry_functions(sequence: Launches) -> Iterator[Any]:
     frame = _Frame(Builder(), sequence)
     b = frame.b
     thread = b.call("pullback_join", frame.counter(launches.JOINED))
+    if padded := sequence.padded_bytes - CACHE_LINE:
+        # Integers left by another stage would read as subnormals, which are slow. NaN is not.
+        start = b.operation("Add", frame.scratch_of(thread), integer(CACHE_LINE))
+        b.call("memset", start, integer(0xFF, INT32), integer(padded))
     queue: Size = sequence.first_queue
     for number, steps in enumerate(_parts(sequence.steps)):
         if isinstance(guard := steps[0], Guard):
@@ -59,7 +62,7 @@ class _Frame:
     def __init__(self, b: Builder, sequence: Launches) -> None:
         self.b, self._sequence, self.start = b, sequence, b.integer_parameter()
         self._words = b.pointer_at(self.start, INT64)
-        self.counters, self.scratch, self._arena = map(self._word, range(launches.FRAME_HEADER))
+        self.counters, self._scratch, self._arena = map(self._word, range(launches.FRAME_HEADER))
         named = enumerate(sequence.size_names, start=launches.FRAME_HEADER)
         self.scope = Scope(b, {}, {name: self._word(position) for position, name in named})
         self._sizes = Vectorizer(self.scope)
@@ -73,6 +76,10 @@ class _Frame:
         is_empty = b.operation("EQ", self._sizes.size(buffer.count), integer(0))
         given = self._word(self._sequence.slots[buffer])
         return b.operation("Select", is_empty, self.counters, given)
+
+    def scratch_of(self, thread: Value) -> Value:
+        offset = self.b.operation("Mul", thread, integer(self._sequence.scratch_bytes))
+        return self.b.operation("Add", self._scratch, offset)
 
     def counter(self, position: int) -> Value:
         return self.b.operation("Add", self.counters, integer(position * launches.WORD))
@@ -100,11 +107,13 @@ class _Part:
         self.b = b = Builder()
         self._frame = frame = _Frame(b, sequence)
         self._thread, self._timers = b.integer_parameter(), sequence.timers
-        self._scratch = self._beyond(frame.scratch, integer(sequence.scratch_bytes), self._thread)
+        self._scratch = frame.scratch_of(self._thread)
         buffers = dict.fromkeys(buffer for step in steps for buffer in launches.touched(step))
         place = _Place(frame.scope, {x: frame.address(x) for x in buffers}, False)
         self._threads, self._shares = place.size(THREADS), place.size(THREADS * _SHARES_PER_THREAD)
         self._next_queue = b.variable(self._beyond(frame.counters, place.size(queue)))
+        self._busy = b.variable(integer(0))
+        """The nanoseconds that this thread's launches have taken in its current strip."""
         self._emit(steps, place)
 
     def _emit(self, steps: Sequence[Step], place: _Place) -> None:
@@ -125,41 +134,63 @@ class _Part:
         with self.b.loop(tasks) if place.is_alone else self._shared(tasks, timer) as task:
             self.b.call(launch.symbol, task, *arguments, returns=INT32)
         if place.is_alone:
-            self._lap(timer)
+            self.b.assign(self._busy, self._beyond(self.b.read(self._busy), self._lap(timer)))
 
     def _strips(self, loop: StripLoop, place: _Place) -> None:
         b, rooms, length = self.b, place.addresses[loop.rooms], loop.strips.length
         if place.is_alone:
-            with b.loop(place.size(loop.count)) as strip:
-                self._emit(loop.steps, self._in_strip(loop, place, strip, length, rooms))
+            with b.loop(place.size(loop.count)) as number:
+                self._strip(loop, place, number, length, rooms)
             return
-        with b.loop(place.size(loop.team_count)) as strip:
-            self._emit(loop.steps, self._in_strip(loop, place, strip, loop.team_length, rooms))
+        with b.loop(place.size(loop.team_count)) as number:
+            self._strip(loop, place, number, loop.team_length, rooms)
         alone = _Place(place.scope.naming({Name(str(THREADS)): integer(1)}), place.addresses, True)
         own = self._beyond(rooms, alone.size(loop.rooms.count), self._thread)
-        left = loop.count * (1 - sizes.minimum(loop.team_count, 1))
-        turns = [self._new_queue() if is_ordered else None for is_ordered, _ in loop.sections]
-        with self._shared(place.size(left), launches.IDLE, singly=any(turns)) as strip:
+        is_left = 1 - sizes.minimum(loop.team_count, 1)
+        if loop.strips.accumulated:
+            self._pipeline(loop, alone, place.size(loop.strips.total * is_left), own)
+            return
+        with self._shared(place.size(loop.count * is_left), launches.IDLE) as number:
             self._lap(launches.IDLE)
-            inside = self._in_strip(loop, alone, strip, length, own)
+            self._strip(loop, alone, number, length, own)
+
+    def _strip(self, loop: StripLoop, at: _Place, number: Value, most: Size, room: Value) -> None:
+        start = self.b.operation("Mul", number, length := at.size(most))
+        self._emit(loop.steps, self._in_strip(loop, at, start, length, room))
+
+    def _pipeline(self, loop: StripLoop, at: _Place, points: Value, room: Value) -> None:
+        """Threads that take turns do equally many strips, so a slower one takes shorter strips."""
+        b, most = self.b, integer(loop.strips.length)
+        turns = [self._new_queue() if is_ordered else None for is_ordered, _ in loop.sections]
+        queue, wanted = self._new_queue(), b.variable(most)
+        claim = self._scratch, queue, points
+        claimed = b.variable(b.call("pullback_claim", *claim, most))
+        with b.while_not_negative(claimed):
+            self._lap(launches.IDLE)
+            b.assign(self._busy, integer(0))
+            inside = self._in_strip(loop, at, start := b.read(claimed), b.read(wanted), room)
+            length = inside.size(LEVELS[loop.strips.level][1].size)
             for turn, (_, steps) in zip(turns, loop.sections, strict=True):
-                with self._in_turn(turn, strip) if turn else nullcontext():
+                with self._in_turn(turn, start, length) if turn else nullcontext():
                     self._emit(steps, inside)
+            b.call("pullback_finish", *claim, *self._timing(launches.IDLE))
+            if loop.strips.is_elastic:
+                b.assign(wanted, b.call("pullback_pace", queue, b.read(self._busy), length, most))
+            b.assign(claimed, b.call("pullback_claim", *claim, b.read(wanted)))
 
     @contextmanager
-    def _in_turn(self, queue: Value, strip: Value) -> Iterator[None]:
-        self.b.call("pullback_await", queue, strip)
+    def _in_turn(self, queue: Value, start: Value, length: Value) -> Iterator[None]:
+        self.b.call("pullback_await", queue, start)
         self._lap(launches.IDLE)
         yield
-        self.b.call("pullback_report", queue, integer(1))
+        self.b.call("pullback_report", queue, length)
 
     def _in_strip(
-        self, loop: StripLoop, at: _Place, number: Value, most: Size, room: Value
+        self, loop: StripLoop, at: _Place, start: Value, most: Value, room: Value
     ) -> _Place:
-        start, length = LEVELS[loop.strips.level]
-        scope = at.scope.naming({start: self.b.operation("Mul", number, at.size(most))})
-        actual = Vectorizer(scope).size(sizes.minimum(most, loop.strips.total - start.size))
-        scope = scope.naming({length: actual})
+        left = self.b.operation("Sub", at.size(loop.strips.total), start)
+        bounds = start, self.b.operation("Min", most, left)
+        scope = at.scope.naming(dict(zip(LEVELS[loop.strips.level], bounds, strict=True)))
         v = Vectorizer(scope)
         own = {x: self._beyond(room, v.size(offset)) for x, offset in loop.arena.offsets.items()}
         return _Place(scope, {**at.addresses, **own}, at.is_alone)
@@ -170,18 +201,20 @@ class _Part:
         return queue
 
     @contextmanager
-    def _shared(self, tasks: Value, timer: int, singly: bool = False) -> Iterator[Value]:
+    def _shared(self, tasks: Value, timer: int) -> Iterator[Value]:
         """A loop over the tasks that this thread claims. It ends when all tasks are finished."""
-        b, clock = self.b, self._frame.counter(launches.CLOCK)
-        shares = integer(_ONE_BY_ONE) if singly else self._shares
-        rest = self._new_queue(), tasks, shares, clock, self._frame.counter(timer), self._threads
-        task = b.variable(b.call("pullback_next", integer(-1), self._scratch, *rest))
+        b = self.b
+        rest = self._shares, self._scratch, self._new_queue(), tasks, *self._timing(timer)
+        task = b.variable(b.call("pullback_next", integer(-1), *rest))
         with b.while_not_negative(task):
             yield (current := b.read(task))
-            b.assign(task, b.call("pullback_next", current, self._scratch, *rest))
+            b.assign(task, b.call("pullback_next", current, *rest))
 
-    def _lap(self, timer: int) -> None:
-        self.b.call("pullback_lap", self._scratch, self._frame.counter(timer), integer(1))
+    def _timing(self, timer: int) -> tuple[Value, Value, Value]:
+        return self._frame.counter(launches.CLOCK), self._frame.counter(timer), self._threads
+
+    def _lap(self, timer: int) -> Value:
+        return self.b.call("pullback_lap", self._scratch, self._frame.counter(timer), integer(1))
 
     def _beyond(self, base: Value, offset: Value, times: Value | None = None) -> Value:
         scaled = offset if times is None else self.b.operation("Mul", offset, times)

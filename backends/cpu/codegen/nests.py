@@ -1,6 +1,6 @@
 """Spell out a loop nest, one register tile at a time.
 
-    for each tile of the kept axes:
+    for each tile of the kept axes, without the masks of gathered rows that exist:
         accumulators = identity
         for each tile of the reduced axes:
             if the tile is in the interior: the body without masks
@@ -14,26 +14,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import TypeAlias
 
-from pullback.backends.arena import CACHE_LINE
-from pullback.backends.cpu.codegen import functions
+from pullback.backends.cpu.codegen import functions, hints
 from pullback.backends.cpu.codegen.builder import Value, Variable, constant
+from pullback.backends.cpu.codegen.tiling import Point, Tiling
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes
 from pullback.backends.cpu.loops import Nest
 from pullback.backends.cpu.schedule.tiles import is_transposed
 from pullback.ir import Size, sizes, types
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.axes import accesses
+from pullback.ir.kernels import Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
 from pullback.ir.sizes import Name
 
-Point: TypeAlias = tuple[tuple[Name, int], ...]
 Emit: TypeAlias = Callable[[Scope, Sequence[Store]], None]
 
 # With fewer accumulators than this, unrolled terms get their own, to hide an addition's latency.
@@ -45,44 +43,16 @@ def emit_nest(scope: Scope, nest: Nest) -> None:
         _Emitter(nest).emit(scope)
 
 
-class _Emitter:
-    """Each axis becomes `(trip · unroll + copy) · lanes + lane`."""
-
+class _Emitter(Tiling):
     def __init__(self, nest: Nest) -> None:
-        self.nest = nest
-        kernel, tile = nest.kernel, nest.tile
-        self.reduced = kernel.reduced
-        self.lane_names = {a: Name(a.text + "v", n) for a, n in tile.lanes.items() if n > 1}
-        self.lanes = Lanes(list(self.lane_names.values()))
-        self.copies = {a: Name(a.text + "u", n) for a, n in tile.unroll.items() if n > 1}
-        counts = {axis: sizes.ceil_divide(extent(axis), tile.count(axis)) for axis in kernel.axes}
-        self.trips = {a: Name(a.text + "t", n) for a, n in counts.items() if n != 1}
-        positions: dict[Name, Size] = {}
-        for axis in kernel.axes:
-            trip, copy, lane = (
-                names[axis].size if axis in names else 0
-                for names in (self.trips, self.copies, self.lane_names)
-            )
-            positions[axis] = trip * tile.count(axis) + copy * tile.lanes.get(axis, 1) + lane
-        self.in_bounds = {
-            axis: scalars.conditions([extent(axis) - 1 - positions[axis]] * (tile.count(axis) > 1))
-            for axis in kernel.axes
-        }
-        tiled = scalars.MaskedSubstitution(positions, self.in_bounds)
-        self.stores = [self._bounded(store.rewritten(tiled)) for store in kernel.stores]
-        self.points = self._points(list(self.copies))
+        super().__init__(nest)
+        self.stores = [self._bounded(store.rewritten(self.tiled)) for store in nest.kernel.stores]
         kept = [axis for axis in self.copies if axis not in self.reduced]
         self.sums = [i for i, store in enumerate(self.stores) if store.combine]
-        self.kept_points = self._points(kept)
+        self.kept_points = self.points_of(kept)
         is_few = len(self.kept_points) * len(self.sums) < _CHAINS
         self.chain_names = {self.copies[axis] for axis in (self.copies if is_few else kept)}
         self.accumulators: dict[tuple[int, Point], Variable] = {}
-        self.lines: dict[tuple[Buffer, Size], bool] = {}
-
-    def _points(self, axes: Sequence[Name]) -> list[Point]:
-        names = [self.copies[axis] for axis in axes]
-        ranges = [range(self.nest.tile.unroll[axis]) for axis in axes]
-        return [tuple(zip(names, point, strict=True)) for point in itertools.product(*ranges)]
 
     def _bounded(self, store: Store) -> Store:
         """Beyond the end of a loop, a store is skipped and a term is the identity."""
@@ -96,90 +66,70 @@ class _Emitter:
         )
 
     def emit(self, scope: Scope) -> None:
-        b = scope.builder
-        kept = [axis for axis in self.nest.kernel.axes if axis not in self.reduced]
-        is_looped = any(axis in self.trips for axis in self.reduced)
-        with self._loops(scope, kept) as outer:
-            for i, chain in itertools.product(
-                self.sums, dict.fromkeys(map(self._chain, self.points))
-            ):
+        """Gathered rows are tested as far out as they are known, which frees the loops within."""
+        loops, summing = self.loops_of(self.kept), self.loops_of(self.reduced)
+        rows = [
+            condition
+            for condition in _conditions_in(self.stores)
+            if scalars.data_in(condition) and sizes.names_in(condition).isdisjoint(summing)
+            if self._at_worst(condition)
+        ]
+        picks = {name for condition in rows for name in sizes.names_in(condition)}
+        depth = max((i + 1 for i, trip in enumerate(loops) if trip in picks), default=0)
+        outer, inner = loops[:depth], loops[depth:]
+        with _looping(scope, outer) as here:
+            self._either(
+                here,
+                self.stores,
+                # With no loop to free, one test of all conditions will do.
+                rows if inner or summing else (),
+                partial(self._tiles, inner, self._tested_body),
+                partial(self._tiles, inner, self._body),
+            )
+
+    def _tiles(
+        self, loops: Sequence[Name], body: Emit, scope: Scope, stores: Sequence[Store]
+    ) -> None:
+        b, summing = scope.builder, self.loops_of(self.reduced)
+        chains = dict.fromkeys(map(self._chain, self.points))
+        with _looping(scope, loops) as outer:
+            for i, chain in itertools.product(self.sums, chains):
                 # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
-                start = _identity(self.stores[i]) or (0 if is_looped else -0.0)
-                identity = constant(start, self.stores[i].buffer.dtype)
+                start = _identity(stores[i]) or (0 if summing else -0.0)
+                identity = constant(start, stores[i].buffer.dtype)
                 self.accumulators[i, chain] = b.variable(b.widened(identity, self.lanes.width))
-            if is_looped:
-                self._either(outer, self.stores, self._reduction, self.reduced)
-            else:
-                self._reduction(outer, self.stores)
+            with _looping(outer, summing) as inner:
+                hints.look_ahead(inner, self, stores)
+                hints.run_errands(inner, self)
+                body(inner, stores)
             self._store_sums(outer)
 
     def _chain(self, point: Point) -> Point:
         return tuple(pair for pair in point if pair[0] in self.chain_names)
 
-    @contextmanager
-    def _loops(self, scope: Scope, axes: Sequence[Name]) -> Iterator[Scope]:
-        with ExitStack() as stack:
-            for trip in (self.trips[axis] for axis in axes if axis in self.trips):
-                count = Vectorizer(scope).size(extent(trip))
-                scope = scope.naming({trip: stack.enter_context(scope.builder.loop(count))})
-            yield scope
-
-    def _prefetch(self, scope: Scope) -> None:
-        """Ask for each cache line that a later tile touches, and this one does not."""
-        if (ahead := self.nest.prefetch) is None or ahead.axis not in self.trips:
-            return
-        trip, v = self.trips[ahead.axis], Vectorizer(scope)
-        later = {trip: trip.size + ahead.distance // self.nest.tile.count(ahead.axis)}
-        for access in accesses(MapReduce((), tuple(self.stores))):
-            if access.buffer in ahead.buffers and not scalars.data_in(access.index):
-                for point in self.points:
-                    index = sizes.substitute(access.index, dict(point))
-                    self._note_lines(access.buffer, index, is_wanted=False)
-                    self._note_lines(access.buffer, sizes.substitute(index, later), is_wanted=True)
-        for buffer, index in (line for line, is_wanted in self.lines.items() if is_wanted):
-            scope.builder.prefetch(scope.pointers[buffer], v.size(index))
-
-    def _note_lines(self, buffer: Buffer, index: Size, is_wanted: bool) -> None:
-        spread, per_line = self.lanes.spread(index), CACHE_LINE // buffer.dtype.itemsize
-        start = spread.base - sizes.terms_of(spread.base).get((), 0) % per_line
-        for offset in spread.offsets if spread.varying == 0 else ():
-            line = buffer, start + offset // per_line * per_line
-            self.lines[line] = is_wanted and self.lines.get(line, True)
-
     def _either(
-        self, scope: Scope, stores: Sequence[Store], emit: Emit, later: Sequence[Name] = ()
+        self,
+        scope: Scope,
+        stores: Sequence[Store],
+        conditions: Iterable[Size],
+        unmasked: Emit,
+        masked: Emit,
     ) -> None:
-        """Emit the stores twice: without the masks that a test here can rule out, and with them.
-
-        Before the loops over `later`, only gathered rows are tested.
-        """
-        unknown = {self.trips[axis] for axis in later if axis in self.trips}
-        worst = {
-            condition: tests
-            for condition in _conditions_in(stores)
-            if unknown.isdisjoint(sizes.names_in(condition))
-            and (tests := self._at_worst(condition))
-            if not later or scalars.data_in(condition)
-        }
+        """Emit the stores twice: without the masks that a test here can rule out, and with them."""
+        worst = {c: tests for c in conditions if (tests := self._at_worst(c))}
         interior = scalars.conditions(itertools.chain(*worst.values()))
         if not worst or interior == NEVER:
-            emit(scope, stores)
+            unmasked(scope, stores)
             return
         b = scope.builder
-        with b.block() as unmasked:
-            emit(scope, _assuming(set(worst), stores))
-        with b.block() as masked:
-            (self._masked_reduction if later else emit)(scope, stores)
-        b.branch(Vectorizer(scope).value(scalars.holds(interior)), unmasked, masked)
+        with b.block() as inside:
+            unmasked(scope, _assuming(set(worst), stores))
+        with b.block() as outside:
+            masked(scope, stores)
+        b.branch(Vectorizer(scope).value(scalars.holds(interior)), inside, outside)
 
-    def _reduction(self, scope: Scope, stores: Sequence[Store]) -> None:
-        with self._loops(scope, self.reduced) as inner:
-            self._prefetch(inner)
-            self._either(inner, stores, self._body)
-
-    def _masked_reduction(self, scope: Scope, stores: Sequence[Store]) -> None:
-        with self._loops(scope, self.reduced) as inner:
-            self._body(inner, stores)
+    def _tested_body(self, scope: Scope, stores: Sequence[Store]) -> None:
+        self._either(scope, stores, _conditions_in(stores), self._body, self._body)
 
     def _at_worst(self, condition: Size) -> list[Size]:
         """The condition wherever in the tile it may be hardest to meet, if a scalar can tell."""
@@ -232,7 +182,10 @@ class _Emitter:
 
     def _is_transposed(self, access: Load | Store) -> bool:
         across = self.nest.tile.across
-        if across not in self.copies or any(map(scalars.data_in, access.when)):
+        if across not in self.copies:
+            return False
+        moving = {self.copies[across], *self.lanes.names}
+        if any(value.names & moving for c in access.when for value in scalars.data_in(c)):
             return False
         return is_transposed(access.index, self.lanes.spread(access.index), self.copies[across])
 
@@ -269,6 +222,15 @@ class _Emitter:
         return [a for (i, c), a in self.accumulators.items() if i == store and set(point) <= set(c)]
 
 
+@contextmanager
+def _looping(scope: Scope, trips: Sequence[Name]) -> Iterator[Scope]:
+    with ExitStack() as stack:
+        for trip in trips:
+            count = Vectorizer(scope).size(extent(trip))
+            scope = scope.naming({trip: stack.enter_context(scope.builder.loop(count))})
+        yield scope
+
+
 def _identity(store: Store) -> float:
     return types.lowest(store.buffer.dtype) if store.combine == "maximum" else 0
 
@@ -284,6 +246,11 @@ def _join(v: Vectorizer, store: Store, function: str) -> None:
 
 
 def _combined(v: Vectorizer, function: str, term: Scalar, total: Value) -> Value:
+    """A term must round alike with and without its masks, since timing may move a tile's bounds."""
+    match term:
+        case scalars.Apply("select", (scalars.Holds() as test, *sides)) if function == "add":
+            totals = [_combined(v, function, side, total) for side in sides]
+            return functions.apply(v.b, "select", v.value(test), *totals)
     operands: Sequence[Scalar] = [term]
     if function == "add" and (factors := scalars.float_factors(term)):
         function, operands = "fma", factors

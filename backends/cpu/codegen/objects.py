@@ -11,11 +11,14 @@ from pullback.backends.cpu.codegen.builder import Builder, assemble, object_code
 from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
-from pullback.backends.cpu.loops import Nest, Routine, Statement
+from pullback.backends.cpu.loops import Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
-from pullback.ir import Size
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent, unflatten
+from pullback.ir.kernels.scalars import Substitution
 from pullback.ir.sizes import Name
+from pullback.ir.types import BOOL
 
 
 def kernel_object(code: launches.KernelCode, machine: Machine) -> bytes:
@@ -51,10 +54,30 @@ def _emit(scope: Scope, body: Sequence[Statement]) -> None:
     for statement in body:
         if isinstance(statement, Nest):
             emit_nest(scope, statement)
-            continue
-        with scope.builder.loop(Vectorizer(scope).size(extent(statement.axis))) as counter:
-            inner = scope.naming({statement.axis: counter})
-            _emit(_defining(inner, dict(statement.derived)), statement.body)
+        elif isinstance(statement, Runs):
+            _emit_runs(scope, statement)
+        else:
+            with scope.builder.loop(Vectorizer(scope).size(extent(statement.axis))) as counter:
+                inner = scope.naming({statement.axis: counter})
+                _emit(_defining(inner, dict(statement.derived)), statement.body)
+
+
+def _emit_runs(scope: Scope, runs: Runs) -> None:
+    b, v, position = scope.builder, Vectorizer(scope), Name("%position")
+    # The last position stands in for the one after it, which may not be read.
+    following = sizes.minimum(position.size + 1, runs.stop - 1)
+    keys = (Substitution({runs.first: at}).scalar(runs.key) for at in (position.size, following))
+    is_last = scalars.holds(scalars.conditions([position.size + 1 - runs.stop]))
+    ends = scalars.apply("logical_or", scalars.apply("not_equal", *keys, dtype=BOOL), is_last)
+    first = b.variable(start := v.size(runs.start))
+    with b.loop(v.size(runs.stop - runs.start)) as counter:
+        here = Vectorizer(scope.naming({position: b.operation("Add", start, counter)}))
+        is_end, after = here.value(ends), here.size(position.size + 1)
+        with b.block() as finished:
+            length = b.operation("Sub", after, begun := b.read(first))
+            _emit(scope.naming({runs.first: begun, runs.length: length}), runs.body)
+            b.assign(first, after)
+        b.branch(is_end, finished)
 
 
 def entry_object(sequence: launches.Launches, machine: Machine) -> bytes:

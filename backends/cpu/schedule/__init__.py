@@ -6,6 +6,7 @@ from pullback.backends.cpu.loops import Routine
 from pullback.backends.cpu.schedule.context import Context, Habits
 from pullback.backends.cpu.schedule.contraction import schedule_contraction
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
+from pullback.backends.cpu.schedule.ragged import packed_matrix, schedule_ragged
 from pullback.backends.cpu.schedule.scatter import schedule_scatter
 from pullback.ir.kernels import Contraction, Kernel, Scatter
 
@@ -18,4 +19,6 @@ def schedule(kernel: Kernel, context: Context) -> list[Routine]:
         return schedule_contraction(kernel, context)
     if isinstance(kernel, Scatter):
         return schedule_scatter(kernel, context)
+    if (matrix := packed_matrix(kernel, context)) is not None:
+        return schedule_ragged(kernel, matrix, context)
     return schedule_map_reduce(kernel, context)

@@ -70,8 +70,9 @@ class Blocking:
 
 
 class Model:
-    def __init__(self, roles: Roles, context: Context) -> None:
-        self.roles, self.context = roles, context
+    def __init__(self, roles: Roles, context: Context, is_shared: bool = True) -> None:
+        """`is_shared` says whether several threads will share the blocks."""
+        self.roles, self.context, self._is_shared = roles, context, is_shared
         dtype = roles.vectors.value.dtype
         self.itemsize, self.full_lanes = dtype.itemsize, context.machine.lanes(dtype)
         self.results = (*roles.others, *roles.rows, roles.column)
@@ -99,7 +100,7 @@ class Model:
     def best(self) -> Blocking:
         """Walk downhill from one block for everything, moving one or two lengths at a time."""
         axes = list(self.extents)
-        ladders = [*(self._ladder(axis) for axis in axes), _PARTS]
+        ladders = [*(self._ladder(axis) for axis in axes), _PARTS if self._is_shared else (1,)]
         priced: dict[tuple[int, ...], Blocking] = {}
 
         def price(rungs: tuple[int, ...]) -> float:
@@ -174,8 +175,9 @@ class Model:
         cycles = tasks * (steps * block + sums_cost * (1 if parts == 1 else 3))
         if not ideal:
             filled = (broadcast + vectors + sums) * self.itemsize / self.context.machine.cache_bytes
+            cycles *= max(filled / self.context.habits.cache_share, 1) ** 0.5
             # On average, half a task's time is lost on each of a few cores at the end.
-            cycles *= max(filled / self.context.habits.cache_share, 1) ** 0.5 * (1 + 1 / tasks)
+            cycles *= 1 + self._is_shared / tasks
         return Blocking(lengths, parts, height, self.tile_vectors, self.lanes, cycles)
 
     def _transfer(

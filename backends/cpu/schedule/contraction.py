@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from pullback.backends.cpu.loops import Loop, Nest, Routine, Statement, Tile
@@ -24,9 +25,19 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
 from pullback.backends.cpu.schedule.prefetch import streaming
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer, Contraction, Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Errand,
+    Load,
+    MapReduce,
+    Operand,
+    Scalar,
+    Store,
+    scalars,
+)
 from pullback.ir.kernels.axes import sizes_in
-from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
+from pullback.ir.kernels.indexing import axes_in, extent, flat_index, unflatten, volume
 from pullback.ir.sizes import Name
 
 # An innermost depth loop this short, such as a row of taps, is unrolled.
@@ -35,18 +46,34 @@ _UNROLLED_DEPTH = 7
 
 def schedule_contraction(kernel: Contraction, context: Context) -> list[Routine]:
     kernel = _coalesced(kernel)
-    model = min(
-        (Model(r, context) for r in _possible_roles(kernel, context)), key=Model.rough_cycles
-    )
-    return _Schedule(kernel, model.roles, model.best(), context).routines()
+    sides = (kernel.left, kernel.right)
+    choices = (r for pair in (sides, sides[::-1]) for r in _possible_roles(kernel, *pair, context))
+    return _scheduled(kernel, [Model(roles, context) for roles in choices])
+
+
+def serial_contraction(kernel: Contraction, context: Context) -> Routine:
+    """As a single task, whose vectors come from the right operand."""
+    kernel = _coalesced(kernel)
+    choices = _possible_roles(kernel, kernel.left, kernel.right, context)
+    (routine,) = _scheduled(kernel, [Model(roles, context, is_shared=False) for roles in choices])
+    body = routine.body
+    for axis in reversed(routine.grid):
+        body = (Loop(axis, body),)
+    return dataclasses.replace(routine, grid=(), body=body)
+
+
+def _scheduled(kernel: Contraction, models: Sequence[Model]) -> list[Routine]:
+    model = min(models, key=Model.rough_cycles)
+    return _Schedule(kernel, model.roles, model.best(), model.context).routines()
 
 
 def _coalesced(kernel: Contraction) -> Contraction:
     """Merge axes that everything walks as one, such as the pixels of a 1×1 convolution."""
     positions = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
     everything = sizes_in(kernel) + positions
+    followed = {axis for errand in kernel.errands for axis in axes_in(errand.start)}
     for group in (kernel.axes, kernel.summed):
-        for outer, inner in itertools.permutations(group, 2):
+        for outer, inner in itertools.permutations((a for a in group if a not in followed), 2):
             if all(ax.moves_as_one(size, outer, inner) for size in everything):
                 both, values = ax.merge_values(outer, inner)
                 axes, summed = (
@@ -59,31 +86,29 @@ def _coalesced(kernel: Contraction) -> Contraction:
     return kernel
 
 
-def _possible_roles(kernel: Contraction, context: Context) -> Iterator[Roles]:
+def _possible_roles(
+    kernel: Contraction, scalar_operand: Operand, vector_operand: Operand, context: Context
+) -> Iterator[Roles]:
     """Any axis of the result can run along the lanes, unless both operands depend on it."""
     strides = {axis: abs(context.stride(kernel.stores[0].index, axis)) for axis in kernel.axes}
     result = tuple(
         operands.Coordinate(axis, {axis: 1}, strides[axis])
         for axis in sorted(kernel.axes, key=lambda axis: -strides[axis])
     )
-    for scalar_operand, vector_operand in (
-        (kernel.left, kernel.right),
-        (kernel.right, kernel.left),
-    ):
-        broadcast = operands.side_of(scalar_operand, kernel.summed, context)
-        for column in (axis for axis in kernel.axes if axis not in broadcast.axes):
-            vectors = operands.side_of(vector_operand, kernel.summed, context, lanes=column)
-            rows = [axis for axis in kernel.axes if axis not in vectors.axes]
-            others = [c.name for c in result if c.name != column and c.name not in rows]
-            yield Roles(
-                broadcast,
-                vectors,
-                column,
-                tuple(sorted(rows, key=broadcast.stride, reverse=True)),
-                tuple(others),
-                tuple(sorted(kernel.summed, key=vectors.stride, reverse=True)),
-                result,
-            )
+    broadcast = operands.side_of(scalar_operand, kernel.summed, context)
+    for column in (axis for axis in kernel.axes if axis not in broadcast.axes):
+        vectors = operands.side_of(vector_operand, kernel.summed, context, lanes=column)
+        rows = [axis for axis in kernel.axes if axis not in vectors.axes]
+        others = [c.name for c in result if c.name != column and c.name not in rows]
+        yield Roles(
+            broadcast,
+            vectors,
+            column,
+            tuple(sorted(rows, key=broadcast.stride, reverse=True)),
+            tuple(others),
+            tuple(sorted(kernel.summed, key=vectors.stride, reverse=True)),
+            result,
+        )
 
 
 class _Schedule:
@@ -135,7 +160,8 @@ class _Schedule:
         scratch = tuple(block.buffer for block in packed.values())
         if direct is None:
             body, scratch = (*body, self._epilogue(stores)), (*scratch, self.sums)
-        return [Routine(grid, body, summary, scratch), *after]
+        is_padded = extent(roles.column) % (blocking.tile_vectors * blocking.lanes) != 0
+        return [Routine(grid, body, summary, scratch, is_padded), *after]
 
     def _direct_store(self, steps: Sequence[Name]) -> Store | None:
         """The store, if the epilogue only copies, and register tiles can go straight to memory."""
@@ -187,8 +213,23 @@ class _Schedule:
         kernel = MapReduce((), (into,))
         unroll = {axis: count for axis, count in unroll.items() if axis in axes}
         tile = Tile({column: blocking.lanes}, unroll)
-        nest = Nest(kernel.reindexed(axes, values), tile, "add" if accumulates else None)
+        kernel = dataclasses.replace(kernel.reindexed(axes, values), errands=self._errands(row))
+        nest = Nest(kernel, tile, "add" if accumulates else None)
         return streaming(nest, self.kernel.reads, self.context)
+
+    def _errands(self, row: Name) -> tuple[Errand, ...]:
+        """Those that follow the rows' outermost axis, for each of its points in a tile."""
+        if not self.kernel.errands or not self.roles.rows:
+            return ()
+        axis, *below = self.roles.rows
+        block, height = self.blocks[axis], self.blocking.tile_rows
+        rows_each = math.prod(self.blocking.lengths[inner] for inner in below)
+        points = [
+            (row.size // height * height + i) // rows_each for i in range(0, height, rows_each)
+        ]
+        places = [block.origin + sizes.minimum(point, block.length - 1) for point in points]
+        own = [errand for errand in self.kernel.errands if axes_in(errand.start) == {axis}]
+        return tuple(e.rewritten(scalars.Substitution({axis: at})) for e in own for at in places)
 
     def _clear(self) -> Nest:
         cell = Name("%cell", self.sums.count)

@@ -61,7 +61,8 @@ def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context
         if load.buffer in in_place
         if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
     )
-    if extent(depth) % 2 == 0:
-        # Two steps a pass halve the loop's own instructions.
-        tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
+    # Two steps a pass halve the loop's own instructions, of which errands add more.
+    steps = 4 if kernel.errands else 2
+    if extent(depth) % steps == 0:
+        tile = Tile(tile.lanes, {depth: steps, **tile.unroll})
     return Nest(kernel, tile, micro_kernel.joins, Prefetch(moving, depth, _STEPS_AHEAD))

@@ -92,7 +92,7 @@ def _candidates(kernel: MapReduce, free: list[Name], context: Context) -> Iterat
 def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
     """Whether an access is better made along `across`, and transposed."""
     is_awkward = spread.pattern in (Pattern.NEARBY, Pattern.SCATTERED)
-    is_plain = not scalars.data_in(index) and not any(quotients_in(index))
+    is_plain = not scalars.data_in(spread.varying) and not any(quotients_in(index))
     return across is not None and is_awkward and is_plain and sizes.slope(index, across) == 1
 
 
@@ -224,4 +224,10 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
             key=lambda c: min(math.prod(c.values()), _CHAINS),
             default=unroll,
         )
-    return Tile(tile.lanes, {axis: unroll[axis] for axis in kernel.axes if axis in unroll})
+    unroll = {axis: unroll[axis] for axis in kernel.axes if axis in unroll}
+    if operations(kernel) == 1 and chains(unroll) >= 2 * _CHAINS:
+        # As in a matrix kernel, two steps a pass halve the loop's own instructions.
+        for depth in kernel.reduced[-1:]:
+            if extent(depth) % (2 * tile.lanes.get(depth, 1)) == 0:
+                unroll = {depth: 2} | unroll
+    return Tile(tile.lanes, unroll)

@@ -63,6 +63,31 @@ def test_strips_that_scatter_take_their_turns_in_order():
     assert list(map(bool, teams)) == [False, False, True]
 
 
+def test_a_masked_tile_at_the_end_of_a_strip_rounds_like_any_other():
+    def pooled(a, b, v, rows):
+        y = pb.ops.tanh(pb.ops.pad(a * b, [(1, 1), (0, 0)]).sum(0)[:, None] * v)
+        return y, pb.ops.scatter_add(y, rows, 100)
+
+    rng, count = np.random.default_rng(0), 200_003
+    arrays = [rng.standard_normal(s, "float32") for s in [(11, count), (11, count), (count, 16)]]
+    compiled, rows = pb.compile(pooled), rng.integers(100, size=count)
+    # A strip's length follows from how long the one before it took.
+    assert len({compiled(*arrays, rows)[0].tobytes() for _ in range(6)}) == 1
+    assert "in strips" in compiled.explain()
+
+
+def test_a_result_is_read_again_while_it_is_in_the_cache():
+    def both(x, left, right):
+        return (wide := x @ left), wide @ right
+
+    rng = np.random.default_rng(0)
+    x, left, right = (rng.standard_normal(s) for s in [(5_003, 16), (16, 256), (256, 16)])
+    compiled = pb.compile(both)
+    for found, expected in zip(compiled(x, left, right), both(x, left, right), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-10)
+    assert "in strips" in compiled.explain()
+
+
 def test_calls_from_several_threads(gradient):
     expected = gradient().tobytes()
     with ThreadPoolExecutor(4) as pool:

@@ -1,7 +1,5 @@
 """Gathers whose rows have a few elements, which are loaded whole and transposed in registers."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -9,18 +7,6 @@ import torch.nn.functional as F
 
 import pullback as pb
 from pullback import ops
-from pullback.backends.cpu import machine
-from pullback.backends.cpu.fences import FencedBackend
-from pullback.compiler import driver
-
-
-@pytest.fixture(params=[16, 32, 64])
-def fenced(request, monkeypatch):
-    """Compiles with guard pages, for vectors of that many bytes."""
-    shaped = dataclasses.replace(machine.this_machine(), vector_bytes=request.param)
-    monkeypatch.setattr(driver, "backend_for", lambda target: FencedBackend(shaped))
-    # Programs are shared by their target's name.
-    return lambda f, **options: pb.compile(f, f"fenced:{request.param}", **options)
 
 
 @pytest.mark.parametrize(
