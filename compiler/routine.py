@@ -72,6 +72,8 @@ class Routine:
         self.target, self.options = target, options
         self.updates = dict(updates or {})
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
+        self.kept = 0
+        """How many of the last results only wait for a backward pass, and no user ever holds."""
         self.latest: Launch | None = None
         self.prepared: dict[Hashable, Any] = {}
         """For a front end, to remember launches under keys that it can make quickly."""

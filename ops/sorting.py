@@ -11,7 +11,8 @@ import math
 import numpy as np
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes
-from pullback.ir.types import INT32, UINT64
+from pullback.ir import primitives as p
+from pullback.ir.types import INT32, INT64, UINT64
 from pullback.ops.indexing import gather, scatter_add
 from pullback.ops.movement import flip, in_blocks, moveaxis, pad
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
@@ -69,8 +70,10 @@ def _places_by_digit(digits: Tensor) -> Tensor:
     *lead, length = digits.shape
     blocks = in_blocks(digits, _BLOCK)
     count = blocks.shape[-2]
-    alike = ((blocks[..., None] == blocks[..., None, :]) & _is_earlier(blocks)).sum(-2)
-    within = pad(alike.reshape(lead, count * _BLOCK), [(0, length - count * _BLOCK)])
+    is_alike = (blocks[..., None] == blocks[..., None, :]) & _is_earlier(blocks)
+    # `sum` would count in 64 bits.
+    alike = is_alike.astype(INT32).apply(p.Sum((len(lead) + 1,)))
+    within = pad(alike.reshape(lead, count * _BLOCK), [(0, length - count * _BLOCK)]).astype(INT64)
     # A bucket for each digit and block, in the order that they will have in the result.
     buckets = digits * as_tensor(count) + iota(length) // _BLOCK
     ones = as_tensor(1).broadcast_to(digits.shape)

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pullback.ir import Tensor, full
+from pullback.ir import Size, Tensor, full
 from pullback.ir import primitives as p
 from pullback.ops.embedding import bag_of_each
 from pullback.ops.indexing import check_index, gather, scatter_add
@@ -24,6 +24,8 @@ from pullback.ops.sorting import argsort
 
 # Look-ups are sorted once the largest core has this many elements, and so outgrows the cache.
 _LARGE_CORE = 1 << 17
+# From this rank on, computing a product takes longer than its round trip through memory.
+_RANK_WORTH_KEEPING = 32
 
 
 @dataclass(frozen=True)
@@ -43,24 +45,45 @@ class TensorTrain:
     def core_shape(self, core: int) -> tuple[int, int, int]:
         return self.tables, self.p[core], math.prod(self.slice_shape(core))
 
+    @property
+    def large_core(self) -> int | None:
+        """The largest, if it outgrows the cache."""
+        counts = [math.prod(self.core_shape(core)) for core in range(len(self.p))]
+        return counts.index(max(counts)) if max(counts) >= _LARGE_CORE else None
+
     def slice_of(self, core: int, row: Tensor, table: Tensor | int) -> Tensor:
         """Which of a core's `tables · p` slices a row reads."""
-        return table * self.p[core] + row // math.prod(self.p[core + 1 :]) % self.p[core]
+        # Vectors can divide 32 bits, but not 64.
+        narrow = row.astype("int32") if math.prod(self.p) < 1 << 31 else row
+        digit = narrow // math.prod(self.p[core + 1 :]) % self.p[core]
+        return table * self.p[core] + digit.astype("int64")
 
 
 def tt_rows(
-    train: TensorTrain, cores: Sequence[Tensor], rows: Tensor, tables: Tensor | int = 0
+    train: TensorTrain,
+    cores: Sequence[Tensor],
+    rows: Tensor,
+    tables: Tensor | int = 0,
+    keep: Callable[[Tensor], Tensor] | None = None,
+    sorted_by: int | None = None,
 ) -> Tensor:
-    """`[look-ups, ∏q]`. A negative row reads zeros."""
+    """`[look-ups, ∏q]`. A negative row reads zeros.
+
+    `keep` is given each partial product that a backward pass should not compute again, and returns
+    what stands for it. `sorted_by` hints at a core whose slices the rows read in order.
+    """
 
     def product(first: int, stop: int) -> Tensor:
         """Of the slices of these cores, as `[look-ups, rank, columns, rank]`."""
         if stop == first + 1:
             index = where(rows < 0, -1, train.slice_of(first, rows, tables))
-            return gather(cores[first].reshape(-1, train.slice_shape(first)), index)
+            slices = cores[first].reshape(-1, train.slice_shape(first))
+            return gather(slices, index, has_runs=first == sorted_by)
         _, split = _cheapest_split(train, first, stop)
         left, right = product(first, split), product(split, stop)
         joined = left.apply(p.Contract("laim", "lmjb", "laijb"), right)
+        if keep and stop - first < len(cores) and train.ranks[split] >= _RANK_WORTH_KEEPING:
+            joined = keep(joined)
         return joined.reshape(left.shape[:2], left.shape[2] * right.shape[2], right.shape[3])
 
     return product(0, len(cores)).reshape(rows.shape, math.prod(train.q))
@@ -89,14 +112,12 @@ def route(
     """
     count = indices.shape[0]
     bags = bag_of_each(offsets, count, "tensor-train bag", includes_last=True)
-    largest = max(range(len(train.p)), key=lambda core: math.prod(train.core_shape(core)))
-    is_large = math.prod(train.core_shape(largest)) >= _LARGE_CORE
-    slices = train.tables * train.p[largest] if is_large else 1
-    key = train.slice_of(largest, indices, _table_of(train, bags, offsets)) % slices
+    core = train.large_core
+    slices = 1 if core is None else train.tables * train.p[core]
+    key = train.slice_of(core or 0, indices, _table_of(train, bags, offsets)) % slices
     is_hit = full(count, False) if slots is None else slots >= 0
     order = arange(count)
-    # A private step traces a fixed count, and has to see that examples stay apart.
-    if (is_large and not isinstance(count, int)) or slots is not None:
+    if _sorted_by(train, count) is not None or slots is not None:
         order = argsort(where(is_hit, slices, key), bound=slices + 1)
     rows = indices if slots is None else where(is_hit, slots, indices)
     return stack([gather(rows, order), gather(bags, order), order], -1), gather(is_hit, order)
@@ -115,6 +136,7 @@ def pool(
     offsets: Tensor,
     weights: Tensor | None,
     mode: str,
+    keep: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`[bags, ∏q]`, from look-ups as `route` gives them. Those with a negative row add nothing."""
 
@@ -125,13 +147,19 @@ def pool(
         return scatter_add(rows, bags, offsets.shape[0] - 1)
 
     tables = _table_of(train, misses[:, 1], offsets)
-    sums = summed(tt_rows(train, cores, misses[:, 0], tables), misses)
+    sorted_by = _sorted_by(train, misses.shape[0])
+    sums = summed(tt_rows(train, cores, misses[:, 0], tables, keep, sorted_by), misses)
     if cache is not None and hits is not None:
         sums = sums + summed(gather(cache, hits[:, 0]), hits)
     if mode == "mean":
         lengths = pad(offsets, [(-1, 0)]) - pad(offsets, [(0, -1)])
         sums = sums / maximum(lengths, 1).astype(sums.dtype).reshape(sums.shape[0], 1)
     return sums
+
+
+def _sorted_by(train: TensorTrain, count: Size) -> int | None:
+    # A private step traces a fixed count, and has to see that examples stay apart.
+    return None if isinstance(count, int) else train.large_core
 
 
 def _table_of(train: TensorTrain, bags: Tensor, offsets: Tensor) -> Tensor | int:

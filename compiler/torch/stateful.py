@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pullback.compiler.arguments import is_tensor, split
+from pullback.compiler.arguments import Arguments, is_tensor, split
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.function import TracedFunction
 from pullback.compiler.routine import Routine
@@ -81,6 +81,15 @@ def refuse_own_updates(model: nn.Module, user: str) -> None:
             )
 
 
+class KeepingFunction(TracedFunction):
+    """The last item that `function` returns holds tensors for a backward pass alone."""
+
+    def routine_of(self, trace: Trace) -> Routine:
+        routine = super().routine_of(trace)
+        routine.kept = len(trace.results.last_item.paths())
+        return routine
+
+
 class UpdatingFunction(TracedFunction):
     """`function(state, …)` returns `(new state, results)`, and a call overwrites the state.
 
@@ -94,13 +103,12 @@ class UpdatingFunction(TracedFunction):
         return Routine(trace.graph, self.target, updates=updates, typical=self.typical_sizes)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs, template = split((args, kwargs), is_tensor)
-        given, inputs = inputs, halves.widened(inputs)
-        found = self._specialize(template, inputs)
+        inputs = halves.widened((given := Arguments(args, kwargs)).tensors)
+        found = self._specialize(given, inputs)
         routine, state = found.routine, inputs[: len(found.routine.updates)]
         layouts = (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])
         results = tensors.run(routine, inputs, layouts)
-        for old, new in zip(given, state, strict=False):
+        for old, new in zip(given.tensors, state, strict=False):
             if old is not new:
                 old.detach().copy_(new.detach())
-        return found.results.fill([*state, *results])[1]
+        return found.results.last_item.fill(results)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 
 from pullback.compiler import strides
 from pullback.compiler.routine import MOST_LAUNCHES, Launch, Layouts, Routine, View
+from pullback.compiler.torch.recycling import recycled
 from pullback.ir import Array, DType, Layout, types
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
 from pullback.ir.stage import row_major
@@ -21,6 +23,7 @@ from pullback.ir.stage import row_major
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
 _DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _CPU = torch.device("cpu")
+_WORTH_RECYCLING = 1 << 16
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
 _shape, _is_on_cpu = operator.attrgetter("shape"), operator.attrgetter("is_cpu")
 _strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
@@ -92,7 +95,10 @@ def prepare(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) 
         launch = routine.prepare(views, layouts, "cpu" if is_on_cpu else device.type)
         known = Prepared(
             launch,
-            [allocator(view, device) for view in launch.results],
+            [
+                allocator(view, device, is_kept=position >= len(launch.results) - routine.kept)
+                for position, view in enumerate(launch.results)
+            ],
             all(launch.is_dense) and not any(map(_is_negated, inputs)),
             list(map(_itemsize, dtypes)),
         )
@@ -104,8 +110,12 @@ def prepare(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) 
     return known
 
 
-def allocator(view: View, device: torch.device) -> Callable[[], torch.Tensor]:
+def allocator(
+    view: View, device: torch.device, is_kept: bool = False
+) -> Callable[[], torch.Tensor]:
     shape, steps, dtype = view
+    if device == _CPU and is_kept and math.prod(shape) >= _WORTH_RECYCLING:
+        return partial(recycled, view)
     if device == _CPU:
         # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
         return partial(_empty_strided_cpu, shape, steps, TORCH_DTYPES[dtype])

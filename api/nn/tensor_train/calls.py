@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from pullback import ops
 from pullback.compiler.function import TracedFunction
-from pullback.compiler.torch.stateful import UpdatingFunction
-from pullback.ir import Tensor
+from pullback.compiler.torch.stateful import KeepingFunction, UpdatingFunction
+from pullback.ir import Composite, Tensor
 from pullback.nn.tensor_train.optimizers import stepped
 from pullback.ops import tensor_train as tt
 from pullback.ops.row_cache import count_rows
@@ -44,9 +44,54 @@ def _route_by_masks(
     return counters, ops.where(is_hit, -1, look_ups), ops.where(is_hit, look_ups, -1)
 
 
+def _pool_and_keep(
+    train: tt.TensorTrain,
+    cores: list[Tensor],
+    cache: Optional,
+    misses: Tensor,
+    hits: Optional,
+    offsets: Tensor,
+    weights: Optional,
+    mode: str,
+) -> tuple[Tensor, list[Tensor]]:
+    """The sums, and the partial products for `descend`."""
+    kept: list[Tensor] = []
+
+    def keep(product: Tensor) -> Tensor:
+        kept.append(product)
+        return product
+
+    return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode, keep), kept
+
+
+def _route_pool_and_keep(
+    train: tt.TensorTrain,
+    cores: list[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    weights: Optional,
+    mode: str,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Without a cache all look-ups are misses, and one call will do."""
+    misses, _ = tt.route(train, tt.checked_rows(train, indices), offsets)
+    return misses, *_pool_and_keep(train, cores, None, misses, None, offsets, weights, mode)
+
+
+@Composite
+def _recalled(x: Tensor, known: Tensor) -> Tensor:
+    """x, whose value is known already."""
+    return known
+
+
+@_recalled.backward
+def _as_if_computed(grad: Tensor, x: Tensor, known: Tensor) -> tuple[Tensor, None]:
+    return grad, None
+
+
 def _descend(
     state: list[list[Tensor]],
     moves: Sequence[bool],
+    kept: Sequence[Tensor],
     grad: Tensor,
     misses: Tensor,
     hits: Optional,
@@ -56,11 +101,16 @@ def _descend(
     train: tt.TensorTrain,
     mode: str,
 ) -> Any:
-    """`state` has an entry for each core, and then with `hits` one for the cache."""
+    """`state` has an entry for each core, and then with `hits` one for the cache.
+
+    If nothing is `kept`, the partial products are computed again.
+    """
 
     def pooled(parameters: list[Tensor], weights: Optional) -> Tensor:
         cores, cache = parameters[: len(train.p)], None if hits is None else parameters[-1]
-        return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode)
+        products = iter(kept)
+        recall = (lambda x: _recalled(x, next(products))) if kept else None
+        return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode, recall)
 
     # The same rows, under the size that the offsets give them.
     grad = ops.gather(grad, ops.arange(offsets.shape[0] - 1))
@@ -90,5 +140,7 @@ count = _compiled(UpdatingFunction, _count, indices="look_ups")
 route = _compiled(UpdatingFunction, _route, **_GIVEN)
 route_by_masks = _compiled(TracedFunction, _route_by_masks, **_GIVEN)
 pool = _compiled(TracedFunction, tt.pool, **_ROUTED)
-descend = _compiled(UpdatingFunction, _descend, grad="bags", **_ROUTED)
+pool_and_keep = _compiled(KeepingFunction, _pool_and_keep, **_ROUTED)
+route_pool_and_keep = _compiled(KeepingFunction, _route_pool_and_keep, weights="look_ups", **_GIVEN)
+descend = _compiled(UpdatingFunction, _descend, kept="misses", grad="bags", **_ROUTED)
 rows = _compiled(TracedFunction, _rows, rows="look_ups")

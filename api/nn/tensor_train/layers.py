@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -254,17 +254,17 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
     def _eagerly(
         self, indices: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor | None
     ) -> Any:
-        """Routing is a call of its own, so that the cores see only the misses."""
+        parameters = self.updated_parameters() if torch.is_grad_enabled() else ()
+        if any(parameter.requires_grad for parameter in parameters):
+            return _UpdatingInBackward.apply(self, indices, offsets, weights, *parameters)
+        return self.pooled(*self.routed(indices, offsets), offsets, weights)
+
+    def routed(self, indices: torch.Tensor, offsets: torch.Tensor) -> tuple[Any, Any]:
+        """The misses, and the hits if any. It is a call of its own, so the cores see no hits."""
         slots = self.cache_state if self.use_cache else None
-        misses, hit_count = calls.route(self._counters(), slots, indices, offsets, self.shapes)
-        hits = None
-        if self.use_cache and (count := int(hit_count)):
-            misses, hits = misses[:-count], misses[-count:]
-        if self.sparse:
-            return _UpdatingInBackward.apply(
-                self, misses, hits, offsets, weights, *self.get_params()
-            )
-        return self.pooled(misses, hits, offsets, weights)
+        look_ups, hit_count = calls.route(self._counters(), slots, indices, offsets, self.shapes)
+        count = int(hit_count)
+        return (look_ups[:-count], look_ups[-count:]) if count else (look_ups, None)
 
     def pooled(self, misses: torch.Tensor, hits: torch.Tensor | None, *rest: Any) -> Any:
         cache = None if hits is None else self.cache_weight
@@ -366,19 +366,40 @@ class TTEmbeddingBag(TableBatchedTTEmbeddingBag):
 class _UpdatingInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bag: TableBatchedTTEmbeddingBag, *tensors: Any) -> Any:
-        ctx.bag = bag
-        ctx.save_for_backward(*tensors[:4])
-        return bag.pooled(*tensors[:4])
+        indices, offsets, weights, *parameters = tensors
+        train, cores = bag.shapes, parameters[: len(bag.shapes.p)]
+        hits, rest = None, (offsets, weights, bag.mode)
+        if bag.use_cache:
+            misses, hits = bag.routed(indices, offsets)
+            cache = None if hits is None else parameters[-1]
+            sums, kept = calls.pool_and_keep(train, cores, cache, misses, hits, *rest)
+        else:
+            misses, sums, kept = calls.route_pool_and_keep(train, cores, indices, *rest)
+        ctx.bag, ctx.versions = bag, _versions(cores)
+        # Like every result, they would have been rounded to halves.
+        kept = [] if halves.are_among(kept) else kept
+        ctx.save_for_backward(misses, hits, offsets, weights, *kept)
+        return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        bag, look_ups = ctx.bag, ctx.saved_tensors
-        state = bag.state_by_parameter()[: bag.tt_ndim + (look_ups[1] is not None)]
-        moves = ctx.needs_input_grad[5 : 5 + len(state)]
-        arguments = moves, grad, *look_ups, bag.settings, bag.shapes, bag.mode
-        by_weights = calls.descend(state, *arguments)
-        return None, None, None, None, by_weights, *[None] * len(ctx.needs_input_grad[5:])
+        bag, (misses, hits, offsets, weights, *kept) = ctx.bag, ctx.saved_tensors
+        count, needs = len(bag.shapes.p), ctx.needs_input_grad[4:]
+        state = bag.state_by_parameter()[: count + (hits is not None)]
+        if _versions([own[0] for own in state[:count]]) != ctx.versions:
+            # The cores have changed since, and every gradient is taken at the present ones.
+            kept = []
+        by_weights = calls.descend(
+            state, needs[: len(state)], kept, grad, misses, hits, offsets, weights,
+            bag.settings, bag.shapes, bag.mode,
+        )  # fmt: skip
+        return None, None, None, by_weights, *[None] * len(needs)
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
+    """As far as torch can tell, equal versions mean equal contents."""
+    return [(x.data_ptr(), x.dtype, x.is_inference() or x._version) for x in tensors]
 
 
 class _Buffers(nn.Module):

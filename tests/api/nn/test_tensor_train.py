@@ -17,6 +17,7 @@ SHAPES = {
     "3 cores, 3 tables": (3, 100, 12, [4, 5], [4, 5, 6], [2, 3, 2]),
     "4 cores": (1, 70, 7, [2, 3, 2], None, None),
     "hundreds of slices": (2, 2000, 16, [16, 20], [3, 301, 3], [2, 4, 2]),
+    "kept products": (1, 300, 32, [32, 32], [3, 33, 4], [4, 4, 2]),
 }
 
 
@@ -74,9 +75,43 @@ def test_updates_within_backward(name, optimizer):
     assert all(core.grad is None for core in bag.tt_cores)
 
 
-def test_the_bits_do_not_depend_on_the_thread_count():
-    original = TableBatchedTTEmbeddingBag(*SHAPES["hundreds of slices"])
-    batch, usual, states = look_ups(4000, 2000), torch.get_num_threads(), []
+def test_a_later_backward_pass_takes_its_gradients_at_the_updated_cores():
+    bag = bag_of("kept products", learning_rate=0.01)
+    cores = [core.detach().clone().requires_grad_() for core in bag.tt_cores]
+    batches = [look_ups(20, bag.num_embeddings) for _ in range(2)]
+    for batch, y in [(batch, bag(*batch)) for batch in batches]:
+        y.backward(grad := torch.randn_like(y))
+        grads = torch.autograd.grad(pooled(full_tables(cores, bag), *batch), cores, grad)
+        cores = [core - 0.01 * g for core, g in zip(cores, grads, strict=True)]
+        assert_close([x.detach() for x in bag.tt_cores], [x.detach() for x in cores])
+
+
+def test_cores_that_are_converted_between_the_passes_or_made_for_inference():
+    bag, batch = bag_of("kept products").float(), look_ups(20, 300)
+    twin = copy.deepcopy(bag).double()
+    y, expected = bag(*batch), twin(*batch)
+    bag.double()
+    y.sum().backward()
+    expected.sum().backward()
+    assert_close(bag.state_dict(), twin.state_dict())
+    with torch.inference_mode():
+        frozen = copy.deepcopy(twin).requires_grad_(False)
+    assert_same(frozen(*batch), twin(*batch).detach())
+
+
+def test_halves_are_rounded_only_at_the_end():
+    narrow = bag_of("kept products").bfloat16()
+    wide, batch = copy.deepcopy(narrow).float(), look_ups(20, narrow.num_embeddings)
+    grad = torch.randn(1, 20, narrow.embedding_dim).bfloat16()
+    narrow(*batch).backward(grad)
+    wide(*batch).backward(grad.float())
+    assert_same(list(narrow.tt_cores), [core.bfloat16() for core in wide.tt_cores])
+
+
+@pytest.mark.parametrize("name", ["hundreds of slices", "kept products"])
+def test_the_bits_do_not_depend_on_the_thread_count(name):
+    original = TableBatchedTTEmbeddingBag(*SHAPES[name])
+    batch, usual, states = look_ups(4000, original.num_embeddings), torch.get_num_threads(), []
     try:
         for count in (1, 2, 5):
             torch.set_num_threads(count)
