@@ -54,6 +54,8 @@ class _Target:
 
     device_type: ClassVar[str] = "cpu"
     """torch's name for the device whose tensors it takes, besides those of the CPU."""
+    runs_tallies: ClassVar[bool] = False
+    """Whether it walks a row quickly, element by element. If not, tallies come as parallel sums."""
 
     @classmethod
     def variant(cls, name: str) -> Backend:

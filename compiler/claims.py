@@ -20,7 +20,7 @@ from pullback.ir.graph import postorder, replace
 from pullback.ir.stage import row_major
 
 # These pass from piece to piece in memory. Anything else is computed again where it is needed.
-_COSTLY = p.Contract | p.Reduction | p.Scatter | p.Unwindow
+_COSTLY = p.Contract | p.Reduction | p.Scatter | p.Tally | p.Unwindow
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.compiler.program import Program
 from pullback.ir import Graph, Layout, Node, Stage, verify
 from pullback.ir.errors import UnsupportedError, VerificationError
@@ -42,7 +43,8 @@ def compile_graph(
     """
     backend = backend_for(target)
     verify(graph)
-    checked, alarms = lift_checks(inline_calls(graph))
+    flat = inline_calls(graph)
+    checked, alarms = lift_checks(flat if backend.runs_tallies else flat.rewrite(spell_out_tally))
     stage = Stage(
         checked,
         _layouts(checked.inputs, input_layouts),

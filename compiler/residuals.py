@@ -75,7 +75,8 @@ class TwoPasses:
 
 def _is_worth_keeping(node: Node) -> bool:
     is_pooling = isinstance(node.op, p.Reduction) and isinstance(node.inputs[0].op, p.Window)
-    return isinstance(node.op, p.Contract | p.Reduction | p.Scatter | p.Unwindow) and not is_pooling
+    is_sum = isinstance(node.op, p.Contract | p.Reduction | p.Scatter | p.Tally | p.Unwindow)
+    return is_sum and not is_pooling
 
 
 def _natural_layout(node: Node) -> Layout:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes
+from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, full, iota, sizes
+from pullback.ir import primitives as p
+from pullback.ops.indexing import gather, scatter_add
 from pullback.ops.movement import flip, in_blocks, moveaxis, pad
 from pullback.ops.pointwise import where
 
@@ -10,6 +12,8 @@ from pullback.ops.pointwise import where
 # whose square stays below n up to a billion elements.
 _BLOCK = 32
 _LEVELS = 3
+# A tally has a total for each row and block, so its blocks are longer.
+_TALLY_BLOCK = 128
 
 
 def cumsum(x: Operand, axis: int = -1) -> Tensor:
@@ -22,7 +26,8 @@ def cumsum(x: Operand, axis: int = -1) -> Tensor:
 @Composite
 def running_sum(x: Tensor) -> Tensor:
     """Along the last axis, in x's own dtype."""
-    return _scan(x, _LEVELS)
+    # Floats are summed as a tree, which loses less.
+    return _scan(x, _LEVELS) if x.type.is_float else x + x.apply(p.Tally(1), full(x.shape, 0))
 
 
 @running_sum.backward
@@ -30,13 +35,36 @@ def _from_the_end(grad: Tensor, x: Tensor) -> Tensor:
     return flip(running_sum(flip(grad, -1)), -1)
 
 
+def tally_in_blocks(values: Tensor, index: Tensor, rows: int) -> Tensor:
+    """`Tally` from primitives whose elements can all be computed at once."""
+    *lead, length = values.shape
+    index = index.astype("int64")
+    is_inside = (index >= 0) & (index < rows)
+    if rows == 1:
+        terms = where(is_inside, values, 0)
+        return where(is_inside, _scan(terms, _LEVELS) - terms, 0)
+    picks, terms = in_blocks(index, _TALLY_BLOCK), in_blocks(values, _TALLY_BLOCK)
+    count, place = picks.shape[-2], iota(_TALLY_BLOCK)
+    is_met = (picks[..., None] == picks[..., None, :]) & (place[:, None] < place)
+    within = _joined(where(is_met, terms[..., None], 0).sum(-2).astype(values.dtype), length)
+    buckets = where(is_inside, index * as_tensor(count) + iota(length) // _TALLY_BLOCK, -1)
+    totals = scatter_add(values, buckets, rows * count, len(lead)).reshape(lead, rows, count)
+    before = (_scan(totals, _LEVELS) - totals).reshape(lead, rows * count)
+    return where(is_inside, gather(before, buckets, len(lead)) + within, 0)
+
+
 def _scan(x: Tensor, levels: int) -> Tensor:
-    *lead, length = x.shape
+    length = x.shape[-1]
     if not levels or sizes.at_most(length, 2 * _BLOCK):
         # A mask and not a triangular product, in which a later NaN would spoil earlier sums.
         is_reached = iota(length)[:, None] <= iota(length)
         return where(is_reached, x[..., None], 0).sum(-2).astype(x.dtype)
     local = _scan(in_blocks(x, _BLOCK), 0)
     before = pad(_scan(local[..., -1], levels - 1), [(1, -1)])
-    joined = (local + before[..., None]).reshape(lead, local.shape[-2] * _BLOCK)
-    return pad(joined, [(0, length - joined.shape[-1])])
+    return _joined(local + before[..., None], length)
+
+
+def _joined(blocks: Tensor, length: Size) -> Tensor:
+    """The inverse of `in_blocks`."""
+    *lead, count, size = blocks.shape
+    return pad(blocks.reshape(lead, count * size), [(0, length - count * size)])

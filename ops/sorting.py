@@ -1,7 +1,7 @@
 """Stable sorting by counting: a fixed number of passes, each linear in the length.
 
 An element's place is the number of elements that go before it. A short row counts them directly.
-A long one is sorted a byte at a time, lowest first, counting within blocks and adding up the rest.
+A long one is sorted a byte at a time, lowest first, by a tally of the equal bytes before it.
 """
 
 from __future__ import annotations
@@ -10,17 +10,16 @@ import math
 
 import numpy as np
 
-from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes
+from pullback.ir import Composite, Operand, Tensor, full, iota, sizes
 from pullback.ir import primitives as p
-from pullback.ir.types import INT32, INT64, UINT64
+from pullback.ir.types import INT32, UINT64
 from pullback.ops.indexing import gather, scatter_add
-from pullback.ops.movement import flip, in_blocks, moveaxis, pad
+from pullback.ops.movement import flip, moveaxis
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
 from pullback.ops.scan import running_sum
 
 _SHORT_ROW = 1024
 _DIGIT_BITS = 8
-_BLOCK = 128
 
 
 def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
@@ -63,26 +62,15 @@ def _places_in_short_rows(x: Tensor) -> Tensor:
     is_less, is_greater = (
         (a < b) | (isnan(b) & ~isnan(a)) for a, b in ((other, own), (own, other))
     )
-    return where(_is_earlier(x), ~is_greater, is_less).sum(-2)
+    is_earlier = iota(x.shape[-1])[:, None] < iota(x.shape[-1])
+    return where(is_earlier, ~is_greater, is_less).sum(-2)
 
 
 def _places_by_digit(digits: Tensor) -> Tensor:
-    *lead, length = digits.shape
-    blocks = in_blocks(digits, _BLOCK)
-    count = blocks.shape[-2]
-    is_alike = (blocks[..., None] == blocks[..., None, :]) & _is_earlier(blocks)
-    # `sum` would count in 64 bits.
-    alike = is_alike.astype(INT32).apply(p.Sum((len(lead) + 1,)))
-    within = pad(alike.reshape(lead, count * _BLOCK), [(0, length - count * _BLOCK)]).astype(INT64)
-    # A bucket for each digit and block, in the order that they will have in the result.
-    buckets = digits * as_tensor(count) + iota(length) // _BLOCK
-    ones = as_tensor(1).broadcast_to(digits.shape)
-    filled = scatter_add(ones, buckets, count * (1 << _DIGIT_BITS), len(lead))
-    return gather(running_sum(filled) - filled, buckets, len(lead)) + within
-
-
-def _is_earlier(x: Tensor) -> Tensor:
-    return iota(x.shape[-1])[:, None] < iota(x.shape[-1])
+    ones, batch = full(digits.shape, 1), digits.ndim - 1
+    counts = scatter_add(ones, digits, 1 << _DIGIT_BITS, batch)
+    smaller = gather(running_sum(counts) - counts, digits, batch)
+    return smaller + ones.apply(p.Tally(1 << _DIGIT_BITS), digits)
 
 
 def _ordinals(x: Tensor) -> Tensor:

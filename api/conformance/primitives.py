@@ -46,6 +46,15 @@ def _casts(x: Tensor) -> list[Tensor]:
     return [abs(x).astype(dtype) for dtype in ("bool", "uint8", "int16", "uint64", "float64")]
 
 
+def _gathered_products(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
+    return x.apply(p.Contract("nak", "nkr", "nar"), table.apply(p.Gather(0, has_runs=True), index))
+
+
+def _scattered_products(x: Tensor, y: Tensor, index: Tensor) -> Tensor:
+    products = x.apply(p.Contract("nak", "nar", "nkr"), y)
+    return products.apply(p.ScatterAdd(0, 5, has_runs=True), index)
+
+
 S = p.Slide
 ALL = "float32 float64 int32"
 
@@ -113,6 +122,8 @@ STRUCTURE_CASES = [
     case("scatter-add", p.ScatterAdd(0, 5), (N, 7, 9), index(N, 7), dtypes=ALL),
     case("scatter-add-batched", p.ScatterAdd(1, 5), (N, 33), index(N, 33, dtype="int8")),
     case("scatter-add-named", lambda x, i, like: ops.scatter_add(x, i, N), (9, 2), index(9), (N,)),
+    case("gather-runs", _gathered_products, (N, 3, 5), (5, 5, 9), index(N)),
+    case("scatter-add-runs", _scattered_products, (N, 3, 5), (N, 3, 9), index(N), dtypes=ALL),
     case("scatter-add-far", p.ScatterAdd(0, 5), (9,), index(9, between=(-(2**62), 2**62))),
     case(
         "scatter-max",
@@ -128,6 +139,8 @@ STRUCTURE_CASES = [
         index(N, 33),
         dtypes="int64",
     ),
+    case("tally", p.Tally(5), Given((N, 300), "int64"), index(N, 300, dtype="int8")),
+    case("tally-named", p.Tally(1), Given((N,), "uint8"), index(N, between=(-1, 1))),
     case("random", p.Random(), *[Given((N, 19), "uint64", (0, 2**63 - 1))] * 2, dtypes="uint64"),
     case("contract-matrices", p.Contract("mk", "kn", "mn"), (N, 19), (19, 35), dtypes=ALL),
     case("contract-transposed", p.Contract("km", "nk", "nm"), (N, 13), (7, N)),

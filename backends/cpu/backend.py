@@ -25,6 +25,8 @@ from pullback.ir.kernels import Plan
 
 
 class CpuBackend(KernelBackend):
+    runs_tallies = True
+
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or this_machine()
 

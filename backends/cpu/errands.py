@@ -54,14 +54,20 @@ class _Carrier:
         self.errands.append(errand.rewritten(scalars.Substitution({axis: at})))
         return True
 
-    def take_for_itself(self, errand: Errand) -> None:
-        axis = self.axis
-        if not scalars.data_in(errand.start):
-            self.take(errand, axis, _later(axis, _AHEAD))
-        elif _lines(errand) >= _PIECES:
-            count = errand.count // _PIECES
-            piece = Errand(errand.buffer, errand.start + axis.size % _PIECES * count, count)
-            self.take(piece, axis, _later(axis, _PIECES))
+    def take_in_pieces(self, errand: Errand, axis: Name) -> bool:
+        if not scalars.data_in(errand.start) or _lines(errand) < _PIECES:
+            return False
+        count = errand.count // _PIECES
+        piece = Errand(errand.buffer, errand.start + axis.size % _PIECES * count, count)
+        return self.take(piece, axis, _later(self.axis, _PIECES))
+
+    def take_for_a_later_kernel(self, errand: Errand, axis: Name) -> bool:
+        return self.take(errand, axis, self.axis.size) or self.take_in_pieces(errand, axis)
+
+    def take_for_itself(self, errand: Errand) -> bool:
+        if scalars.data_in(errand.start):
+            return self.take_in_pieces(errand, self.axis)
+        return self.take(errand, self.axis, _later(self.axis, _AHEAD))
 
 
 def with_errands(cut: Strips, context: Context) -> list[Kernel | Strips]:
@@ -81,11 +87,12 @@ def with_errands(cut: Strips, context: Context) -> list[Kernel | Strips]:
             if sum(map(_lines, own)) <= _NEAR_LINES_PER_FAR * lines:
                 steps[position] = dataclasses.replace(kernel, errands=tuple(own))
         for errand in _far_needs(kernel, axis, cut, context):
-            if earlier is not None and _is_ready(errand, cut, earlier):
-                carrier = carriers[earlier]
-                if carrier.take(errand, axis, carrier.axis.size):
-                    continue
-            if position in carriers:
+            is_taken = (
+                earlier is not None
+                and _is_ready(errand, cut, earlier)
+                and carriers[earlier].take_for_a_later_kernel(errand, axis)
+            )
+            if not is_taken and position in carriers:
                 carriers[position].take_for_itself(errand)
     for position, carrier in carriers.items():
         steps[position] = dataclasses.replace(carrier.kernel, errands=tuple(carrier.errands))

@@ -14,6 +14,7 @@ from typing import TypeAlias
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, MapReduce, Scalar
 from pullback.ir.kernels.indexing import volume
+from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -64,6 +65,8 @@ class Nest:
     Unrolled points take their turns in order, so their indices may collide.
     """
     prefetch: Prefetch | None = None
+    resumes: bool = False
+    """Whether each sum starts from what its buffer holds, and takes its terms strictly in turn."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class Runs:
     first: Name
     length: Name
     body: tuple[Statement, ...]
+    when: Conditions = ()
+    """Other runs are skipped."""
 
 
 Statement: TypeAlias = Nest | Loop | Runs

@@ -16,6 +16,8 @@ from pullback.ir import Array, Graph, Layout, Node, Stage, TensorType, sizes
 
 
 class ReferenceBackend(GraphBackend):
+    runs_tallies = True
+
     def compile(self, stage: Stage) -> Executable:
         return _Interpreter(stage)
 

@@ -98,9 +98,19 @@ def _compute(node: Node, inputs: Sequence[Array], concrete: Concrete) -> Any:
             valid, rows = _rows(index, batch, shape[batch])
             (np.add if adds else np.maximum).at(result, rows, values[valid])
             return result
+        case p.Tally(rows), [values, index]:
+            return _tally(values, index, rows)
         case p.Contract() as contract, _:
             return np.einsum(str(contract), *inputs, optimize=True)
     raise UnsupportedError(f"reference: no rule for the primitive {node.op.name}")
+
+
+def _tally(values: Array, index: Array, rows: int) -> Array:
+    result = np.zeros_like(values)
+    for row in np.unique(index[(index >= 0) & (index < rows)]):
+        own = np.where(index == row, values, 0)
+        np.copyto(result, own.cumsum(-1, values.dtype) - own, where=index == row)
+    return result
 
 
 def _threefry(key: Array, counter: Array) -> Array:

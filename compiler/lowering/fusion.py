@@ -29,6 +29,7 @@ from pullback.ir.kernels import (
     Load,
     MapReduce,
     Plan,
+    Recurrence,
     Scalar,
     Store,
     scalars,
@@ -260,7 +261,9 @@ def without_dead_stores(
             stores = tuple(store for store in step.stores if store.buffer in needed)
             if not stores:
                 continue
-            step = dataclasses.replace(step, stores=stores)
+            # A recurrence reads its own stores.
+            if not isinstance(step, Recurrence):
+                step = dataclasses.replace(step, stores=stores)
         needed.update(step.reads)
         kept.append(step)
     return tuple(reversed(kept))

@@ -27,6 +27,7 @@ from pullback.ir.kernels import (
     MapReduce,
     Operand,
     Plan,
+    Recurrence,
     Scalar,
     Scatter,
     Store,
@@ -125,6 +126,8 @@ class _Writer:
                 home = self._assemble(node, op.places([piece.shape for piece in node.inputs]))
             case p.Scatter(batch):
                 home = self._scatter(node, batch)
+            case p.Tally(rows):
+                home = self._tally(node, rows)
             case p.Contract() as op if self.storage.is_matrix_product(node):
                 home = self._matrix_product(node, op)
             case p.Contract():
@@ -224,22 +227,42 @@ class _Writer:
         combine: str | None = None,
         initial: Scalar | None = None,
     ) -> None:
-        index = _index("i", values.shape)
-        picks = rows.type.rank
+        index, picks = _index("i", values.shape), rows.type.rank
         row = scalars.as_index(self.expressions.element(rows, index[:picks]))
         address = home.address([*index[:batch], row, *index[picks:]])
         inside = scalars.in_range(row, home.shape[batch])
-        store = Store(
-            home.buffer, address, self.expressions.element(values, index), combine, inside
-        )
+        if values in self.storage.absorbed:
+            inner = _index("k", term_shape(values))
+            value = self.expressions.term(values, index, inner)
+        else:
+            inner, value = (), self.expressions.element(values, index)
         # In the order of the rows' memory. Axes that they lack go last, and reuse what is loaded.
-        strides = layouts.strides_in(store.value, index, self.estimate, _axes(index[picks:]))
+        strides = layouts.strides_in(value, index, self.estimate, _axes(index[picks:]))
         walk = [index[axis] for axis in sorted(range(batch, picks), key=lambda a: -strides[a])]
-        colliding = _axes(walk)
+        colliding = _axes([*walk, *inner])
         if not _axes(index[picks:]):
             # Single elements: tiny axes, such as an interpolation's taps, go last to be unrolled.
             colliding = tuple(sorted(colliding, key=is_tiny))
-        self._add(Scatter(_axes(index), (store,), colliding), initial)
+        stores = (Store(home.buffer, address, value, combine, inside),)
+        has_runs = values in self.storage.absorbed
+        self._add(Scatter(_axes(index + inner), stores, colliding, has_runs=has_runs), initial)
+
+    def _tally(self, node: Node, rows: int) -> Home:
+        (values, picks), order = node.inputs, row_major(node.type.rank)
+        shape, home = (*node.shape[:-1], rows), self._home(node, order)
+        totals = Home(self._new_buffer("totals", node.dtype, sizes.product(shape)), shape, order)
+        cells, index = _index("i", shape), _index("i", node.shape)
+        self._map(cells, totals, cells, scalars.literal(0, node.dtype))
+        row = scalars.as_index(self.expressions.element(picks, index))
+        address, inside = totals.address([*index[:-1], row]), scalars.in_range(row, rows)
+        held = scalars.load(totals.buffer, address, inside)
+        total = scalars.apply("add", held, self.expressions.element(values, index))
+        stores = (
+            Store(home.buffer, home.address(index), held),
+            Store(totals.buffer, address, total, when=inside),
+        )
+        self._add(Recurrence(_axes(index), stores, _axes(index[-1:])))
+        return home
 
     def _matrix_product(self, node: Node, op: p.Contract) -> Home:
         index, inner = _index("i", node.shape), _index("k", term_shape(node))

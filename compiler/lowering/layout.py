@@ -12,9 +12,12 @@ from collections.abc import Callable, Sequence
 from pullback.ir import Layout, Node, Size, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Estimator, Scalar
-from pullback.ir.kernels.indexing import is_tiny
+from pullback.ir.kernels.indexing import axes_in
 from pullback.ir.kernels.scalars import loads_in
 from pullback.ir.stage import row_major
+
+# An axis this short cannot fill the widest vectors.
+_NARROW = 8
 
 
 def strides_in(
@@ -48,16 +51,15 @@ def following(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layo
 
 
 def in_vectors(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layout:
-    """As `following`, but tiny axes go outside the one that the largest load has in its lanes."""
+    """As `following`, but narrow axes go outside the one that the largest load has in its lanes."""
     layout, strides = following(value, index, estimate), strides_in(value, index, estimate)
-    wide = [
-        axis
-        for axis in layout
-        if isinstance(name := sizes.as_atom(index[axis]), sizes.Name) and not is_tiny(name)
-    ]
-    if not wide or strides[wide[-1]] != 1:
+    lane = next((axis for axis in layout if strides[axis] == 1), None)
+    if lane is None:
         return layout
-    return (*(axis for axis in layout if axis != wide[-1]), wide[-1])
+    own, *inner = (estimate.volume(axes_in(index[axis])) for axis in layout[layout.index(lane) :])
+    if any(length > _NARROW or length >= own for length in inner):
+        return layout
+    return (*(axis for axis in layout if axis != lane), lane)
 
 
 def before_view(view: Node, layout: Layout) -> Layout | None:

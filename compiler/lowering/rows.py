@@ -129,7 +129,7 @@ class RowStager:
             row = by_length if may_copy else []
         elif row and may_copy:
             own, longest = (self._estimate.extent(order[-1]) for order in (row, by_length))
-            row = by_length if own < _SHORT_ROW <= longest // 2 else row
+            row = by_length if own <= _SHORT_ROW <= longest // 2 else row
         return row, may_copy
 
     def _with_copies(

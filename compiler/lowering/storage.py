@@ -16,9 +16,13 @@ from pullback.ir.kernels import Estimator
 
 # A contraction needs this many rows and columns to fill a register tile.
 MATRIX_SIDE = 8
+# With a gathered operand, this many multiplications for each index cannot pay for packing.
+SMALL_PRODUCT = 1 << 14
 # Reductions this short are written out term by term, and so become pointwise.
 UNROLLED_TERMS = 4
 UNROLLED_TAPS = 49
+# A deeper product would gain little from sharing its table's row with its neighbours.
+ABSORBED_TERMS = 32
 LONG_ROW = 32
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
@@ -60,10 +64,14 @@ class Storage:
         self.stored: set[Node] = set()
         self.unrolled: set[Node] = set()
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
+        self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph)}
+        """The contractions whose terms a scatter adds to its table one by one."""
         demands = self._demands(graph)
-        costs: dict[Node, _Cost] = {}
+        costs = dict.fromkeys(self.absorbed, _Cost())
         outputs = set(graph.outputs)
         for node in graph.nodes:
+            if node in self.absorbed:
+                continue
             cost = self._cost(node, [costs[source] for source in node.inputs])
             if cost is None or node in outputs or self._is_worth_storing(node, cost, demands[node]):
                 self.stored.add(node)
@@ -72,7 +80,8 @@ class Storage:
 
     def is_matrix_product(self, node: Node) -> bool:
         """Whether a contraction goes to the tiled kernel. Thinner ones are maps and reductions."""
-        if not isinstance(op := node.op, p.Contract) or not node.type.is_float:
+        op = node.op
+        if not isinstance(op, p.Contract) or not node.type.is_float or node in self.absorbed:
             return False
         extents = op.extents([source.type for source in node.inputs])
 
@@ -82,14 +91,16 @@ class Storage:
 
         rows, columns = set(op.left) - set(op.right), set(op.right) - set(op.left)
         is_deep = reaches(set(op.summed), UNROLLED_TERMS + 1)
-        return is_deep and reaches(rows, MATRIX_SIDE) and reaches(columns, MATRIX_SIDE)
+        is_wide = reaches(rows, MATRIX_SIDE) and reaches(columns, MATRIX_SIDE)
+        is_small = not reaches(rows | columns | set(op.summed), SMALL_PRODUCT + 1)
+        return is_deep and is_wide and not (is_small and any(map(_is_gathered, node.inputs)))
 
     def _cost(self, node: Node, sources: list[_Cost]) -> _Cost | None:
         """None if the node needs a kernel of its own."""
         slides = isinstance(node.op, p.Window) or any(source.slides for source in sources)
         operations = sum(source.operations for source in dict.fromkeys(sources))
         match node.op:
-            case p.Input() | p.Scatter() | p.Assembly():
+            case p.Input() | p.Scatter() | p.Tally() | p.Assembly():
                 return None
             case p.Const() if node.type.count != 1:
                 return None
@@ -188,6 +199,26 @@ class Storage:
 def taps_over_an_element(slide: p.Slide) -> int:
     """How many taps an overlap-add has to try for one element."""
     return -(-slide.size // slide.stride) if slide.dilation == 1 else slide.size
+
+
+def _is_summed_by_runs(node: Node, graph: Graph) -> bool:
+    """Whether it is a shallow product for each index, which only a scatter with runs uses."""
+    op, users = node.op, graph.users[node]
+    if not isinstance(op, p.Contract) or not node.type.is_float or node in graph.outputs:
+        return False
+    if len(users) != 1 or not isinstance(scatter := users[0].op, p.ScatterAdd):
+        return False
+    if not scatter.has_runs or scatter.batch or users[0].inputs[1].type.rank != 1:
+        return False
+    is_batched = op.result[0] in op.left and op.result[0] in op.right
+    is_long = sizes.at_most(LONG_ROW, sizes.product(node.shape[1:]))
+    return is_batched and is_long and sizes.at_most(_terms(node), ABSORBED_TERMS)
+
+
+def _is_gathered(node: Node) -> bool:
+    while isinstance(node.op, p.Reshape):
+        (node,) = node.inputs
+    return isinstance(node.op, p.Gather)
 
 
 def _sums_along_rows(node: Node) -> bool:

@@ -88,6 +88,8 @@ def _followed(node: Node, position: int, place: _Place) -> _Place | None:
             if axis < node.inputs[1].type.rank:
                 return _scattered(node, place)
             return _Place(axis + node.type.rank - source.type.rank, run)
+        case p.Tally():
+            is_kept = axis < node.type.rank - 1
         case p.Gather() | p.Scatter():
             is_kept = True
         case op:

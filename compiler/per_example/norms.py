@@ -158,7 +158,8 @@ def _of_tied_table(product: Node, lookup: Node) -> Norm | None:
     op = product.op
     assert isinstance(op, p.Contract)
     row = op.result[0]
-    if lookup.op != p.ScatterAdd(0, product.shape[0]) or (row in op.left) == (row in op.right):
+    is_lookup = isinstance(lookup.op, p.ScatterAdd) and lookup.op.batch == 0
+    if not is_lookup or (row in op.left) == (row in op.right):
         return None
     a, b = measure(Tensor(product)), _of_lookup(lookup)
     rows, index = map(Tensor, b.gradient.node.inputs)

@@ -98,7 +98,9 @@ def unused_labels(op: p.Contract) -> Iterator[str]:
 def _behind_an_axis(op: Primitive, count: Size) -> Primitive:
     """The same operation on inputs that all have one more axis in front."""
     match op:
-        case p.Elementwise() | p.Cast() | p.Check() | p.Random() | p.Window() | p.Unwindow():
+        case p.Elementwise() | p.Cast() | p.Check() | p.Random():
+            return op
+        case p.Window() | p.Unwindow() | p.Tally():
             return op
         case p.Reshape(shape) | p.Broadcast(shape):
             return dataclasses.replace(op, shape=(count, *shape))

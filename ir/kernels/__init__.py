@@ -10,6 +10,7 @@ from pullback.ir.kernels.plan import (
     MapReduce,
     Operand,
     Plan,
+    Recurrence,
     Scatter,
     Store,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "MapReduce",
     "Operand",
     "Plan",
+    "Recurrence",
     "Scalar",
     "Scatter",
     "Store",

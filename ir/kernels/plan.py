@@ -1,4 +1,4 @@
-"""The kernel plan: a stage as a list of kernels from three families, over flat buffers.
+"""The kernel plan: a stage as a list of kernels from a few families, over flat buffers.
 
 A kernel's axes are `Name`s with extents. No two points of a kernel depend on each other, except
 through the sums that its family states, so a backend may order and split the loops as it likes.
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from pullback.ir import sizes
+from pullback.ir.kernels.indexing import axes_in
 from pullback.ir.kernels.scalars import (
     Buffer,
     Conditions,
@@ -191,6 +192,29 @@ class Scatter(Loops):
 
     colliding: tuple[Name, ...]
     """Points that differ in any other axis never share an index."""
+    has_runs: bool = dataclasses.field(default=False, kw_only=True)
+    """A hint that neighbours along the first colliding axis tend to add to the same row."""
+
+    @cached_property
+    def run_key(self) -> Scalar | None:
+        """With that hint, the row's number, if it alone says where and whether a point adds."""
+        store, *others = self.stores
+        if not self.has_runs or others or len(keys := data_in(store.index)) != 1:
+            return None
+        (key,) = keys
+        in_one_row = Rewriter(on_scalar=lambda x: Load(store.buffer, 0, ()) if x is key else x)
+        index, *when = (axes_in(in_one_row.size(x)) for x in (store.index, *store.when))
+        is_plain = index.isdisjoint(self.colliding) and not any(when)
+        picks = [axis for axis in self.axes if axis in key.names]
+        return key if is_plain and picks and picks == [*self.colliding[:1]] else None
+
+
+@dataclass(frozen=True)
+class Recurrence(Scatter):
+    """Its colliding points take their turns in order, and each reads what those before it stored.
+
+    Only a backend that `runs_tallies` meets one.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The primitives, each with its shape rule and its derivative. The set is closed under both."""
 
 from pullback.ir.primitives.control import Call, Check, Function
-from pullback.ir.primitives.indexed import Gather, Scatter, ScatterAdd, ScatterMax
+from pullback.ir.primitives.indexed import Gather, Scatter, ScatterAdd, ScatterMax, Tally
 from pullback.ir.primitives.leaves import Const, Input, Iota, Leaf, SizeValue
 from pullback.ir.primitives.movement import (
     Assembly,
@@ -49,6 +49,7 @@ __all__ = [
     "Slice",
     "Slide",
     "Sum",
+    "Tally",
     "Transpose",
     "Unwindow",
     "Window",

@@ -37,7 +37,8 @@ class Gather(Primitive):
 
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
         table, index = inputs
-        return grad.apply(ScatterAdd(self.batch, table.shape[self.batch]), index), None
+        adjoint = ScatterAdd(self.batch, table.shape[self.batch], self.has_runs)
+        return grad.apply(adjoint, index), None
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,11 @@ class Scatter(Primitive):
 class ScatterAdd(Scatter):
     """`table[b, index[b, p], r] += values[b, p, r]`, starting from zeros."""
 
+    has_runs: bool = False
+    """The same hint as in `Gather`."""
+
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        return grad.apply(Gather(self.batch), inputs[1]), None
+        return grad.apply(Gather(self.batch, self.has_runs), inputs[1]), None
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,31 @@ class ScatterMax(Scatter):
         wins = (values == result.apply(back, index)) | values.map("isnan")
         ties = wins.astype(values.dtype).apply(ScatterAdd(self.batch, self.rows), index)
         return wins.select((grad / ties.map("maximum", 1)).apply(back, index), 0), None
+
+
+@dataclass(frozen=True)
+class Tally(Primitive):
+    """(values, index) to what each value finds in its row, if they are added there in turn.
+
+    That is `Σ values[b, k]` over the k < i with `index[b, k] = index[b, i]`, or zero for an index
+    out of range. The values are integers, so any order of the sums gives the same bits.
+    """
+
+    rows: int
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        values, index = inputs
+        _require_index(self, index, 1)
+        if self.rows < 1:
+            self.refuse("at least one row", self.rows)
+        if values.shape != index.shape:
+            self.refuse(f"values of shape {list(index.shape)}", values)
+        if values.dtype.kind not in "iu":
+            self.refuse("integers", values, DTypeError)
+        return values
+
+    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
+        return None, None
 
 
 def _require_index(op: Primitive, index: TensorType, batch: int) -> None:

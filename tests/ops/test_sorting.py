@@ -27,6 +27,20 @@ def awkward(dtype, length):
     return rng.choice(np.array(pool, dtype), (2, length))
 
 
+@pytest.mark.parametrize("target", ["reference", "cpu:check", "cuda-sim"])
+@pytest.mark.parametrize("rows", [1, 6])
+def test_a_tally_against_a_loop(rows, target):
+    types = [ir.TensorType((2, ir.named("n")), np.dtype(dtype)) for dtype in ("int16", "int64")]
+    tally = program_for(lambda x, index: x.apply(ir.primitives.Tally(rows), index), types, target)
+    for length in (*LENGTHS, 5000):
+        x, index = awkward("int16", length), awkward("uint8", length).astype("int64") % 8 - 1
+        expected, totals = np.zeros((2, length), "int64"), np.zeros((2, rows), "int64")
+        for b, i in zip(*np.nonzero((index >= 0) & (index < rows)), strict=True):
+            expected[b, i] = totals[b, index[b, i]]
+            totals[b, index[b, i]] += x[b, i]
+        np.testing.assert_array_equal(tally(x, index)[0], expected.astype("int16"), strict=True)
+
+
 @pytest.mark.parametrize("target", ["reference", "cpu"])
 def test_cumsum_of_any_length(target):
     cumsum = for_any_length(ops.cumsum, "int32", target)

@@ -239,6 +239,18 @@ class _Maker:
         op = kind(self.random.randint(0, picks), self.pick(LENGTHS))
         return self.number(x).apply(op, self.index(x.shape[:picks]))
 
+    def scattered_products(self, x):
+        x = self.cast(x, self.float).reshape((1,) * (3 - x.ndim) + x.shape)
+        x = x.reshape(*x.shape[:2], ir.sizes.product(x.shape[2:]))
+        other = self.some((*x.shape[:2], self.pick([8, 9, 16, 33])), x.dtype)
+        products = x.apply(p.Contract("nak", "nar", self.pick(["nkr", "nrk"])), other)
+        op = p.ScatterAdd(0, self.pick(LENGTHS), has_runs=True)
+        return products.apply(op, self.index(x.shape[:1]))
+
+    def tally(self, x):
+        x = self.cast(x if x.ndim else x[None], self.pick(["int64", "int32", "uint8"]))
+        return x.apply(p.Tally(self.pick([1, 2, 5])), self.index(x.shape))
+
     def contract(self, x):
         x = self.number(x)
         extents = dict(zip(string.ascii_lowercase, x.shape, strict=False))
@@ -288,5 +300,6 @@ STEPS = [
     *(_Maker.cast, _Maker.positions, _Maker.flip, _Maker.concat, _Maker.interleave),
     *(_Maker.broadcast, _Maker.centred, _Maker.window, _Maker.unwindow, _Maker.convolution),
     *(_Maker.gather, _Maker.scatter, _Maker.gather, _Maker.scatter),
+    *(_Maker.scattered_products, _Maker.tally),
     *(_Maker.bits, _Maker.call, _Maker.check),
 ]

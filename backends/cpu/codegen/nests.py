@@ -50,7 +50,7 @@ class _Emitter(Tiling):
         kept = [axis for axis in self.copies if axis not in self.reduced]
         self.sums = [i for i, store in enumerate(self.stores) if store.combine]
         self.kept_points = self.points_of(kept)
-        is_few = len(self.kept_points) * len(self.sums) < _CHAINS
+        is_few = len(self.kept_points) * len(self.sums) < _CHAINS and not nest.resumes
         self.chain_names = {self.copies[axis] for axis in (self.copies if is_few else kept)}
         self.accumulators: dict[tuple[int, Point], Variable] = {}
 
@@ -94,15 +94,20 @@ class _Emitter(Tiling):
         chains = dict.fromkeys(map(self._chain, self.points))
         with _looping(scope, loops) as outer:
             for i, chain in itertools.product(self.sums, chains):
-                # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
-                start = _identity(stores[i]) or (0 if summing else -0.0)
-                identity = constant(start, stores[i].buffer.dtype)
-                self.accumulators[i, chain] = b.variable(b.widened(identity, self.lanes.width))
+                self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
             with _looping(outer, summing) as inner:
                 hints.look_ahead(inner, self, stores)
                 hints.run_errands(inner, self)
                 body(inner, stores)
             self._store_sums(outer)
+
+    def _start(self, scope: Scope, store: Store, chain: Point) -> Value:
+        if self.nest.resumes:
+            held = scalars.load(store.buffer, store.index, store.when)
+            return Vectorizer(scope, self.lanes).value(Substitution(dict(chain)).scalar(held))
+        # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
+        start = _identity(store) or (0 if self.loops_of(self.reduced) else -0.0)
+        return scope.builder.widened(constant(start, store.buffer.dtype), self.lanes.width)
 
     def _chain(self, point: Point) -> Point:
         return tuple(pair for pair in point if pair[0] in self.chain_names)
@@ -212,7 +217,7 @@ class _Emitter(Tiling):
             for point, total in zip(self.kept_points, totals, strict=True):
                 here = Substitution(dict(point))
                 index, when = here.size(store.index), here.conditions(store.when)
-                if self.nest.joins:
+                if self.nest.joins and not self.nest.resumes:
                     total = combine(v.value(scalars.load(store.buffer, index, when)), total)
                 writes.append(Write(store.buffer, index, when, total))
         # Only now, since the repeated last row of a matrix tile shares its address.

@@ -75,7 +75,10 @@ def _emit_runs(scope: Scope, runs: Runs) -> None:
         is_end, after = here.value(ends), here.size(position.size + 1)
         with b.block() as finished:
             length = b.operation("Sub", after, begun := b.read(first))
-            _emit(scope.naming({runs.first: begun, runs.length: length}), runs.body)
+            inner = scope.naming({runs.first: begun, runs.length: length})
+            with b.block() as wanted:
+                _emit(inner, runs.body)
+            b.branch(Vectorizer(inner).value(scalars.holds(runs.when)), wanted)
             b.assign(first, after)
         b.branch(is_end, finished)
 

@@ -7,8 +7,10 @@ from pullback.backends.cpu.schedule.context import Context, Habits
 from pullback.backends.cpu.schedule.contraction import schedule_contraction
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
 from pullback.backends.cpu.schedule.ragged import packed_matrix, schedule_ragged
+from pullback.backends.cpu.schedule.recurrence import schedule_recurrence
+from pullback.backends.cpu.schedule.run_sums import schedule_run_sums
 from pullback.backends.cpu.schedule.scatter import schedule_scatter
-from pullback.ir.kernels import Contraction, Kernel, Scatter
+from pullback.ir.kernels import Contraction, Kernel, Recurrence, Scatter
 
 __all__ = ["Context", "Habits", "schedule"]
 
@@ -17,8 +19,10 @@ def schedule(kernel: Kernel, context: Context) -> list[Routine]:
     """Routines that do the kernel's work when they run one after the other."""
     if isinstance(kernel, Contraction):
         return schedule_contraction(kernel, context)
+    if isinstance(kernel, Recurrence):
+        return schedule_recurrence(kernel, context)
     if isinstance(kernel, Scatter):
-        return schedule_scatter(kernel, context)
+        return (schedule_run_sums if kernel.run_key else schedule_scatter)(kernel, context)
     if (matrix := packed_matrix(kernel, context)) is not None:
         return schedule_ragged(kernel, matrix, context)
     return schedule_map_reduce(kernel, context)

@@ -54,8 +54,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     owners = sizes.minimum(THREADS // sizes.maximum(whole.tasks, 1), _PERIOD)
     is_shared = sizes.minimum(sizes.maximum(owners - 1, 0), 1)
     owner = Name("%owner", owners * is_shared)
-    rows_per_stripe = 1 << (_STRIPE // context.volume(row)).bit_length()
-    stripe = _row_number(store.index) // rows_per_stripe % _PERIOD
+    stripe = stripe_of(store.index, context.volume(row)) % _PERIOD
     first, stop = ((owner.size + n) * _PERIOD // owners for n in (0, 1))
     when = scalars.conditions([*store.when, stripe - first, stop - 1 - stripe])
     dealt = MapReduce(order, (dataclasses.replace(plain.stores[0], when=when),))
@@ -67,5 +66,6 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     ]
 
 
-def _row_number(index: Size) -> Size:
-    return scalars.Data(scalars.data_in(index)[0]).size
+def stripe_of(index: Size, row_length: int) -> Size:
+    rows_per_stripe = 1 << (_STRIPE // row_length).bit_length()
+    return scalars.Data(scalars.data_in(index)[0]).size // rows_per_stripe

@@ -23,6 +23,7 @@ from pullback.compiler.onnx.lowering.reductions import lower_reduction
 from pullback.compiler.onnx.lowering.tidy import drop_empty, shorten_chain
 from pullback.compiler.onnx.lowering.windows import lower_window
 from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.ir import Graph, Node
 
 
@@ -31,6 +32,7 @@ def lower(graph: Graph, opset: int) -> Graph:
     # A rule may build any primitive that a later rule lowers. Structure is recognised first, while
     # the windows are still there to be seen.
     rules: list[Callable[[Node], Node]] = [
+        spell_out_tally,
         drop_empty,
         recognise_convolution,
         recognise_pooling_gradient,

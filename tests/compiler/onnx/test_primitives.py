@@ -68,6 +68,7 @@ SUMS = {
         ops.scatter_max(x, index_like(x.shape[:1]), 4),
         ops.scatter_max(x, index_like(x.shape), 3, batch=2),
     ],
+    "tally": lambda x: (x > 0).astype("int32").apply(p.Tally(4), index_like(x.shape)),
     "cumsum": lambda x: [ops.cumsum(x, 0), ops.cumsum(x)],
     "sort": lambda x: [ops.sort(x), ops.sort(x, 0, descending=True)],
     "contract": lambda x: [

@@ -1,0 +1,18 @@
+"""Recurrences: a task takes whole chains, and walks each of them one element at a time."""
+
+from __future__ import annotations
+
+from pullback.backends.cpu.loops import Routine, Tile
+from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.maps import blocks_of, routine_of
+from pullback.ir.kernels import MapReduce, Recurrence
+
+
+def schedule_recurrence(kernel: Recurrence, context: Context) -> list[Routine]:
+    apart = [axis for axis in kernel.axes if axis not in kernel.colliding]
+    chains = max(context.habits.points_per_task // context.volume(kernel.colliding), 1)
+    blocks = blocks_of(apart, Tile(), chains, context)
+    blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
+    plain = MapReduce((*apart, *kernel.colliding), kernel.stores, errands=kernel.errands)
+    return [routine_of(plain, Tile(), blocks, context)]
