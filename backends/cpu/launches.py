@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from pullback.backends.canonical import Canonical, canonicalize
 from pullback.backends.cpu.errands import with_errands
 from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.schedule import Context, Habits, schedule
+from pullback.backends.cpu.streams import with_streams
 from pullback.backends.cpu.winograd import with_winograd
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
@@ -67,7 +68,7 @@ class StripLoop:
 
     Strips that add to the same cells run as a pipeline: a thread enters such a section only after
     the strip before its own has left it. The order of all sums is thus that of one thread. If the
-    strips are elastic, a slower thread takes shorter ones.
+    strips are elastic, a slower thread takes shorter ones. Each stream is a pipeline of its own.
     """
 
     steps: tuple[Launch | StripLoop, ...]
@@ -86,16 +87,30 @@ class StripLoop:
         return self.strips.length * (THREADS if self.strips.is_elastic else 1)
 
     @property
-    def team_count(self) -> Size:
-        """How many strips the team works on. It is 0 where threads take them alone."""
+    def stream_count(self) -> int:
+        return self.strips.streams.count if self.strips.streams else 1
+
+    @property
+    def is_team(self) -> Size:
+        """1 if all threads work on each strip, and 0 if they take strips alone."""
         idle = sizes.ceil_divide(self.count, THREADS) * THREADS - self.count
         reason = 6 * idle - self.count
         if self.strips.accumulated:
             # A team is about half as efficient, since its temporaries pass between cores.
-            overlap = self.strips.overlap
+            overlap = self.strips.overlap * self.stream_count
             reason = THREADS - 1 if overlap == 1 else sizes.maximum(reason, THREADS - 2 * overlap)
-        is_team = sizes.minimum(sizes.maximum(reason, 0), 1)
-        return is_team * sizes.ceil_divide(self.strips.total, self.team_length)
+        return sizes.minimum(sizes.maximum(reason, 0), 1)
+
+    @property
+    def team_count(self) -> Size:
+        """The most strips that the team works on. Each stream may end with a short one."""
+        whole = sizes.ceil_divide(self.strips.total, self.team_length)
+        return self.is_team * (whole + self.stream_count - 1)
+
+    @property
+    def queues_per_stream(self) -> int:
+        """One to claim strips from, and one for each ordered section."""
+        return 1 + sum(is_ordered for is_ordered, _ in self.sections)
 
     @cached_property
     def sections(self) -> list[tuple[bool, list[Launch | StripLoop]]]:
@@ -174,7 +189,9 @@ class Launches:
                 cut = step.strips
                 sections = [(is_ordered, len(steps)) for is_ordered, steps in step.sections]
                 lines.append((cut.total, cut.length, step.team_count, step.rooms.count, sections))
-                lines.append((cut.is_elastic, bool(cut.accumulated)))
+                lines.append((cut.is_elastic, bool(cut.accumulated), step.stream_count))
+                copies = cut.streams.copies if cut.streams else {}
+                lines.append([(step.buffers.index(x), x.count, x.dtype) for x in copies])
             name = step.symbol if isinstance(step, Launch) else type(step).__name__
             lines.append((depth, name, [places[buffer] for buffer in touched(step)]))
         return repr(lines)
@@ -198,7 +215,7 @@ def sequence(plan: Plan, context: Context, choose: Chooser = untuned) -> Launche
     whole = plan.steps if is_exact else with_winograd(plan.steps, context)
     cut = strips.in_strips(whole, set(external), context, context.machine.cache_bytes // 2)
     kernels = _Kernels(choose)
-    steps = _sequenced(cut, context, kernels)
+    steps = _sequenced(with_streams(cut, context), context, kernels)
     used = {buffer for step in steps for buffer in touched(step)}
     arena = _arena(steps, used - set(external), context)
     return Launches(steps, tuple(kernels.codes.values()), context, external, arena)
@@ -224,7 +241,7 @@ class _Kernels:
 
 
 def _sequenced(
-    steps: Sequence[strips.Step], context: Context, kernels: _Kernels
+    steps: Iterable[strips.Step], context: Context, kernels: _Kernels
 ) -> tuple[Step, ...]:
     sequenced: list[Step] = []
     for step in steps:
@@ -252,7 +269,8 @@ def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> Stri
     inner = context.assuming({start.text: 0, length.text: cut.length})
     sequenced = _sequenced(with_errands(cut, inner), inner, kernels)
     steps = [step for step in sequenced if not isinstance(step, Guard)]
-    outside = dict.fromkeys([*cut.reads, *cut.writes])
+    own = [cut.streams.edges, *cut.streams.copies.values()] if cut.streams else []
+    outside = dict.fromkeys([*cut.reads, *cut.writes, *own])
     arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
     count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
@@ -274,10 +292,11 @@ def _arena(
 
 def queue_count(steps: Sequence[Step]) -> Size:
     """One for each time that the team shares out tasks or strips, and for each ordered section."""
-    return len(steps) + sizes.total(
-        loop.team_count * queue_count(loop.steps) + sum(ordered for ordered, _ in loop.sections)
-        for loop in steps
-        if isinstance(loop, StripLoop)
+    return sizes.total(
+        step.team_count * queue_count(step.steps) + step.stream_count * step.queues_per_stream
+        if isinstance(step, StripLoop)
+        else 1
+        for step in steps
     )
 
 

@@ -20,7 +20,8 @@ def describe(launches: Launches) -> str:
         indent = "    " * depth
         if isinstance(step, StripLoop):
             cut = step.strips
-            lines.append(f"{indent}       in strips of {cut.length} of {cut.total}:")
+            streams = f", as {step.stream_count} streams" * bool(cut.streams)
+            lines.append(f"{indent}       in strips of {cut.length} of {cut.total}{streams}:")
             continue
         if not isinstance(step, Launch):
             lines.append("       stop here if a check failed")
@@ -54,7 +55,7 @@ def describe_kernel(kernel: Kernel) -> str:
     if isinstance(kernel, Contraction):
         family = f"contraction {_extents(kernel.axes)} over {_extents(kernel.summed)}"
     elif isinstance(kernel, Scatter):
-        family = f"scatter {_extents(kernel.axes)}"
+        family = f"{type(kernel).__name__.lower()} {_extents(kernel.axes)}"
     elif kernel.reduced:
         kept = [axis for axis in kernel.axes if axis not in kernel.reduced]
         family = f"reduce {_extents(kept)} over {_extents(kernel.reduced)}"
