@@ -304,8 +304,8 @@ def _work(kernel: Kernel, estimate: Estimator) -> int:
 
 def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int:
     """The fewest points of the axis at which the kernel keeps its speed."""
-    streams = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
-    strides = (abs(estimate.stride(index, axis)) for index in streams)
+    walks = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
+    strides = (abs(estimate.stride(index, axis)) for index in walks)
     length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
     if not isinstance(kernel, Contraction):
         return length

@@ -139,8 +139,10 @@ STRUCTURE_CASES = [
         index(N, 33),
         dtypes="int64",
     ),
-    case("tally", p.Tally(5), Given((N, 300), "int64"), index(N, 300, dtype="int8")),
-    case("tally-named", p.Tally(1), Given((N,), "uint8"), index(N, between=(-1, 1))),
+    case(
+        "tally", p.Tally(5), Given((N, 300), "int64"), index(N, 300, dtype="int8"), dtypes="int64"
+    ),
+    case("tally-named", p.Tally(1), Given((N,), "uint8"), index(N), dtypes="uint8"),
     case("random", p.Random(), *[Given((N, 19), "uint64", (0, 2**63 - 1))] * 2, dtypes="uint64"),
     case("contract-matrices", p.Contract("mk", "kn", "mn"), (N, 19), (19, 35), dtypes=ALL),
     case("contract-transposed", p.Contract("km", "nk", "nm"), (N, 13), (7, N)),

@@ -216,8 +216,10 @@ def sequence(plan: Plan, context: Context, choose: Chooser = untuned) -> Launche
     cut = strips.in_strips(whole, set(external), context, context.machine.cache_bytes // 2)
     kernels = _Kernels(choose)
     steps = _sequenced(with_streams(cut, context), context, kernels)
-    used = {buffer for step in steps for buffer in touched(step)}
-    arena = _arena(steps, used - set(external), context)
+    # Threads read the edges outside of any task, so one that lags may do so when the others are
+    # many steps further. Their memory is therefore never reused.
+    edges = [x.strips.streams.edges for x in steps if isinstance(x, StripLoop) and x.strips.streams]
+    arena = _arena([*map(touched, steps), edges], set(external), context)
     return Launches(steps, tuple(kernels.codes.values()), context, external, arena)
 
 
@@ -271,7 +273,7 @@ def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> Stri
     steps = [step for step in sequenced if not isinstance(step, Guard)]
     own = [cut.streams.edges, *cut.streams.copies.values()] if cut.streams else []
     outside = dict.fromkeys([*cut.reads, *cut.writes, *own])
-    arena = _arena(steps, {b for step in steps for b in step.buffers} - outside.keys())
+    arena = _arena([step.buffers for step in steps], outside)
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
     count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
     if cut.accumulated and cut.overlap == 1 and not cut.is_elastic:
@@ -285,9 +287,9 @@ def touched(step: Step) -> Sequence[Buffer]:
 
 
 def _arena(
-    steps: Sequence[Step], temporaries: Collection[Buffer], context: Context | None = None
+    uses: Sequence[Sequence[Buffer]], outside: Collection[Buffer], context: Context | None = None
 ) -> Arena:
-    return plan_arena([[b for b in touched(step) if b in temporaries] for step in steps], context)
+    return plan_arena([[b for b in used if b not in outside] for used in uses], context)
 
 
 def queue_count(steps: Sequence[Step]) -> Size:

@@ -117,11 +117,14 @@ def _parting_between_runs(edges: Buffer, row: Scalar, cut: Strips) -> Iterator[M
     def at(place: Size) -> Scalar:
         return scalars.load(rows, place, scalars.in_range(place, cut.total))
 
-    def counting_rows_below(place: Size) -> Store:
-        is_lower = scalars.apply("less", at(position.size), at(place), dtype=BOOL)
-        return Store(Buffer("count", INT64, 1), 0, _wide(is_lower), "add")
+    def counting(name: str, above: Scalar) -> Store:
+        is_lower = scalars.apply("less", at(position.size), above, dtype=BOOL)
+        return Store(Buffer(name, INT64, 1), 0, _wide(is_lower), "add")
 
-    counts = tuple(map(counting_rows_below, [position.size - 1, *_even_edges(cut)[1:-1]]))
+    counts = (
+        counting("descents", at(position.size - 1)),
+        *(counting(f"start{i}", at(_even_edges(cut)[i])) for i in range(1, _STREAMS)),
+    )
     yield MapReduce((position,), counts)
 
     descents, *starts = (scalars.load(count.buffer, 0) for count in counts)

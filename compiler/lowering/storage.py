@@ -16,7 +16,7 @@ from pullback.ir.kernels import Estimator
 
 # A contraction needs this many rows and columns to fill a register tile.
 MATRIX_SIDE = 8
-# With a gathered operand, this many multiplications for each index cannot pay for packing.
+# With a gathered operand, matrices that take this many multiplications cannot pay for packing.
 SMALL_PRODUCT = 1 << 14
 # Reductions this short are written out term by term, and so become pointwise.
 UNROLLED_TERMS = 4

@@ -53,7 +53,7 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
 class Estimator:
     """Numbers for decisions about speed, from the typical value of each named size.
 
-    Nothing that affects a result may depend on them.
+    A result may depend on them only through the order of its sums.
     """
 
     def __init__(self, typical_sizes: Mapping[str, int]) -> None:

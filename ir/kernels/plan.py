@@ -1,8 +1,8 @@
 """The kernel plan: a stage as a list of kernels from a few families, over flat buffers.
 
 A kernel's axes are `Name`s with extents. No two points of a kernel depend on each other, except
-through the sums that its family states, so a backend may order and split the loops as it likes.
-At each point, all loads come before all stores.
+through the sums or the order that its family states, so a backend may arrange and split the loops
+as it likes. At each point, all loads come before all stores.
 """
 
 from __future__ import annotations
@@ -202,6 +202,7 @@ class Scatter(Loops):
         if not self.has_runs or others or len(keys := data_in(store.index)) != 1:
             return None
         (key,) = keys
+        # Any value without axes can stand for the key.
         in_one_row = Rewriter(on_scalar=lambda x: Load(store.buffer, 0, ()) if x is key else x)
         index, *when = (axes_in(in_one_row.size(x)) for x in (store.index, *store.when))
         is_plain = index.isdisjoint(self.colliding) and not any(when)

@@ -84,7 +84,7 @@ class ScatterMax(Scatter):
 
 @dataclass(frozen=True)
 class Tally(Primitive):
-    """(values, index) to what each value finds in its row, if they are added there in turn.
+    """(values, index) to the sum, for each value, of the earlier ones with the same index.
 
     That is `Σ values[b, k]` over the k < i with `index[b, k] = index[b, i]`, or zero for an index
     out of range. The values are integers, so any order of the sums gives the same bits.

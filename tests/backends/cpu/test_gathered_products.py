@@ -54,7 +54,7 @@ def test_a_hint_where_there_is_no_matrix():
 
 
 def pipeline(x, table, index, bins):
-    """It has a ragged product, a stream to write, long rows to add to, and short ones."""
+    """It has a ragged product, a result to write, long rows to add to, and short ones."""
     y = turned(x, table, index)
     z = ops.einsum("nar,nrk->nak", y, ops.gather(table, index))
     outer = ops.einsum("nar,nak->nrk", y, z)
