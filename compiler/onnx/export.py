@@ -11,7 +11,9 @@ from functools import partial
 import numpy as np
 
 from pullback.backends.runtime.files import drafting
+from pullback.compiler.domain import Condition
 from pullback.compiler.onnx.lowering import lower
+from pullback.compiler.onnx.lowering.preconditions import preconditions
 from pullback.compiler.onnx.self_check import (
     Oracle,
     ReferenceOracle,
@@ -40,6 +42,7 @@ def export_graph(
     successors: Mapping[str, str] | None = None,
     opset: int = DEFAULT_OPSET,
     axis_names: Mapping[str, str] | None = None,
+    condition: Condition | None = None,
 ) -> None:
     """Write `graph` to `path`, or raise and leave `path` as it was.
 
@@ -47,6 +50,7 @@ def export_graph(
     `example` has an array for each of the other inputs. With it, the model first runs in
     onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
     `successors` is as in `check_results`. `axis_names` gives named sizes other names.
+    A run stops unless the inputs' axes agree with their names, and the sizes meet `condition`.
     """
     _require("onnx")
     if example is not None:
@@ -64,7 +68,7 @@ def export_graph(
         raise ArgumentError(f"export: expected an example for each of {fed}, got {len(example)}")
     given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
     _check_arrays("example", given, inputs)
-    lowered = lower(graph, opset)
+    lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, condition))
     with drafting(path) as draft:
         serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
         if example is not None:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,17 @@ from pullback.compiler.onnx.self_check import Oracle, check_results, precision_o
 from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Objective
+from pullback.compiler.torch.domain import domain_of
 from pullback.compiler.torch.examples import ImportedExamples, import_examples
 from pullback.compiler.torch.importer import ImportedLoss, import_loss
 from pullback.compiler.torch.optimizer import Update
 from pullback.compiler.torch.stateful import refuse_own_updates
-from pullback.ir import Array, Graph, Node, Tensor, as_tensor, named, placeholder
+from pullback.ir import Array, Graph, Node, Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
-from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import ancestry, replace
 from pullback.ir.types import INT64
 
-_PROBED_BATCH_SIZES = (*range(2, 17), 32, 64, 128, 256, 512, 1024)
 _EXAMPLE_KEY = np.array(1, np.int64)
 # Example i's dropout has the key of number i, and no batch is this large.
 _NOISE_NUMBER = 2**62
@@ -73,7 +73,7 @@ class TorchModel:
         names = _batch_names(batch, taken=self._held)
         self._batch = dict(zip(names, imported.batch, strict=True))
         self._example = {name: x.numpy(force=True) for name, x in zip(names, tensors, strict=True)}
-        self._loss = _guarded_loss(imported)
+        self._loss = imported.loss
         self._eager = Eager(objective, form, names, imported.values)
 
     def gradients(self, wrt: Sequence[str] | None, privacy: Privacy | None) -> Export:
@@ -130,6 +130,7 @@ class TorchModel:
             quiet = self._privacy and dataclasses.replace(self._privacy, noise_multiplier=0)
             self._check_without_chance(build(quiet) if quiet else export)
         fed = [name for name in (*self._batch, "random_key") if name in values]
+        domain = domain_of(self._imported.axes)
         export_graph(
             graph,
             path,
@@ -140,6 +141,7 @@ class TorchModel:
             oracle=oracle,
             successors=export.successors,
             opset=opset,
+            condition=None if domain is None else domain.condition,
         )
 
     def _closed(self, export: Export) -> tuple[Graph, dict[str, Array]]:
@@ -221,26 +223,3 @@ def _batch_names(batch: Sequence[Any], taken: Collection[str]) -> list[str]:
         _, template = split(dict(item) if isinstance(item, Mapping) else item, torch.is_tensor)
         names += template.paths(root)
     return [f"batch.{name}" if name in taken else name for name in names]
-
-
-def _guarded_loss(imported: ImportedLoss) -> Tensor:
-    """The loss, behind checks that stop a run at sizes where the model does something else."""
-    return reduce(partial(_guarded, imported), imported.axes.example, imported.loss)
-
-
-def _guarded(imported: ImportedLoss, loss: Tensor, name: str) -> Tensor:
-    size, example = named(name), imported.axes.example[name]
-
-    def fits(other: int) -> bool:
-        try:
-            return imported.fits(other, name)
-        except ShapeError:
-            return False
-
-    if not all(map(fits, (example + 1, *_PROBED_BATCH_SIZES))):
-        ok, expected = as_tensor(size) == example, f"a {name} of {example}"
-    elif not fits(1):
-        ok, expected = as_tensor(size) != 1, f"a {name} of more than one"
-    else:
-        return loss
-    return ops.check(loss, ok, f"the model depends on its {name} size: expected {expected}")

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from pullback.compiler.onnx.lowering.named_sizes import size_text
 from pullback.compiler.onnx.standard import Standard
-from pullback.ir import Array, Graph, Node, TensorType, sizes
+from pullback.ir import Array, Graph, Node, TensorType
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError, VerificationError
 
@@ -132,6 +133,5 @@ def _exists(op: Standard, opset: int) -> bool:
 
 
 def _value_info(name: str, type: TensorType, axis_names: Mapping[str, str]) -> onnx.ValueInfoProto:
-    renamed = {sizes.Name(own): sizes.Name(text).size for own, text in axis_names.items()}
-    shape = [n if isinstance(n, int) else str(sizes.substitute(n, renamed)) for n in type.shape]
+    shape = [n if isinstance(n, int) else size_text(n, axis_names) for n in type.shape]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type.dtype), shape)

@@ -10,16 +10,19 @@ Solving those leaves the fewest names, each of them a whole axis:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv
 
-from pullback.compiler.torch.symbols import Symbols, size_of
+from pullback.backends.runtime.interface import Span
+from pullback.compiler.domain import Case
+from pullback.compiler.torch.symbols import Symbols, condition_of, names_in, size_of
 from pullback.ir import Size, named, sizes
-from pullback.ir.errors import ShapeError
+from pullback.ir.errors import ShapeError, UnsupportedError
 
 BATCH = "batch"
 MOST_VERDICTS = 4096
@@ -57,10 +60,22 @@ class Assumptions:
     def hold(self, values: Mapping[Any, int]) -> bool:
         """The ranges say that a size is at least 2, which torch assumes without a guard."""
         given = {symbol: sympy.Integer(value) for symbol, value in values.items()}
-        return all(
-            n.free_symbols - given.keys() or n.xreplace(given) in valid
-            for n, valid in self._ranges.items()
-        ) and all(condition.xreplace(given) is sympy.true for condition in self._conditions)
+        try:
+            return all(
+                n.free_symbols - given.keys() or n.xreplace(given) in valid
+                for n, valid in self._ranges.items()
+            ) and all(condition.xreplace(given) is sympy.true for condition in self._conditions)
+        except ZeroDivisionError:  # another of the conditions rules that divisor out
+            return False
+
+    @property
+    def relations(self) -> list[Any]:
+        """The conditions and the ranges alike, less those that are about data alone."""
+        stated = list(self._conditions)
+        for n, valid in self._ranges.items():
+            ends = (sympy.Ge, valid.lower), (sympy.Le, valid.upper)
+            stated += [compare(n, end, evaluate=False) for compare, end in ends if end.is_Integer]
+        return [relation for relation in stated if relation.free_symbols & self.symbols]
 
     def solved(self, anchor: int) -> Symbols:
         """Each symbol in terms of names, where `batch` is the length of the tensor `anchor`."""
@@ -93,6 +108,64 @@ class Assumptions:
         return True
 
 
+@dataclass(frozen=True)
+class Guards:
+    """A trace's assumptions, as those about the named sizes."""
+
+    assumptions: Assumptions
+    symbols: Symbols
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    """The names that this trace took for constants."""
+
+    def values(self, bound: Mapping[str, int]) -> dict[Any, int]:
+        return {symbol: sizes.evaluate(size, bound) for symbol, size in self.symbols.items()}
+
+    def hold(self, bound: Mapping[str, int]) -> bool:
+        return self.fixed.items() <= bound.items() and self.assumptions.hold(self.values(bound))
+
+    def case(self, traced: Mapping[str, int]) -> Case:
+        """What the IR cannot compute holds at the `traced` sizes, and so is tied to them."""
+        spans = {name: Span() for name in traced} | {k: Span(n, n) for k, n in self.fixed.items()}
+        conditions = []
+        for relation in self.assumptions.relations:
+            try:
+                narrowed = self._as_spans(relation)
+                if narrowed is None:
+                    conditions.append(condition_of(relation, self.symbols))
+                    continue
+            except UnsupportedError:
+                names = names_in(relation, self.symbols)
+                narrowed = {name: Span(traced[name], traced[name]) for name in names}
+            spans |= {name: _overlap(spans[name], span) for name, span in narrowed.items()}
+        return Case(spans, frozenset(conditions))
+
+    def _as_spans(self, relation: Any) -> dict[str, Span] | None:
+        """The same, if it is always true or a linear bound on one name."""
+        if not relation.is_Relational or not (relation.lhs - relation.rhs).is_integer:
+            return None
+        gap = size_of(relation.lhs, self.symbols) - size_of(relation.rhs, self.symbols)
+        if relation.rel_op in ("==", "!="):
+            return {} if isinstance(gap, int) else None
+        surplus = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}[relation.rel_op]
+        if sizes.at_most(0, surplus):
+            return {}
+        match list(sizes.names_in(surplus)):
+            case [name] if isinstance(slope := sizes.slope(surplus, name), int):
+                start = sizes.evaluate(surplus, {name.text: 0})
+                span = Span(-(start // slope)) if slope > 0 else Span(0, start // -slope)
+                return {name.text: span}
+        return None
+
+
+def _overlap(a: Span, b: Span) -> Span:
+    ends = [span.most for span in (a, b) if span.most is not None]
+    return Span(max(a.least, b.least), min(ends, default=None))
+
+
+Retrace = Callable[[Mapping[str, int]], tuple[Guards, bool]]
+"""Traces at those sizes. Returns the guards, and whether within them the graph is the same."""
+
+
 class FirstAxes:
     """Decides at which lengths a trace is what the model does."""
 
@@ -101,18 +174,15 @@ class FirstAxes:
         first: Sequence[Size],
         example: Lengths,
         holds: Callable[[Lengths, Mapping[str, int]], bool] = lambda lengths, bound: True,
-        landmarks: Collection[int] = (),
+        guards: Guards | None = None,
+        retrace: Retrace | None = None,
     ) -> None:
-        self.sizes, self._holds, self.landmarks = first, holds, landmarks
+        self.sizes, self._holds, self.guards, self.retrace = first, holds, guards, retrace
         self.example = self._bound(example)
         """The value of each name in the example."""
         if {name.text for size in self.sizes for name in sizes.names_in(size)} - set(self.example):
             raise ShapeError(f"expected each name to be a whole axis, got {self.sizes}")
         self.suit = functools.lru_cache(MOST_VERDICTS)(self._suit)
-
-    def fit(self, size: int, name: str = BATCH) -> bool:
-        """With the other names as in the example."""
-        return self.suit(tuple(sizes.evaluate(n, self.example | {name: size}) for n in self.sizes))
 
     def _suit(self, lengths: Lengths) -> bool:
         """True also for lengths that contradict each other, which the program then reports."""

@@ -17,7 +17,14 @@ from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Storage
 from pullback.compiler.torch.batches import flatten_batch
 from pullback.compiler.torch.capture import Capture, LossFunction, Objective, capture
-from pullback.compiler.torch.first_axes import BATCH, Assumptions, FirstAxes, Lengths, lengths_of
+from pullback.compiler.torch.first_axes import (
+    BATCH,
+    Assumptions,
+    FirstAxes,
+    Guards,
+    Lengths,
+    lengths_of,
+)
 from pullback.compiler.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.torch.tensors import dtype_of, layout_of
 from pullback.compiler.torch.translate import Translator
@@ -49,10 +56,6 @@ class ImportedLoss:
     key: Tensor | None
     """`random_key`, an int64 scalar, if the model draws random numbers."""
     axes: FirstAxes
-
-    def fits(self, size: int, name: str = BATCH) -> bool:
-        """Whether the model computes this graph at that size. Raises if it fails there."""
-        return self.axes.fit(size, name)
 
     @property
     def batch_size(self) -> Size:
@@ -144,13 +147,16 @@ class _Example:
     def imported(self, captured: Capture, name: Naming) -> ImportedLoss:
         assumptions = Assumptions(captured.batch)
         symbols = name(assumptions)
+        guards = Guards(assumptions, symbols)
 
         def holds(lengths: Lengths, bound: Mapping[str, int]) -> bool:
-            values = {symbol: sizes.evaluate(size, bound) for symbol, size in symbols.items()}
-            return assumptions.hold(values) or self._traces_alike(captured, lengths, values)
+            return guards.hold(bound) or self._is_alike(
+                self.imported_at(lengths), captured, guards.values(bound)
+            )
 
         first = [size_of(length, symbols) for length in assumptions.lengths]
-        axes = FirstAxes(first, self.lengths, holds, assumptions.landmarks)
+        retrace = functools.partial(self._retrace, captured, symbols, first)
+        axes = FirstAxes(first, self.lengths, holds, guards, retrace)
         return _translate(captured, symbols, axes)
 
     def imported_at(self, lengths: Lengths) -> ImportedLoss:
@@ -163,8 +169,30 @@ class _Example:
         ]
         return capture(self._objective, batch, self._form, varying)
 
-    def _traces_alike(self, captured: Capture, lengths: Lengths, values: Symbols) -> bool:
-        own = self.imported_at(lengths)
+    def _retrace(
+        self, captured: Capture, symbols: Symbols, first: Sequence[Size], bound: Mapping[str, int]
+    ) -> tuple[Guards, bool]:
+        lengths = tuple(sizes.evaluate(size, bound) for size in first)
+        pairs = zip(first, lengths, strict=True)
+        tiny = {name for size, n in pairs if n < 2 for name in sizes.names_in(size)}
+        own = self._trace(lengths, [not sizes.names_in(size) <= tiny for size in first])
+        assumptions = Assumptions(own.batch)
+        traced = list(zip(assumptions.lengths, first, strict=True))
+        fixed = {
+            x: bound[x.text] for n, size in traced if n.is_Integer for x in sizes.names_in(size)
+        }
+        guards = Guards(
+            assumptions,
+            {n: sizes.substitute(size, fixed) for n, size in traced if n.is_Symbol},
+            {name.text: value for name, value in fixed.items()},
+        )
+        values = {symbol: sizes.substitute(size, fixed) for symbol, size in symbols.items()}
+        return guards, self._is_alike(
+            self.imported(own, lambda _: guards.symbols), captured, values
+        )
+
+    def _is_alike(self, own: ImportedLoss, captured: Capture, values: Symbols) -> bool:
+        """Whether `captured`, with those values for its symbols, is the same graph as `own`."""
         try:
             general = self.imported(captured, lambda _: values)
         except PullbackError:

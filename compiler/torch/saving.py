@@ -12,12 +12,12 @@ import torch
 from pullback.backends.runtime.interface import PRIVATE_STEPS, Interface, Role
 from pullback.compiler.blueprint import Blueprint, Held, named_leaves, port
 from pullback.compiler.program import Program
+from pullback.compiler.torch.domain import domain_of
 from pullback.compiler.torch.importer import ImportedLoss
 from pullback.compiler.torch.noise import Noise
 from pullback.compiler.torch.optimizer import Update
-from pullback.compiler.torch.spans import spans_of
+from pullback.ir import Graph, Tensor, trees
 from pullback.ir import primitives as p
-from pullback.ir import trees
 
 
 def step_blueprint(
@@ -30,6 +30,10 @@ def step_blueprint(
 ) -> Blueprint:
     """`program` takes the batch, and then all that `_state` lists."""
     graph, stage = program.graph, program.stage
+    domain = domain_of(imported.axes, least_batch=1)
+    if domain is not None and not domain.fills_its_spans and (condition := domain.condition):
+        loss, *updates = graph.outputs
+        graph = Graph(graph.inputs, (condition.guard(Tensor(loss)).node, *updates))
     positional, arguments = _arguments(batch)
     inputs, constants = named_leaves(arguments)
     state = list(_state(imported, update, noise))
@@ -41,7 +45,7 @@ def step_blueprint(
     interface = Interface(
         "step",
         [*ports, port("loss", Role.OUTPUT, graph.outputs[0])],
-        spans_of(imported.axes) if noise is None else {},
+        {} if domain is None else domain.spans,
         (),
         positional,
         trees.LEAF,

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.utils._sympy.printers import PythonPrinter
 
 from pullback import ops
+from pullback.compiler.domain import Condition
 from pullback.ir import Size, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
 
@@ -34,6 +37,18 @@ _ON_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Pow": ops.power,
     "FloatPow": ops.power,
     "ToFloat": lambda x, _: x,
+}
+_COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_CONNECTIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "And": operator.and_,
+    "Or": operator.or_,
 }
 
 
@@ -66,6 +81,40 @@ def size_of(expr: Any, symbols: Symbols) -> Size:
         return sizes.maximum(size := size_of(expr.args[0], symbols), -size)
     combine = _lookup(_ON_SIZES, expr)
     return functools.reduce(combine, (size_of(term, symbols) for term in expr.args))
+
+
+def condition_of(expr: Any, symbols: Symbols) -> Condition:
+    ok = _truth(expr, symbols)
+    return Condition(text_of(expr, symbols), names_in(expr, symbols), ok)
+
+
+def names_in(expr: Any, symbols: Symbols) -> frozenset[str]:
+    found = (symbols[symbol] for symbol in expr.free_symbols if symbol in symbols)
+    return frozenset(name.text for size in found for name in sizes.names_in(size))
+
+
+def text_of(condition: Any, symbols: Symbols) -> str:
+    """As Python would spell it."""
+    texts = {
+        str(symbol): str(size) if isinstance(size, int) or sizes.as_atom(size) else f"({size})"
+        for symbol, size in symbols.items()
+    }
+    code = PythonPrinter().doprint(condition)
+    text = re.sub(r"\w+", lambda word: texts.get(word[0], word[0]), code)
+    return text if condition.is_Relational else f"({text})"
+
+
+def _truth(expr: Any, symbols: Symbols) -> Tensor:
+    if expr.is_Relational:
+        if expr.lhs.is_integer and expr.rhs.is_integer:
+            left, right = (as_tensor(size_of(side, symbols)) for side in expr.args)
+        else:
+            left, right = (_float(side, symbols) for side in expr.args)
+        return _COMPARISONS[expr.rel_op](left, right)
+    if expr.is_Not:
+        return ~_truth(expr.args[0], symbols)
+    combine = _lookup(_CONNECTIVES, expr)
+    return functools.reduce(combine, (_truth(term, symbols) for term in expr.args))
 
 
 def _float(expr: Any, symbols: Symbols) -> Tensor:

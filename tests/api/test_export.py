@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from onnx_running import OnnxFile
 from torch import nn
 
 import pullback as pb
+from pullback.compiler.onnx.wiring import needed
 from pullback.compiler.torch.examples import ImportedExamples
 from pullback.ir import primitives as p
 
@@ -180,18 +182,77 @@ def test_the_self_check_follows_a_loss_into_its_closure(export):
 
 
 @pytest.mark.parametrize(
-    ("finish", "refused", "message"),
+    ("is_special", "admitted", "refused", "expected"),
     [
-        (lambda self, y: y if y.shape[0] > 1 else 2 * y, 1, "more than one"),
-        (lambda self, y: y if y.shape[0] < 5 else 2 * y, 6, "a batch of 3"),
+        (lambda n: n == 1, [2, 900], [1], "batch == 0, or batch >= 2"),
+        (lambda n: n > 2000, [1, 2000], [2001, 4096], "batch <= 2000"),
+        (lambda n: n % 7 == 0, [1, 6, 701], [7, 700], r"batch % 7\) != 0"),
+        (lambda n: n % 3 != 0, [6, 3000], [1, 2, 3001], r"batch % 3\) == 0"),
+        (lambda n: n / 3 > 50.5, [151], [152], r"batch / 3\)? <= 50.5"),
+        (lambda n: (n > 30) | (n == 9), [8, 30], [9, 31], "not"),
+        # The IR has no such function of sizes, so only those that were traced are admitted.
+        (lambda n: n & 64 != 0, [1, 3], [64, 100], "batch == 3"),
     ],
 )
-def test_a_batch_size_at_which_the_model_differs_stops_the_run(export, finish, refused, message):
-    model, batch = Scaled(finish), rows(3)
-    file = export(model, F.mse_loss, batch)
+def test_a_batch_size_at_which_the_model_differs_stops_the_run(
+    export, is_special, admitted, refused, expected
+):
+    model = Scaled(lambda self, y: 2 * y if is_special(y.shape[0]) else y)
+    file = export(model, F.mse_loss, rows(3))
+    for batch in map(rows, admitted):
+        assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
+    for size in refused:
+        with pytest.raises(Exception, match=f"traced for other sizes: expected .*{expected}"):
+            file(*rows(size))
+
+
+def test_a_branch_that_changes_nothing_rules_out_no_size(export):
+    model = Scaled(lambda self, y: y.contiguous() if y.shape[0] > 100 else y)
+    file, batch = export(model, F.mse_loss, rows(3)), rows(3000)
     assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
-    with pytest.raises(Exception, match=message):
-        file(*rows(refused))
+    assert not any("traced for" in node.name for node in file.model.graph.node)
+
+
+def test_a_relation_between_two_axes_is_checked(export):
+    class Pair(nn.Linear):
+        def forward(self, pool, x):
+            return super().forward(x) + (pool.sum() if pool.shape[0] > x.shape[0] else 0)
+
+    model = Pair(4, 4)
+    file = export(model, F.mse_loss, (torch.randn(9), *rows(3)))
+    for batch in ((torch.randn(m), *rows(n)) for m, n in [(41, 40), (2, 1), (70, 1)]):
+        assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
+    for m, n in [(40, 40), (1, 1), (1, 5)]:
+        with pytest.raises(Exception, match="length_0 > batch"):
+            file(torch.randn(m), *rows(n))
+
+
+def test_each_output_of_a_step_stops_by_itself(tmp_path):
+    model = Scaled(lambda self, y: y / 2 if y.shape[0] > 20 else y)
+    optimizer, path = torch.optim.Adam(model.parameters()), tmp_path / "step.onnx"
+    pb.export_step(model, F.mse_loss, optimizer, rows(3), path)
+    whole, (x, target) = onnx.load(path), rows(21)
+    for output in whole.graph.output:
+        part = copy.deepcopy(whole)
+        part.graph.ClearField("output")
+        part.graph.output.append(output)
+        part.graph.ClearField("node")
+        part.graph.node.extend(needed(whole.graph.node, given_in(whole.graph), [output.name]))
+        with pytest.raises(Exception, match="batch <= 20"):
+            OnnxFile(part)(x, target)
+
+
+def given_in(graph):
+    return {x.name for x in (*graph.input, *graph.initializer)}
+
+
+@pytest.mark.parametrize("options", [{}, {"per_example": True}, {"privacy": pb.Privacy(1, 1)}])
+def test_a_target_of_another_length_stops_the_run(export, options):
+    file = export(nn.Linear(4, 4), F.mse_loss, rows(3), **options)
+    key = [1] if "privacy" in options else []
+    for examples, targets in [(5, 1), (1, 5), (1, 0), (2, 3)]:
+        with pytest.raises(Exception, match="axis 0 of target to have the size batch, like axis 0"):
+            file(rows(examples)[0], rows(targets)[1], *key)
 
 
 def test_a_wrong_derivative_is_caught_and_not_written(export, tmp_path, monkeypatch):

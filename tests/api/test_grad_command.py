@@ -123,6 +123,21 @@ def test_a_gradient_graph_is_differentiated_again(grad, source, tmp_path):
     np.testing.assert_allclose(got["filters_grad_2"], product, atol=1e-5 * product.abs().max())
 
 
+def test_axes_that_must_agree_are_checked(grad, tmp_path):
+    text = (
+        '(float["a b", 2] x, float["a b", 2] z) => (y) { t = Add(x, z)  y = Concat<axis=0>(t, t) }'
+    )
+    onnx.save(model_of(text), tmp_path / "model.onnx")
+    file = grad(tmp_path / "model.onnx", "--wrt", "x")
+    for lengths, message in [
+        ((3, 1, 6), "axis 0 of z to have the size a b, like axis 0 of x"),
+        ((1, 3, 2), "axis 0 of z to have the size a b"),
+        ((3, 3, 7), r"axis 0 of y_grad to have the size 2\*a b"),
+    ]:
+        with pytest.raises(Exception, match=message):
+            file(*(random_array(n, 2) for n in lengths))
+
+
 def test_dropout_in_training_mode_takes_a_key(grad, tmp_path):
     text = "(float[n] x) => (float[n] y) { y = Dropout(x, half, yes) }"
     onnx.save(model_of(text, half=np.float32(0.5), yes=True), tmp_path / "model.onnx")

@@ -148,20 +148,25 @@ def test_ties_keywords_and_what_is_no_part_of_a_state_dict(path):
 
 
 @pytest.mark.parametrize(
-    ("is_special", "admitted", "refused", "span"),
+    ("is_special", "admitted", "refused", "expected"),
     [
-        (lambda n: n == 1, 900, 1, "at least 2"),
-        (lambda n: n == 37, 36, 37, "from 1 to 36"),
-        (lambda n: n > 3000, 3000, 3001, "from 1 to 3000"),
+        (lambda n: n == 1, 900, 1, "the size batch to be at least 2"),
+        (lambda n: n > 3000, 3000, 3001, "the size batch to be from 1 to 3000"),
+        (lambda n: 3 * n == 111, 38, 37, r"3\*batch\) != 111"),
+        (lambda n: n % 101 == 50, 150, 151, r"batch % 101\) != 50"),
     ],
 )
-def test_sizes_at_which_the_model_differs_are_refused(is_special, admitted, refused, span, path):
+def test_sizes_at_which_the_model_differs_are_refused(
+    is_special, admitted, refused, expected, path
+):
     model = Formula(lambda self, x: x * self.w * (2 if is_special(x.shape[0]) else 1), w=weight(3))
     loaded = reloaded(step_of(model, mse_loss, (normal(4, 3), normal(4, 3))), path)
     batch = normal(admitted, 3), normal(admitted, 3)
     assert_close(float(loaded(*arrays(batch))), mse_loss(model(batch[0]), batch[1]).item())
-    with pytest.raises(pb.ShapeError, match=f"the size batch to be {span}, got {refused}"):
+    before = loaded.state_dict()["w"]
+    with pytest.raises(pb.ShapeError, match=f"{expected}, got {refused}"):
         loaded(np.ones((refused, 3)), np.ones((refused, 3)))
+    np.testing.assert_array_equal(loaded.state_dict()["w"], before)
 
 
 def test_a_refused_call_says_what_was_expected_and_changes_nothing(path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from pullback.compiler.onnx.lowering.calls import lower_calls
@@ -18,6 +18,7 @@ from pullback.compiler.onnx.lowering.pointwise import (
     spell_out_random,
 )
 from pullback.compiler.onnx.lowering.pooling import recognise_pooling, recognise_pooling_gradient
+from pullback.compiler.onnx.lowering.preconditions import Precondition, enforce
 from pullback.compiler.onnx.lowering.products import absorb_transposes, lower_product
 from pullback.compiler.onnx.lowering.reductions import lower_reduction
 from pullback.compiler.onnx.lowering.tidy import drop_empty, shorten_chain
@@ -27,7 +28,7 @@ from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.ir import Graph, Node
 
 
-def lower(graph: Graph, opset: int) -> Graph:
+def lower(graph: Graph, opset: int, required: Sequence[Precondition]) -> Graph:
     """The same function, made of inputs, constants and `Standard` operators alone."""
     # A rule may build any primitive that a later rule lowers. Structure is recognised first, while
     # the windows are still there to be seen.
@@ -49,7 +50,10 @@ def lower(graph: Graph, opset: int) -> Graph:
         shorten_chain,
         lower_movement,
     ]
+    verdicts = (precondition.ok.node for precondition in required)
+    graph = Graph(graph.inputs, (*graph.outputs, *verdicts))
     graph = absorb_transposes(simplify(lower_calls(graph, opset)))
     for rule in rules:
         graph = graph.rewrite(rule)
-    return compute_sizes(graph).rewrite(partial(in_older_form, opset=opset))
+    graph = enforce(compute_sizes(graph), required)
+    return graph.rewrite(partial(in_older_form, opset=opset))

@@ -7,7 +7,7 @@ Each size is a vector of one element.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import groupby
 
@@ -20,15 +20,23 @@ def compute_sizes(graph: Graph) -> Graph:
     return graph.rewrite(_Sizes(graph.inputs).rule)
 
 
+def size_text(size: Size, axis_names: Mapping[str, str]) -> str:
+    renamed = {sizes.Name(own): sizes.Name(text).size for own, text in axis_names.items()}
+    return str(sizes.substitute(size, renamed))
+
+
+def length_of(x: Node, axis: int) -> Tensor:
+    """What the axis has in a run, whatever its type says."""
+    return standard("Shape", Tensor(x), shape=[1], dtype=INT64, start=axis, end=axis + 1)
+
+
 class _Sizes:
     def __init__(self, inputs: Iterable[Node]) -> None:
         self.known: dict[Size, Tensor] = {}
         for x in inputs:
             for axis, size in enumerate(x.shape):
-                if isinstance(size, sizes.Symbolic) and size not in self.known:
-                    self.known[size] = standard(
-                        "Shape", Tensor(x), shape=[1], dtype=INT64, start=axis, end=axis + 1
-                    )
+                if isinstance(sizes.as_atom(size), sizes.Name) and size not in self.known:
+                    self.known[size] = length_of(x, axis)
 
     def rule(self, node: Node) -> Node:
         if not isinstance(node.op, SizeVector):
