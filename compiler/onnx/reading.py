@@ -10,13 +10,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import TensorProto, helper, numpy_helper, version_converter
+from onnx import TensorProto, helper, numpy_helper
 
 from pullback.ir import Array, DType, types
 from pullback.ir.errors import ArgumentError, FileError, UnsupportedError
-
-OLDEST_OPSET = 11
-"""Older models go through ONNX's version converter."""
 
 _DTYPES: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in types.DTYPES
@@ -102,19 +99,10 @@ def _in_a_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         lacking = "an opset" if model.graph.output else "outputs"
         raise ArgumentError(f"expected a whole ONNX model, got one without {lacking}")
-    opset = opsets_of(model).get("", OLDEST_OPSET)
+    opset = opsets_of(model).get("", 1)
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"expected an opset of at most {newest}, the newest that onnx {onnx.__version__} "
             f"knows, got {opset}"
         )
-    if opset >= OLDEST_OPSET:
-        return model
-    try:
-        converted = version_converter.convert_version(model, OLDEST_OPSET)
-    except Exception as error:  # the converter's errors have no base class of their own
-        raise UnsupportedError(f"cannot convert the model from opset {opset}: {error}") from error
-    inputs = zip(model.graph.input, converted.graph.input, strict=False)
-    if any(old.type != new.type for old, new in inputs):
-        raise UnsupportedError(f"cannot convert the model from opset {opset}: its inputs change")
-    return converted
+    return model

@@ -30,6 +30,9 @@ from pullback.ir.errors import (
 Values: TypeAlias = Mapping[str, Tensor | None]
 """By name. None stands for what a refused node would have computed."""
 
+_HINTS = ("consumed_inputs", "output_sequence")
+"""Attributes of the first opsets, which change no result."""
+
 
 class NeedsExampleError(UnsupportedError):
     """The model can be imported only for given sizes, or given values, of its inputs."""
@@ -132,8 +135,10 @@ class Translator:
         defaults: Sequence[AttributeProto],
         inputs: Sequence[Tensor | None],
     ) -> Sequence[Tensor]:
-        usual = {a.name: self._attribute(site, a) for a in defaults}
-        stated = {a.name: self._attribute(site, a) for a in site.node.attribute}
+        usual, stated = (
+            {a.name: self._attribute(site, a) for a in attributes if a.name not in _HINTS}
+            for attributes in (defaults, site.node.attribute)
+        )
         for name, value in stated.items():
             if not rule.takes(name) and (name not in usual or value != usual[name]):
                 raise UnsupportedError(f"with the attribute {name}")

@@ -175,7 +175,7 @@ def test_one_node_test_of_each_operator_passes_the_self_check(tmp_path, capsys):
             onnx.save(model, tmp_path / "model.onnx")
             command = ["grad", str(tmp_path / "model.onnx"), "-o", str(tmp_path / "grad.onnx")]
             failed, error = main([*command, "--wrt", names[0]]), capsys.readouterr().err
-            assert not failed or re.search("Unsupported|cannot convert|shape depends", error), error
+            assert not failed or re.search("Unsupported|shape depends", error), error
             checked |= set() if failed else {node.op_type}
     assert len(checked) > 100
 

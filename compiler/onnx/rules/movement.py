@@ -233,7 +233,7 @@ def _continued(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Te
 
 
 @rule("DepthToSpace")
-def _depth_to_space(x: Tensor, *, blocksize: int, mode: str) -> Tensor:
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
     depth = channels // blocksize**2
     if mode == "DCR":

@@ -134,7 +134,7 @@ def _window_sum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
 
 @rule("MaxPool")
 def _max_pool(
-    x: Tensor, *, ceil_mode: int, storage_order: int, site: Site, **geometry: Any
+    x: Tensor, *, ceil_mode: int = 0, storage_order: int = 0, site: Site, **geometry: Any
 ) -> list[Tensor]:
     slides = _pooling_slides(x, ceil_mode, geometry)
     padded, options = options_of(x, slides, types.lowest(x.dtype))
@@ -168,7 +168,9 @@ def _max_unpool(
 
 
 @rule("AveragePool")
-def _average_pool(x: Tensor, *, ceil_mode: int, count_include_pad: int, **geometry: Any) -> Tensor:
+def _average_pool(
+    x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
+) -> Tensor:
     slides, lengths = _pooling_slides(x, ceil_mode, geometry), x.shape[2:]
     if ceil_mode and count_include_pad and any(slide.dilation > 1 for slide in slides):
         # ONNX's tests count the overhang here, and onnxruntime does not.

@@ -41,20 +41,33 @@ class Rule:
 
 RULES: dict[str, dict[int, Rule]] = defaultdict(dict)
 """By operator, then by the first opset that a rule serves."""
+OLD_RULES: dict[str, dict[int, Rule]] = defaultdict(dict)
+"""By operator, then by the first opset that a rule no longer serves. These come first."""
 
 
 def rule(operators: str, since: int = 1, known: str = "", settings: str = "") -> Callable[[F], F]:
     """Register a rule. Each string is a list of names, separated by spaces."""
+    return _registering(RULES, operators, since, known, settings)
 
+
+def old_rule(operators: str, before: int, known: str = "", settings: str = "") -> Callable[[F], F]:
+    return _registering(OLD_RULES, operators, before, known, settings)
+
+
+def _registering(
+    table: Mapping[str, dict[int, Rule]], operators: str, opset: int, known: str, settings: str
+) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in operators.split():
-            RULES[name][since] = Rule(function, known.split(), settings.split())
+            table[name][opset] = Rule(function, known.split(), settings.split())
         return function
 
     return register
 
 
 def rule_for(operator: str, opset: int) -> Rule | None:
+    if ends := [before for before in OLD_RULES.get(operator, ()) if opset < before]:
+        return OLD_RULES[operator][min(ends)]
     serving = [since for since in RULES.get(operator, ()) if since <= opset]
     return RULES[operator][max(serving)] if serving else None
 

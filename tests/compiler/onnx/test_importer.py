@@ -212,11 +212,6 @@ def test_recurrent_layers_with_rows_of_different_lengths(node, gates):
     assert_same_arrays(imported(model)(**feed), peer.run(None, feed))
 
 
-def test_an_old_opset_is_converted():
-    model = model_of("(float[3] x) => (float[3] y) { y = Clip<min=0.0, max=1.0>(x) }", opset=6)
-    np.testing.assert_array_equal(imported(model)(x=np.float32([-1, 0.5, 2])), [[0, 0.5, 1]])
-
-
 def test_one_error_lists_all_that_is_unsupported_with_its_place():
     model = model_of("""(float[2, 2] x) => (y) {
             [first] a = Det(x)  b = Relu(a)  c = com.example.Odd(b)  d = local.F(x)
