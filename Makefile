@@ -6,7 +6,7 @@ TREE := build/lint
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 GRAPHS ?= 10000
 
-.PHONY: demo test test-models fuzz supported-operators lint bench
+.PHONY: demo test test-models fuzz supported-operators lint bench gpu-pack
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/pullback demo $(ARGS)
@@ -39,6 +39,10 @@ lint: $(VENV)/dev.stamp
 # For example: make bench ARGS="conv step.mlp --eager-only"
 bench: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks $(if $(TARGET),--target $(TARGET)) $(ARGS)
+
+# Packs TVM into build/gpu, for scripts/gpu_report.py on a machine without network.
+gpu-pack:
+	$(PYTHON) scripts/gpu_pack.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

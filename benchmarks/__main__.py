@@ -8,14 +8,14 @@ import os
 import sys
 from collections.abc import Iterable
 
-# With these, the allocator keeps its memory, and page faults do not decide a contest.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+from benchmarks.isolation import ALLOCATOR
+
 if not ALLOCATOR.items() <= os.environ.items():
     os.execve(sys.executable, sys.orig_argv, os.environ | ALLOCATOR)
 
-import torch  # noqa: E402
+import torch
 
-from benchmarks import chart, cubins, speed, tables  # noqa: E402
+from benchmarks import chart, cubins, speed, tables
 
 # Modules of this package, each with a `report()` that yields lines.
 REPORTS = ("memory", "compile_time", "scaling", "deployment", "onnx_graphs")

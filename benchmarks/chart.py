@@ -17,7 +17,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(7, 0.9 + 0.22 * len(results)), layout="constrained")
     axes = figure.subplots()
     axes.barh(
-        [result.workload.name for result in results],
+        [result.name for result in results],
         [ratio - 1 for ratio in ratios],
         left=1,
         color=[_WIN if ratio >= 1 else _LOSS for ratio in ratios],

@@ -14,9 +14,13 @@ Run = Callable[[], object]
 Key = TypeVar("Key")
 
 _WARM_UP_ROUNDS = 2
-_FEWEST_ROUNDS = 11
+FEWEST_ROUNDS = 11
 # A short call is repeated, so that the timer and a cold cache do not decide the result.
 _SHORTEST_SAMPLE = 0.02
+
+
+class WrongPeerError(AssertionError):
+    """All of pullback's results are right, but a peer's are not."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,21 @@ class Workload:
         return self.name.partition(".")[0]
 
 
-def median_seconds(runs: Mapping[Key, Run], budget: float) -> dict[Key, float]:
+def wrong(contestant: str, how: str) -> AssertionError:
+    """What `compare` raises. It looks at pullback's contestants first."""
+    kind = AssertionError if contestant.startswith("pullback") else WrongPeerError
+    return kind(f"{contestant} is off by {how}")
+
+
+def median_seconds(
+    runs: Mapping[Key, Run], budget: float, fewest_rounds: int = FEWEST_ROUNDS
+) -> dict[Key, float]:
     """Time the callables in turn, round after round, so that drift hits all of them alike."""
     for _ in range(_WARM_UP_ROUNDS):
         first = {name: _seconds(run, 1) for name, run in runs.items()}
-    repeats = max(1, round(_SHORTEST_SAMPLE / min(first.values())))
-    rounds = max(_FEWEST_ROUNDS, round(budget / (repeats * sum(first.values()))))
-    samples = [[_seconds(run, repeats) for run in runs.values()] for _ in range(rounds)]
+    repeats = {name: max(1, round(_SHORTEST_SAMPLE / first[name])) for name in runs}
+    rounds = max(fewest_rounds, round(budget / sum(repeats[name] * first[name] for name in runs)))
+    samples = [[_seconds(runs[name], repeats[name]) for name in runs] for _ in range(rounds)]
     return dict(zip(runs, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
 

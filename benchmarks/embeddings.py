@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import pullback as pb
-from benchmarks.contest import Contest, Run, Work, Workload
+from benchmarks.contest import Contest, Run, Work, Workload, wrong
 
 P, Q, RANKS = (200, 220, 250), (4, 4, 4), (32, 32)
 LOOK_UPS_PER_BAG, LEARNING_RATE, TOLERANCE = 20, 0.1, 1e-4
@@ -91,7 +91,7 @@ class Bags:
                 for got, expected, old in zip(found, exact, [0, *initial], strict=False):
                     error = ((got - expected).abs().max() - 1e-7) / (expected - old).abs().max()
                     if not error <= TOLERANCE:
-                        raise AssertionError(f"{name} is off by {error:.1e} of the largest change")
+                        raise wrong(name, f"{error:.1e} of the largest change")
 
         traffic = indices.nbytes + 2 * sum(x.nbytes for x in (grad, *initial))
         return Contest(ours, peers, compare, None if self.zipf else Work(peers["eager"], traffic))

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+# With these, the allocator keeps its memory, and page faults do not decide a contest.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+
 
 def in_a_new_process(function: Callable[..., Any], *arguments: object, **environment: str) -> Any:
     """The arguments and the result travel as JSON."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from benchmarks.contest import Contest, Work
+from benchmarks.contest import Contest, Work, wrong
 
 Operator = Callable[..., torch.Tensor]
 
@@ -57,7 +57,7 @@ def operator_contest(
             for got, expected in zip(run(), exact, strict=True):
                 error = float((got - expected).abs().max() / expected.abs().max())
                 if not error <= TOLERANCE:
-                    raise AssertionError(f"{name} is off by {error:.1e} of the largest value")
+                    raise wrong(name, f"{error:.1e} of the largest value")
 
     traffic = 2 * cotangent.nbytes + sum(x.nbytes * (1 + x.requires_grad) for x in inputs)
     return Contest(mine, peers, compare, Work(peers["eager"], traffic))

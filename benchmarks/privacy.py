@@ -1,15 +1,18 @@
-"""Differentially private steps with SGD and momentum, against every mode of Opacus."""
+"""Differentially private steps with SGD and momentum, against every mode of Opacus.
+
+Where Opacus is missing, the peer is `torch.func`'s per-example gradients.
+"""
 
 from __future__ import annotations
 
 import copy
-import itertools
+import functools
+import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import opacus
 import torch
 import torchvision
 from torch import nn
@@ -45,15 +48,17 @@ class PrivateTraining:
             memory = {"memory_format": FORMATS[label]}
             return copy.deepcopy(model).to(**memory), x.contiguous(**memory), y
 
-        ours = {f"pullback{label}": _pullback(*laid_out(label)) for label in FORMATS}
+        labels = list(FORMATS) if x.ndim == 4 else [""]
+        ours = {f"pullback{label}": _pullback(*laid_out(label)) for label in labels}
         rivals = {
-            f"Opacus {mode}{label}": _opacus(*laid_out(label), mode)
-            for mode, label in itertools.product(MODES, FORMATS)
+            name + label: enter(*laid_out(label))
+            for name, enter in _peers(with_torch_compile).items()
+            for label in labels
         }
         peers = {name: entrant.run for name, entrant in rivals.items()}
 
         def compare() -> None:
-            """Opacus fails or errs in some modes and formats, which then leave the contest."""
+            """Peers fail or err in some modes and formats, which then leave the contest."""
             exact = _looped(copy.deepcopy(model).double(), x.double(), y)
 
             def error(gradient: torch.Tensor) -> float:
@@ -89,7 +94,57 @@ def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
     return Entrant(lambda: step(x, y), lambda: first_gradient(len(x)) - first_gradient(0))
 
 
+def _peers(with_torch_compile: bool) -> dict[str, Callable[..., Entrant]]:
+    if importlib.util.find_spec("opacus"):
+        return {f"Opacus {mode}": functools.partial(_opacus, mode=mode) for mode in MODES}
+    peers = {"torch.func": functools.partial(_torch_func, is_compiled=False)}
+    if with_torch_compile:
+        peers["torch.compile"] = functools.partial(_torch_func, is_compiled=True)
+    return peers
+
+
+def _torch_func(model: nn.Module, x: torch.Tensor, y: torch.Tensor, is_compiled: bool) -> Entrant:
+    optimizer = sgd(model, fused=True)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    # A tensor, so that another value is not compiled again.
+    noise = x.new_tensor(NOISE)
+
+    def loss(
+        weights: dict[str, torch.Tensor], image: torch.Tensor, label: torch.Tensor
+    ) -> torch.Tensor:
+        return cross_entropy(torch.func.functional_call(model, weights, image[None]), label[None])
+
+    def gradients() -> list[torch.Tensor]:
+        each = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y).values()
+        norms = torch.stack([g.flatten(1).norm(dim=1) for g in each]).norm(dim=0)
+        factors = (LIMIT / norms).clamp(max=1) / len(x)
+        scale = noise * LIMIT / len(x)
+        # The fused optimizer needs each gradient in its weight's layout.
+        return [
+            torch.randn_like(weight).mul_(scale).add_(torch.tensordot(factors, g, 1))
+            for weight, g in zip(weights.values(), each, strict=True)
+        ]
+
+    if is_compiled:
+        gradients = torch.compile(gradients, dynamic=False)
+
+    def run() -> None:
+        for weight, gradient in zip(model.parameters(), gradients(), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+    def clipped_mean() -> torch.Tensor:
+        noise.zero_()
+        gradient = _gradient_of(run, optimizer)
+        noise.fill_(NOISE)
+        return gradient
+
+    return Entrant(run, clipped_mean)
+
+
 def _opacus(model: nn.Module, x: torch.Tensor, y: torch.Tensor, mode: str) -> Entrant:
+    import opacus
+
     warnings.filterwarnings("ignore", "Secure RNG|Full backward hook")
     inner = sgd(model, fused=True)
     private, optimizer, *criterion, _ = opacus.PrivacyEngine().make_private(

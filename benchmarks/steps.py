@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import pullback as pb
-from benchmarks.contest import Contest, Run, Work, Workload
+from benchmarks.contest import Contest, Run, Work, Workload, wrong
 
 # A contestant's first gradient may be this many times further from the float64 one than eager
 # float32's is, in relative L2 norm, and may always be as far as the floor.
@@ -71,7 +71,7 @@ class Training:
             usual = max(error for name, error in errors.items() if name.startswith("eager"))
             for name, error in errors.items():
                 if not error <= max(ERROR_MULTIPLE * usual, ERROR_FLOOR):
-                    raise AssertionError(f"{name}'s gradient is off by {error:.1e}; all: {errors}")
+                    raise wrong(name, f"{error:.1e} in its gradient; all: {errors}")
 
         return Contest(ours, peers, compare, work_of_a_step(original, x, y))
 

@@ -39,6 +39,7 @@ class Launch:
     writes: tuple[Buffer, ...]
     is_deterministic: bool | None
     """Unless None, it runs only in calls that ask for determinism, or only in the others."""
+    description: str = ""
 
 
 @dataclass(frozen=True, eq=False)

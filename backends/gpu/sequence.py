@@ -47,12 +47,16 @@ def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
         found = distinct[key]
         actual = dict(zip(found.canonical.originals, canonical.originals.values(), strict=True))
         actual |= {_VERDICT: verdict} if verdict else {}
-        lines.append(f"{number:5}. {describe_kernel(kernel)}" + " unless a check failed" * key[1])
+        what = describe_kernel(kernel)
+        lines.append(f"{number:5}. {what}" + " unless a check failed" * key[1])
         for routine, code in found.routines:
             for own in (buffer for buffer in routine.buffers if buffer not in actual):
                 actual[own] = dataclasses.replace(own)
             used, written = (tuple(actual[b] for b in x) for x in (routine.buffers, routine.writes))
-            launches.append(Launch(code, routine.blocks, used, written, routine.is_deterministic))
+            about = f"{what}; {routine.summary}"
+            launches.append(
+                Launch(code, routine.blocks, used, written, routine.is_deterministic, about)
+            )
             choice = ", for determinism" * bool(routine.is_deterministic)
             lines.append(f"         schedule: {routine.blocks} blocks, {routine.summary}{choice}")
 

@@ -42,7 +42,7 @@ class Region(ctypes.Structure):
 
 class SimulatedKernel:
     def __init__(self, code: Code, argument_count: int, is_checked: bool) -> None:
-        self._code, self._is_checked = code, is_checked
+        self.code, self._is_checked = code, is_checked
         words = ", ".join(f"words[{i}]" for i in range(argument_count))
         entry = f'extern "C" UNWATCHED void enter(const Word* words) {{ {code.symbol}({words}); }}'
         source = "\n".join([(_HERE / "device.h").read_text(), code.source, entry])
@@ -56,13 +56,13 @@ class SimulatedKernel:
         """`words` are the arguments. A checked kernel may touch nothing outside `regions`."""
         memory = (Region * (len(regions) + 1))(self._shared, *regions)
         arguments = (ctypes.c_uint64 * len(words))(*words)
-        grid = blocks, self._code.threads
+        grid = blocks, self.code.threads
         with _running:
             report = self._runtime.sim_launch(
                 self._entry, arguments, *grid, memory, len(memory), self._is_checked
             )
         if report:
-            raise VerificationError(f"cuda-sim: in {self._code.symbol}, {report.decode()}")
+            raise VerificationError(f"cuda-sim: in {self.code.symbol}, {report.decode()}")
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The report of scripts/gpu_report.py: what is checked and timed on a GPU, and how."""

@@ -1,0 +1,66 @@
+"""The report's cases, the most valuable first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+
+from benchmarks import speed
+from benchmarks.report import checks, timings
+from benchmarks.report.supervisor import Case
+from pullback.conformance import CHECKS
+
+# One of each family. They come before the others.
+LEADING = ("private.cnn", "step.resnet18", "tt.11M", "deform.56", "grid.features", "conv.56")
+
+
+def chosen(patterns: Sequence[str], target: str) -> list[Case]:
+    """Those whose part or whose whole name matches a pattern. With no pattern, all."""
+    cases, wanted = list(_cases(target)), set()
+    for pattern in patterns or ["*"]:
+        found = {case for case in cases if pattern == case.part or fnmatchcase(str(case), pattern)}
+        if not found:
+            parts = ", ".join(dict.fromkeys(case.part for case in cases))
+            raise LookupError(
+                f"expected PART or PART/CASE, with a part among {parts}; got {pattern}"
+            )
+        wanted |= found
+    return [case for case in cases if case in wanted or case.part == "machine"]
+
+
+def _cases(target: str) -> Iterator[Case]:
+    if target == "cuda":
+        leading = LEADING
+        others = [workload.name for workload in speed.WORKLOADS if workload.name not in LEADING]
+    else:
+        leading, others = [workload.name for workload in timings.SMALL], []
+
+    def races(part: str, names: Sequence[str]) -> Iterator[Case]:
+        for name in names:
+            yield Case(part, name, partial(timings.race, name, target, part == "inductor"), 240)
+
+    def kernels(names: Sequence[str]) -> Iterator[Case]:
+        for name in names:
+            yield Case("kernels", name, partial(timings.kernels, name, target), 180)
+
+    # These take longest, so they compile while the checks run.
+    yield from races("speed", leading)
+    yield Case("machine", "versions", partial(checks.machine, target), 90, shares_process=True)
+    for name, step in checks.STEPS.items():
+        yield Case("steps", name, partial(step, target), 120, shares_process=True)
+    for name in CHECKS:
+        run = partial(checks.conformance, name, target)
+        yield Case("conformance", name, run, 90, shares_process=True)
+    yield Case("steps", "test_on_gpu.py", checks.gpu_tests, 180)
+    for tool in checks.SANITIZER_TOOLS:
+        for subject in checks.SANITIZED:
+            run = partial(checks.under_the_sanitizer, tool, subject, target)
+            yield Case("sanitizer", f"{tool}/{subject}", run, 180)
+    yield from kernels(leading)
+    yield from races("speed", others)
+    yield from races("inductor", leading)
+    for name in leading:
+        yield Case("threads", name, partial(timings.threads, name), 240)
+    yield from kernels(others)
+    yield from races("inductor", others)
