@@ -13,13 +13,14 @@ from pullback.backends.runtime.interface import PRIVATE_STEPS, Interface, Role, 
 from pullback.compiler import training
 from pullback.compiler.autodiff import gradient_sources, gradients
 from pullback.compiler.blueprint import Blueprint, Held, port
-from pullback.compiler.losses import attach_loss
+from pullback.compiler.domain import Condition
+from pullback.compiler.losses import Loss
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.per_example import PROOF_SIZE, Examples, clipped_sums, require_apart
 from pullback.compiler.privacy import Privacy
 from pullback.compiler.training import Phase, chain
 from pullback.ir import Array, Graph, Node, Size, Tensor, iota, placeholder, sizes, trees
-from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.ir.graph import attributed_to
 
 
@@ -32,12 +33,21 @@ class FileModel:
     """Those of `held` that may be trained."""
     outputs: Mapping[str, Tensor]
     key: Tensor | None
-    fixing: Callable[[Size, int], FileModel]
-    """The same model, with a named size replaced by a number."""
+    sizes: Mapping[str, int]
+    """The dynamic axes that have been fixed, as the file calls them."""
+    at: Callable[[Mapping[str, int]], FileModel]
+    """The same model, with other such sizes."""
+    axis_names: Mapping[str, str]
+    """What the file calls each named size."""
     updates: Mapping[str, Tensor] = field(default_factory=dict)
     spans: Mapping[str, Span] = field(default_factory=dict)
     aliases: Mapping[str, str] | None = None
     """Its `state_dict`, if that is not simply all that it holds."""
+    conditions: Sequence[Condition] = ()
+    """On the sizes, beyond their spans."""
+
+    def fixing(self, size: Size, length: int) -> FileModel:
+        return self.at({**self.sizes, self.axis_names[str(size)]: length})
 
 
 @dataclass(frozen=True)
@@ -64,21 +74,21 @@ def inference(model: FileModel) -> Blueprint:
     return _blueprint(model, model.inputs, forward, list(model.outputs))
 
 
-def gradient_function(model: FileModel, loss_name: str) -> Blueprint:
-    batch, loss, weights = _objective(model, loss_name)
+def gradient_function(model: FileModel, kind: Loss) -> Blueprint:
+    batch, loss, weights = _objective(model, kind)
     phase = training.with_gradients(_forward(model, batch, [loss]), list(weights.values()))
     return _blueprint(model, batch, phase, ["loss", *(f"{name}_grad" for name in weights)])
 
 
 def training_step(
-    model: FileModel, loss_name: str, optimizer: str, lr: float, privacy: Privacy | None = None
+    model: FileModel, kind: Loss, optimizer: str, lr: float, privacy: Privacy | None = None
 ) -> Blueprint:
     state: dict[Node, Held] = {}
     if privacy is None:
-        batch, loss, weights = _objective(model, loss_name)
+        batch, loss, weights = _objective(model, kind)
         phase = training.with_gradients(_forward(model, batch, [loss]), list(weights.values()))
     else:
-        model, batch, weights, phase = _clipped(model, loss_name, privacy)
+        model, batch, weights, phase = _clipped(model, kind, privacy)
         noising = training.noising(list(weights.values()), privacy)
         phase = chain(phase, noising, len(weights))
         key, steps = noising.inputs[-2:]
@@ -99,14 +109,16 @@ def training_step(
     return dataclasses.replace(blueprint, interface=interface)
 
 
-def _objective(model: FileModel, name: str) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
+def _objective(model: FileModel, kind: Loss) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
     """The batch, the loss of the first float output, and the weights that it depends on."""
-    output = next((y for y in model.outputs.values() if y.type.is_float), None)
-    if output is None:
+    first = next((name for name, y in model.outputs.items() if y.type.is_float), None)
+    if first is None:
         raise DTypeError(f"expected a float output, got only {', '.join(model.outputs)}")
     if "target" in model.inputs:
         raise ArgumentError("expected to add the input 'target', got a model that has it already")
-    target, loss = attach_loss(name, output)
+    target, loss = kind.attach(
+        model.outputs[first], model.sizes, lambda n: model.at(n).outputs[first]
+    )
     reached = gradient_sources(loss)
     weights = {n: model.held[n] for n in model.weights if model.held[n].node in reached}
     if not weights:
@@ -121,7 +133,7 @@ def _forward(model: FileModel, batch: Mapping[str, Tensor], results: Sequence[Te
 
 
 def _clipped(
-    model: FileModel, loss_name: str, privacy: Privacy
+    model: FileModel, kind: Loss, privacy: Privacy
 ) -> tuple[FileModel, dict[str, Tensor], dict[str, Tensor], Phase]:
     """The model of one example, the batch, the weights, and their sums of clipped gradients."""
     firsts = {x.shape[0] if x.ndim else 1 for x in model.inputs.values()}
@@ -131,10 +143,14 @@ def _clipped(
         )
     whole = model.fixing(size, PROOF_SIZE)
     require_apart([y.node for y in whole.outputs.values()], [x.node for x in whole.inputs.values()])
-    one = model.fixing(size, 1)
+    # Each example is a batch of its own, so what the model assumes of a batch's size is moot.
+    others = [condition for condition in model.conditions if str(size) not in condition.names]
+    one = dataclasses.replace(model.fixing(size, 1), conditions=others)
     for name in one.updates:
         raise UnsupportedError(f"privacy: expected a model that updates no buffer, got {name}")
-    example, loss, weights = _objective(one, loss_name)
+    example, loss, weights = _objective(one, kind)
+    if (target := example["target"]).shape[:1] != (1,):
+        raise ShapeError(f"privacy: expected a target for each example, got {target.type} for one")
     batch = {name: placeholder(name, (size, *x.shape[1:]), x.dtype) for name, x in example.items()}
     stacks = {example[name].node: x[:, None] for name, x in batch.items()}
     if one.key is not None:
@@ -201,4 +217,7 @@ def _blueprint(
         "function", ports, model.spans, (), list(batch), returns, state_dict=aliases
     )
     values = {name: value for name, role, value in state.values() if role.is_stored}
-    return Blueprint(phase.graph, interface, values, phase.updates)
+    first, *rest = phase.graph.outputs
+    for condition in model.conditions:
+        first = condition.guard(Tensor(first)).node
+    return Blueprint(Graph(phase.graph.inputs, (first, *rest)), interface, values, phase.updates)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pullback.compiler.losses import Loss
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, FileError, PullbackError, UnsupportedError
 
@@ -43,6 +44,24 @@ def read_arrays(path: Path) -> dict[str, Array]:
             return dict(archive)
     except (ValueError, zipfile.BadZipFile) as error:
         raise FileError(f"{path}: expected an .npz file of arrays: {error}") from None
+
+
+def add_class_axis_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--class-axis",
+        type=int,
+        metavar="N",
+        help="of the output, for cross_entropy (default: that of a final softmax; otherwise 1, "
+        "or the last if axis 1 is dynamic)",
+    )
+
+
+def loss_of(options: argparse.Namespace) -> Loss | None:
+    if options.class_axis is not None and options.loss != "cross_entropy":
+        raise ArgumentError(
+            f"--class-axis: expected --loss cross_entropy, got {options.loss or 'none'}"
+        )
+    return None if options.loss is None else Loss(options.loss, options.class_axis)
 
 
 def add_size_option(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 
 from pullback import saving
-from pullback.commands import add_size_option, naming, require_extra
+from pullback.commands import add_class_axis_option, add_size_option, loss_of, naming, require_extra
 from pullback.compiler import model_file
 from pullback.compiler.blueprint import Blueprint
 from pullback.compiler.losses import LOSSES
@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     training.add_argument(
         "--loss", choices=LOSSES, help="of the first float output and a new input `target`"
     )
+    add_class_axis_option(training)
     training.add_argument("--optimizer", choices=model_file.OPTIMIZERS, help="(default: sgd)")
     training.add_argument("--lr", type=float, help="(default: 0.001)")
     training.add_argument("--gradients", action="store_true", help="return them, and do not train")
@@ -71,14 +72,15 @@ def run(options: argparse.Namespace) -> None:
 
 def _blueprint(options: argparse.Namespace) -> Blueprint:
     given = [name for name in ("optimizer", "lr", *_PRIVACY) if vars(options)[name] is not None]
-    if options.loss is None and (given or options.gradients):
+    loss = loss_of(options)
+    if loss is None and (given or options.gradients):
         raise ArgumentError(f"{_flag([*given, 'gradients'][0])}: expected a --loss too, got none")
-    if options.loss is None:
+    if loss is None:
         return model_file.inference(_read(options))
     if options.gradients and given:
         raise ArgumentError(f"--gradients: expected no option of training, got {_flag(given[0])}")
     if options.gradients:
-        return model_file.gradient_function(_read(options), options.loss)
+        return model_file.gradient_function(_read(options), loss)
     lr = 1e-3 if options.lr is None else options.lr
     require_number("--lr", lr, "a finite number, at least 0", lambda x: 0 <= x < math.inf)
     privacy = None
@@ -87,7 +89,7 @@ def _blueprint(options: argparse.Namespace) -> Blueprint:
             raise ArgumentError(f"private training: expected {_flag(name)} too, got none")
         privacy = Privacy(**{name: vars(options)[name] for name in _PRIVACY})
     optimizer = options.optimizer or "sgd"
-    return model_file.training_step(_read(options), options.loss, optimizer, lr, privacy)
+    return model_file.training_step(_read(options), loss, optimizer, lr, privacy)
 
 
 def _read(options: argparse.Namespace) -> model_file.FileModel:

@@ -5,7 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pullback.commands import add_size_option, naming, read_arrays, require_extra
+from pullback.commands import (
+    add_class_axis_option,
+    add_size_option,
+    loss_of,
+    naming,
+    read_arrays,
+    require_extra,
+)
 from pullback.compiler.losses import LOSSES
 
 
@@ -25,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="of the first float output and a new input `target` "
         "(default: a new input `<output>_grad` for each float output)",
     )
+    add_class_axis_option(parser)
     add_size_option(parser)
     parser.add_argument("--opset", type=int, default=20, help="of the result (default: 20)")
     checking = parser.add_mutually_exclusive_group()
@@ -39,9 +47,10 @@ def run(options: argparse.Namespace) -> None:
     from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
     from pullback.compiler.onnx.reading import read
 
+    loss = loss_of(options)
     example = read_arrays(options.example) if options.example else None
     with naming(options.model):
-        model = differentiate(read(options.model), options.wrt, options.loss, dict(options.size))
+        model = differentiate(read(options.model), options.wrt, loss, dict(options.size))
         passed = export_gradient_model(
             model, options.output, check=not options.no_check, example=example, opset=options.opset
         )
@@ -49,6 +58,9 @@ def run(options: argparse.Namespace) -> None:
     print(f"Wrote {options.output}")
     print(f"  inputs:  {_listed(fed)}")
     print(f"  outputs: {_listed([*model.forward.outputs, *model.results])}")
+    if loss is not None:
+        (target,) = model.seeds.values()
+        print(f"  target:  {target.type}")
     if model.unreached:
         print(f"  always zero: the gradients of {_listed(model.unreached)}")
     for comparison in passed:

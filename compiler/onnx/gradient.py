@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback import ops
 from pullback.compiler.autodiff import sparse_gradients
-from pullback.compiler.losses import attach_loss
+from pullback.compiler.losses import Loss
 from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.importer import ImportedModel, import_model
@@ -62,7 +62,7 @@ class GradientModel:
 def differentiate(
     source: Source,
     wrt: Sequence[str] | None = None,
-    loss: str | None = None,
+    loss: Loss | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> GradientModel:
     """By default with respect to every weight that the outputs depend on."""
@@ -90,7 +90,12 @@ def differentiate(
         }
         roots, cotangents, results = list(floats.values()), list(seeds.values()), {}
     else:
-        target, value = attach_loss(loss, next(iter(floats.values())))
+        first = next(iter(floats))
+        target, value = loss.attach(
+            floats[first],
+            sizes or {},
+            lambda others: import_model(source, sizes=others).outputs[first],
+        )
         seeds, results = {_fresh("target", taken): target}, {_fresh("loss", taken): value}
         roots, cotangents = [value], [ops.ones_like(value)]
     objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from pullback.compiler.model_file import FileModel
 from pullback.compiler.onnx.importer import import_model
@@ -29,5 +30,7 @@ def onnx_model(source: Source, sizes: Mapping[str, int]) -> FileModel:
         model.weights,
         dict(zip(model.outputs, outputs, strict=True)),
         key,
-        lambda size, n: onnx_model(source, {**sizes, model.axis_names[str(size)]: n}),
+        sizes,
+        partial(onnx_model, source),
+        model.axis_names,
     )

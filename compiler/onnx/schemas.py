@@ -15,6 +15,9 @@ from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 OpSchema: TypeAlias = Any
 """onnx's own class, whose stubs lack all that concerns functions."""
 
+_FIRST_RIGHT_BODIES = {"Attention": (1, 23)}
+"""Earlier releases of onnx get grouped heads, softcap or causal masks wrong."""
+
 
 def schema_of(node: NodeProto, opset: int) -> OpSchema | None:
     try:
@@ -47,6 +50,12 @@ def check_node(
 def body_of(
     schema: OpSchema, node: NodeProto, inputs: Sequence[Tensor | None], opset: int
 ) -> onnx.FunctionProto:
+    least = _FIRST_RIGHT_BODIES.get(node.op_type, (0, 0))
+    if tuple(map(int, onnx.__version__.split(".")[:2])) < least:
+        raise UnsupportedError(
+            f"under onnx {onnx.__version__}, which defines it wrongly; "
+            f"install onnx>={least[0]}.{least[1]}"
+        )
     if schema.has_function:
         data = schema.get_function_with_opset_version(_best(schema.function_opset_versions, opset))
     else:

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from pullback.backends.runtime.interface import Span
+from pullback.compiler.domain import COMPLAINT
 from pullback.compiler.model_file import FileModel
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Storage, View
 from pullback.compiler.torch.capture import quietly
+from pullback.compiler.torch.file_guards import relations_of
 from pullback.compiler.torch.first_axes import BATCH
-from pullback.compiler.torch.symbols import type_of
+from pullback.compiler.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.torch.translate import Translator
 from pullback.ir import Tensor, named, placeholder
-from pullback.ir.errors import ArgumentError, FileError, UnsupportedError
+from pullback.ir.errors import ArgumentError, FileError, ShapeError, UnsupportedError
 from pullback.ir.graph import ancestry
 
 
@@ -40,20 +45,46 @@ def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
 
 def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileModel:
     """Its first dynamic axis is called `batch`, and any other after its input and its number."""
-    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
-    specs = list(zip(program.graph_signature.input_specs, nodes, strict=True))
-    names = _axis_names([node for spec, node in specs if spec.kind == InputKind.USER_INPUT])
+    given = [node for spec, node in _specs(program) if spec.kind == InputKind.USER_INPUT]
+    names = _axis_names(given)
     for name in sizes.keys() - names.values():
         raise ArgumentError(f"expected a dynamic axis among {list(names.values())}, got '{name}'")
-    symbols = {symbol: sizes.get(name, named(name)) for symbol, name in names.items()}
+    fixed = {symbol: sympy.Integer(sizes[name]) for symbol, name in names.items() if name in sizes}
+    for symbol, size in fixed.items():
+        if size not in (span := _span(program.range_constraints[symbol])):
+            raise ShapeError(f"expected the size {names[symbol]} to be {span}, got {size}")
+    symbols = {symbol: named(name) for symbol, name in names.items()}
+    conditions = []
+    for relation in relations_of(program, [node.meta["val"] for node in given]):
+        if not relation.free_symbols <= symbols.keys():
+            continue  # It is about data, not sizes.
+        try:
+            rest = relation.xreplace(fixed)
+        except ZeroDivisionError:
+            rest = sympy.false
+        if rest is sympy.false:
+            raise ShapeError(f"{COMPLAINT}: expected {text_of(relation, symbols)}, got {sizes}")
+        if rest is not sympy.true:
+            conditions.append(condition_of(rest, symbols))
+    return dataclasses.replace(_imported(program, names, sizes), conditions=conditions)
 
+
+def _specs(program: ExportedProgram) -> list[tuple[InputSpec, torch.fx.Node]]:
+    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
+    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
+
+
+def _imported(
+    program: ExportedProgram, names: Mapping[Any, str], sizes: Mapping[str, int]
+) -> FileModel:
+    symbols = {symbol: sizes.get(name, named(name)) for symbol, name in names.items()}
     inputs: dict[str, Tensor] = {}
     held: dict[str, Tensor] = {}
     storages: dict[str, Storage] = {}
     arguments: list[Any] = []
     live = {**program.state_dict, **program.constants}
     owners = _owners(live)
-    for spec, node in specs:
+    for spec, node in _specs(program):
         if not isinstance(fake := node.meta["val"], torch.Tensor):
             if not isinstance(fake, bool | int | float | str | None):
                 raise UnsupportedError(f"input {node.name}: expected a tensor or a constant")
@@ -92,7 +123,9 @@ def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileMo
         weights,
         {f"output_{i}" if len(outputs) > 1 else "output": y for i, y in enumerate(outputs)},
         translator.key if draws else None,
-        lambda size, n: exported_model(program, {**sizes, str(size): n}),
+        sizes,
+        partial(_imported, program, names),
+        {name: name for name in names.values()},
         updates,
         {n: _span(program.range_constraints[s]) for s, n in names.items() if n not in sizes},
         {key: owners[key] for key in program.state_dict if owners[key] in held},

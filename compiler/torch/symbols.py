@@ -84,8 +84,13 @@ def size_of(expr: Any, symbols: Symbols) -> Size:
 
 
 def condition_of(expr: Any, symbols: Symbols) -> Condition:
-    ok = _truth(expr, symbols)
-    return Condition(text_of(expr, symbols), names_in(expr, symbols), ok)
+    text = text_of(expr, symbols)
+    try:
+        return Condition(text, names_in(expr, symbols), _truth(expr, symbols))
+    except UnsupportedError:
+        raise UnsupportedError(
+            f"cannot check the guard {text} at run time; fix the sizes"
+        ) from None
 
 
 def names_in(expr: Any, symbols: Symbols) -> frozenset[str]:

@@ -110,6 +110,27 @@ def test_training_from_pt2_with_buffers_and_ties(change):
         step(np.ones((51, 3)), np.ones((51, 3)))
 
 
+@pytest.mark.parametrize("options", [{}, {"prefer_deferred_runtime_asserts_over_guards": True}])
+def test_a_pt2_files_guards_are_checked(options, capsys):
+    class Model(nn.Linear):
+        def forward(self, x, *others):
+            is_special = x.shape[0] % 7 == 0 or max(x.shape[0], 3) > others[0].shape[0]
+            return super().forward(x) * (2 if is_special else 1) + others[0].sum()
+
+    model, axes = Model(3, 3).double(), {0: torch.export.Dim.AUTO}
+    example, shapes = (normal(4, 3), normal(9)), (axes, (axes,))
+    program = torch.export.export(model, example, dynamic_shapes=shapes, **options)
+    torch.export.save(program, "model.pt2")
+    pullback("compile model.pt2 -o model.pbk")
+    loaded, x, other = pb.load("model.pbk"), normal(15, 3), normal(15)
+    assert_close(loaded(x.numpy(), other.numpy()), model(x, other).detach().numpy())
+    for rows, length in [(14, 20), (15, 14)]:
+        with pytest.raises(pb.ShapeError, match="traced for other sizes"):
+            loaded(np.ones((rows, 3)), np.ones(length))
+    assert main(["compile", "model.pt2", "-o", "fixed.pbk", "--size", "batch=14"]) == 1
+    assert "expected (batch % 7) != 0" in capsys.readouterr().err
+
+
 PRIVATE = "--loss mse --lr 1 --max-grad-norm 4 --noise-multiplier 1e-5 --expected-batch-size 8"
 
 

@@ -1,6 +1,7 @@
 """Old opsets, against onnxruntime on the same model. Before opset 7, against numpy."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import version_converter
@@ -116,3 +117,9 @@ def test_before_opset_7(opset, body, expected):
 def test_what_has_no_rule_is_refused_with_its_opset():
     with pytest.raises(pb.UnsupportedError, match="Tile of opset 5"):
         run(model_with("y = Tile(x, row, row)", 5))
+
+
+def test_attention_is_refused_where_onnx_defines_it_wrongly(monkeypatch):
+    monkeypatch.setattr(onnx, "__version__", "1.22.0")
+    with pytest.raises(pb.UnsupportedError, match=r"Attention under onnx 1\.22\.0.*>=1\.23"):
+        run(model_with("y = Attention(x, x, x)", 23))
