@@ -15,6 +15,7 @@ from pullback.backends.runtime import processor, threads
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir.errors import UnsupportedError
 
+_MFD_CLOEXEC = 1
 _loads = itertools.count()
 
 
@@ -50,7 +51,12 @@ class LibraryStage(Executable):
 
 def _open(content: bytes) -> ctypes.CDLL:
     """Through no file system, which may be read-only or forbid execution."""
-    with open(os.memfd_create("pullback"), "wb") as file:
+    # Not every build of Python has `os.memfd_create`: conda-forge's lacks it.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"pullback", _MFD_CLOEXEC)
+    if descriptor < 0:
+        cause = os.strerror(ctypes.get_errno())
+        raise UnsupportedError(f"this system cannot load its code: memfd_create: {cause}")
+    with open(descriptor, "wb") as file:
         file.write(content)
         file.flush()
         # The loader answers a path that it has seen with the library that was there then, and

@@ -61,6 +61,11 @@ def test_a_version_1_file_still_trains(path):
         step(x[:1], np.array([2]))
 
 
+def test_loading_needs_no_more_of_os_than_conda_forge_builds(path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    np.testing.assert_allclose(pb.load(path)(np.zeros((1, 3)), np.array([0])), np.log(2))
+
+
 def test_a_file_for_another_processor_is_refused(path, no_code_runs, monkeypatch):
     with pytest.raises(pb.UnsupportedError, match=f"{FOREIGN}: .*expected Linux on {FOREIGN.stem}"):
         pb.load(FOREIGN)
