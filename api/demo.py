@@ -20,6 +20,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from pullback.backends.runtime.threads import thread_count
 from pullback.export import export_gradient
 from pullback.ir.errors import VerificationError
 from pullback.training import train_step
@@ -36,6 +37,8 @@ ERROR_MULTIPLE, ERROR_FLOOR = 10, 1e-3
 def run(output: Path | None = None) -> None:
     console = Console(highlight=False, soft_wrap=True)
     torch.manual_seed(0)
+    # Under a CPU quota, torch would otherwise race with more threads than it can use.
+    torch.set_num_threads(thread_count())
     train, test = _digits()
     console.print(f"Handwritten digits: {len(train[0])} to train on, {len(test[0])} held out")
     model = _cnn()
@@ -63,7 +66,7 @@ def run(output: Path | None = None) -> None:
     )
     console.print(
         f"Median step:   [bold]{ours * 1e3:.2f} ms[/] (eager torch: {theirs * 1e3:.2f} ms), "
-        f"{theirs / ours:.2f}× its speed on {torch.get_num_threads()} threads"
+        f"{theirs / ours:.2f}× its speed on {thread_count()} threads"
     )
 
     with tempfile.TemporaryDirectory() as scratch, console.status("Exporting the gradient graph"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 from pullback.backends.arena import Arena
 from pullback.backends.progress import tracked
+from pullback.backends.runtime.cores import usable_cores
 from pullback.ir import Array, Size, sizes
 from pullback.ir.errors import ShapeError
 from pullback.ir.kernels import Buffer
@@ -74,7 +74,7 @@ class LaunchList:
     def built(self, build: Callable[[Code], T]) -> dict[Code, T]:
         """`build` of each distinct kernel, several at a time."""
         codes = list(dict.fromkeys(launch.code for launch in self.launches))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
             return dict(zip(codes, tracked(pool.map(build, codes), len(codes)), strict=True))
 
     def admits(self, values: Sequence[int]) -> bool:

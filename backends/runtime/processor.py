@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import platform
 from collections.abc import Collection
 from pathlib import Path
@@ -26,5 +27,5 @@ def _features() -> frozenset[str]:
 
 def system_file(path: str) -> str:
     with contextlib.suppress(OSError):
-        return Path(path).read_text()
+        return os.fsdecode(Path(path).read_bytes())
     return ""

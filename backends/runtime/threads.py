@@ -14,10 +14,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from pullback.backends.runtime import cores
+
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _entry_at = functools.lru_cache(maxsize=1024)(_Entry)
 _forks: list[None] = []
-os.register_at_fork(after_in_child=lambda: _forks.append(None))
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 def thread_count() -> int:
@@ -25,9 +28,23 @@ def thread_count() -> int:
         # A fork has none of its parent's workers, and would wait for them forever.
         return 1
     if (torch := sys.modules.get("torch")) is not None:
-        return int(torch.get_num_threads())
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(int(asked), 1) if asked.isdecimal() else len(os.sched_getaffinity(0))
+        return _within_quota(torch.get_num_threads())
+    return _asked_for("OMP_NUM_THREADS") or cores.usable_cores()
+
+
+@functools.cache
+def _within_quota(count: int) -> int:
+    """torch starts with a thread for each core, whatever the quota. Any other count was chosen."""
+    quota = cores.cpu_quota()
+    if quota is None or _asked_for("OMP_NUM_THREADS") or _asked_for("MKL_NUM_THREADS"):
+        return count
+    return min(count, quota) if count in cores.counts_of_all_cores() else count
+
+
+def _asked_for(variable: str) -> int | None:
+    # OpenMP takes a list, with a count for each level of nesting.
+    text = os.environ.get(variable, "").partition(",")[0].strip()
+    return max(int(text), 1) if text.isdecimal() else None
 
 
 def run_on_threads(function: int, argument: int, threads: int) -> None:

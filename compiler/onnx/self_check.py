@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.backends.runtime.threads import thread_count
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Array, DType, Graph, Node, placeholder
@@ -185,6 +186,7 @@ def open_session(model: Path | bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
     options.log_severity_level = 4  # it warns of every initializer that can be overridden
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with _reported():

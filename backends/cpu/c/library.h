@@ -46,7 +46,8 @@ typedef struct {
 typedef struct NAME_model NAME_model;
 
 // Read the weights, start the threads, and allocate all the memory that runs will need.
-// `largest` has a bound for each of the sizes listed above. With 0 threads, each core gets one.
+// `largest` has a bound for each of the sizes listed above. With 0 threads, each core gets one,
+// as far as a container's CPU quota pays for.
 pullback_status NAME_open(NAME_model **model, const char *weights, const int64_t *largest,
                           int threads, pullback_error *error);
 
