@@ -40,7 +40,9 @@ class Blueprint:
             options=self.options,
         )
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
-        interface = dataclasses.replace(interface, sizes=spans, alarms=program.alarms)
+        interface = dataclasses.replace(
+            interface, sizes=spans, alarms=program.alarms, counts=program.counts
+        )
         return interface, program.executable
 
     @property

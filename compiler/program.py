@@ -7,10 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.backends import Executable
-from pullback.ir import Array, Graph, Layout, Stage, TensorType
+from pullback.ir import Array, DType, Graph, Layout, Size, Stage, TensorType
 from pullback.ir import primitives as p
-from pullback.ir.calls import Alarm, bind_sizes, concrete_shape, run_checked
+from pullback.ir.calls import (
+    Alarm,
+    bind_sizes,
+    concrete_shape,
+    largest_counts,
+    out_of_memory,
+    require_counts,
+    run_checked,
+)
 from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.lazy import cached_property
 
 
 class Program:
@@ -34,29 +43,41 @@ class Program:
         if len(shapes) != len(inputs):
             raise ArgumentError(f"expected {len(inputs)} inputs, got {len(shapes)}")
         described = zip(self._labels, (x.type for x in inputs), shapes, strict=True)
-        return bind_sizes(self.stage.typical_sizes, list(described))
+        bound = bind_sizes(self.stage.typical_sizes, list(described))
+        require_counts(self.counts, bound)
+        return bound
+
+    @cached_property
+    def counts(self) -> list[Size]:
+        """The elements of its largest tensors, which each call's sizes must keep within limits."""
+        graph = self.stage.graph
+        return largest_counts(node.type for node in (*graph.inputs, *graph.nodes))
 
     def launch(self, addresses: Sequence[int], bound: dict[str, int]) -> None:
         """Run on the inputs' and then the results' memory, under the rules of `Executable.run`.
 
         `bound` comes from `bind`. If a check fails, this raises and no state has changed.
         """
-        run_checked(self.executable.run, self.alarms, addresses, bound)
+        try:
+            run_checked(self.executable.run, self.alarms, addresses, bound)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
     def __call__(self, *arrays: Array) -> list[Array]:
         """The results. State is updated in place, so its arrays must already fit their layout."""
         bound = self.bind([array.shape for array in arrays])
-        inputs = [self._dense(position, array) for position, array in enumerate(arrays)]
+        try:
+            inputs = [self._dense(position, array) for position, array in enumerate(arrays)]
+            results = [
+                _empty(concrete_shape(type, bound), type.dtype, layout)
+                for type, layout in zip(self.result_types, self.result_layouts, strict=True)
+            ]
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         for state in self.stage.updates.values():
             others = inputs[:state] + inputs[state + 1 :]
             if any(np.may_share_memory(inputs[state], other) for other in others):
                 raise ArgumentError(f"input {self._labels[state]} is updated, but overlaps another")
-        results = [
-            np.empty([concrete_shape(type, bound)[axis] for axis in layout], type.dtype).transpose(
-                np.argsort(layout).tolist()
-            )
-            for type, layout in zip(self.result_types, self.result_layouts, strict=True)
-        ]
         self.launch([array.ctypes.data for array in (*inputs, *results)], bound)
         return results
 
@@ -74,3 +95,7 @@ class Program:
                 f"input {label} is updated in place: expected a dense, writable array"
             )
         return np.require(stored, requirements=["C", "A"])
+
+
+def _empty(shape: Sequence[int], dtype: DType, layout: Layout) -> Array:
+    return np.empty([shape[axis] for axis in layout], dtype).transpose(np.argsort(layout).tolist())

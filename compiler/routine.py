@@ -17,7 +17,7 @@ from pullback.compiler.program import Program
 from pullback.compiler.transforms import Trace
 from pullback.ir import Array, DType, Graph, Layout, Node, Tensor, placeholder, sizes
 from pullback.ir import primitives as p
-from pullback.ir.calls import concrete_shape
+from pullback.ir.calls import concrete_shape, out_of_memory
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import ancestry
 from pullback.ir.lazy import cached_property
@@ -89,10 +89,13 @@ class Routine:
         """Run on numpy arrays of any strides and alignment. The results are row-major."""
         inputs = [x if x.flags.aligned else x.copy() for x in arrays]
         launch = self.prepare(tuple(map(array_view, inputs)), self.row_major_outputs)
-        for position, layout in enumerate(launch.program.stage.input_layouts):
-            if not launch.is_dense[position]:
-                inputs[position] = inputs[position].transpose(layout).copy()
-        results = [np.empty(shape, dtype) for shape, _, dtype in launch.results]
+        try:
+            for position, layout in enumerate(launch.program.stage.input_layouts):
+                if not launch.is_dense[position]:
+                    inputs[position] = inputs[position].transpose(layout).copy()
+            results = [np.empty(shape, dtype) for shape, _, dtype in launch.results]
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         launch.program.launch([x.ctypes.data for x in (*inputs, *results)], launch.bound)
         return results
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pullback.ir import limits, sizes
 from pullback.ir import primitives as p
-from pullback.ir import sizes
-from pullback.ir.errors import PullbackError, ShapeError
+from pullback.ir.errors import OutOfMemoryError, PullbackError, ShapeError
+from pullback.ir.sizes import Size
 from pullback.ir.types import TensorType
 
 _WORD = 8
@@ -51,6 +52,29 @@ def bind_sizes(
                 f"input {label}: expected shape {list(type.shape)}{given}, got {list(shape)}"
             )
     return bound
+
+
+def largest_counts(types: Iterable[TensorType]) -> list[Size]:
+    """Those numbers of elements that depend on named sizes, and that no other always exceeds."""
+    shapes = dict.fromkeys(type.shape for type in types)
+    largest: list[Size] = []
+    for count in dict.fromkeys(map(sizes.product, shapes)):
+        if not isinstance(count, int) and not any(sizes.at_most(count, x) for x in largest):
+            largest = [*(x for x in largest if not sizes.at_most(x, count)), count]
+    return largest
+
+
+def require_counts(counts: Iterable[Size], bound: Mapping[str, int]) -> None:
+    for count in counts:
+        limits.ELEMENTS.require(sizes.evaluate(count, bound), f"a tensor at the sizes {bound}")
+
+
+def out_of_memory(error: Exception) -> OutOfMemoryError:
+    """For numpy's error or torch's, which says how much was asked for."""
+    if isinstance(error, OutOfMemoryError):
+        return error
+    cause = str(error).strip().partition("\n")[0]
+    return OutOfMemoryError(f"expected tensors that fit in this machine's memory: {cause}")
 
 
 def run_checked(

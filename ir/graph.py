@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import threading
 import weakref
@@ -12,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
 
+from pullback.ir import limits
 from pullback.ir.errors import PullbackError, ShapeError
 from pullback.ir.lazy import cached_property
 from pullback.ir.types import DType, Shape, TensorType
@@ -29,6 +31,11 @@ class Primitive(ABC):
     @property
     def name(self) -> str:
         return re.sub(r"(?<!^)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @property
+    def depth(self) -> int:
+        """How many nodes in a row it stands for, once calls are inlined."""
+        return 1
 
     @abstractmethod
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
@@ -51,10 +58,12 @@ class Node:
     therefore structural equality, and common subexpressions never arise.
     """
 
-    __slots__ = ("__weakref__", "inputs", "op", "origin", "type")
+    __slots__ = ("__weakref__", "depth", "inputs", "op", "origin", "type")
     op: Primitive
     inputs: tuple[Node, ...]
     type: TensorType
+    depth: int
+    """The longest chain of nodes that ends here. It stops a trace that would never end."""
     origin: str
     """For reports only: the part of the user's model that first asked for this node."""
 
@@ -67,6 +76,8 @@ class Node:
                 node = super().__new__(cls)
                 node.op, node.inputs, node.origin = op, inputs, _origin.get()
                 node.type = op.infer([source.type for source in inputs])
+                node.depth = op.depth + max([0, *map(_depth_of, inputs)])
+                limits.NODES.require(node.depth, "the graph")
                 _interned[key] = node
         return node
 
@@ -84,6 +95,7 @@ class Node:
 
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+_depth_of = operator.attrgetter("depth")
 _origin = ContextVar("origin", default="")
 
 
@@ -160,7 +172,10 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
 
 def ancestry(roots: Iterable[Node]) -> list[Node]:
     """`roots` and all that they are computed from, each node after its inputs."""
-    return postorder(roots, lambda node: node.inputs)
+    nodes = postorder(roots, lambda node: node.inputs)
+    # Every pass starts here, so none does its work on a graph that is too large.
+    limits.NODES.require(len(nodes), "the graph")
+    return nodes
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:

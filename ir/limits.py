@@ -25,6 +25,8 @@ ONNX_NODES = Limit(200_000, "ONNX nodes, with loops unrolled and functions inlin
 NESTING = Limit(32, "levels of nesting")
 """Of operators, of ONNX's functions and subgraphs, and of containers. Only these recurse."""
 RANK = Limit(32, "axes")
+C_RANK = Limit(8, "axes in a library for C")
+"""Of the tensors that it takes, returns and stores. It is PULLBACK_MAX_RANK in the header."""
 ELEMENTS = Limit(1 << 48, "elements")
 """In one tensor, stored or not, which keeps index arithmetic within 64 bits."""
 WORKSPACE_BYTES = Limit(1 << 40, "bytes")

@@ -25,7 +25,6 @@ def verify(graph: Graph) -> None:
     seen: set[p.Function] = set()
     while pending:
         where, current = pending.pop()
-        limits.NODES.require(len(current.nodes), where)
         for fault in _faults(current, bound):
             raise VerificationError(f"in {where}: {fault}")
         for node in current.nodes:
@@ -47,7 +46,8 @@ def _faults(graph: Graph, bound: set[str]) -> Iterator[str]:
         if free := set(_names((node.type, node.op))) - bound:
             yield f"{node} uses the size {min(free)}, which is not an axis of any input"
         yield from _type_faults(node)
-        fixed = math.prod(size for size in node.shape if isinstance(size, int))
+        # The strides of an empty tensor must not overflow either.
+        fixed = math.prod(size or 1 for size in node.shape if isinstance(size, int))
         limits.ELEMENTS.require(fixed, node)
 
 

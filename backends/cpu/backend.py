@@ -19,7 +19,7 @@ from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.progress import tracked
 from pullback.backends.runtime import threads
-from pullback.ir import Array
+from pullback.ir import Array, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
@@ -66,6 +66,8 @@ class CpuBackend(KernelBackend):
         return self.linked(self._launches(plan, choose), list(plan.constants.values()))
 
     def linked(self, launches: Launches, constants: Sequence[Array]) -> NativeStage:
+        if isinstance(length := launches.arena.size, int):
+            limits.WORKSPACE_BYTES.require(length, "a call's working memory")
         linkable = Linkable.of(launches, self.machine, self.objects(launches), constants)
         return NativeStage(linkable, lambda: launches)
 

@@ -51,7 +51,10 @@ class _Fenced:
     def __init__(self, length: int, is_high: bool) -> None:
         page, self.length = mmap.PAGESIZE, length
         self._room = round_up(length, page)
-        self._memory = mmap.mmap(-1, self._room + 2 * page)
+        try:
+            self._memory = mmap.mmap(-1, self._room + 2 * page)
+        except OSError as error:
+            raise MemoryError(f"cannot map {length:,} bytes") from error
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + page
         self.address = self._start + (self._room - length) * is_high
         ctypes.memset(self._start, 0xFF, self._room)

@@ -18,6 +18,7 @@ from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, sequence
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.schedule import Context, Habits
+from pullback.ir.calls import out_of_memory
 from pullback.ir.kernels import Estimator, Guard, Plan
 
 CANDIDATES = (
@@ -59,7 +60,10 @@ def _key(subject: str) -> str:
 def _timed(stages: Sequence[NativeStage], plan: Plan) -> list[dict[str, float]]:
     """For each stage, the seconds of each kernel. They take turns, so that drift hits all alike."""
     estimate = Estimator(plan.typical_sizes)
-    arrays = [np.ones(estimate.size(x.count), x.dtype) for x in plan.arguments]
+    try:
+        arrays = [np.ones(estimate.size(x.count), x.dtype) for x in plan.arguments]
+    except MemoryError as error:
+        raise out_of_memory(error) from None
     addresses, sizes = [x.ctypes.data for x in arrays], list(plan.typical_sizes.values())
     with profiling.profile() as profile:
         for stage in [*stages] * _ROUNDS:

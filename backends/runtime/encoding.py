@@ -64,6 +64,7 @@ def encode_interface(x: Interface) -> dict[str, Any]:
         "state_dict": x.state_dict,
         "hyperparameters": x.hyperparameters,
         "privacy": x.privacy,
+        "counts": list(map(encode_size, x.counts)),
     }
 
 
@@ -86,6 +87,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
         data["state_dict"],
         data["hyperparameters"],
         data["privacy"],
+        list(map(decode_size, data.get("counts", ()))),
     )
 
 

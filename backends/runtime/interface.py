@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pullback.ir import Layout, TensorType, trees
+from pullback.ir import Layout, Size, TensorType, trees
 from pullback.ir.calls import Alarm
 from pullback.ir.errors import UnsupportedError
 
@@ -76,6 +76,8 @@ class Interface:
     """For each of the optimizer's groups, the port of each of its settings."""
     privacy: Mapping[str, Any] | None = None
     """The arguments of `Privacy`."""
+    counts: Sequence[Size] = ()
+    """The elements of its largest tensors, inner ones included."""
 
     def __post_init__(self) -> None:
         # safetensors has a name of its own.

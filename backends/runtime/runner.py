@@ -19,7 +19,7 @@ from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import Port, Role
 from pullback.backends.runtime.workspace import aligned_bytes
 from pullback.ir import Array
-from pullback.ir.calls import bind_sizes, concrete_shape, run_checked
+from pullback.ir.calls import bind_sizes, concrete_shape, out_of_memory, require_counts, run_checked
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 
 _LOADERS = {
@@ -62,11 +62,14 @@ class Runner:
         require_names("the inputs", [port.name for port in self._inputs], given)
         inputs = [_checked(f"input {x.name}", x, given[x.name]) for x in self._inputs]
         bound = self._bind(*[x.shape for x in inputs])
-        dense = [
-            np.require(x.transpose(port.layout), requirements=["C", "A"])
-            for port, x in zip(self._inputs, inputs, strict=True)
-        ]
-        outputs = [np.empty(concrete_shape(y.type, bound), y.type.dtype) for y in self._outputs]
+        try:
+            dense = [
+                np.require(x.transpose(port.layout), requirements=["C", "A"])
+                for port, x in zip(self._inputs, inputs, strict=True)
+            ]
+            outputs = [np.empty(concrete_shape(y.type, bound), y.type.dtype) for y in self._outputs]
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         addresses = self._addresses.copy()
         for position, x in zip(self._gaps, (*dense, *outputs), strict=True):
             addresses[position] = x.ctypes.data
@@ -106,6 +109,7 @@ class Runner:
         for name, value in bound.items():
             if value not in spans[name]:
                 raise ShapeError(f"expected the size {name} to be {spans[name]}, got {value}")
+        require_counts(self.interface.counts, bound)
         return bound
 
 

@@ -17,20 +17,27 @@ def inline_calls(graph: Graph, keep: Callable[[Node], bool] = lambda call: False
     """Inline every call, at any depth, except those that `keep` selects."""
     bodies: dict[p.Function, Graph] = {}
     inlined: dict[tuple[p.Function, tuple[Node, ...]], tuple[Node, ...]] = {}
-    count = 0
+
+    def flatten(graph: Graph) -> Graph:
+        calls = [(x.op, x.inputs) for x in graph.nodes if isinstance(x.op, p.Call) and not keep(x)]
+        count = len(graph.nodes) - len(calls)
+        # Counted before they are made, since nested calls could double the graph at each level.
+        for function, _ in dict.fromkeys((op.function, inputs) for op, inputs in calls):
+            if function not in bodies:
+                bodies[function] = flatten(function.body)
+            count += sum(not isinstance(x.op, p.Input) for x in bodies[function].nodes)
+            limits.NODES.require(count, f"the calls up to one of {function.name}")
+        return graph.rewrite(rule)
 
     def rule(node: Node) -> Node:
-        nonlocal count
         if not isinstance(node.op, p.Call) or keep(node):
             return node
         function = node.op.function
-        if function not in bodies:
-            bodies[function] = function.body.rewrite(rule)
+        if function not in bodies:  # `keep` may judge a call anew, now that its inputs are inlined
+            bodies[function] = flatten(function.body)
         if (function, node.inputs) not in inlined:
-            # Once for all of a call's outputs. Nested calls could double the graph at each level.
-            count += len(bodies[function].nodes)
-            limits.NODES.require(count, f"the calls up to one of {function.name}")
+            # Once for all of a call's outputs.
             inlined[function, node.inputs] = bodies[function].apply(node.inputs)
         return inlined[function, node.inputs][node.op.output]
 
-    return graph.rewrite(rule)
+    return flatten(graph)

@@ -17,6 +17,7 @@ from pullback.compiler import strides
 from pullback.compiler.routine import MOST_LAUNCHES, Launch, Layouts, Routine, View
 from pullback.compiler.torch.recycling import recycled
 from pullback.ir import Array, DType, Layout, types
+from pullback.ir.calls import out_of_memory
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
 from pullback.ir.stage import row_major
 
@@ -125,7 +126,11 @@ def allocator(
 def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
     """The routine's results as new tensors, each in its given layout. Updates are in place."""
     launch, allocators, are_laid_out, itemsizes = prepare(routine, inputs, layouts)
-    results = list(map(operator.call, allocators))
+    try:
+        results = list(map(operator.call, allocators))
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise
     readable, addresses = inputs, list(map(address_of, inputs))
     if not (are_laid_out and all(addresses)) or any(map(operator.mod, addresses, itemsizes)):
         readable = _readable(launch, inputs)
@@ -191,7 +196,17 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _empty_like(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     steps = strides.dense_strides(tensor.shape, layout)
-    return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=tensor.device)
+    try:
+        return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=tensor.device)
+    except RuntimeError as error:
+        _raise_if_out_of_memory(error)
+        raise
+
+
+def _raise_if_out_of_memory(error: RuntimeError) -> None:
+    # On the CPU, torch has no class for it.
+    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        raise out_of_memory(error) from None
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

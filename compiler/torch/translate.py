@@ -32,7 +32,7 @@ from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
 from pullback.compiler.torch.turns import tracers_turn
 from pullback.ir import Tensor, as_tensor, placeholder
-from pullback.ir.errors import PullbackError, UnsupportedError
+from pullback.ir.errors import LimitError, PullbackError, UnsupportedError
 from pullback.ir.graph import attributed_to
 
 # What these assert about sizes is among the trace's guards, and about dtypes in its types.
@@ -81,6 +81,8 @@ class Translator:
             try:
                 with attributed_to("" if within else module_of(node)):
                     values[node] = self._evaluate(module, node, values, place)
+            except LimitError as error:
+                raise error if within else LimitError(f"{error}, in {place}") from None
             except UnsupportedError as error:
                 self._refusals.add(f"{_name(node)} {error}".strip(), place)
                 values[node] = self._stand_in(node)

@@ -38,6 +38,11 @@ class Call(Primitive):
     function: Function
     output: int
 
+    @property
+    def depth(self) -> int:
+        # The body's first node is an input, for which the argument stands in.
+        return self.function.body.outputs[self.output].depth - 1
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         expected = [node.type for node in self.function.body.inputs]
         if list(inputs) != expected:

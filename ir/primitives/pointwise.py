@@ -114,18 +114,17 @@ class Elementwise(Primitive):
         return SCALAR_FUNCTIONS[self.function]
 
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        listed = ", ".join(map(str, inputs))
         if len(inputs) != self.definition.arity or len({x.shape for x in inputs}) != 1:
-            self.refuse(f"{self.definition.arity} tensors of one shape", listed)
+            self.refuse(f"{self.definition.arity} tensors of one shape", _listed(inputs))
         if self.function == "select":
             condition, *inputs = inputs
             if condition.dtype != BOOL:
                 self.refuse("a bool condition", condition, DTypeError)
         if len({x.dtype for x in inputs}) != 1:
-            self.refuse("tensors of one dtype", listed, DTypeError)
+            self.refuse("tensors of one dtype", _listed(inputs), DTypeError)
         if inputs[0].dtype.kind not in self.definition.accepts:
             kinds = {FLOATS: "floats", NUMBERS: "numbers", INTEGERS: "integers", "b": "bools"}
-            self.refuse(kinds[self.definition.accepts], listed, DTypeError)
+            self.refuse(kinds[self.definition.accepts], _listed(inputs), DTypeError)
         return TensorType(inputs[0].shape, BOOL) if self.definition.is_predicate else inputs[0]
 
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
@@ -145,3 +144,7 @@ class Cast(Primitive):
 
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
         return [grad.astype(inputs[0].dtype)]
+
+
+def _listed(types: Sequence[TensorType]) -> str:
+    return ", ".join(map(str, types))
