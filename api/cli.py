@@ -16,12 +16,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
-    except (PullbackError, OSError) as error:
-        print(f"pullback {options.command}: {error}", file=sys.stderr)
+    except (PullbackError, OSError, MemoryError) as error:
+        print(f"pullback {options.command}: {_message(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "out of memory"
 
 
 def _parser() -> argparse.ArgumentParser:

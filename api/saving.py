@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from pullback.backends.runtime.bundle import Bundle, write_bundle
-from pullback.backends.runtime.files import AnyPath, drafting
+from pullback.backends.runtime.files import AnyPath, require_writable
 from pullback.compiler.blueprint import Blueprint
-from pullback.ir.errors import FileError, UnsupportedError
+from pullback.ir.errors import UnsupportedError
 
 
 def save(blueprint: Blueprint, path: AnyPath, target: str) -> None:
+    require_writable(path)
     interface, executable = blueprint.compile(target)
     write_bundle(
         path, Bundle(interface, blueprint.state, executable.stored(), executable.explain())
     )
 
 
-def emit_c(blueprint: Blueprint, folder: AnyPath, name: str, target: str) -> list[Path]:
-    """Returns the paths of the library, the header and the weights."""
-    from pullback.backends.cpu.c_interface import c_files, require_c_name
+def emit_c(blueprint: Blueprint, folder: AnyPath, name: str, target: str) -> None:
+    from pullback.backends.cpu.c_folder import CFolder
+    from pullback.backends.cpu.c_interface import c_files, require_c_ports
     from pullback.backends.cpu.executable import NativeStage
 
-    require_c_name(name)
+    destination = CFolder(folder, name)
+    destination.require_writable()
+    require_c_ports(blueprint.interface)
     interface, executable = blueprint.in_row_major.compile(target)
     if not isinstance(executable, NativeStage):
         raise UnsupportedError(f"a library for C: expected a cpu target, got {target}")
-    files = c_files(name, executable.linkable, interface, blueprint.state)
-    paths = [Path(folder, file) for file in files]
-    try:
-        Path(folder).mkdir(exist_ok=True)
-    except OSError as error:
-        raise FileError(
-            error.errno, f"cannot make a folder: {error.strerror}", str(folder)
-        ) from None
-    with drafting(paths[0]) as draft:
-        for file, content in files.items():
-            draft.with_name(file).write_bytes(content)
-    return paths
+    destination.write(c_files(name, executable.linkable, interface, blueprint.state))

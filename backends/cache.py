@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import re
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +15,12 @@ from pathlib import Path
 import pullback.backends
 import pullback.ir
 from pullback.backends.arena import round_up
+from pullback.backends.runtime.stamps import is_plain_file
 from pullback.ir.errors import ArgumentError
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK = 4096
+_DRAFT_SUFFIX = re.compile(r"\.[0-9a-f]{16}$")
 _DEFAULT_MEGABYTES = 1024
 
 _room: dict[Path, int] = {}
@@ -66,10 +69,12 @@ def read(key: str) -> bytes | None:
         entry = path.read_bytes()
     except OSError:
         return None
+    content = entry[len(_mark(key)) + _CHECKSUM_BYTES :]
+    if not entry.startswith(_header(key, content)):
+        return None
     with contextlib.suppress(OSError):
         os.utime(path)  # marks it as used
-    content = entry[_CHECKSUM_BYTES:]
-    return content if entry[:_CHECKSUM_BYTES] == _checksum(key, content) else None
+    return content
 
 
 def write(key: str, content: bytes) -> None:
@@ -77,9 +82,12 @@ def write(key: str, content: bytes) -> None:
     if len(content) > most // 8:
         return  # It would push out too much else.
     with contextlib.suppress(OSError):
-        _write_atomically(folder / key, _checksum(key, content) + content)
+        # A power cut can leave an entry empty, or with only part of its mark.
+        if os.path.lexists(folder / key) and not _mark(key).startswith(_start(folder / key, key)):
+            return
+        _write_atomically(folder / key, entry := _header(key, content) + content)
         # Looking at every entry is slow, so a process does it at its first write, and now and then.
-        _room[folder] = _room.get(folder, 0) - _on_disk(len(content) + _CHECKSUM_BYTES)
+        _room[folder] = _room.get(folder, 0) - _on_disk(len(entry))
         if _room[folder] < 0:
             _room[folder] = most // 8
             _trim(folder, most - most // 8)
@@ -90,21 +98,40 @@ def _trim(folder: Path, most: int) -> None:
     found = []
     for entry in os.scandir(folder):
         with contextlib.suppress(OSError):
-            status = entry.stat()
-            found.append((status.st_mtime_ns, _on_disk(status.st_size), entry.path))
-    for _, length, path in sorted(found, reverse=True):
-        most -= length
-        if most < 0:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+            status = entry.stat(follow_symlinks=False)
+            found.append((status.st_mtime_ns, _on_disk(status.st_size), entry.name))
+    if sum(length for _, length, _ in found) <= most:
+        return
+    # Only opening a file tells whose it is. Making some room puts off the next time.
+    room = most - most // 8
+    for _, length, name in sorted(found, reverse=True):
+        key = _DRAFT_SUFFIX.sub("", name)
+        with contextlib.suppress(OSError):
+            if _start(folder / name, key) == _mark(key):
+                room -= length
+                if room < 0:
+                    os.unlink(folder / name)
+
+
+def _mark(key: str) -> bytes:
+    """What starts an entry. The folder may hold others' files too, under any name."""
+    return b"pullback's cache entry %b\n" % os.fsencode(key)
+
+
+def _start(path: Path, key: str) -> bytes:
+    """What the file has in place of the mark."""
+    if not is_plain_file(path):
+        raise FileExistsError(path)
+    with path.open("rb", buffering=0) as file:
+        return file.read(len(_mark(key)))
 
 
 def _on_disk(length: int) -> int:
     return round_up(length, _BLOCK)
 
 
-def _checksum(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+def _header(key: str, content: bytes) -> bytes:
+    return _mark(key) + hashlib.sha256(content).digest()
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import pkgutil
+import platform
 
 from pullback.backends.contract import Backend, GraphBackend, KernelBackend
 from pullback.ir.errors import UnsupportedError
@@ -24,6 +25,9 @@ _BUILT_IN = {
     "reference": "pullback.backends.reference:ReferenceBackend",
 }
 
+_ONLY_ON_LINUX = ("cpu", "cpu:check", "cuda", "cuda-sim", "cuda-sim:check")
+"""Those that run native code in this process."""
+
 
 def targets() -> dict[str, str]:
     """Each backend's name and where its class is. A plug-in cannot replace a built-in one."""
@@ -34,6 +38,11 @@ def targets() -> dict[str, str]:
 @functools.cache
 def backend_for(target: str) -> Backend:
     """For `name` or `name:variant`."""
+    if target in _ONLY_ON_LINUX and platform.system() != "Linux":
+        raise UnsupportedError(
+            f"the {target} target needs Linux on x86_64 or aarch64, got {platform.system()} on "
+            f"{platform.machine()}; here, the reference target and ONNX export work"
+        )
     name, colon, variant = str(target).partition(":")
     path = _BUILT_IN.get(name) or targets().get(name)
     if path is None:

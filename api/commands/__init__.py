@@ -8,15 +8,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import zipfile
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from pullback.backends.runtime.damage import reading_zip
 from pullback.compiler.losses import Loss
 from pullback.ir import Array
-from pullback.ir.errors import ArgumentError, FileError, PullbackError, UnsupportedError
+from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -38,12 +39,33 @@ def naming(path: Path) -> Iterator[None]:
         raise ArgumentError(f"{path}: {error}") from error
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
+def require_apart(output: Path, others: Iterable[Path | None], role: str = "an input") -> None:
+    """`output` may be none of the others, by any name or link."""
+    for other in filter(None, others):
+        if _are_one_file(output, other):
+            raise ArgumentError(
+                f"{output}: expected a file of its own, got {other}, which is {role}"
+            )
+
+
+def _are_one_file(a: Path, b: Path) -> bool:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return dict(archive)
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise FileError(f"{path}: expected an .npz file of arrays: {error}") from None
+        return a.samefile(b)
+    except OSError:
+        return os.path.realpath(a) == os.path.realpath(b)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    with (
+        naming(path),
+        reading_zip(path, "an .npz file of arrays") as file,
+        np.lib.npyio.NpzFile(file) as archive,
+    ):
+        arrays = dict(archive)
+        for name, x in arrays.items():
+            if not isinstance(x, np.ndarray):
+                raise ValueError(f"its member {name!r} is no array")
+    return arrays
 
 
 def add_class_axis_option(parser: argparse._ActionsContainer) -> None:

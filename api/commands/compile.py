@@ -5,10 +5,20 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from pullback import saving
-from pullback.commands import add_class_axis_option, add_size_option, loss_of, naming, require_extra
+from pullback.backends import backend_for
+from pullback.backends.runtime.files import require_writable
+from pullback.commands import (
+    add_class_axis_option,
+    add_size_option,
+    loss_of,
+    naming,
+    require_apart,
+    require_extra,
+)
 from pullback.compiler import model_file
 from pullback.compiler.blueprint import Blueprint
 from pullback.compiler.losses import LOSSES
@@ -57,30 +67,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.output.exists() and options.output.samefile(options.model):
-        raise ArgumentError(f"{options.output}: expected an output other than the model itself")
+    backend_for(options.target)
+    outputs = _outputs(options)
     with naming(options.model):
         allowed = Options(options.precision, options.tune)
-        blueprint = dataclasses.replace(_blueprint(options), options=allowed)
+        blueprint = dataclasses.replace(_blueprint(options, outputs), options=allowed)
         if options.emit == "c":
-            paths = saving.emit_c(blueprint, options.output, options.name, options.target)
+            saving.emit_c(blueprint, options.output, options.name, options.target)
         else:
             saving.save(blueprint, options.output, options.target)
-            paths = [options.output]
-    print(f"Wrote {', '.join(map(str, paths))}")
+    print(f"Wrote {', '.join(map(str, outputs))}")
 
 
-def _blueprint(options: argparse.Namespace) -> Blueprint:
+def _outputs(options: argparse.Namespace) -> list[Path]:
+    """The files to write, if they can be written."""
+    require_apart(options.output, [options.model])
+    if options.emit == "pbk":
+        require_writable(options.output)
+        return [options.output]
+    from pullback.backends.cpu.c_folder import CFolder
+
+    folder = CFolder(options.output, options.name)
+    for path in folder.paths:
+        require_apart(path, [options.model])
+    folder.require_writable()
+    return folder.paths
+
+
+def _blueprint(options: argparse.Namespace, outputs: Sequence[Path]) -> Blueprint:
     given = [name for name in ("optimizer", "lr", *_PRIVACY) if vars(options)[name] is not None]
     loss = loss_of(options)
     if loss is None and (given or options.gradients):
         raise ArgumentError(f"{_flag([*given, 'gradients'][0])}: expected a --loss too, got none")
     if loss is None:
-        return model_file.inference(_read(options))
+        return model_file.inference(_read(options, outputs))
     if options.gradients and given:
         raise ArgumentError(f"--gradients: expected no option of training, got {_flag(given[0])}")
     if options.gradients:
-        return model_file.gradient_function(_read(options), loss)
+        return model_file.gradient_function(_read(options, outputs), loss)
     lr = 1e-3 if options.lr is None else options.lr
     require_number("--lr", lr, "a finite number, at least 0", lambda x: 0 <= x < math.inf)
     privacy = None
@@ -89,20 +113,25 @@ def _blueprint(options: argparse.Namespace) -> Blueprint:
             raise ArgumentError(f"private training: expected {_flag(name)} too, got none")
         privacy = Privacy(**{name: vars(options)[name] for name in _PRIVACY})
     optimizer = options.optimizer or "sgd"
-    return model_file.training_step(_read(options), loss, optimizer, lr, privacy)
+    return model_file.training_step(_read(options, outputs), loss, optimizer, lr, privacy)
 
 
-def _read(options: argparse.Namespace) -> model_file.FileModel:
+def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> model_file.FileModel:
     if options.model.suffix == ".pt2":
         require_extra("torch", "torch")
         from pullback.compiler.torch.model_file import exported_model, read_exported
 
         return exported_model(read_exported(options.model), dict(options.size))
     require_extra("onnx", "onnx")
+    from pullback.compiler.onnx.external_files import external_files
     from pullback.compiler.onnx.model_file import onnx_model
     from pullback.compiler.onnx.reading import read
 
-    return onnx_model(read(options.model), dict(options.size))
+    source = read(options.model)
+    external = external_files(source)
+    for output in outputs:
+        require_apart(output, external)
+    return onnx_model(source, dict(options.size))
 
 
 def _flag(name: str) -> str:

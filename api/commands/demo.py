@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from pullback.backends import backend_for
+from pullback.backends.runtime.files import require_writable
 from pullback.commands import require_extra
 
 
@@ -16,8 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require_extra("demo", "torch", "onnx", "onnxruntime", "rich", "sklearn")
-    if options.output is not None and not options.output.parent.is_dir():
-        raise NotADirectoryError(f"cannot write {options.output}: its directory does not exist")
+    if options.output is not None:
+        require_writable(options.output)
+    backend_for("cpu")
     from pullback import demo
 
     demo.run(options.output)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from pullback.backends.runtime.files import require_writable
 from pullback.commands import (
     add_class_axis_option,
     add_size_option,
     loss_of,
     naming,
     read_arrays,
+    require_apart,
     require_extra,
 )
 from pullback.compiler.losses import LOSSES
@@ -44,13 +46,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require_extra("onnx", "onnx", *([] if options.no_check else ["onnxruntime"]))
+    from pullback.compiler.onnx.external_files import external_files
     from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
     from pullback.compiler.onnx.reading import read
+    from pullback.compiler.onnx.serialize import data_file
 
     loss = loss_of(options)
     example = read_arrays(options.example) if options.example else None
     with naming(options.model):
-        model = differentiate(read(options.model), options.wrt, loss, dict(options.size))
+        source = read(options.model)
+    inputs = [options.model, options.example, *external_files(source)]
+    for output in (options.output, data_file(options.output)):
+        require_apart(output, inputs)
+    require_writable(options.output)
+    with naming(options.model):
+        model = differentiate(source, options.wrt, loss, dict(options.size))
         passed = export_gradient_model(
             model, options.output, check=not options.no_check, example=example, opset=options.opset
         )

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pullback.backends.runtime.files import drafting
-from pullback.commands import naming, read_arrays
+from pullback.backends.runtime.files import all_or_nothing, drafting, require_writable
+from pullback.commands import naming, read_arrays, require_apart
 from pullback.ir import Array
-from pullback.ir.errors import ArgumentError
 from pullback.loading import load
 
 
@@ -26,17 +25,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    others = (options.program, options.inputs, options.save or options.program)
-    if options.output.resolve() in [path.resolve() for path in others]:
-        raise ArgumentError(f"{options.output}: expected a file of its own for the outputs")
+    require_apart(options.output, [options.program, options.inputs])
+    require_writable(options.output)
+    if options.save:
+        require_apart(options.save, [options.inputs])
+        require_apart(options.save, [options.output], "for the outputs")
+        require_writable(options.save)
     program, inputs = load(options.program), read_arrays(options.inputs)
     with naming(options.inputs):
         outputs = program.run(inputs)
-    with drafting(options.output) as draft:
-        _write_arrays(draft, outputs)
+    with all_or_nothing():
+        with drafting(options.output) as draft:
+            _write_arrays(draft, outputs)
         if options.save:
             program.save(options.save)
-    print(f"Wrote {options.output}" + f" and {options.save}" * bool(options.save))
+    print("Wrote", " and ".join(str(path) for path in (options.output, options.save) if path))
 
 
 def _write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from pullback.backends.cpu import c_text
 from pullback.backends.cpu.c_text import literal
@@ -12,12 +13,18 @@ from pullback.backends.cpu.library import Linkable, source
 from pullback.backends.cpu.linking import link
 from pullback.backends.runtime.bundle import packed
 from pullback.backends.runtime.interface import Interface, Port, Role
-from pullback.ir import Array, Size, TensorType, sizes
+from pullback.ir import Array, Size, TensorType, limits, sizes
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.types import INT64
 
-MAX_RANK = 8
 _FUNCTIONS = ("open", "run", "find", "save", "close")
+
+
+@dataclass(frozen=True)
+class CFiles:
+    library: bytes
+    header: bytes
+    weights: bytes
 
 
 def require_c_name(name: str) -> None:
@@ -28,13 +35,15 @@ def require_c_name(name: str) -> None:
         )
 
 
-def c_files(
-    name: str, stage: Linkable, interface: Interface, state: Mapping[str, Array]
-) -> dict[str, bytes]:
-    """The content of each file, by its name. Every port must be row-major."""
+def require_c_ports(interface: Interface) -> None:
+    for port in interface.ports:
+        limits.C_RANK.require(port.type.rank, port.name)
+
+
+def c_files(name: str, stage: Linkable, interface: Interface, state: Mapping[str, Array]) -> CFiles:
+    """Every port must be row-major."""
     require_c_name(name)
-    for port in (port for port in interface.ports if port.type.rank > MAX_RANK):
-        raise UnsupportedError(f"{port.name}: expected at most {MAX_RANK} axes, got {port.type}")
+    require_c_ports(interface)
 
     def named(file: str) -> str:
         return source(file).replace("NAME_", f"{name}_")
@@ -45,12 +54,13 @@ def c_files(
     texts = {
         "library.h": header,
         "library.c": named("library.c"),
+        "cores.h": source("cores.h"),
         "pool.h": source("pool.h"),
         "library.inc": "\n".join([*_tables(stage, interface), *_file_format(interface, weights)]),
     }
     files = stage.files | {file: text.encode() for file, text in texts.items()}
     library = link(stage.machine, files, [f"{name}_{x}" for x in _FUNCTIONS], f"lib{name}.so")
-    return {f"lib{name}.so": library, f"{name}.h": header.encode(), f"{name}.safetensors": weights}
+    return CFiles(library, header.encode(), weights)
 
 
 def _summary(stage: Linkable, interface: Interface) -> Iterator[str]:

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from pullback.backends.runtime.damage import stranger
 from pullback.backends.runtime.files import AnyPath, drafting
 from pullback.ir.errors import FileError
 
@@ -46,7 +47,7 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
     size = os.fstat(file.fileno()).st_size
     start = file.read(len(MAGIC))
     if not MAGIC.startswith(start):
-        raise FileError(f"expected a .pbk file, got one that starts with {start!r}")
+        raise FileError(f"expected a .pbk file, got {stranger(file)}")
     file.seek(0)
 
     def take(what: str, length: int, sha256: str | None = None) -> bytes:

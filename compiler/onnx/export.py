@@ -55,7 +55,7 @@ def export_graph(
     _require("onnx")
     if example is not None:
         _require("onnxruntime")
-    from pullback.compiler.onnx.serialize import serialize
+    from pullback.compiler.onnx.serialize import require_destination, serialize
 
     verify(graph)
     _check_opset(opset)
@@ -68,6 +68,7 @@ def export_graph(
         raise ArgumentError(f"export: expected an example for each of {fed}, got {len(example)}")
     given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
     _check_arrays("example", given, inputs)
+    require_destination(path, defaults)
     lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, condition))
     with drafting(path) as draft:
         serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)

@@ -17,6 +17,7 @@ from pullback.compiler.onnx.examples import make_up_inputs
 from pullback.compiler.onnx.export import export_graph
 from pullback.compiler.onnx.importer import ImportedModel, import_model
 from pullback.compiler.onnx.reading import Source
+from pullback.compiler.onnx.serialize import require_destination
 from pullback.compiler.onnx.source_check import check_derivative, check_import
 from pullback.compiler.onnx.standard import DEFAULT_OPSET
 from pullback.compiler.onnx.translate import NeedsExampleError
@@ -126,6 +127,7 @@ def export_gradient_model(
     forward, inputs = model.forward, model.inputs
     outputs = {**forward.outputs, **model.results}
     defaults = {name: value for name, value in forward.values.items() if name in inputs}
+    require_destination(path, defaults)
     values, passed = _check(model, defaults, example or {}) if check else ({}, [])
     export_graph(
         model.graph(list(outputs.values())),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from pullback.backends.runtime.files import AnyPath, require_writable
+from pullback.backends.runtime.stamps import add_stamp, require_stamped_or_new
 from pullback.compiler.onnx.lowering.named_sizes import size_text
 from pullback.compiler.onnx.standard import Standard
 from pullback.ir import Array, Graph, Node, TensorType
@@ -61,16 +64,34 @@ def serialize(
         raise VerificationError(f"export: the ONNX checker refuses the graph: {error}") from error
 
 
+def data_file(path: AnyPath) -> Path:
+    """Where a model that is written to `path` would keep its external data."""
+    return Path(f"{os.path.realpath(path)}.data")
+
+
+def require_destination(path: AnyPath, arrays: Mapping[str, Array]) -> None:
+    """Raise now what writing a model with these tensors would raise after the work."""
+    require_writable(path)
+    if not _fit_inline(arrays):
+        require_stamped_or_new(data_file(path))
+
+
+def _fit_inline(arrays: Mapping[str, Array]) -> bool:
+    return sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES
+
+
 def _tensors(arrays: Mapping[str, Array], path: Path) -> list[onnx.TensorProto]:
-    if sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES:
+    if _fit_inline(arrays):
         return [numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    with path.with_name(f"{path.name}.data").open("wb") as file:
-        return [
+    with data_file(path).open("wb") as file:
+        tensors = [
             numpy_helper.from_array(array, name)
             if array.nbytes < _LEAST_EXTERNAL_BYTES
             else _external(array, name, file)
             for name, array in arrays.items()
         ]
+    add_stamp(data_file(path))
+    return tensors
 
 
 def _external(array: Array, name: str, file: BinaryIO) -> onnx.TensorProto:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
+from pullback.backends.runtime.damage import reading_zip
 from pullback.backends.runtime.interface import Span
 from pullback.compiler.domain import COMPLAINT
 from pullback.compiler.model_file import FileModel
@@ -25,22 +25,17 @@ from pullback.compiler.torch.first_axes import BATCH
 from pullback.compiler.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.torch.translate import Translator
 from pullback.ir import Tensor, named, placeholder
-from pullback.ir.errors import ArgumentError, FileError, ShapeError, UnsupportedError
+from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.graph import ancestry
 
 
 def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
-    try:
-        with open(path, "rb") as file, quietly():
-            if not zipfile.is_zipfile(file):
-                raise ValueError("a truncated file or another format")
-            file.seek(0)
+    with reading_zip(path, "a file from torch.export.save") as file, quietly():
+        try:
             return torch.export.load(file)
-    except OSError as error:
-        raise FileError(f"cannot read the file: {error.strerror}") from error
-    except Exception as error:  # torch raises whatever it runs into
-        cause = str(error).strip().partition("\n")[0]
-        raise FileError(f"expected a file from torch.export.save, got: {cause}") from error
+        except RuntimeError as error:
+            # Its message only points at torch's log.
+            raise RuntimeError(f"torch {torch.__version__} cannot deserialize it") from error
 
 
 def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileModel:

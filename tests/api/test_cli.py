@@ -20,7 +20,7 @@ def test_the_demo_trains_and_exports(tmp_path):
 def test_an_error_is_one_line(tmp_path, capsys):
     output = tmp_path / "missing" / "digits.onnx"
     assert main(["demo", "-o", str(output)]) == 1
-    expected = f"pullback demo: cannot write {output}: its directory does not exist\n"
+    expected = f"pullback demo: {output}: cannot write: No such file or directory\n"
     assert capsys.readouterr().err == expected
 
 

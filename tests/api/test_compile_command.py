@@ -181,14 +181,14 @@ def test_inspect_loads_no_code_and_emit_c_writes_three_files(capsys, monkeypatch
     [
         ("compile missing.onnx -o new", "missing.onnx: cannot read the file"),
         ("compile junk.pt2 -o new", "junk.pt2: expected a file from torch.export.save"),
-        ("compile model.onnx -o model.onnx", "other than the model itself"),
+        ("compile model.onnx -o model.onnx", "got model.onnx, which is an input"),
         ("compile model.onnx -o new --lr 1", "--lr: expected a --loss too"),
         ("compile model.onnx -o new --loss mse --lr nan", "--lr: expected a finite number"),
         ("compile model.onnx -o new --loss mse --max-grad-norm 1", "expected --noise-multiplier"),
         ("compile model.onnx -o new --target cpu:z80", "among x86-64-v4, "),
         ("compile model.onnx -o new --emit c --name ../x", "expected a C identifier"),
         ("compile model.onnx -o new --emit c --target reference", "expected a cpu target"),
-        ("compile model.onnx -o no/new", "cannot write: No such file or directory: 'no/new'"),
+        ("compile model.onnx -o no/new", "no/new: cannot write: No such file or directory"),
         (
             "run model.pbk in.npz -o new",
             "in.npz: expected the inputs x; got no x, and the unknown y",

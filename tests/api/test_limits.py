@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import torch
+from eager_training import Formula, normal, sgd, weight
 
 import pullback as pb
 from pullback import ir, ops
@@ -66,20 +68,48 @@ def test_operators_and_containers_nest_up_to_a_limit():
         pb.compile(lambda xs: xs[0])(endless)
 
 
-def test_a_graph_has_a_limit_also_where_calls_would_double_it(monkeypatch, tmp_path):
+@pytest.fixture
+def few_nodes(monkeypatch):
     monkeypatch.setattr(limits, "NODES", limits.Limit(1000, "nodes"))
-    x = y = ir.placeholder("x", (2,), "float32")
+    return pytest.raises(pb.LimitError, match="expected at most 1,000 nodes")
+
+
+def test_a_graph_has_a_limit_also_where_calls_would_double_it(few_nodes, tmp_path):
+    x = ir.placeholder("x", (2,), "float32")
     body = ir.Graph((x.node,), ((x + 1).node,))
     for _ in range(30):
         call = p.Call(p.Function("twice", body), 0)
-        body = ir.Graph((x.node,), (x.apply(call).apply(call).node,))
-    for _ in range(1000):
-        y = -y
-    for graph in (body, ir.Graph((x.node,), (y.node,))):
-        with pytest.raises(pb.LimitError, match="expected at most 1,000 nodes"):
+        body = ir.Graph((x.node,), (((x + 1).apply(call) + (-x).apply(call)).node,))
+    wide = ir.Graph((x.node,), tuple((x + i).node for i in range(1000)))
+    for graph in (body, wide):
+        with few_nodes:
             pb.compiler.driver.compile_graph(graph)
-        with pytest.raises(pb.LimitError, match="expected at most 1,000 nodes"):
+        with few_nodes:
             export_graph(graph, tmp_path / "big.onnx", input_names=["x"], output_names=["y"])
+
+
+@pytest.mark.parametrize("link", [ops.sin, pb.op(lambda x: ops.sin(-x))])
+def test_a_trace_that_would_never_end_stops_at_the_limit(link, few_nodes):
+    def endless(x):
+        for _ in range(1001):
+            x = link(x)
+        pytest.fail("the trace went on")
+
+    with few_nodes:
+        pb.compile(endless)(np.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y: y.reshape([1] * 32 + [-1]), "at most 32 axes, got 33, in model"),
+        (lambda y: y.sum().expand(2**25, 2**25), "at most 281,474,976,710,656 elements"),
+    ],
+)
+def test_a_torch_model_meets_the_same_limits(change, message):
+    model = Formula(lambda self, x: change(x * self.w), w=weight(2))
+    with pytest.raises(pb.LimitError, match=message):
+        pb.train_step(model, lambda y, _: y.sum(), sgd(model), (normal(3, 2), normal(3)))
 
 
 @pytest.mark.parametrize(("levels", "message"), [(20, "1,000 ONNX nodes"), (40, "32 levels")])
@@ -114,6 +144,44 @@ def test_tensors_and_working_memory_have_limits():
     with pytest.raises(pb.LimitError, match="working memory: expected at most 1,099,511,627,776"):
         compiled(x, np.empty((2**40, 0)))
     assert compiled(x, np.empty((9, 0))) == 1
+
+
+def test_named_sizes_keep_to_the_limit_also_once_saved(tmp_path):
+    def fourth_power(x):
+        return (x[:, None, None, None] * x[:, None, None] * x[:, None] * x).max()
+
+    compiled = pb.compile(fourth_power, dynamic_axes={"x": {0: "n"}})
+    compiled.save(tmp_path / "f.pbk", np.ones(3))
+    for function in (compiled, pb.load(tmp_path / "f.pbk")):
+        with pytest.raises(pb.LimitError, match=f"'n': 65536.* elements, got {2**64:,}"):
+            function(np.ones(2**16))
+        assert function(np.arange(3.0)) == 16
+
+
+def test_what_could_never_run_is_not_saved(tmp_path):
+    spread = pb.compile(lambda x: (ops.scatter_add(x, ops.arange(2), 2**40) ** 2).sum())
+    with pytest.raises(pb.LimitError, match="working memory: expected at most"):
+        spread.save(tmp_path / "f.pbk", np.ones(2))
+    with pytest.raises(pb.LimitError, match="x: expected at most 8 axes in a library for C, got 9"):
+        pb.compile(ops.exp).emit_c(tmp_path / "c", "model", np.ones([1] * 9))
+    assert not list(tmp_path.iterdir())
+
+
+def test_tensors_that_no_machine_holds(tmp_path):
+    def vast(x):
+        # 2⁵⁰ bytes are beyond the address space, so this fails however the system overcommits.
+        return x.broadcast_to((2**24, 2**23)) + 1
+
+    x, compiled = np.ones(()), pb.compile(vast)
+    compiled.save(tmp_path / "f.pbk", x)
+    for function, argument in [
+        (compiled, x),
+        (compiled, torch.from_numpy(x)),
+        (pb.load(tmp_path / "f.pbk"), x),
+        (pb.compile(lambda x: vast(x).sum(), "reference"), x),
+    ]:
+        with pytest.raises(pb.OutOfMemoryError, match="fit in this machine's memory"):
+            function(argument)
 
 
 def test_memory_that_the_machine_lacks(monkeypatch):

@@ -109,3 +109,28 @@ def test_a_key_covers_the_compiler_tvm_and_the_processor(monkeypatch):
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "tiles"))
     assert len({*keys, key()}) == 5
+
+
+def test_the_files_of_others_are_neither_touched_nor_counted(entries, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_MEGABYTES", "1")
+    cache.write("own", b"code")
+    (entries / "folder").mkdir()
+    theirs = {
+        "notes.txt": b"text",
+        "empty": b"",
+        "a" * 64: bytes(2 << 20),
+        f"{'b' * 64}.{'c' * 16}": b"named like a draft",
+        "own.copy": (entries / "own").read_bytes(),
+        "folder/own": (entries / "own").read_bytes(),
+        "taken": b"under the name of an entry",
+    }
+    for name, content in theirs.items():
+        (entries / name).write_bytes(content)
+        os.utime(entries / name, (1, 1))
+    (entries / "link").symlink_to("nowhere")
+    (draft := entries / f"own.{'d' * 16}").write_bytes(theirs["own.copy"][:-2])
+    for key in ("taken", "link", *map(str, range(40))):
+        assert cache.cached(key, lambda: bytes(50_000)) == bytes(50_000)
+    assert {name: (entries / name).read_bytes() for name in theirs} == theirs
+    assert (entries / "taken").stat().st_mtime == 1 and (entries / "link").is_symlink()
+    assert not draft.exists() and not cache.read("0") and cache.read("39")

@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +16,7 @@
 
 #include "sizes.h"
 #include "stage.h"
+#include "cores.h"
 #include "pool.h"
 
 // As in runtime/interface.py. Each check also has two reports: a bad position or -1, and a value.
@@ -91,10 +91,20 @@ static pullback_status read_weights(NAME_model *model, const char *path, pullbac
     return fault ? fail(error, PULLBACK_ERROR_FILE, "%s: %s", path, fault) : PULLBACK_OK;
 }
 
-// Returns 0 or an errno.
-static int write_weights(const NAME_model *model, const char *path, const char *replaced) {
-    FILE *file = fopen(path, "wbxe");
-    if (!file) return errno;
+// A new file beside `weights`, under a name that nothing had. Sets errno if it returns NULL.
+static FILE *create_draft(const char *weights, char draft[PATH_MAX]) {
+    for (unsigned number = 0;; number++) {
+        if (snprintf(draft, PATH_MAX, "%s.draft-%u", weights, number) >= PATH_MAX) {
+            errno = ENAMETOOLONG;
+            return NULL;
+        }
+        FILE *file = fopen(draft, "wbxe");
+        if (file || errno != EEXIST) return file;
+    }
+}
+
+// Closes the file. Returns 0 or an errno.
+static int write_weights(const NAME_model *model, FILE *file, const char *replaced) {
     struct stat old;
     if (!stat(replaced, &old)) fchmod(fileno(file), old.st_mode & 0777);
     fwrite(file_header, 1, sizeof file_header - 1, file);
@@ -112,22 +122,15 @@ pullback_status NAME_save(const NAME_model *model, const char *weights, pullback
     if (!stat(weights, &old) && !S_ISREG(old.st_mode))
         return fail(error, PULLBACK_ERROR_FILE, "%s: expected a regular file or a new name", weights);
     char draft[PATH_MAX];
-    if (snprintf(draft, sizeof draft, "%s.draft-%d-%p", weights, getpid(), (void *)model) >= PATH_MAX)
-        return fail(error, PULLBACK_ERROR_FILE, "%s: %s", weights, strerror(ENAMETOOLONG));
-    unlink(draft);
-    int code = write_weights(model, draft, weights);
+    FILE *file = create_draft(weights, draft);
+    int code = file ? write_weights(model, file, weights) : errno;
     if (!code && !rename(draft, weights)) return PULLBACK_OK;
     code = code ? code : errno;
-    unlink(draft);
+    if (file) unlink(draft);
     return fail(error, PULLBACK_ERROR_FILE, "%s: cannot write: %s", weights, strerror(code));
 }
 
 // ---- Opening and closing ----
-
-static int cores(void) {
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
-}
 
 static pullback_status set_up(NAME_model *model, const char *weights, pullback_error *error) {
     for (int i = 0; i < PORTS; i++) {
@@ -166,7 +169,7 @@ pullback_status NAME_open(NAME_model **opened, const char *weights, const int64_
     if (!model) return fail(error, PULLBACK_ERROR_SYSTEM, "cannot allocate a model");
     pool_create(&model->pool);
     for (int i = 0; i < SIZES; i++) model->largest[i] = min(largest[i], sizes[i].most);
-    model->largest[SIZES] = IS_PARALLEL ? min(threads ? threads : cores(), MOST_THREADS) : 1;
+    model->largest[SIZES] = IS_PARALLEL ? min(threads ? threads : usable_cores(), MOST_THREADS) : 1;
     pullback_status status = set_up(model, weights, error);
     if (status) NAME_close(model);
     else *opened = model;

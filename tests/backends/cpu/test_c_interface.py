@@ -224,6 +224,13 @@ def test_other_weights_are_refused(classifier):
     assert library.save("no/folder") == FILE and "cannot write" in library.message
 
 
+def test_saving_spares_a_file_with_the_name_of_its_draft(classifier):
+    _, library = classifier
+    (theirs := library.folder / "saved.draft-0").write_text("theirs")
+    assert library.open(8) == library.save("saved") == library.open(8, file="saved") == OK
+    assert list(library.folder.glob("saved.*")) == [theirs] and theirs.read_text() == "theirs"
+
+
 COUNTING = r"""
 #include <stdio.h>
 #include <sys/resource.h>
