@@ -57,6 +57,8 @@ def prepare_peers() -> None:
 
 
 def timed(name: str, contest: Contest, budget: float, fewest_rounds: int = FEWEST_ROUNDS) -> Result:
+    if not contest.peers:
+        raise AssertionError(f"{name}: every peer has failed")
     runs = {**contest.ours, **contest.peers, **contest.baselines}
     seconds = median_seconds(runs, budget, fewest_rounds)
     peers: dict[str, float] = {}
