@@ -23,6 +23,8 @@ class CudaBackend(GpuBackend):
             raise UnsupportedError(
                 f"cuda: expected an architecture among {', '.join(known)}; got {self.architecture}"
             )
+        if architecture is None:
+            driver.current_device().require(self.architecture, nvrtc.version())
 
     @classmethod
     def variant(cls, name: str) -> Self:
@@ -30,4 +32,4 @@ class CudaBackend(GpuBackend):
 
     def load(self, launches: LaunchList) -> CudaStage:
         cubins = launches.built(lambda code: nvrtc.compile_cubin(code.source, self.architecture))
-        return CudaStage(Image(self.architecture, launches, cubins))
+        return CudaStage(Image(self.architecture, nvrtc.version(), launches, cubins))

@@ -30,10 +30,14 @@ def architectures() -> list[str]:
     return [f"sm_{number}" for number in numbers]
 
 
+def version() -> tuple[int, int]:
+    _, major, minor = _library().nvrtcVersion()
+    return major, minor
+
+
 def compile_cubin(source: str, architecture: str) -> Cubin:
     options = [f"--gpu-architecture={architecture}", *_OPTIONS]
-    _, *version = _library().nvrtcVersion()
-    key = hashlib.sha256(repr((source, options, version)).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, options, version())).encode()).hexdigest()
     log, image = cache.cached(key, lambda: _compile(source, options)).split(b"\0", 1)
 
     def reported(what: str) -> int:

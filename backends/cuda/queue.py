@@ -1,75 +1,126 @@
-"""The launches of one call, in the driver's own form: sent one by one, or replayed as a graph."""
+"""A stage's launches in the driver's own form: sent one by one, or replayed as a graph."""
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import weakref
-from collections import defaultdict
-from collections.abc import Mapping
-from ctypes import byref, c_uint64, c_void_p
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_void_p
+
+import numpy as np
 
 from pullback.backends.cuda.driver import Device, KernelNode
-from pullback.backends.gpu import Call, Code
+from pullback.backends.gpu import Call, Code, Launch, LaunchList
+from pullback.ir import Array
 from pullback.ir.kernels import Buffer
 
 # With fewer launches than this, a graph saves nothing.
-_SHORTEST_GRAPH = 4
+SHORTEST_GRAPH = 4
+MOST_GRAPHS = 16
 
 
 class Queue:
-    """Sizes that come only once are not worth a graph, so it is built at the second run."""
+    """Each size and each buffer's address is one word, at which all its launches point.
 
-    def __init__(self, device: Device, call: Call, functions: Mapping[Code, int]) -> None:
+    A graph serves one set of sizes, and costs several runs to build. Sizes get one when they come
+    a second time. Once there are `MOST_GRAPHS`, they must come three times in a row to replace the
+    least recently used. So sizes that are drawn at random, as Poisson batches' are, rebuild none.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        launches: LaunchList,
+        functions: Mapping[Code, int],
+        constants: Mapping[Buffer, int],
+    ) -> None:
         self._device = device
-        # Each size and each buffer's address is one word, which all its launches point at.
-        self._sizes = [c_uint64(size) for size in call.sizes]
-        self._words: dict[Buffer, c_uint64] = defaultdict(c_uint64)
-        self._users: dict[Buffer, list[int]] = defaultdict(list)
-        self._nodes: list[KernelNode] = []
-        for number, (launch, blocks) in enumerate(call.launches):
-            words = [*self._sizes, *(self._words[buffer] for buffer in launch.buffers)]
-            arguments = (c_void_p * len(words))(*map(ctypes.addressof, words))
-            grid, block = (blocks, 1, 1), (launch.code.threads, 1, 1)
-            self._nodes.append(KernelNode(functions[launch.code], grid, block, 0, arguments))
-            for buffer in launch.buffers:
-                self._users[buffer].append(number)
-        self._has_run = False
-        self._stale: set[int] = set()
-        self._graph: tuple[int, list[int]] | None = None
+        count = len(launches.size_names)
+        groups = launches.arguments, launches.arena.offsets, constants
+        position = {buffer: count + i for i, buffer in enumerate(itertools.chain(*groups))}
+        self._words = np.zeros(count + len(position), np.uint64)
+        starts = list(itertools.accumulate(map(len, groups[:-1]), initial=count))
+        self._sizes, self._arguments, self._temporaries, fixed = np.split(self._words, starts)
+        fixed[:] = list(constants.values())
+        start, itemsize = self._words.ctypes.data, self._words.itemsize
+        self._nodes: dict[Launch, KernelNode] = {}
+        self._users: list[list[Launch]] = [[] for _ in self._words]
+        for launch in launches.launches:
+            used = [*range(count), *(position[buffer] for buffer in launch.buffers)]
+            arguments = (c_void_p * len(used))(*(start + i * itemsize for i in used))
+            grid, block = (0, 1, 1), (launch.code.threads, 1, 1)
+            self._nodes[launch] = KernelNode(functions[launch.code], grid, block, 0, arguments)
+            for i in used:
+                self._users[i].append(launch)
+        self._seen: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._latest: Sequence[Call] = ()
+        self._graphs: dict[Call, _Graph] = {}
+        """The least recently used first."""
 
-    def place(self, addresses: Mapping[Buffer, int]) -> None:
-        for buffer, address in addresses.items():
-            if (word := self._words[buffer]).value != address:
-                word.value = address
-                self._stale.update(self._users[buffer])
+    def run(self, call: Call, arguments: Sequence[int], arena: int, stream: int) -> None:
+        self._sizes[:], self._arguments[:] = call.sizes, arguments
+        self._temporaries[:] = list(call.offsets.values())
+        self._temporaries += arena
+        graph = self._graphs.pop(call, None)
+        if graph is None and self._deserves_a_graph(call):
+            if len(self._graphs) == MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            graph = _Graph(self._device, self._nodes_for(call), self._words)
+        self._seen.add(call)
+        self._latest = [call, *self._latest[:1]]
+        if graph is None:
+            self._launch_each(call, stream)
+        else:
+            self._graphs[call] = graph
+            self._replay(graph, stream)
 
-    def run(self, stream: int) -> None:
+    def _deserves_a_graph(self, call: Call) -> bool:
+        if len(call.launches) < SHORTEST_GRAPH:
+            return False
+        if len(self._graphs) < MOST_GRAPHS:
+            return call in self._seen
+        return self._latest == [call, call]
+
+    def _nodes_for(self, call: Call) -> dict[Launch, KernelNode]:
+        nodes = {}
+        for launch, blocks in call.launches:
+            nodes[launch] = KernelNode.from_buffer_copy(self._nodes[launch])
+            nodes[launch].grid[0] = blocks
+        return nodes
+
+    def _launch_each(self, call: Call, stream: int) -> None:
         driver = self._device.driver
-        if not self._has_run or len(self._nodes) < _SHORTEST_GRAPH:
-            for node in self._nodes:
-                grid = (*node.grid, *node.block, node.dynamic_shared_bytes)
-                driver("cuLaunchKernel", node.function, *grid, stream, node.arguments, None)
-            self._has_run = True
-            return
-        if self._graph is None:
-            self._graph, self._stale = self._instantiate(), set()
-        executable, handles = self._graph
+        for launch, blocks in call.launches:
+            node, shape = self._nodes[launch], (blocks, 1, 1, launch.code.threads, 1, 1)
+            driver("cuLaunchKernel", node.function, *shape, 0, stream, node.arguments, None)
+
+    def _replay(self, graph: _Graph, stream: int) -> None:
+        driver = self._device.driver
         # Only the launches whose tensors have moved: in a step, those of the batch and the loss.
-        for number in sorted(self._stale):
-            moved = byref(self._nodes[number])
-            driver("cuGraphExecKernelNodeSetParams_v2", executable, handles[number], moved)
-        self._stale.clear()
-        driver("cuGraphLaunch", executable, stream)
+        moved = np.flatnonzero(self._words != graph.words).tolist()
+        for launch in {launch for i in moved for launch in self._users[i]} & graph.handles.keys():
+            handle, node = graph.handles[launch], byref(graph.nodes[launch])
+            driver("cuGraphExecKernelNodeSetParams_v2", graph.executable, handle, node)
+        graph.words[:] = self._words
+        driver("cuGraphLaunch", graph.executable, stream)
 
-    def _instantiate(self) -> tuple[int, list[int]]:
-        """A chain, since the arena's plan assumes that launches keep their order."""
-        driver = self._device.driver
+
+class _Graph:
+    """A chain, since the arena's plan assumes that launches keep their order."""
+
+    def __init__(self, device: Device, nodes: Mapping[Launch, KernelNode], words: Array) -> None:
+        driver = device.driver
+        self.nodes = nodes
+        self.words = words.copy()
+        """The arguments, as the driver has copied them."""
         graph = driver.get("cuGraphCreate", 0)
-        handles: list[int] = []
-        for node in self._nodes:
-            after = (byref(c_void_p(handles[-1])), 1) if handles else (None, 0)
-            handles.append(driver.get("cuGraphAddKernelNode_v2", graph, *after, byref(node)))
-        executable = driver.get("cuGraphInstantiateWithFlags", graph, 0)
-        owned = ("cuGraphExecDestroy", executable), ("cuGraphDestroy", graph)
-        weakref.finalize(self, self._device.release, *owned).atexit = False
-        return executable, handles
+        # An executable's nodes are named by those of its graph, which must therefore stay.
+        weakref.finalize(self, device.release, "cuGraphDestroy", graph).atexit = False
+        self.handles: dict[Launch, int] = {}
+        after: tuple[object, int] = None, 0
+        for launch, node in nodes.items():
+            self.handles[launch] = driver.get("cuGraphAddKernelNode_v2", graph, *after, byref(node))
+            after = byref(c_void_p(self.handles[launch])), 1
+        self.executable = driver.get("cuGraphInstantiateWithFlags", graph, 0)
+        # One that is still running is freed when it ends, so nothing need wait.
+        weakref.finalize(self, device.release, "cuGraphExecDestroy", self.executable).atexit = False

@@ -10,7 +10,7 @@ import safetensors.numpy
 from pullback.backends.arena import Arena
 from pullback.backends.contract import StoredCode
 from pullback.backends.cuda import driver
-from pullback.backends.cuda.launcher import CudaStage, Image, require_architecture
+from pullback.backends.cuda.launcher import CudaStage, Image
 from pullback.backends.cuda.nvrtc import Cubin
 from pullback.backends.gpu import Code, Launch, LaunchList
 from pullback.backends.runtime.bundle import packed
@@ -28,6 +28,7 @@ def store(image: Image) -> StoredCode:
     kernel = {code: i for i, code in enumerate(image.cubins)}
     details = {
         "architecture": image.architecture,
+        "nvrtc": image.nvrtc,
         "sizes": launches.size_names,
         "ceilings": launches.ceilings,
         "buffers": [[b.name, b.dtype.name, encode_size(b.count)] for b in buffers],
@@ -59,7 +60,7 @@ def store(image: Image) -> StoredCode:
 class RestoredStage(CudaStage):
     def __init__(self, code: StoredCode) -> None:
         super().__init__(_restore(code))
-        require_architecture(self.image.architecture, driver.current_device())
+        driver.current_device().require(self.image.architecture, self.image.nvrtc)
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         if not (launches := self.image.launches).admits(sizes):
@@ -105,4 +106,6 @@ def _restore(code: StoredCode) -> Image:
         details["ceilings"],
         description="",
     )
-    return Image(details["architecture"], launches, cubins)
+    # Files of 0.1.0 do not name their NVRTC. That release required 13.0.
+    major, minor = details.get("nvrtc", (13, 0))
+    return Image(details["architecture"], (major, minor), launches, cubins)

@@ -20,6 +20,8 @@ from pullback.ir.lazy import cached_property
 T = TypeVar("T")
 
 MOST_BLOCKS = (1 << 31) - 1
+# Enough for the sizes of Poisson batches, which lie within a few √n of their mean n.
+_MOST_CALLS = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Code:
     threads: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     code: Code
     blocks: Size
@@ -91,7 +93,7 @@ class LaunchList:
 
     @cached_property
     def _calls(self) -> Any:
-        return lru_cache(maxsize=64)(self._evaluate)
+        return lru_cache(_MOST_CALLS)(self._evaluate)
 
     def _evaluate(self, values: tuple[int, ...], is_deterministic: bool) -> Call:
         bound = dict(zip(self.size_names, values, strict=True))

@@ -6,6 +6,7 @@ most calls need a current context.
 """
 
 import ctypes
+import functools
 import itertools
 import re
 
@@ -15,16 +16,16 @@ from pullback.backends.cuda.driver import PROTOTYPES
 from pullback.backends.cuda.sim.kernels import SimulatedKernel
 from pullback.backends.gpu import Code
 
-OUT_OF_MEMORY = 2
-_NEED_NO_CONTEXT = ("cuInit", "cuGetErrorName", "cuDevice", "cuCtxPush", "cuPointer")
+OUT_OF_MEMORY, _NOT_READY = 2, 600
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuGetErrorName", "cuDevice", "cuCtxPush", "cuPointer")
 
 
 class RecordingDriver:
     def __init__(self, sources):
         """`sources` maps each cubin to the text that it was compiled from."""
         self.sources = sources
-        self.capability = (8, 6)
-        self.is_capturing = False
+        self.capability, self.version = (8, 6), 99_000
+        self.is_capturing = self.is_blocking = False
         self.calls, self.mistakes, self.contexts = [], [], []
         self.failures = {}
         """The status that a function is to return, by its name."""
@@ -41,8 +42,12 @@ class RecordingDriver:
     def to_device(self, array, ordinal=0):
         """A copy in device memory, which the test can still look at."""
         copy = np.array(array)
-        self.memory[copy.ctypes.data] = copy, ordinal
+        self.adopt(copy, copy.ctypes.data, copy.nbytes, ordinal)
         return copy
+
+    def adopt(self, owner, address, length, ordinal=0):
+        """From now on, those bytes count as a GPU's."""
+        self.memory[address] = owner, length, ordinal
 
     def finish(self):
         while self._pending:
@@ -56,13 +61,17 @@ class RecordingDriver:
     def _recording(self, name):
         def function(*arguments):
             self.calls.append((name, *arguments))
+            status = self.failures.get(name)
             try:
                 assert self.contexts or name.startswith(_NEED_NO_CONTEXT), f"{name} has no context"
-                if name not in self.failures:
-                    getattr(self, "_" + name.removesuffix("_v2"), lambda *_: None)(*arguments)
+                if status is None:
+                    act = getattr(self, "_" + name.removesuffix("_v2"), lambda *_: None)
+                    status = act(*arguments)
+                if self.is_blocking:
+                    self.finish()
             except Exception as error:  # ctypes would print it and go on
                 self.mistakes.append(error)
-            return self.failures.get(name, 0)
+            return status or 0
 
         return function
 
@@ -72,11 +81,14 @@ class RecordingDriver:
 
     def _ordinal_at(self, address):
         spans = self.memory.items()
-        return next((i for start, (x, i) in spans if start <= address <= start + x.nbytes), None)
+        return next((i for start, (_, n, i) in spans if start <= address <= start + n), None)
 
     def _cuGetErrorName(self, status, out):
         self._name = {OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY"}[status]
         out[0] = self._name
+
+    def _cuDriverGetVersion(self, out):
+        out[0] = self.version
 
     def _cuDeviceGet(self, out, ordinal):
         out[0] = ordinal
@@ -106,9 +118,9 @@ class RecordingDriver:
         del self.memory[address]
 
     def _cuMemcpyHtoDAsync(self, target, source, length, stream):
-        data = ctypes.string_at(source, length)
+        """The source is read as late as the documentation allows."""
         assert self._ordinal_at(target + length) == self._ordinal_at(target) == self.contexts[-1]
-        self._pending.append(lambda: ctypes.memmove(target, data, length))
+        self._pending.append(lambda: ctypes.memmove(target, source, length))
 
     def _cuMemcpyDtoHAsync(self, target, source, length, stream):
         self._pending.append(lambda: ctypes.memmove(target, source, length))
@@ -120,6 +132,15 @@ class RecordingDriver:
         self.finish()
 
     _cuCtxSynchronize = _cuStreamSynchronize
+
+    def _cuEventCreate(self, out, flags):
+        self._new(out, [])
+
+    def _cuEventRecord(self, event, stream):
+        self._pending.append(functools.partial(self._objects[event].append, "done"))
+
+    def _cuEventQuery(self, event):
+        return 0 if self._objects[event] else _NOT_READY
 
     def _cuModuleLoadData(self, out, image):
         header = ctypes.string_at(image, 64)
@@ -173,4 +194,4 @@ class RecordingDriver:
     def _cuGraphDestroy(self, graph):
         del self._objects[graph]
 
-    _cuGraphExecDestroy = _cuGraphDestroy
+    _cuGraphExecDestroy = _cuEventDestroy = _cuGraphDestroy

@@ -8,13 +8,13 @@ import pytest
 import torch
 from differences import program_for
 from eager_training import Formula, Twins, assert_close, eager_step, normal
-from recording_driver import OUT_OF_MEMORY, RecordingDriver
+from recording_driver import OUT_OF_MEMORY
 from torch import nn
 
 import pullback as pb
 from pullback import ir, ops
 from pullback.backends import backend_for
-from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc, storage
+from pullback.backends.cuda import CudaBackend, driver, nvrtc, queue, storage
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.compiler.driver import compile_graph
 from pullback.conformance import CHECKS
@@ -23,24 +23,6 @@ TARGET = "cuda:sm_80"
 COPIES = ("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuStreamSynchronize")
 LAUNCHES = ("cuLaunchKernel", "cuGraphLaunch")
 N = ir.named("n")
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    sources, compile_cubin = {}, nvrtc.compile_cubin
-
-    def remembering(source, architecture):
-        cubin = compile_cubin(source, architecture)
-        sources[cubin.image] = source
-        return cubin
-
-    library = RecordingDriver(sources)
-    loaded = driver.Driver(library)
-    monkeypatch.setattr(nvrtc, "compile_cubin", remembering)
-    monkeypatch.setattr(driver, "load", lambda: loaded)
-    monkeypatch.setattr(launcher, "_workspaces", {})
-    yield library
-    assert (library.mistakes, library.contexts) == ([], [])
 
 
 def descent(weight, x):
@@ -81,7 +63,7 @@ def names(calls):
 def test_device_tensors_are_neither_copied_nor_waited_for(gpu):
     step = Descent(gpu)
     step()
-    assert names(gpu.take(*COPIES)) == ["cuMemcpyHtoDAsync", "cuStreamSynchronize"]  # constants
+    assert names(gpu.take(*COPIES)) == ["cuMemcpyHtoDAsync"]  # constants
     for _ in range(3):
         step()
     assert gpu.take(*COPIES, "cuMemAlloc", "cuModuleLoadData") == []
@@ -122,8 +104,9 @@ def test_work_goes_to_the_current_stream_of_the_tensors_device(gpu, monkeypatch)
     assert {call[-3] for call in gpu.take("cuLaunchKernel")} == {0x5000}
     streams[1] = 0x6000
     step()
-    allocation, launch = gpu.take("cuMemAlloc", "cuGraphLaunch")
-    assert (allocation[0], launch[-1]) == ("cuMemAlloc_v2", 0x6000), "streams share no workspace"
+    step()
+    *allocations, launch = gpu.take("cuMemAlloc", "cuGraphLaunch")
+    assert (len(allocations), launch[-1]) == (2, 0x6000), "streams share no memory"
     step.check()
 
 
@@ -143,19 +126,103 @@ def test_the_contract_of_a_call(gpu, name):
     CHECKS[name](TARGET)
 
 
-def test_a_stage_that_is_dropped_frees_its_graph_and_its_constants(gpu):
+def test_sizes_drawn_at_random_rebuild_no_graph(gpu, monkeypatch):
+    monkeypatch.setattr(queue, "MOST_GRAPHS", 3)
+    step, sizes = Descent(gpu), np.random.default_rng(0).poisson(40, 60).tolist()
+    for rows in (max(sizes), *sizes):
+        step(rows)
+    made = names(gpu.take("cuGraphCreate", "cuGraphDestroy", "cuCtxSynchronize"))
+    assert made == ["cuGraphCreate"] * 3
+    for _ in range(3):
+        step(7)
+    settled = names(gpu.take("cuGraphCreate", "cuGraphDestroy", "cuGraphLaunch"))
+    assert settled == ["cuGraphDestroy", "cuGraphCreate", "cuGraphLaunch"]
+    step.check()
+
+
+def test_a_stage_that_is_dropped_frees_its_graph_its_constants_and_its_workspace(gpu):
     step = Descent(gpu)
     step()
     step()
     gpu.take()
     del step
     gc.collect()
-    freed = ["cuGraphDestroy", "cuGraphExecDestroy", "cuMemFree"]
+    freed = ["cuGraphDestroy", "cuGraphExecDestroy", "cuMemFree", "cuMemFree"]
     assert sorted(names(gpu.take(*freed))) == freed
 
 
-def test_the_architecture_defaults_to_that_of_the_gpu(gpu):
+def test_torch_lends_the_working_memory_and_gets_back_what_no_stage_needs(gpu, monkeypatch):
+    lent = {}
+
+    def allocate(length, device, stream):
+        if length > 1 << 20:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        address = gpu.to_device(np.full(length, 0xFF, np.uint8), device).ctypes.data
+        lent[address] = length
+        return address
+
+    allocator = {"caching_allocator_alloc": allocate, "caching_allocator_delete": lent.pop}
+    for name, function in {"is_available": lambda: True, "init": bool, **allocator}.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    small, large = Descent(gpu), Descent(gpu)
+    small(5)
+    needed = sum(lent.values())
+    large(500)
+    small(5)
+    assert len(lent) == 3, "the constants of each, and one workspace"
+    with pytest.raises(pb.OutOfMemoryError, match=r"cuda:0 can give, got a need for [\d,]+ bytes"):
+        large(50_000)
+    large(500)
+    large.check()
+    del large
+    gc.collect()
+    small(5)
+    small.check()
+    assert sum(lent.values()) == needed
+    assert gpu.take("cuMemAlloc", "cuCtxSynchronize") == []
+
+
+def test_a_copy_keeps_its_source_until_the_stream_has_read_it(gpu):
+    types = [ir.TensorType((64,), np.dtype(float))] * 2
+    program, total = program_for(ops.add, types, TARGET), gpu.to_device(np.zeros(64))
+    for number in range(1, 5):
+        new, term = gpu.to_device(np.zeros(64)), np.full(64, float(number))
+        program.launch([x.ctypes.data for x in (total, term, new)], {})
+        total = new
+    assert gpu.take("cuStreamSynchronize", "cuEventDestroy") == []
+    gpu.finish()
+    np.testing.assert_array_equal(total, 10)
+    program(term, term)
+    assert len(gpu.take("cuEventDestroy")) == 4
+
+
+def test_addresses_that_come_back_on_another_gpu_are_followed(gpu):
+    program = program_for(ops.exp, [ir.TensorType((3,), np.dtype(float))], TARGET)
+    x, y = np.ones(3), np.zeros(3)
+    for ordinal in (0, 1):
+        for array in (x, y):
+            gpu.adopt(array, array.ctypes.data, array.nbytes, ordinal)
+        x += 1
+        program.launch([x.ctypes.data, y.ctypes.data], {})
+        gpu.finish()
+        np.testing.assert_allclose(y, np.exp(x))
+
+
+def test_the_architecture_is_that_of_the_gpu_and_asking_makes_no_context(gpu):
     assert CudaBackend().architecture == "sm_86"
+    assert gpu.take("cuDevicePrimaryCtxRetain") == []
+
+
+def test_a_driver_older_than_nvrtc_is_refused_with_both_versions(gpu, monkeypatch, tmp_path):
+    pb.compile(ops.exp, target=TARGET).save(tmp_path / "f.pbk", np.ones(3))
+    gpu.version = 11_080
+    del gpu.cuGraphAddKernelNode_v2  # It came with CUDA 12.
+    old = driver.Driver(gpu)
+    monkeypatch.setattr(driver, "load", lambda: old)
+    versions = r"NVRTC {}\.{}; got a driver for CUDA 11\.8".format(*nvrtc.version())
+    for use in (CudaBackend, Descent(gpu), lambda: pb.load(tmp_path / "f.pbk")):
+        with pytest.raises(pb.UnsupportedError, match=versions):
+            use()
 
 
 @pytest.mark.parametrize(
@@ -163,10 +230,11 @@ def test_the_architecture_defaults_to_that_of_the_gpu(gpu):
     [
         ({"capability": (9, 0)}, pb.UnsupportedError, "runs sm_80, got cuda:0, which is sm_90"),
         ({"is_capturing": True}, pb.UnsupportedError, "being captured"),
+        ({"failures": {"cuMemAlloc_v2": OUT_OF_MEMORY}}, pb.OutOfMemoryError, "a smaller batch"),
         (
-            {"failures": {"cuMemAlloc_v2": OUT_OF_MEMORY}},
-            pb.PullbackError,
-            "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY",
+            {"failures": {"cuDevicePrimaryCtxRetain": OUT_OF_MEMORY}},
+            pb.OutOfMemoryError,
+            "cuDevicePrimaryCtxRetain failed with CUDA_ERROR_OUT_OF_MEMORY",
         ),
     ],
 )
@@ -188,7 +256,7 @@ def test_tensors_on_two_gpus_are_refused(gpu):
 def test_without_a_driver_cuda_compiles_but_does_not_run(monkeypatch):
     monkeypatch.setattr(driver, "_LIBRARY", "libcuda-that-is-not-there.so")
     monkeypatch.setattr(driver, "load", driver.load.__wrapped__)
-    expected = "expected an NVIDIA GPU with a driver .* cuda-sim runs on the CPU"
+    expected = "expected an NVIDIA GPU with a driver.* cuda-sim runs on the CPU"
     with pytest.raises(pb.UnsupportedError, match=expected):
         backend_for.__wrapped__("cuda")
     program = program_for(ops.exp, [ir.TensorType((3,), np.dtype(float))], "cuda:sm_90")
