@@ -90,7 +90,7 @@ class CompiledFunction(TracedFunction):
         return getattr(self, "__qualname__", self.name)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name} for {self.target}>"
+        return f"<{type(self).__name__} {self.name} for {self.target or 'any device'}>"
 
 
 class Operator(CompiledFunction):
@@ -119,7 +119,7 @@ class Operator(CompiledFunction):
 @overload
 def compile(
     function: Callable[..., Any],
-    target: str = "cpu",
+    target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
     *,
     precision: Precision = "fast",
@@ -128,14 +128,14 @@ def compile(
 @overload
 def compile(
     *,
-    target: str = "cpu",
+    target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
     precision: Precision = "fast",
     tune: bool = False,
 ) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
 def compile(
     function: Callable[..., Any] | None = None,
-    target: str = "cpu",
+    target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
     *,
     precision: Precision = "fast",
@@ -146,6 +146,7 @@ def compile(
     numpy arrays give numpy arrays. torch tensors give torch tensors, and autograd sees through
     the call. Every other argument, and all that the function reads from outside, is a constant
     of the compiled code. `dynamic_axes={"x": {0: "batch"}}` names sizes that may vary freely.
+    Without a `target`, it runs on the device that its tensors are on.
 
     `precision="exact"` rules out Winograd's algorithm. `tune=True` times a few schedules for each
     kernel, and keeps the winners in the cache.

@@ -36,16 +36,16 @@ class TrainStep(step.TrainStep):
             for _ in range(runs):
                 run()
         if not kernels.medians():
-            raise UnsupportedError(f"profile: expected a cpu target, got {self._recipe.target}")
+            raise UnsupportedError(f"profile: expected a cpu target, got {self.target}")
         return kernels.table(rows)
 
     def save(self, path: AnyPath, target: str | None = None) -> None:
         """Write a `.pbk` file for `load`, with the model's and the optimizer's present state."""
-        saving.save(self._blueprint(), path, target or self._recipe.target)
+        saving.save(self._blueprint(), path, target or self.target)
 
     def emit_c(self, folder: AnyPath, name: str = "model", target: str | None = None) -> None:
         """Write the same as a C library, its header and a file of weights."""
-        saving.emit_c(self._blueprint(), folder, name, target or self._recipe.target)
+        saving.emit_c(self._blueprint(), folder, name, target or self.target)
 
     def epsilon(self, delta: float) -> float:
         """The ε for which the steps so far are (ε, δ)-differentially private."""
@@ -72,7 +72,7 @@ def train_step(
     optimizer: torch.optim.Optimizer,
     example_batch: Sequence[Any],
     privacy: Privacy | None = None,
-    target: str = "cpu",
+    target: str | None = None,
     clip_grad_norm: float | None = None,
     process_group: Group = None,
     *,
@@ -85,9 +85,9 @@ def train_step(
         for x, y in loader:
             loss = step(x, y)
 
-    The example batch is the model's inputs followed by the target. Only its shapes, dtypes and
-    strides matter, and its first axis may have any size later. Inputs may be nested, and a last
-    input that is a dict of the model's parameter names is passed as keywords.
+    The example batch is the model's inputs followed by the target. Its values do not matter, and
+    its first axis may have any size later. Inputs may be nested, and a last input that is a dict
+    of the model's parameter names is passed as keywords. `target` defaults to the model's device.
 
     `clip_grad_norm` limits the joint norm of the optimizer's gradients. Once torch.distributed is
     initialised, gradients are averaged over `process_group`, by default over all processes, and

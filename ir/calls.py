@@ -69,7 +69,7 @@ def require_counts(counts: Iterable[Size], bound: Mapping[str, int]) -> None:
         limits.ELEMENTS.require(sizes.evaluate(count, bound), f"a tensor at the sizes {bound}")
 
 
-def out_of_memory(error: Exception) -> OutOfMemoryError:
+def out_of_memory(error: BaseException) -> OutOfMemoryError:
     """For numpy's error or torch's, which says how much was asked for."""
     if isinstance(error, OutOfMemoryError):
         return error

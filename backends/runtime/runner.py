@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -17,6 +16,7 @@ from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.runtime.bundle import Bundle, write_bundle
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import Port, Role
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.backends.runtime.workspace import aligned_bytes
 from pullback.ir import Array
 from pullback.ir.calls import bind_sizes, concrete_shape, out_of_memory, require_counts, run_checked
@@ -53,9 +53,7 @@ class Runner:
         self._lock = threading.Lock()
         self.assign(bundle.state)
         self.bundle = dataclasses.replace(bundle, state=self._state)
-        # Calls that change nothing need not wait for each other.
-        is_pure = not own
-        self._turn = contextlib.nullcontext() if is_pure else self._lock
+        self._is_pure = not own
 
     def __call__(self, given: Mapping[str, Any]) -> list[Array]:
         """The outputs. If it raises, no state has changed."""
@@ -73,7 +71,12 @@ class Runner:
         addresses = self._addresses.copy()
         for position, x in zip(self._gaps, (*dense, *outputs), strict=True):
             addresses[position] = x.ctypes.data
-        with self._turn:
+        if self._is_pure:
+            # Calls that change nothing need not wait for each other.
+            run_checked(self._executable.run, self.interface.alarms, addresses, bound)
+            return outputs
+        # The lock is released first, since a signal's handler may want to save the state.
+        with Uninterrupted(), self._lock:
             for secret in self._secrets:
                 secret.flat[:] = np.frombuffer(os.urandom(secret.nbytes), secret.dtype)
             run_checked(self._executable.run, self.interface.alarms, addresses, bound)
@@ -94,7 +97,7 @@ class Runner:
         for name, x in arrays.items():
             if x.shape != (shape := ports[name].type.shape):
                 raise ShapeError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
-        with self._lock:
+        with Uninterrupted(), self._lock:
             for name, x in arrays.items():
                 self._state[name][...] = x
 

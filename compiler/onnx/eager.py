@@ -122,6 +122,7 @@ def descend(
             **group,
             "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
             "fused": None,
+            "capturable": False,
         }
         for group in optimizer.param_groups
     ]
@@ -165,4 +166,5 @@ class _Substitution(TorchFunctionMode):
 
 
 def _cast(x: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
-    return x.to(precision) if x.dtype == torch.float32 else x
+    """On the CPU, where the file is run too, and where no product is rounded to TF32."""
+    return x.to("cpu", precision if x.dtype == torch.float32 else x.dtype)

@@ -60,7 +60,7 @@ class Accumulator:
                 "expected the same parameters to be trained throughout a step, but they have "
                 "changed since accumulate() was called"
             )
-        pieces, self._flats = {}, []
+        self._owners, self._flats, pieces = [], [], {}
         for dtype in dict.fromkeys(x.dtype for x in parameters):
             counts = [x.numel() for x in parameters if x.dtype == dtype]
             with torch.inference_mode(False):
@@ -73,32 +73,37 @@ class Accumulator:
         """Note a batch whose gradients have been added to `sums`."""
         self._parts.append((loss, weight, is_sum))
 
-    @contextlib.contextmanager
-    def on_all_or_none(self, buffers: Iterable[torch.Tensor]) -> Iterator[None]:
-        """If the block fails on one process, undo it on the others, which would wait for ever.
+    def discard(self) -> int:
+        """Start afresh. Returns the number of batches that were waiting."""
+        parts, self._parts = self._parts, []
+        return len(parts)
 
-        It may count one batch, and write to `sums` and `buffers`.
-        """
+    @contextlib.contextmanager
+    def announcing_failure(self) -> Iterator[None]:
+        """If the block fails, `close` raises on the other processes, which would wait for ever."""
+        try:
+            yield
+        except BaseException:
+            if self.group is not None:
+                with contextlib.suppress(RuntimeError):  # They may have stopped already.
+                    self._everywhere(1, 0, 0, 0)
+            raise
+
+    @contextlib.contextmanager
+    def undone_on_failure(self, buffers: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Another process may fail or stop after this one has written to `sums` and `buffers`."""
         if self.group is None:
             yield
             return
-        saved = [(x, x.clone()) for x in (*buffers, *self._flats * (not self.is_empty))]
+        written = list(buffers) if self.is_empty else [*buffers, *self._flats]
+        saved, parts = [x.clone() for x in written], self._parts.copy()
         try:
             yield
         except Exception:
-            self._everywhere(1, 0)
-            raise
-        count = sum(flat.numel() for flat in self._flats)
-        failures, counts = self._everywhere(0, count)
-        if failures or counts != count * self.group.size():
-            self._parts.pop()
-            for x, before in saved:
+            self._parts = parts
+            for x, before in zip(written, saved, strict=True):
                 x.copy_(before)
-            raise VerificationError(
-                f"the step failed on {failures:.0f} of {self.group.size()} processes"
-                if failures
-                else "expected every process to train the same parameters, got different ones"
-            )
+            raise
 
     def close(self) -> tuple[float, float]:
         """Add up over the processes, and start afresh. Returns the loss and the sums' weight."""
@@ -106,7 +111,14 @@ class Accumulator:
         total = sum(weight * loss for loss, weight, _ in parts if weight)
         weight = 1 if any(is_sum for *_, is_sum in parts) else sum(w for _, w, _ in parts)
         if self.group is not None:
-            total, weight = self._everywhere(total, weight)
+            count, size = sum(flat.numel() for flat in self._flats), self.group.size()
+            failures, counts, total, weight = self._everywhere(0, count, total, weight)
+            if failures:
+                raise VerificationError(f"the step failed on {failures:.0f} of {size} processes")
+            if counts != count * size:
+                raise VerificationError(
+                    "expected every process to train the same parameters, got different ones"
+                )
             for flat in self._flats:
                 dist.all_reduce(flat, group=self.group)
         return total / weight if weight else math.nan, weight

@@ -58,7 +58,7 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
     grad_modes = [torch.is_grad_enabled()]
 
     def forward(*arguments: Any) -> Any:
-        with Watcher(module, refusals) as watcher:
+        with Watcher(module, refusals, signals) as watcher:
             results = _Inliner(module).run(*arguments)
         for y in pytree.tree_leaves(results):
             if isinstance(y, torch.Tensor):
@@ -66,7 +66,7 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
         grad_modes.append(torch.is_grad_enabled())
         return results
 
-    with tracers_turn, fake_mode, enable_python_dispatcher(), preserve_node_meta():
+    with tracers_turn() as signals, fake_mode, enable_python_dispatcher(), preserve_node_meta():
         try:
             aten = make_fx(forward, pre_dispatch=True)(*fakes)
         except Exception as error:

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.batches import Form, call_model
+from pullback.compiler.torch.expansion import without_vendor_kernels
 from pullback.compiler.torch.refusals import failure_place
 from pullback.compiler.torch.turns import tracers_turn
 from pullback.compiler.torch.watch import (
@@ -76,7 +77,7 @@ def capture(
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
-            watcher = Watcher(self, refusals)
+            watcher = Watcher(self, refusals, signals)
             before = dict(self.named_buffers(remove_duplicate=False))
             python_state = refusing_python_state(self, watcher, refusals)
             with restoring_attributes(self), python_state, watcher:
@@ -99,8 +100,15 @@ def capture(
 
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     try:
-        # Leaving inference mode also turns gradients on, whatever the caller's mode is.
-        with tracers_turn, restoring_attributes(objective), torch.inference_mode(False), quietly():
+        with (
+            tracers_turn() as signals,
+            restoring_attributes(objective),
+            # Leaving inference mode also turns gradients on, whatever the caller's mode is.
+            torch.inference_mode(False),
+            # For cuDNN, a recurrent layer would ask where its fake weights lie.
+            without_vendor_kernels(),
+            quietly(),
+        ):
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
     except PullbackError:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from pullback.compiler import strides
 from pullback.compiler.autodiff import gradient_sources
 from pullback.compiler.collector import collector_paused
 from pullback.compiler.passes.inline import inline_calls
@@ -117,13 +118,14 @@ def import_loss_at(objective: Objective, batch: Sequence[Any], size: int) -> Imp
 
 
 class _Example:
-    """The shapes, dtypes and strides of a batch, which can be traced at any lengths."""
+    """The shapes, strides, dtypes and devices of a batch, which can be traced at any lengths."""
 
     def __init__(self, objective: Objective, batch: Sequence[Any]) -> None:
         batch, self._form = flatten_batch(batch)
         self._objective = objective
         self.lengths = lengths_of(batch)
-        self._views = [(x.shape, layout_of(x), x.dtype) for x in batch]
+        with torch._C.DisableTorchFunctionSubclass():
+            self._views = [(x.shape, layout_of(x), x.new_empty(0)) for x in batch]
         self._is_like_first = [x.shape[:1] == batch[0].shape[:1] for x in batch]
 
     def resized(self, size: int) -> Lengths:
@@ -163,10 +165,10 @@ class _Example:
         return self.imported(self._trace(lengths, [False] * len(lengths)), lambda _: {})
 
     def _trace(self, lengths: Lengths, varying: list[bool]) -> Capture:
-        batch = [
-            torch.empty_permuted((n, *shape[1:]) if shape else (), layout, dtype=dtype)
-            for (shape, layout, dtype), n in zip(self._views, lengths, strict=True)
-        ]
+        batch = []
+        for (given, layout, like), n in zip(self._views, lengths, strict=True):
+            shape = (n, *given[1:]) if given else ()
+            batch.append(like.new_empty_strided(shape, strides.dense_strides(shape, layout)))
         return capture(self._objective, batch, self._form, varying)
 
     def _retrace(

@@ -14,9 +14,9 @@ from pullback.compiler import driver, strides
 from pullback.compiler.routine import bind_names
 from pullback.compiler.torch.tensors import (
     Look,
+    accelerator_of,
     address_of,
     allocator,
-    device_of,
     dtype_of,
     layout_of,
     look_of,
@@ -47,7 +47,8 @@ class _Batch(NamedTuple):
 class InPlace:
     """The phase takes a batch, then state, then scalars. Its results are scalars.
 
-    It is compiled for the layouts of the given batch and state. Later state must have the same.
+    It is compiled for the layouts of the given batch and state. Later state must have the same,
+    and every tensor must stay on its device.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class InPlace:
         phase: Phase,
         batch: Sequence[torch.Tensor],
         state: Sequence[torch.Tensor],
-        target: str,
+        target: str | None,
         options: Options,
     ) -> None:
         for x in state:
@@ -64,7 +65,8 @@ class InPlace:
                 x.data = x.detach().clone()
         self._batch = phase.inputs[: len(batch)]
         self._names = [x.op.label for x in phase.inputs[len(batch) :] if isinstance(x.op, p.Input)]
-        self._device = device_of([*_labelled(batch), *zip(self._names, state, strict=False)])
+        self._device = accelerator_of([*_labelled(batch), *zip(self._names, state, strict=False)])
+        self.target = driver.target_for(target, self._device.type)
         self._layouts = list(map(layout_of, [*batch, *state]))
         self.written = [position - len(batch) for position in phase.updates.values()]
         """The positions in the state that a run overwrites."""
@@ -80,7 +82,7 @@ class InPlace:
         self._allocators = [allocator(((), (), y.dtype), self._device) for y in phase.results]
         self.program = driver.compile_graph(
             phase.graph,
-            driver.target_for(target, self._device.type),
+            self.target,
             updates=phase.updates,
             input_layouts=self._layouts,
             typical_sizes=bind_names(Graph(tuple(self._batch), ()), [x.shape for x in batch]),
@@ -113,7 +115,6 @@ class InPlace:
         for position, (x, traced) in enumerate(zip(batch, self._batch, strict=True)):
             if dtype_of(x, label := f"batch[{position}]") != traced.dtype:
                 raise DTypeError(f"{label}: expected dtype {traced.dtype}, got {x.dtype}")
-        device_of([("the model", torch.empty(0, device=self._device)), *_labelled(batch)])
         others = self.program.graph.inputs[len(batch) :]
         shapes = [*(x.shape for x in batch), *(list(map(int, x.shape)) for x in others)]
         bound = self.program.bind(shapes)

@@ -18,7 +18,6 @@ from pullback.compiler.training import Phase
 from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.ir.graph import attributed_to
-from pullback.ir.lazy import cached_property
 
 Group: TypeAlias = Mapping[str, Any]
 
@@ -79,7 +78,23 @@ def structure_of(optimizer: torch.optim.Optimizer) -> list[Any]:
         raise UnsupportedError("optimizer: expected no step hooks, since step() is never called")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise UnsupportedError("optimizer: expected differentiable=False, got True")
-    return [(list(map(id, group["params"])), method_of(group)) for group in optimizer.param_groups]
+    return [
+        (list(map(id, group["params"])), method_of(group), _counter_of(group))
+        for group in optimizer.param_groups
+    ]
+
+
+class _Counter(NamedTuple):
+    """How torch keeps the "step" of a group's parameters, as its kernels require."""
+
+    dtype: str
+    is_on_device: bool
+
+
+def _counter_of(group: Group) -> _Counter:
+    is_fused = bool(group.get("fused"))
+    is_wide = torch.get_default_dtype() == torch.float64 and not is_fused
+    return _Counter("float64" if is_wide else "float32", is_fused or bool(group.get("capturable")))
 
 
 def _hooks_of(optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -101,6 +116,7 @@ class Slot:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
     initial: float
 
     def filled(self, found: torch.Tensor | None) -> torch.Tensor:
@@ -120,10 +136,6 @@ class Slot:
             )
             return new.fill_(self.initial) if found is None else new.copy_(found.detach())
 
-    @cached_property
-    def device(self) -> torch.device:
-        return torch.device("cpu") if self.key == "step" else self.owner.device
-
 
 class Update:
     """Updates those of the optimizer's parameters that get a gradient, and no others."""
@@ -136,7 +148,7 @@ class Update:
     ) -> None:
         self._optimizer = optimizer
         self._structure = structure_of(optimizer)
-        self.methods = [method for _, method in self._structure]
+        self.methods = [method for _, method, _ in self._structure]
         group_of = _group_of_each_parameter(optimizer)
         self.parameters = {name: x for name, (x, live) in trained.items() if id(live) in group_of}
         if not self.parameters and not may_be_idle:
@@ -153,13 +165,13 @@ class Update:
         writes: dict[Node, Node] = {}
         for name, x in self.parameters.items():
             live = trained[name][1]
-            method = self.methods[group_of[id(live)]]
+            _, method, counter = self._structure[group_of[id(live)]]
             options: dict[str, Any] = {**method.options, **settings[group_of[id(live)]]}
             if "momentum_buffer" in method.state:
                 options["is_first"] = placeholder(f"{name}.is_first", (), bool)
                 firsts.append(options["is_first"])
             grads.append(placeholder(f"{name}.grad", x.shape, x.dtype))
-            state = [self._add_slot(f"{name}.{key}", x, live, key) for key in method.state]
+            state = [self._add_slot(f"{name}.{key}", x, live, key, counter) for key in method.state]
             states += state
             with attributed_to(f"update of {name}"):
                 new = method.update(x, grads[-1], *state, **options)
@@ -222,7 +234,7 @@ class Update:
         return Contents([vars(optimizer), groups, *groups, *lists, *_hooks_of(optimizer)])
 
     def _find_state(self) -> None:
-        state = self._optimizer.state
+        state, self._is_installed = self._optimizer.state, False
         found = [state.get(slot.owner, {}).get(slot.key) for slot in self.slots]
         self.state = list(map(Slot.filled, self.slots, found))
         self._state_addresses = list(map(address_of, self.state))
@@ -240,14 +252,17 @@ class Update:
         # Schedulers warn unless they find this mark of a step.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
 
-    def _add_slot(self, label: str, parameter: Tensor, live: torch.Tensor, key: str) -> Tensor:
+    def _add_slot(
+        self, label: str, parameter: Tensor, live: torch.Tensor, key: str, counter: _Counter
+    ) -> Tensor:
         if key == "step":
-            is_wide = torch.get_default_dtype() == torch.float64
-            x = placeholder(label, (), "float64" if is_wide else "float32")
-            self.slots.append(Slot(label, live, key, (), (), TORCH_DTYPES[x.dtype], 0))
+            x = placeholder(label, (), counter.dtype)
+            device = live.device if counter.is_on_device else torch.device("cpu")
+            self.slots.append(Slot(label, live, key, (), (), TORCH_DTYPES[x.dtype], device, 0))
             return x
         initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
-        self.slots.append(Slot(label, live, key, live.shape, live.stride(), live.dtype, initial))
+        like = live.shape, live.stride(), live.dtype, live.device
+        self.slots.append(Slot(label, live, key, *like, initial))
         return placeholder(label, parameter.shape, parameter.dtype)
 
 

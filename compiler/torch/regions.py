@@ -110,10 +110,18 @@ class _Imported:
 
         self._written = [i for i, storage in given.items() if storage.value.node is not before[i]]
         self._outputs: list[Storage | View] = [given[i] for i in self._written]
-        self._layouts = [_layout(fakes[i]) for i in self._written]
+        self._fakes: list[torch.Tensor] = [fakes[i] for i in self._written]
         leaves, self._structure = pytree.tree_flatten(results)
         examples = pytree.tree_leaves(recording.module.graph.output_node().args[0])
         self._makers = self._plan_results(leaves, examples, {x: i for i, x in given.items()})
+        # The code may move tensors to an accelerator and back. All of it then runs there.
+        self._device = tensors.accelerator_of(
+            [*((f"input_{i}", fakes[i]) for i in given), *(("a result", y) for y in self._fakes)]
+        )
+        moved = [i for i in given if fakes[i].ndim and fakes[i].device != self._device]
+        self._copied = {*self._written, *moved}
+        self._moves_results = any(y.device != self._device for y in self._fakes)
+        self._layouts = tuple(map(_layout, self._fakes))
 
         inputs = (placeholder("sizes", shape, bool).node, translator.key.node, *before.values())
         graph = Graph(inputs, tuple(y.read().node for y in self._outputs))
@@ -126,26 +134,25 @@ class _Imported:
             self._refuse_shared_memory(arguments)
         key = torch.zeros((), dtype=torch.int64, device="cpu")
         inputs = [
-            torch.empty((*bound.values(), 0), dtype=torch.bool, device=self._device(arguments)),
+            torch.empty((*bound.values(), 0), dtype=torch.bool, device=self._device),
             key.random_() if self._draws else key,
-            # The backward pass may need what a written input held before.
+            # A copy: to the device, or since the backward pass may need what is overwritten.
             *(
-                arguments[i].clone() if i in self._written else arguments[i]
+                arguments[i].to(self._device, copy=True) if i in self._copied else arguments[i]
                 for i in self._positions
             ),
         ]
         if self._passes.differentiable:
-            outputs = _Step.apply(self._passes, tuple(self._layouts), *inputs)
+            outputs = _Step.apply(self._passes, self._layouts, *inputs)
         else:
-            outputs = tensors.run(self._passes.forward, inputs, tuple(self._layouts))
+            outputs = tensors.run(self._passes.forward, inputs, self._layouts)
+        if self._moves_results:
+            outputs = [y.to(fake.device) for y, fake in zip(outputs, self._fakes, strict=True)]
         for position, new in zip(self._written, outputs, strict=False):
             arguments[position].copy_(new)
         return pytree.tree_unflatten(
             [make(arguments, outputs, bound) for make in self._makers], self._structure
         )
-
-    def _device(self, arguments: Sequence[Any]) -> torch.device:
-        return tensors.device_of((f"input_{i}", arguments[i]) for i in self._positions)
 
     def _storage(self, label: str, fake: torch.Tensor) -> Storage:
         tensors.dtype_of(fake, label)
@@ -176,7 +183,7 @@ class _Imported:
     def _output(self, alias: Storage | View, fake: torch.Tensor) -> Callable[..., torch.Tensor]:
         if alias not in self._outputs:
             self._outputs.append(alias)
-            self._layouts.append(_layout(fake))
+            self._fakes.append(fake)
         position = self._outputs.index(alias)
         return lambda arguments, outputs, bound: outputs[position]
 

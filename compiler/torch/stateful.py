@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.arguments import Arguments, is_tensor, split
 from pullback.compiler.autodiff import gradients
 from pullback.compiler.function import TracedFunction
@@ -107,8 +108,10 @@ class UpdatingFunction(TracedFunction):
         found = self._specialize(given, inputs)
         routine, state = found.routine, inputs[: len(found.routine.updates)]
         layouts = (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])
-        results = tensors.run(routine, inputs, layouts)
-        for old, new in zip(given.tensors, state, strict=False):
-            if old is not new:
-                old.detach().copy_(new.detach())
+        tensors.prepare(routine, inputs, layouts)  # Ctrl-C need not wait for the compiler.
+        with Uninterrupted():
+            results = tensors.run(routine, inputs, layouts)
+            for old, new in zip(given.tensors, state, strict=False):
+                if old is not new:
+                    old.detach().copy_(new.detach())
         return found.results.last_item.fill(results)

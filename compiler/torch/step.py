@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler import training
 from pullback.compiler.blueprint import Blueprint
 from pullback.compiler.collector import collector_paused
@@ -27,10 +28,10 @@ from pullback.compiler.torch.optimizer import Update, structure_of
 from pullback.compiler.torch.saving import step_blueprint
 from pullback.compiler.torch.snapshot import Snapshot
 from pullback.compiler.torch.stateful import own_updates, refuse_own_updates
-from pullback.compiler.torch.tensors import Look, look_of
+from pullback.compiler.torch.tensors import Look, look_of, raise_if_out_of_memory
 from pullback.compiler.training import Phase, chain
 from pullback.ir import as_tensor
-from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import DEFAULTS, Options
 
 MOST_VARIANTS = 8
@@ -42,7 +43,8 @@ class Recipe:
 
     objective: Objective
     optimizer: torch.optim.Optimizer
-    target: str
+    target: str | None
+    """By default, that of the device that the model is on."""
     clip_grad_norm: float | None
     privacy: Privacy | None = None
     options: Options = DEFAULTS
@@ -52,7 +54,8 @@ class TrainStep:
     """`loss = step(*inputs, target)` runs the forward pass, the backward pass and the update.
 
     It changes the model's and the optimizer's own tensors, and neither reads nor sets `.grad`.
-    Keywords go to the model. Calls from several threads take turns.
+    Keywords go to the model. Calls from several threads take turns. Once it has begun to change
+    anything, Ctrl-C waits until it has finished.
     """
 
     @collector_paused()
@@ -77,25 +80,58 @@ class TrainStep:
 
     def __call__(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Returns the loss of the whole batch, micro-batches and other processes included."""
-        sums = self._accumulator
         with self._turn:
-            if sums.is_empty and sums.group is None:
-                variant, tensors = self._prepare(batch, keywords)
-                return variant.run_whole(tensors)
-            with sums.on_all_or_none(self._recipe.objective.buffers()):
-                variant, tensors = self._prepare(batch, keywords)
-                own = variant.accumulate(tensors, sums)
-            return own.fill_(variant.apply(sums, *sums.close()))
+            try:
+                if self._accumulator.is_empty and self._accumulator.group is None:
+                    variant, tensors = self._prepare(batch, keywords)
+                    return variant.run_whole(tensors)
+                return self._join(batch, keywords)
+            except BaseException as error:
+                self._fail(error)
 
     def accumulate(self, *batch: Any, **keywords: Any) -> torch.Tensor:
         """Let a micro-batch join the next step's batch, and return its own loss."""
         with self._turn:
+            try:
+                variant, tensors = self._prepare(batch, keywords)
+                variant.compile_halves(tensors, self._accumulator)
+                with Uninterrupted():
+                    return variant.accumulate(tensors, self._accumulator)
+            except BaseException as error:
+                self._fail(error)
+
+    def _join(self, batch: Sequence[Any], keywords: dict[str, Any]) -> torch.Tensor:
+        """A step on this batch, the micro-batches that wait, and those of the other processes."""
+        sums = self._accumulator
+        with sums.announcing_failure():
             variant, tensors = self._prepare(batch, keywords)
-            return variant.accumulate(tensors, self._accumulator)
+            variant.compile_halves(tensors, sums)
+        with Uninterrupted(), sums.undone_on_failure(self._recipe.objective.buffers()):
+            with sums.announcing_failure():
+                own = variant.accumulate(tensors, sums)
+            return own.fill_(variant.apply(sums, *sums.close()))
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """A private step drops its micro-batches. They would join the next draw, which may hold
+        the same example, and that would move the sum by twice the bound.
+        """
+        if self._noise is not None and (count := self._accumulator.discard()):
+            note = f"The private step has discarded its micro-batches, {count} in all."
+            if isinstance(error, PullbackError) and len(error.args) == 1:
+                error.args = (f"{error}\n{note}",)
+            else:
+                error.add_note(note)
+        raise_if_out_of_memory(error)
+        raise error
 
     def explain(self) -> str:
         """The graph of the latest step, then its kernels, their schedules and its memory."""
         return "\n\n".join(stage.program.explain() for stage in self._variants[0].latest)
+
+    @property
+    def target(self) -> str:
+        """What the latest step was compiled for."""
+        return self._variants[0].latest[0].target
 
     def rehearsal(self, *batch: Any) -> Callable[[], object]:
         """A step on copies of all state, in this process alone. By default on the latest batch."""
@@ -146,6 +182,7 @@ class _Variant:
 
     def __init__(self, recipe: Recipe, example: Sequence[Any], form: Form) -> None:
         self._recipe, self._form = recipe, form
+        self._devices = [x.device for x in flatten_batch(example, may_be_empty=True)[0]]
         structure_of(recipe.optimizer)  # refuses before the long work of tracing
         self._imported = imported = self._import(recipe.objective, example)
         held = {**imported.parameters, **imported.buffers}
@@ -177,7 +214,12 @@ class _Variant:
         self.latest: Sequence[InPlace] = ()
 
     def suits(self, batch: Sequence[torch.Tensor], form: Form) -> bool:
-        return form == self._form and self.holds() and self._imported.axes.suit(lengths_of(batch))
+        if form != self._form or self._has_moved(batch):
+            return False
+        return self.holds() and self._imported.axes.suit(lengths_of(batch))
+
+    def _has_moved(self, batch: Sequence[torch.Tensor]) -> bool:
+        return any(x.device != device for x, device in zip(batch, self._devices, strict=False))
 
     def holds(self) -> bool:
         """Whether the optimizer and the model are as they were traced."""
@@ -194,8 +236,9 @@ class _Variant:
     def run_whole(self, batch: Sequence[torch.Tensor]) -> torch.Tensor:
         whole, update = self.compile_whole(batch), self._update
         self._draw_keys()
-        (loss,) = whole(batch, self._whole_state(), update.scalar_addresses)
-        update.commit()
+        with Uninterrupted():
+            (loss,) = whole(batch, self._whole_state(), update.scalar_addresses)
+            update.commit()
         return loss
 
     def rehearsal(self, batch: Sequence[torch.Tensor]) -> Callable[[], object]:
@@ -210,8 +253,8 @@ class _Variant:
         whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
         return step_blueprint(whole.program, batch, model, self._imported, self._update, noise)
 
-    def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> InPlace:
-        """Returns the first."""
+    def compile_halves(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> None:
+        """Before each `accumulate`. It also loads the optimizer, for `apply`."""
         refuse_own_updates(self._recipe.objective, "a step over micro-batches or processes")
         self._update.load()
         sums.make_room(self.trained)
@@ -230,17 +273,17 @@ class _Variant:
                 self._compile(second, (), self._second_state(sums, 0)),
             )
         self.latest = self._halves
-        return self._halves[0]
 
     def accumulate(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> torch.Tensor:
-        first, is_first = self.compile_halves(batch, sums), np.array(sums.is_empty)
+        assert self._halves is not None
+        first, is_first = self._halves[0], np.array(sums.is_empty)
         self._draw_keys()
         loss, weight = first(batch, [*self._held, *self._keys, *sums.sums], [is_first.ctypes.data])
         sums.count(loss.item(), self._weight_of_loss(batch, weight.item()), self._is_sum)
         return loss
 
     def apply(self, sums: Accumulator, loss: float, weight: float) -> float:
-        """Update from the sums, and return the loss. `accumulate` has loaded the optimizer."""
+        """Update from the sums, and return the loss."""
         assert self._halves is not None
         self._halves[1]((), self._second_state(sums, weight), self._update.scalar_addresses)
         self._update.commit()

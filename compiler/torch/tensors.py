@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler import strides
 from pullback.compiler.routine import MOST_LAUNCHES, Launch, Layouts, Routine, View
 from pullback.compiler.torch.recycling import recycled
 from pullback.ir import Array, DType, Layout, types
 from pullback.ir.calls import out_of_memory
-from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from pullback.ir.errors import ArgumentError, DTypeError, OutOfMemoryError, UnsupportedError
 from pullback.ir.stage import row_major
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
@@ -32,6 +33,19 @@ _itemsize = operator.attrgetter("itemsize")
 address_of = torch.Tensor.data_ptr
 
 Look: TypeAlias = tuple[Any, ...]
+
+
+class _OutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Whether torch's allocation or ours is the first to fail is chance, so this is both errors."""
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    # On the CPU, torch has no class for it.
+    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    if is_host or isinstance(error, OutOfMemoryError | torch.OutOfMemoryError):
+        both = _OutOfMemoryError(*out_of_memory(error).args)
+        vars(both).update(vars(error))  # its notes
+        raise both from error
 
 
 def dtype_of(tensor: torch.Tensor, label: str) -> DType:
@@ -54,6 +68,11 @@ def device_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device:
         listed = " and ".join(f"{label} on {device}" for device, label in labels.items())
         raise ArgumentError(f"expected all tensors on one device, got {listed}")
     return next(iter(labels), _CPU)
+
+
+def accelerator_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device:
+    """Where a traced model runs. Tensors on the CPU go with any device, since it may move them."""
+    return device_of((label, x) for label, x in labelled if not x.is_cpu)
 
 
 def look_of(tensors: Sequence[Any]) -> Look | None:
@@ -128,14 +147,14 @@ def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> l
     launch, allocators, are_laid_out, itemsizes = prepare(routine, inputs, layouts)
     try:
         results = list(map(operator.call, allocators))
-    except RuntimeError as error:
-        _raise_if_out_of_memory(error)
+        readable, addresses = inputs, list(map(address_of, inputs))
+        if not (are_laid_out and all(addresses)) or any(map(operator.mod, addresses, itemsizes)):
+            readable = _readable(launch, inputs)
+            addresses = list(map(address_of, readable))
+        launch.program.launch([*addresses, *map(address_of, results)], launch.bound)
+    except (RuntimeError, OutOfMemoryError) as error:
+        raise_if_out_of_memory(error)
         raise
-    readable, addresses = inputs, list(map(address_of, inputs))
-    if not (are_laid_out and all(addresses)) or any(map(operator.mod, addresses, itemsizes)):
-        readable = _readable(launch, inputs)
-        addresses = list(map(address_of, readable))
-    launch.program.launch([*addresses, *map(address_of, results)], launch.bound)
     for position in routine.updates.values():
         _deliver(readable[position], inputs[position])
     return results
@@ -161,9 +180,10 @@ def run_into(
         else:
             written.append(_empty_like(output, layout))
     results = [x for i, x in enumerate(written) if i not in routine.updates]
-    launch.program.launch(list(map(address_of, [*readable, *results])), launch.bound)
-    for output, result in zip(outputs, written, strict=True):
-        _deliver(result, output)
+    with Uninterrupted():
+        launch.program.launch(list(map(address_of, [*readable, *results])), launch.bound)
+        for output, result in zip(outputs, written, strict=True):
+            _deliver(result, output)
 
 
 def _deliver(result: torch.Tensor, output: torch.Tensor) -> None:
@@ -199,14 +219,8 @@ def _empty_like(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     try:
         return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=tensor.device)
     except RuntimeError as error:
-        _raise_if_out_of_memory(error)
+        raise_if_out_of_memory(error)
         raise
-
-
-def _raise_if_out_of_memory(error: RuntimeError) -> None:
-    # On the CPU, torch has no class for it.
-    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-        raise out_of_memory(error) from None
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -15,11 +15,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
@@ -27,10 +24,10 @@ from pullback import ir, ops
 from pullback.compiler.autodiff import gradient_sources
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.aliasing import Alias, Storage, View
+from pullback.compiler.torch.expansion import expand
 from pullback.compiler.torch.refusals import module_of, place_of
 from pullback.compiler.torch.rules import DRAWING, RULES, Mutation
 from pullback.compiler.torch.symbols import Symbols, number_of, type_of
-from pullback.compiler.torch.turns import tracers_turn
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir.errors import LimitError, PullbackError, UnsupportedError
 from pullback.ir.graph import attributed_to
@@ -133,7 +130,7 @@ class Translator:
             return destination
         if has_rule:
             return self._apply(op, _by_name(op, args, kwargs), self._types(fake))
-        return self.run(_expand(op, node), [values[source] for source in node.all_input_nodes], at)
+        return self.run(expand(op, node), [values[source] for source in node.all_input_nodes], at)
 
     def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
         rule = RULES[_pure_name(op)]
@@ -289,28 +286,3 @@ def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:
     if result.shape != expected.shape or result.dtype.kind != expected.dtype.kind:
         raise UnsupportedError(f"where torch gives {expected} and pullback {result.type}")
     return result.astype(expected.dtype)
-
-
-def _expand(op: OpOverload, node: Node) -> GraphModule:
-    """The composition that defines `op`, as a function of the node's input nodes."""
-    sources = node.all_input_nodes
-    fakes = [source.meta["val"] for source in sources]
-
-    def composition(*values: Any) -> Any:
-        given = dict(zip(sources, values, strict=True))
-        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        return op(*args, **kwargs)
-
-    mode = detect_fake_mode(pytree.tree_leaves(node.meta.get("val")))
-    if mode is None:
-        raise UnsupportedError("whose value depends on data")
-    try:
-        with tracers_turn, mode, torch.no_grad(), enable_python_dispatcher():
-            # Distinct objects, since an in-place operator's result is the same one as its input.
-            distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
-            expansion: GraphModule = make_fx(composition)(*distinct)
-    except RuntimeError as error:
-        raise UnsupportedError from error
-    if any(inner.target is op for inner in expansion.graph.nodes):
-        raise UnsupportedError
-    return expansion

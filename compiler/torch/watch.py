@@ -22,6 +22,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.refusals import Refusals
 from pullback.compiler.torch.refusals import current_place
 from pullback.ir.graph import postorder
@@ -39,9 +40,9 @@ _REFUSED: dict[Any, str] = {
 class Watcher(TorchFunctionMode):
     """Sees every torch call of the forward pass before `torch.export` does."""
 
-    def __init__(self, root: nn.Module, refusals: Refusals) -> None:
+    def __init__(self, root: nn.Module, refusals: Refusals, signals: Uninterrupted) -> None:
         super().__init__()
-        self._refusals = refusals
+        self._refusals, self._signals = refusals, signals
         self.read: dict[int, torch.Tensor] = {}
         """Every tensor that a call has taken, by identity."""
         # With momentum=None, batch norm reads its count of batches into a Python float.
@@ -55,6 +56,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self._signals.deliver()  # Here the tracer expects errors, as the model's own.
         kwargs = kwargs or {}
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.read.update({id(x): x for x in tensors})
@@ -70,7 +72,7 @@ class Watcher(TorchFunctionMode):
             # Inference mode and a custom function's forward switch forward-mode autograd off.
             kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
             self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
-        return func(*args, **kwargs)
+        return (_gru_cell if func is torch.gru_cell else func)(*args, **kwargs)
 
     def refuse_custom_backward(self, loss: torch.Tensor) -> None:
         """Name each custom function, also one whose forward calls nothing."""
@@ -98,6 +100,21 @@ class Watcher(TorchFunctionMode):
         for average, statistic in zip(running, latest, strict=False):
             average.add_((statistic - average) / count)
         return y
+
+
+def _gru_cell(
+    input: torch.Tensor,
+    hx: torch.Tensor,
+    w_ih: torch.Tensor,
+    w_hh: torch.Tensor,
+    b_ih: torch.Tensor | None = None,
+    b_hh: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """On a GPU torch's is a fused kernel with no rule for its shape, so it cannot be traced."""
+    x_reset, x_update, x_new = nn.functional.linear(input, w_ih, b_ih).chunk(3, 1)
+    h_reset, h_update, h_new = nn.functional.linear(hx, w_hh, b_hh).chunk(3, 1)
+    new = torch.tanh(x_new + torch.sigmoid(x_reset + h_reset) * h_new)
+    return new + torch.sigmoid(x_update + h_update) * (hx - new)
 
 
 def has_gradient_hook(x: torch.Tensor) -> bool:
@@ -131,13 +148,14 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for container, content in saved:
-            if isinstance(container, list):
-                container[:] = content
-            else:
-                container.clear()
-                for key, value in content.items():
-                    container[key] = value
+        with Uninterrupted():
+            for container, content in saved:
+                if isinstance(container, list):
+                    container[:] = content
+                else:
+                    container.clear()
+                    for key, value in content.items():
+                        container[key] = value
 
 
 @contextlib.contextmanager

@@ -41,6 +41,10 @@ def check_train_step(rank):
         assert_close(state_of(model, optimizer), state_of(alone, eager))
 
 
+def press_ctrl_c(*_):
+    raise KeyboardInterrupt
+
+
 def check_a_refusal_reaches_every_process(rank):
     model = nn.Sequential(nn.BatchNorm2d(2), network(seed=0)).double()
     twin = copy.deepcopy(model)
@@ -55,6 +59,12 @@ def check_a_refusal_reaches_every_process(rank):
         step.accumulate(*first)
     with pytest.raises(pb.PullbackError, match="target class" if rank else "1 of 2 processes"):
         steps[0](x, y + 9 * rank)
+    # A new hook makes the step trace again, which is where Ctrl-C finds one of the processes.
+    with (
+        model.register_forward_hook(press_ctrl_c if rank else lambda *_: None),
+        pytest.raises(KeyboardInterrupt if rank else pb.VerificationError),
+    ):
+        steps[0](x, y)
     for step in steps:
         step(x, y)
     assert_same(model.state_dict(), twin.state_dict())

@@ -1,5 +1,6 @@
 """Training in eager torch, as the oracle for compiled steps."""
 
+import contextlib
 import copy
 
 import torch
@@ -27,7 +28,8 @@ def assert_close(got, expected):
 
 
 def state_of(model, optimizer):
-    return copy.deepcopy({"model": model.state_dict(), "state": optimizer.state_dict()["state"]})
+    state = {"model": dict(model.state_dict()), "state": optimizer.state_dict()["state"]}
+    return pytree.tree_map_only(torch.Tensor, lambda x: x.to("cpu", copy=True), state)
 
 
 def assert_same(got, expected):
@@ -39,18 +41,44 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
+def moved(nest, device):
+    """A module is moved in place, with the tensors that are its plain attributes."""
+    if device == "cpu":
+        return nest
+    if not isinstance(nest, nn.Module):
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), nest)
+    for module in nest.modules():
+        plain = {name: x for name, x in vars(module).items() if torch.is_tensor(x)}
+        vars(module).update(moved(plain, device))
+    return nest.to(device)
+
+
 class Twins:
     """One model trained twice over in float64: by a compiled step, and eagerly."""
+
+    device = "cpu"
+    """Where the step's model and batches go. The fixture `each_device` sets it."""
 
     def __init__(self, model, loss_fn, example, make_optimizer=sgd, target="reference", **options):
         self.options = options
         self.model, self.loss_fn = model.double(), loss_fn
         self.eager_model = copy.deepcopy(self.model)
-        self.optimizer = make_optimizer(self.model)
+        self.optimizer = make_optimizer(moved(self.model, self.device))
         self.eager_optimizer = make_optimizer(self.eager_model)
-        self.step = pb.train_step(
-            self.model, loss_fn, self.optimizer, example, target=target, **options
-        )
+        if self.device != "cpu":
+            loss_fn = moved(copy.deepcopy(loss_fn), self.device)
+            example = moved(example, self.device)
+        with self._default_device():
+            self.step = pb.train_step(
+                self.model, loss_fn, self.optimizer, example, target=target, **options
+            )
+
+    def __call__(self, *batch):
+        with self._default_device():
+            return self.step(*moved(batch, self.device))
+
+    def _default_device(self):
+        return contextlib.nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     @property
     def sides(self):
@@ -63,8 +91,10 @@ class Twins:
             self.eager_model, self.loss_fn, self.eager_optimizer, joined, **self.options
         )
         for micro_batch in () if accumulated else after:
-            self.step.accumulate(*micro_batch)
-        assert_close(self.step(*batch), expected)
+            self.step.accumulate(*moved(micro_batch, self.device))
+        loss = self(*batch)
+        assert self.device in ("cpu", loss.device.type)
+        assert_close(loss.to(expected.device), expected)
         assert_close(*(state_of(*side) for side in self.sides))
 
 

@@ -4,7 +4,7 @@ import copy
 
 import scipy.stats
 import torch
-from eager_training import assert_close
+from eager_training import assert_close, moved
 
 import pullback as pb
 
@@ -44,14 +44,15 @@ class Probe:
         return flat(self.optimizer.state[x]["momentum_buffer"] for x in self.trained)
 
 
-def check_private_step(model, loss_fn, batch, target="reference", oracle=None):
+def check_private_step(model, loss_fn, batch, target="reference", oracle=None, device="cpu"):
     """In float64, at a limit that clips half of the examples."""
     model = model.double()
     losses, rows = each_gradient(oracle or copy.deepcopy(model), loss_fn, batch)
     limit = rows.norm(dim=1).quantile(0.45).item()
+    model, batch = moved(model, device), moved(batch, device)
     probe = Probe(model, loss_fn, batch, pb.Privacy(limit, 0), target)
-    assert_close(probe(*batch), clipped_sum(rows, limit) / len(rows))
-    assert_close(probe.loss, losses.mean())
+    assert_close(probe(*batch).cpu(), clipped_sum(rows, limit) / len(rows))
+    assert_close(probe.loss.cpu(), losses.mean())
     return probe
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.torch import halves
 from pullback.compiler.torch.stateful import SelfUpdating, is_one_graph
 from pullback.ir import Tensor
@@ -185,21 +186,24 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         is_free = torch.ones_like(self.cache_weight[:, 0], dtype=torch.bool)
         is_free[slots[~is_new]] = False
         slots[is_new] = fresh = is_free.nonzero()[: int(is_new.sum()), 0]
-        self.cache_weight[fresh] = self._rows(self.hashtbl[chosen[is_new]])
-        if self.cache_optimizer_state is not None:
-            self.cache_optimizer_state[fresh] = 0
-        self.cache_state.fill_(-1)[chosen] = slots.int()
-        if len(self.hashtbl) < self.num_embeddings:
-            # Make room for the rows that become frequent later.
-            self.hashtbl[self.cache_state < 0] = -1
-            self.cache_freq[self.cache_state < 0] = 0
+        rows = self._rows(self.hashtbl[chosen[is_new]])
+        with Uninterrupted():
+            self.cache_weight[fresh] = rows
+            if self.cache_optimizer_state is not None:
+                self.cache_optimizer_state[fresh] = 0
+            self.cache_state.fill_(-1)[chosen] = slots.int()
+            if len(self.hashtbl) < self.num_embeddings:
+                # Make room for the rows that become frequent later.
+                self.hashtbl[self.cache_state < 0] = -1
+                self.cache_freq[self.cache_state < 0] = 0
 
     def reset_cache(self) -> None:
         """Forget the counts and the cached rows."""
         if self.use_cache:
-            self.hashtbl.fill_(-1)
-            self.cache_freq.zero_()
-            self.cache_state.fill_(-1)
+            with Uninterrupted():
+                self.hashtbl.fill_(-1)
+                self.cache_freq.zero_()
+                self.cache_state.fill_(-1)
 
     def forward(
         self,

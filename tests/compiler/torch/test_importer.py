@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compilations import compilations
-from eager_training import Formula, Twins, assert_close, eager_step, normal, sgd, weight
+from eager_training import Formula, Twins, assert_close, eager_step, moved, normal, sgd, weight
 from torch import nn
 
 import pullback as pb
 from pullback.compiler.torch.importer import import_loss
+
+pytestmark = pytest.mark.usefixtures("each_device")
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +37,7 @@ def check(model, sizes=(4, 5), example=4):
 
 def refusal(model, loss_fn=F.mse_loss):
     with pytest.raises(pb.UnsupportedError) as caught:
-        import_loss(model.double(), loss_fn, batch())
+        import_loss(moved(model.double(), Twins.device), loss_fn, moved(batch(), Twins.device))
     return str(caught.value)
 
 
@@ -191,7 +193,7 @@ def test_several_first_axes_vary_without_a_new_compilation(tables, last, dense_f
             twins.check_step(*draw(count, lookups))
     assert not programs
     with pytest.raises(pb.ShapeError, match="expected shape"):
-        twins.step(*draw(4, 9)[:-1], normal(5, 3))
+        twins(*draw(4, 9)[:-1], normal(5, 3))
 
 
 def test_a_flattened_target_and_a_branch_on_another_length():
@@ -329,7 +331,7 @@ def test_what_a_trace_would_lose_is_refused(function, reason):
 def test_backward_hooks_are_refused_even_if_added_later(register):
     twins = check(nn.Sequential(nn.Linear(3, 3)), sizes=[4])
     with register(twins.model[0]), pytest.raises(pb.UnsupportedError, match="backward hook"):
-        twins.step(*batch())
+        twins(*batch())
     twins.check_step(*batch())
 
 

@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from eager_training import Formula, Twins, normal, weight
+from eager_training import Formula, Twins, moved, normal, sgd, weight
 from scipy import stats
 from torch import nn
 
 import pullback as pb
+
+on_each_device = pytest.mark.usefixtures("each_device")
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +65,7 @@ ACTIVATIONS = {
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_at_their_kinks(name):
     check(ACTIVATIONS[name], make_input=at_kinks)
@@ -191,6 +194,7 @@ FUNCTIONS = {
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(name):
     check(FUNCTIONS[name])
@@ -213,6 +217,7 @@ MAXIMA = {
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("name", MAXIMA)
 def test_maxima_break_ties_as_torch_does(name):
     check(MAXIMA[name], make_input=with_ties)
@@ -246,6 +251,10 @@ LAYERS = {
         lambda: Formula(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(3, 2, batch_first=True)),
         (4, 3),
     ),
+    "gru": (lambda: Formula(lambda m, x: m.gru(x.transpose(0, 1))[0], gru=nn.GRU(3, 2)), (2, 3)),
+    "lstm cell": (lambda: nn.LSTMCell(3, 2), (3,)),
+    "gru cell": (lambda: nn.GRUCell(3, 2), (3,)),
+    "rnn cell": (lambda: nn.RNNCell(3, 2), (3,)),
     "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), (5, 4)),
     "rms norm": (lambda: nn.RMSNorm((3, 2)), (4, 3, 2)),
     "layer norm": (lambda: nn.LayerNorm((3, 2)), (4, 3, 2)),
@@ -253,17 +262,31 @@ LAYERS = {
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name):
     make, shape = LAYERS[name]
     check(scrambled(make()), shape)
 
 
+@on_each_device
+def test_an_lstm_in_float32():
+    """On a CPU, torch would hand it to oneDNN."""
+    model = Formula(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(3, 2, batch_first=True))
+    batch = torch.randn(4, 5, 3), torch.randn(4, 5, 2)
+    expected = F.mse_loss(model(batch[0]), batch[1])
+    model, batch = moved(model, Twins.device), moved(batch, Twins.device)
+    step = pb.train_step(model, F.mse_loss, sgd(model), batch, target="reference")
+    torch.testing.assert_close(step(*batch).cpu(), expected)
+
+
+@on_each_device
 def test_embedding_keeps_its_padding_row_still():
     batch = torch.tensor([[0, 1, 1], [2, 1, 4]]), normal(2, 3, 2)
     Twins(scrambled(nn.Embedding(5, 2, padding_idx=1)), F.mse_loss, batch).check_step(*batch)
 
 
+@on_each_device
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_embedding_bags(mode):
     bags = nn.EmbeddingBag(5, 2, mode=mode, padding_idx=1)
@@ -272,7 +295,7 @@ def test_embedding_bags(mode):
     twins.check_step(*batch)
     for offsets in ([1, 4, 4, 5], [0, 4, 3, 5], [0, 4, 4, 8]):
         with pytest.raises(IndexError, match="offsets that rise from 0"):
-            twins.step(batch[0], torch.tensor(offsets), batch[2])
+            twins(batch[0], torch.tensor(offsets), batch[2])
 
 
 @pytest.mark.parametrize(
@@ -295,6 +318,7 @@ def test_random_operators_have_torchs_distributions(draw):
     assert stats.ks_2samp(ours(x).flatten(), draw(x).flatten()).pvalue > 1e-3
 
 
+@on_each_device
 def test_own_operator_keeps_its_backward_rule():
     @pb.op
     def reversed_gradient(x):
@@ -324,20 +348,24 @@ LOSSES = {
     "summed": (nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1), classes),
     "unreduced": (lambda x, y: F.cross_entropy(x, y, reduction="none").square().sum(), classes),
     "soft targets": (nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.2), probabilities),
-    "pixels": (lambda x, y: F.cross_entropy(x[..., None] * y[:, None], y, WEIGHTS), pixel_classes),
+    "pixels": (
+        lambda x, y: F.cross_entropy(x[..., None] * y[:, None], y, WEIGHTS.to(x.device)),
+        pixel_classes,
+    ),
     "unbatched": (lambda x, y: F.cross_entropy(x[0], y[0]), classes),
-    "nll": (lambda x, y: F.nll_loss(x.log_softmax(1), y, WEIGHTS, ignore_index=0), classes),
+    "nll": (lambda x, y: F.nll_loss(x.log_softmax(1), y, WEIGHTS.to(x), ignore_index=0), classes),
     "one hot": (lambda x, y: (x * F.one_hot(y, 4)).sum(), classes),
     "mse": (lambda x, y: F.mse_loss(x, y) + F.mse_loss(y, x, reduction="sum"), probabilities),
     "l1": (lambda x, y: F.l1_loss(x, y) + F.smooth_l1_loss(x, y, beta=0.5), probabilities),
     "huber": (nn.HuberLoss(delta=0.7), probabilities),
     "kl": (lambda x, y: F.kl_div(x.log_softmax(1), y, reduction="batchmean"), probabilities),
-    "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y, WEIGHTS), probabilities),
+    "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y, WEIGHTS.to(x)), probabilities),
     "bce certain": (lambda x, y: F.binary_cross_entropy(x.clamp(0, 1), y), probabilities),
     "bce logits": (nn.BCEWithLogitsLoss(WEIGHTS, pos_weight=WEIGHTS.flip(0)), probabilities),
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
     loss_fn, make_target = LOSSES[name]

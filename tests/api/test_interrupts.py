@@ -1,0 +1,199 @@
+"""A signal at any moment of a call finds all of its changes, or none."""
+
+import copy
+import functools
+import itertools
+import operator
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_training import Formula, Twins, assert_close, assert_same, normal, sgd, state_of
+from torch import nn
+
+import pullback as pb
+from pullback.backends.runtime.interrupts import Uninterrupted
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    # A job in the background starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+def interrupted(call, moment):
+    """Press Ctrl-C as the call makes its n-th call. Returns the exception, if it got that far."""
+    calls = itertools.count()
+
+    def press(frame, event, argument):
+        if event in ("call", "c_return") and next(calls) == moment:
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(press)
+        call()
+    except KeyboardInterrupt as error:
+        return error
+    finally:
+        sys.setprofile(None)
+    return None
+
+
+def moments(call, count=40):
+    """Spread over the call, and dense where it begins and ends."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    call()
+    sys.setprofile(None)
+    total = events.count("call") + events.count("c_return")
+    ends = [*range(1, count), *range(total - count, total)]
+    return sorted({*ends, *range(1, total, max(total // count, 1))})
+
+
+def is_same(a, b):
+    try:
+        assert_same(a, b)
+    except AssertionError:
+        return False
+    return True
+
+
+def batch(count=4):
+    return normal(count, 3), normal(count, 2)
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double()
+
+
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_a_first_step_is_taken_whole_or_not_at_all(waiting):
+    """The first also creates the optimizer's state. What is left out is made up for afterwards."""
+    model, early, late = normalised(), batch(), batch()
+    optimizer, start = sgd(model), copy.deepcopy(model.state_dict())
+    step = pb.train_step(model, F.mse_loss, optimizer, late, target="reference")
+
+    def restart():
+        model.load_state_dict(start)
+        optimizer.state.clear()
+        for _ in range(waiting):
+            step.accumulate(*early)
+        return state_of(model, optimizer)
+
+    restart(), step(*late)
+    before = restart()
+    tried, after, outcomes = moments(lambda: step(*late)), state_of(model, optimizer), set()
+    for moment in tried:
+        restart()
+        interrupted(lambda: step(*late), moment)
+        outcomes.add(is_undone := is_same(state_of(model, optimizer), before))
+        if is_undone:
+            step(*late)
+        assert_same(state_of(model, optimizer), after)
+    assert outcomes == {True, False}
+
+
+def test_a_micro_batch_counts_whole_or_not_at_all():
+    layer = Formula(lambda m, x: (m.seen.add_(1), m.layer(x))[1], layer=nn.Linear(3, 2))
+    layer.register_buffer("seen", torch.zeros(()))
+    twins, early, late = Twins(layer, F.mse_loss, batch()), batch(), batch(3)
+    twins.step.accumulate(*early)
+    tried = moments(lambda: twins.step.accumulate(*early), 25)
+    layer.seen.fill_(0)
+    twins.check_step(*late, after=[early] * 2, accumulated=True)
+    for moment in tried:
+        layer.seen.fill_(0)
+        interrupted(lambda: twins.step.accumulate(*early), moment)
+        waiting = [early] * int(layer.seen)
+        layer.seen.copy_(twins.eager_model.seen)
+        twins.check_step(*late, after=waiting, accumulated=True)
+
+
+def private_twins():
+    model = nn.Linear(3, 4).double()
+    for side in (model, copy.deepcopy(model)):
+        example, privacy = (normal(4, 3), torch.randint(4, (4,))), pb.Privacy(0.1, 0)
+        yield side, pb.train_step(side, F.cross_entropy, sgd(side), example, privacy, "reference")
+
+
+@pytest.mark.parametrize("method", ["__call__", "accumulate"])
+@pytest.mark.parametrize("cause", ["label", "Ctrl-C"])
+def test_a_private_step_that_fails_discards_its_micro_batches(method, cause):
+    (model, step), (twin, fresh) = private_twins()
+    x, y = normal(4, 3), torch.randint(4, (4,))
+    step.accumulate(x * 9, y)
+    said = "has discarded its micro-batches, 1 in all"
+    if cause == "label":
+        with pytest.raises(pb.OutOfRangeError) as caught:
+            getattr(step, method)(x, y + 4)
+        assert said in str(caught.value)
+    else:
+        assert said in interrupted(lambda: getattr(step, method)(x, y), 9).__notes__[0]
+    assert_close(step(x, y), fresh(x, y))
+    assert_close(model.state_dict(), twin.state_dict())
+    assert step.private_steps == 1
+
+
+def test_a_loaded_step_is_taken_whole_or_not_at_all(tmp_path):
+    model, path = nn.Sequential(nn.Linear(3, 2), nn.Dropout()).double(), tmp_path / "step.pbk"
+    pb.train_step(model, F.mse_loss, sgd(model), batch()).save(path)
+    data = [x.numpy() for x in batch()]
+    step = pb.load(path)
+    start, courses = step.state_dict(), []
+    for _ in range(3):
+        step(*data)
+        courses.append(step.state_dict())
+    for moment in moments(lambda: step(*data), 20):
+        fresh = pb.load(path)
+        interrupted(functools.partial(fresh, *data), moment)
+        is_undone = np.array_equal(fresh.state_dict()["0.bias"], start["0.bias"])
+        fresh(*data)  # which shows the momentum and the dropout's key
+        np.testing.assert_equal(fresh.state_dict(), courses[0 if is_undone else 1])
+    for moment in moments(lambda: step.load_state_dict(start), 20):
+        step.load_state_dict(courses[2])
+        interrupted(lambda: step.load_state_dict(start), moment)
+        are_old = {np.array_equal(x, courses[2][name]) for name, x in step.state_dict().items()}
+        assert len(are_old) == 1
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_a_trace_stops_at_its_next_operator_or_at_a_second_ctrl_c(presses):
+    passed = []
+
+    def forward(m, x):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        passed.append("the signal")
+        y = m.layer(x)
+        passed.append("the layer")
+        return y
+
+    model = Formula(forward, layer=nn.Linear(3, 2).double())
+    weights = list(model.parameters())
+    with pytest.raises(KeyboardInterrupt):
+        pb.train_step(model, F.mse_loss, sgd(model), batch(), target="reference")
+    assert passed == (["the signal"] if presses == 1 else [])
+    assert all(map(operator.is_, model.parameters(), weights))
+
+
+def test_other_handlers_wait_too_and_other_threads_need_not():
+    events = []
+    before = signal.signal(signal.SIGTERM, lambda *_: events.append("handled"))
+    try:
+        with Uninterrupted():
+            with Uninterrupted():
+                signal.raise_signal(signal.SIGTERM)
+            events.append("finished")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert events == ["finished", "handled"]
+    twins = Twins(normalised(), F.mse_loss, batch())
+    with ThreadPoolExecutor() as pool:
+        pool.submit(twins.check_step, *batch()).result()
