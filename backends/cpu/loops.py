@@ -14,7 +14,7 @@ from typing import TypeAlias
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, MapReduce, Scalar
 from pullback.ir.kernels.indexing import volume
-from pullback.ir.kernels.scalars import Conditions
+from pullback.ir.kernels.scalars import Conditions, holds, loads_in
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -92,7 +92,13 @@ class Runs:
     """Other runs are skipped."""
 
 
-Statement: TypeAlias = Nest | Loop | Runs
+@dataclass(frozen=True)
+class Branch:
+    when: Conditions
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Nest | Loop | Runs | Branch
 
 
 @dataclass(frozen=True)
@@ -114,13 +120,15 @@ class Routine:
     @cached_property
     def buffers(self) -> list[Buffer]:
         """The shared buffers that it touches."""
-        touched = (b for n in nests_in(self.body) for b in n.kernel.buffers)
-        return [buffer for buffer in dict.fromkeys(touched) if buffer not in self.scratch]
+        touched = dict.fromkeys(_buffers_in(self.body))
+        return [buffer for buffer in touched if buffer not in self.scratch]
 
 
-def nests_in(body: tuple[Statement, ...]) -> Iterator[Nest]:
+def _buffers_in(body: tuple[Statement, ...]) -> Iterator[Buffer]:
     for statement in body:
+        if isinstance(statement, Branch):
+            yield from (load.buffer for load in loads_in([holds(statement.when)]))
         if isinstance(statement, Nest):
-            yield statement
+            yield from statement.kernel.buffers
         else:
-            yield from nests_in(statement.body)
+            yield from _buffers_in(statement.body)

@@ -11,7 +11,7 @@ from pullback.backends.cpu.codegen.builder import Builder, assemble, object_code
 from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
-from pullback.backends.cpu.loops import Nest, Routine, Runs, Statement
+from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import scalars
@@ -56,6 +56,10 @@ def _emit(scope: Scope, body: Sequence[Statement]) -> None:
             emit_nest(scope, statement)
         elif isinstance(statement, Runs):
             _emit_runs(scope, statement)
+        elif isinstance(statement, Branch):
+            with scope.builder.block() as taken:
+                _emit(scope, statement.body)
+            scope.builder.branch(Vectorizer(scope).value(scalars.holds(statement.when)), taken)
         else:
             with scope.builder.loop(Vectorizer(scope).size(extent(statement.axis))) as counter:
                 inner = scope.naming({statement.axis: counter})
@@ -76,9 +80,7 @@ def _emit_runs(scope: Scope, runs: Runs) -> None:
         with b.block() as finished:
             length = b.operation("Sub", after, begun := b.read(first))
             inner = scope.naming({runs.first: begun, runs.length: length})
-            with b.block() as wanted:
-                _emit(inner, runs.body)
-            b.branch(Vectorizer(inner).value(scalars.holds(runs.when)), wanted)
+            _emit(inner, [Branch(runs.when, runs.body)])
             b.assign(first, after)
         b.branch(is_end, finished)
 

@@ -2,6 +2,7 @@
 
 `geometry` finds them among the contractions, `matrices` derives the transforms, and `kernels`
 replaces one contraction by ordinary kernels, which then run in strips like any others.
+`spoilage` tells which of their results must be computed again.
 """
 
 from __future__ import annotations

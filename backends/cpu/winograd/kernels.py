@@ -8,6 +8,8 @@ transformed back and handed to the epilogue.
 
 The copies evaluate the operands' expressions, pad to whole tiles and put channels innermost. The
 transforms between them therefore have no masks, and are the same for every layer of one shape.
+
+The last transform also tests each tile of results, and a repair sums those that fail directly.
 """
 
 from __future__ import annotations
@@ -22,7 +24,8 @@ from typing import TypeAlias
 from pullback.backends.arena import CACHE_LINE
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.cpu.schedule.contraction import with_product
-from pullback.backends.cpu.winograd import matrices
+from pullback.backends.cpu.schedule.repairs import Repair
+from pullback.backends.cpu.winograd import matrices, spoilage
 from pullback.backends.cpu.winograd.geometry import Tiling
 from pullback.backends.cpu.winograd.matrices import TAPS, Matrix
 from pullback.ir import Size, sizes
@@ -39,6 +42,7 @@ from pullback.ir.kernels import (
 )
 from pullback.ir.kernels.axes import quotients_in, refined, sizes_in
 from pullback.ir.kernels.indexing import extent, flat_index
+from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 from pullback.ir.types import FLOAT32
 
@@ -92,25 +96,42 @@ class _Builder:
 
     def outputs(self) -> None:
         conv, images, tiles, wide = self.conv, self.images, self.tiles, self.wide
-        image, filters = self._image(), self._filters()
+        (pixels, image), (weight, filters) = self._image(), self._filters()
         products = self._by_point("products", (*images, *tiles), self.filter)
         axes = (*images, *tiles, self.point, *wide)
         self._product(
             axes, [conv.channel], image, filters, products(self.point.size, self.in_panel)
         )
         padded = _Array.of("outputs", *images, *(extent(t) * self.side for t in tiles), self.filter)
-        self._transform(
-            (*images, *tiles, *wide),
-            matrices.transposed(self.transforms.outputs),
-            lambda i, j: products(i * self.span + j, self.in_panel),
-            lambda i, j: padded(*images, *self._pixel(i, j), self.in_panel),
+
+        def output(i: Size, j: Size) -> Load:
+            return padded(*images, *self._pixel(i, j), self.in_panel)
+
+        def exists(i: int, j: int) -> Conditions:
+            limits = map(scalars.in_range, self._pixel(i, j), map(extent, conv.places))
+            return scalars.conditions(itertools.chain(*limits))
+
+        results, scale = self._transformed_back(self.transforms.outputs, products, self.in_panel)
+        patches = (*images, *tiles, self.panels)
+        is_spoiled = self._test(
+            patches,
+            spoilage.margins([(value, exists(*cell)) for cell, value in results.items()], scale),
+            [_storing(output(*cell), value) for cell, value in results.items()],
+        )
+        row, column = (Name(f"%cell{i}", self.side) for i in range(2))
+        under = self._pixel(row.size + conv.taps[0].size, column.size + conv.taps[1].size)
+        self._repair(
+            (*patches, row, column, conv.channel, *conv.taps),
+            output(row.size, column.size),
+            scalars.apply("multiply", pixels(*images, *under, conv.channel), weight),
+            is_spoiled,
         )
         self._epilogue(padded(*images, *conv.places, conv.filter))
 
     def weight_gradient(self) -> None:
         conv, context = self.conv, self.context
-        image = self._image()
-        whole = self._tiled(
+        _, image = self._image()
+        _, whole = self._tiled(
             "cotangent", conv.other, conv.places, conv.filter, self.transforms.outputs
         )
         cotangent = scalars.Substitution({self.filter: self.in_panel}).scalar(whole)
@@ -130,19 +151,24 @@ class _Builder:
             products(self.point.size, self.lane.size),
         )
         taps = _Array.of("taps", *outer, TAPS, TAPS, self.lane)
-        self._transform(
-            (*outer, self.lane),
-            matrices.transposed(self.transforms.filters),
-            lambda i, j: products(i * self.span + j, self.lane.size),
-            lambda i, j: taps(*outer, i, j, self.lane),
-        )
+        results, scale = self._transformed_back(self.transforms.filters, products, self.lane.size)
+        stores = [_storing(taps(*outer, *cell, self.lane), x) for cell, x in results.items()]
         axes = (*inner, *conv.taps, self.lane)
-        gradient = taps(*apart, *axes)
         if apart:
-            total = _Array.of("total", *axes)(*axes)
-            store = Store(total.buffer, total.index, gradient, "add")
-            self.kernels.append(MapReduce(_real((*apart, *axes)), (store,)))
-            gradient = total
+            scales = _Array.of("scales", *outer, self.lane)(*outer, self.lane)
+            stores.append(_storing(scales, scale))
+            self.kernels.append(MapReduce(_real((*outer, self.lane)), tuple(stores)))
+            taps, stores = self._summed("total", taps(*apart, *axes), axes), []
+            scale = self._summed("scale", scales, (*inner, self.lane))(*inner, self.lane)
+            results = {cell: taps(*inner, *cell, self.lane) for cell in results}
+        gradient = taps(*axes)
+        margins = spoilage.margins([(value, ()) for value in results.values()], scale)
+        is_spoiled = self._test(inner, margins, stores)
+        # The copies have gone with their strips, so this evaluates the operands again.
+        slid = zip(conv.positions, conv.places, conv.taps, strict=True)
+        under = scalars.Substitution({name: place.size + tap.size for name, place, tap in slid})
+        term = scalars.apply("multiply", under.scalar(conv.image), self._other())
+        self._repair((*inner, *conv.taps, *conv.examples, *conv.places), gradient, term, is_spoiled)
         position = conv.filter.size
         self._epilogue(
             scalars.Substitution(
@@ -150,7 +176,10 @@ class _Builder:
             ).scalar(gradient)
         )
 
-    def _image(self) -> Load:
+    def _other(self) -> Scalar:
+        return _within(self.conv.other, {self.conv.filter: self.in_panel})
+
+    def _image(self) -> tuple[_Array, Load]:
         conv = self.conv
         return self._tiled(
             "image", conv.image, conv.positions, conv.channel, self.transforms.inputs
@@ -158,8 +187,8 @@ class _Builder:
 
     def _tiled(
         self, name: str, value: Scalar, grid: Sequence[Name], channel: Name, matrix: Matrix
-    ) -> Load:
-        """An operand over pixels, cut into tiles and transformed. Returns it at `self.point`."""
+    ) -> tuple[_Array, Load]:
+        """The copy of an operand over pixels, and its transformed tiles at `self.point`."""
         halo = len(matrix[0]) - self.side
         pixels = [
             Name(f"%pixel{i}", extent(t) * self.side + halo) for i, t in enumerate(self.tiles)
@@ -178,10 +207,10 @@ class _Builder:
             lambda i, j: padded(*self.images, *self._pixel(i, j), wide),
             lambda i, j: transformed(i * self.span + j, wide.size),
         )
-        return transformed(self.point.size, wide.size)
+        return padded, transformed(self.point.size, wide.size)
 
-    def _filters(self) -> Load:
-        """Transformed, and laid out in the panels that the product reads."""
+    def _filters(self) -> tuple[Scalar, Load]:
+        """By panel and lane: as they are at `conv.taps`, and transformed at `self.point`."""
         conv = self.conv
         outer, inner = (*conv.shared, self.panels), (conv.channel, self.lane)
         source = max(scalars.loads_in([conv.other]), key=lambda x: len(x.names), default=None)
@@ -202,7 +231,12 @@ class _Builder:
             lambda i, j: plain(*outer, conv.channel, tap(i), tap(j), self.lane),
             lambda i, j: transformed(i * self.span + j, self.lane.size),
         )
-        return transformed(self.point.size, self.lane.size)
+        weight: Scalar = plain(*outer, conv.channel, *(tap(a.size) for a in conv.taps), self.lane)
+        room = self.context.machine.cache_bytes // FLOAT32.itemsize
+        if self.context.size(plain.buffer.count) > 2 * room:
+            # So large a copy should be free to go with its strip.
+            weight = self._other()
+        return weight, transformed(self.point.size, self.lane.size)
 
     def _by_point(
         self, name: str, squares: Sequence[Name], channel: Name
@@ -213,19 +247,51 @@ class _Builder:
         array = _Array.of(name, *squares, pitch)
         return lambda point, at: array(*squares, point * extent(channel) + at)
 
-    def _pixel(self, i: int, j: int) -> list[Size]:
+    def _pixel(self, i: Size, j: Size) -> list[Size]:
         return [_position(tile) * self.side + k for tile, k in zip(self.tiles, (i, j), strict=True)]
 
     def _transform(self, axes: Sequence[Name], matrix: Matrix, old: Square, new: Square) -> None:
-        given, made = range(len(matrix[0])), range(len(matrix))
-        values = matrices.on_both_axes(matrix, [[old(i, j) for j in given] for i in given])
-        self._map(axes, [(new(i, j), values[i][j]) for i, j in itertools.product(made, made)])
+        values = _transformed(matrix, old)
+        self._map(axes, [(new(*cell), value) for cell, value in values.items()])
+
+    def _transformed_back(
+        self, matrix: Matrix, products: Callable[[Size, Size], Load], at: Size
+    ) -> tuple[dict[tuple[int, int], Scalar], Scalar]:
+        """The results by row and column, and the scale of what they come from."""
+
+        def product(i: int, j: int) -> Load:
+            return products(i * self.span + j, at)
+
+        results = _transformed(matrices.transposed(matrix), product)
+        return results, spoilage.scale(product, self.span)
+
+    def _summed(self, name: str, term: Scalar, axes: Sequence[Name]) -> _Array:
+        """Over the examples."""
+        total = _Array.of(name, *axes)
+        adding = _storing(total(*axes), term, "add")
+        self.kernels.append(MapReduce(_real((*self.conv.examples, *axes)), (adding,)))
+        return total
+
+    def _test(
+        self, patches: Sequence[Name], margins: Sequence[Scalar], besides: Sequence[Store]
+    ) -> Conditions:
+        """Where a patch is spoiled. That is one tile of results, for one panel of filters."""
+        # A panel apart, like all else, so that strips can be as short as without them.
+        array = _Array.of("margins", *patches, self.panel)
+        sums = [array(*patches, i) for i in range(len(margins))]
+        adding = (_storing(*pair, "add") for pair in zip(sums, margins, strict=True))
+        self.kernels.append(MapReduce(_real((*patches, self.lane)), (*besides, *adding)))
+        return spoilage.is_spoiled(sums)
+
+    def _repair(self, axes: Sequence[Name], into: Load, term: Scalar, when: Conditions) -> None:
+        store = Store(into.buffer, into.index, term, "add", when)
+        self.kernels.append(Repair(_real((*axes, self.lane)), (store,)))
 
     def _product(
         self, axes: Sequence[Name], summed: Sequence[Name], left: Scalar, right: Scalar, into: Load
     ) -> None:
         operands = (load.buffer.count for load in scalars.loads_in([left, right]))
-        store = Store(into.buffer, into.index, scalars.Product(FLOAT32))
+        store = _storing(into, scalars.Product(FLOAT32))
         if max(map(self.context.size, operands)) > 1.5 * self.context.size(into.buffer.count):
             # As a running sum, it can take its operands a strip of the depth at a time.
             self._map(axes, [(into, scalars.literal(0, FLOAT32))])
@@ -234,7 +300,7 @@ class _Builder:
         self.kernels.append(Contraction(_real(axes), (store,), _real(summed), *sides))
 
     def _map(self, axes: Sequence[Name], writes: Sequence[tuple[Load, Scalar]]) -> None:
-        stores = tuple(Store(place.buffer, place.index, value) for place, value in writes)
+        stores = tuple(_storing(place, value) for place, value in writes)
         self.kernels.append(MapReduce(_real(axes), stores))
 
     def _epilogue(self, product: Scalar) -> None:
@@ -249,6 +315,16 @@ class _Builder:
             axes = _real([*(axis for axis in whole.axes if axis != filters), *self.wide])
             whole = MapReduce(axes, stores)
         self.kernels.append(refined(whole))
+
+
+def _transformed(matrix: Matrix, old: Square) -> dict[tuple[int, int], Scalar]:
+    given, made = range(len(matrix[0])), range(len(matrix))
+    values = matrices.on_both_axes(matrix, [[old(i, j) for j in given] for i in given])
+    return {(i, j): values[i][j] for i, j in itertools.product(made, made)}
+
+
+def _storing(place: Load, value: Scalar, combine: str | None = None) -> Store:
+    return Store(place.buffer, place.index, value, combine)
 
 
 def _position(axis: Name) -> Size:
