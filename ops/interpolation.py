@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from pullback.ir import Array, DType, Operand, Size, Tensor, as_tensor
+from pullback.ir import Array, Composite, DType, Operand, Size, Tensor, as_tensor, sizes
 from pullback.ir.errors import ArgumentError
 from pullback.ir.types import FLOAT32
 from pullback.ops.indexing import gather
 from pullback.ops.movement import moveaxis
 
 MODES = ("nearest", "nearest-exact", "linear", "cubic")
+# Up to this sum of its two lengths, torch makes an image with its kernel for channels-last memory.
+_SMALL_IMAGE = 128
+
+Scales: TypeAlias = Sequence[float | None]
 
 
 def interpolate(
@@ -25,7 +30,7 @@ def interpolate(
     size: Sequence[Size],
     mode: str = "linear",
     align_corners: bool = False,
-    scales: Sequence[float | None] | None = None,
+    scales: Scales | None = None,
     antialias: bool = False,
 ) -> Tensor:
     """Give the last axes that size. `scales` replaces the ratios of new to old sizes."""
@@ -35,11 +40,57 @@ def interpolate(
             f"interpolate: expected a mode among {MODES} and at most {x.ndim} sizes, "
             f"got {mode!r} and {list(size)}"
         )
-    for axis, new, scale in zip(
-        range(-len(size), 0), size, scales or [None] * len(size), strict=True
-    ):
+    given = list(scales or [None] * len(size))
+    forward, backward = _heeded_scales(x.shape[x.ndim - len(size) :], size, given, mode, antialias)
+    y = _resized(x, size, forward, mode, align_corners, antialias)
+    if forward == backward:
+        return y
+    return _with_gradient_of(y, _resized(x, size, backward, mode, align_corners, antialias))
+
+
+def _heeded_scales(
+    old: Sequence[Size], new: Sequence[Size], scales: Scales, mode: str, antialias: bool
+) -> tuple[Scales, Scales]:
+    """For the result, and for the gradient.
+
+    A scale such as 1.2 may keep an axis's length, and 2.2 may double it. Some of torch's CPU
+    kernels then ignore it, and not the same ones in both directions.
+    """
+
+    def unless_times(*factors: int) -> Scales:
+        return [
+            None if any(length * n == wanted and scale != n for n in factors) else scale
+            for length, wanted, scale in zip(old, new, scales, strict=True)
+        ]
+
+    if antialias:
+        return unless_times(1), scales
+    if mode == "linear":
+        return unless_times(1), unless_times(1)
+    if mode == "cubic":
+        return scales, unless_times(1) if tuple(old) == tuple(new) else scales
+    if mode == "nearest":
+        is_small_image = len(new) == 2 and sizes.at_most(sizes.total(new), _SMALL_IMAGE)
+        return unless_times(1, 2) if is_small_image else scales, unless_times(1, 2)
+    return scales, scales
+
+
+@Composite
+def _with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
+    return value
+
+
+_with_gradient_of.backward(lambda grad, value, other: (None, grad))
+
+
+def _resized(
+    x: Tensor, size: Sequence[Size], scales: Scales, mode: str, align_corners: bool, antialias: bool
+) -> Tensor:
+    for axis, new, scale in zip(range(-len(size), 0), size, scales, strict=True):
         old = x.shape[axis]
         times = int(scale) if scale else new // old
+        if new == old and scale in (None, 1):
+            continue
         if mode.startswith("nearest") and times * old == new and scale in (None, times):
             x = _repeated(x, axis, times)
         elif mode.startswith("nearest"):
@@ -72,8 +123,6 @@ def _step(old: int, new: int, scale: float | None, align_corners: bool, dtype: D
 
 
 def _nearest(old: int, new: int, scale: float | None, is_exact: bool) -> Array:
-    if not is_exact and new in (old, 2 * old):
-        return np.arange(new) // (new // old)
     centres = np.arange(new, dtype=FLOAT32) + 0.5 * is_exact
     picks: Array = (centres * _step(old, new, scale, False, FLOAT32)).astype("int64")
     return picks.clip(0, old - 1)
@@ -84,7 +133,7 @@ def _sampled(
 ) -> tuple[Array, Array]:
     """The filter has its own width, and the edge cells repeat."""
     cells = np.arange(new, dtype=step.dtype)[:, None]
-    at = cells if new == old else cells * step if align_corners else (cells + 0.5) * step - 0.5
+    at = cells * step if align_corners else (cells + 0.5) * step - 0.5
     reach, kernel = _filter(mode, sharpness=-0.75)
     picks = np.floor(at) + np.arange(1 - reach, 1 + reach)
     return picks.clip(0, old - 1), kernel(abs(picks - at))
@@ -97,7 +146,8 @@ def _smoothed(mode: str, old: int, new: int, step: Array, _: bool) -> tuple[Arra
     at = (np.arange(new)[:, None] + 0.5) * step - 0.5
     picks = np.floor(at) + np.arange(1 - math.ceil(reach * width), 1 + math.ceil(reach * width))
     weights = kernel(abs(picks - at) / width) * ((picks >= 0) & (picks < old))
-    return picks.clip(0, old - 1), weights / weights.sum(1, keepdims=True)
+    # A pick of −1 reads zero, where a weight of zero would let a NaN through.
+    return np.where(weights == 0, -1, picks), weights / weights.sum(1, keepdims=True)
 
 
 def _filter(mode: str, sharpness: float) -> tuple[int, Callable[[Array], Array]]:

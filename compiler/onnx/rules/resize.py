@@ -98,7 +98,9 @@ def _resize(
             if exclude_outside:
                 weights = ops.where((cells >= 0) & (cells < plan.old), weights, 0)
             shares = site.precomputed((weights / weights.sum(1, True)).astype(x.dtype))
-            taps = ops.gather(rows, site.precomputed(ops.clip(cells, 0, plan.old - 1)))
+            # A cell of −1 reads zero, where a weight of zero would let a NaN through.
+            cells = ops.where(weights == 0, -1, ops.clip(cells, 0, plan.old - 1))
+            taps = ops.gather(rows, site.precomputed(cells))
             rows = (taps * shares.reshape(shares.shape, rest)).sum(1)
         x = ops.moveaxis(rows, 0, axis)
         is_outside |= ((at < 0) | (at > plan.old - 1)).reshape(plan.new, rest[axis:])
