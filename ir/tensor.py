@@ -136,10 +136,10 @@ class Tensor:
         return elementwise("divide", other, self)
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        return elementwise("floor_divide", self, other)
+        return _floor_divide(*promote(self, other))
 
     def __mod__(self, other: Operand) -> Tensor:
-        return self - self // other * other
+        return _remainder(*promote(self, other))
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if type(exponent) is int and 1 <= exponent <= 4:
@@ -308,6 +308,29 @@ def _weak_dtype(value: object) -> DType | None:
     if isinstance(value, int | Symbolic):
         return INT64
     return FLOAT32 if isinstance(value, float) else None
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    if not a.type.is_float:
+        return a.map("floor_divide", b)
+    # 1 / 0.1 rounds to 10, though 0.1 goes into 1 only nine times. The exact remainder can tell.
+    rest = a.map("fmod", b)
+    quotient = (a - rest) / b - _is_opposed(rest, b).astype(a.dtype)
+    whole = quotient.map("floor")
+    nearest = (quotient - whole > 0.5).select(whole + 1, whole)
+    # The last floor changes no value, and ends the gradient.
+    return (b == 0).select(a / b, nearest).map("floor")
+
+
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    if not a.type.is_float:
+        return a - a // b * b
+    rest = a.map("fmod", b)
+    return _is_opposed(rest, b).select(rest + b, rest)
+
+
+def _is_opposed(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
 def _bit_by_bit(on_bools: str, on_integers: str, *operands: Operand) -> Tensor:

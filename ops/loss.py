@@ -18,8 +18,10 @@ def l1_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
 
 
 def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    distance = abs(as_tensor(x) - target)
-    losses = where(distance < delta, 0.5 * distance**2, delta * (distance - 0.5 * delta))
+    error = as_tensor(x) - target
+    is_far = abs(error) >= delta
+    # The square is of a masked error, since an infinite one would spoil the gradient.
+    losses = where(is_far, delta * (abs(error) - 0.5 * delta), 0.5 * where(is_far, 0, error) ** 2)
     return reduce_losses(losses, reduction)
 
 
@@ -88,8 +90,10 @@ def binary_cross_entropy_with_logits(
     pos_weight: Operand | None = None,
 ) -> Tensor:
     logits, target = as_tensor(logits), as_tensor(target)
-    emphasis = 1 if pos_weight is None else 1 + (as_tensor(pos_weight) - 1) * target
-    losses = (1 - target) * logits - emphasis * log_sigmoid(logits)
+    positive = target if pos_weight is None else target * pos_weight
+    # −log σ(−x) and −log σ(x), apart, so that nothing cancels for a confident and right logit.
+    bend = log1p(exp(-abs(logits)))
+    losses = (1 - target) * (bend + maximum(logits, 0)) + positive * (bend - minimum(logits, 0))
     return reduce_losses(losses if weight is None else losses * weight, reduction)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.errors import ShapeError
-from pullback.ops.pointwise import rsqrt
+from pullback.ops.pointwise import rsqrt, where
 
 
 def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[Tensor, Tensor]:
@@ -23,7 +24,7 @@ def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[
 @Composite
 def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None) -> Tensor:
     mean, variance = moments(x, axes, groups)
-    return (x - mean) * rsqrt(variance + eps)
+    return (x - mean) * _inverse_deviation(variance, eps)
 
 
 @standardize.backward
@@ -35,9 +36,14 @@ def _in_two_passes(
     The derived rule also takes mean(x − μ), which is zero, and so reads x a third time.
     """
     mean, variance = moments(x, axes, groups)
-    scale = rsqrt(variance + eps)
+    scale = _inverse_deviation(variance, eps)
     y = (x - mean) * scale
     return (grad - _average(grad, axes, groups) - y * _average(grad * y, axes, groups)) * scale
+
+
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    """NaN if the squares have overflowed. Zero would silently erase the input."""
+    return rsqrt(where(variance == math.inf, math.nan, variance + eps))
 
 
 def batch_norm(

@@ -10,7 +10,7 @@ from functools import reduce
 
 from pullback.ir import Operand, Tensor, as_tensor
 from pullback.ir.types import FLOAT64
-from pullback.ops.pointwise import add, maximum, minimum, rsqrt, sqrt, where
+from pullback.ops.pointwise import add, lerp, maximum, minimum, rsqrt, sqrt, where
 
 
 def sgd(
@@ -28,17 +28,16 @@ def sgd(
 ) -> tuple[Tensor, Tensor | None]:
     """The new parameter and velocity, as `torch.optim.SGD` computes them.
 
-    Without a velocity there is no momentum. At a parameter's first step the old velocity is
-    ignored, and the new one is the undamped gradient.
+    Without a velocity there is no momentum, and without momentum the velocity is left alone. At a
+    parameter's first step the old velocity is ignored, and the new one is the undamped gradient.
     """
-    lr, weight_decay, momentum, dampening = (
-        as_tensor(value, parameter.dtype) for value in (lr, weight_decay, momentum, dampening)
-    )
-    direction = (-gradient if maximize else gradient) + weight_decay * parameter
-    if velocity is not None:
-        velocity = where(is_first, direction, momentum * velocity + (1 - dampening) * direction)
-        direction = direction + momentum * velocity if nesterov else velocity
-    return parameter - lr * direction, velocity
+    lr, momentum, dampening = (as_tensor(x, parameter.dtype) for x in (lr, momentum, dampening))
+    gradient = with_decay(-gradient if maximize else gradient, parameter, weight_decay)
+    if velocity is None:
+        return parameter - lr * gradient, None
+    moving = where(is_first, gradient, momentum * velocity + (1 - dampening) * gradient)
+    direction = where(momentum == 0, gradient, gradient + momentum * moving if nesterov else moving)
+    return parameter - lr * direction, where(momentum == 0, velocity, moving)
 
 
 def adam(
@@ -73,8 +72,8 @@ def adam(
     if decoupled:
         parameter = parameter * narrow(1 - lr * weight_decay)
     else:
-        gradient = gradient + narrow(weight_decay) * parameter
-    mean = mean + narrow(1 - beta1) * (gradient - mean)
+        gradient = with_decay(gradient, parameter, weight_decay)
+    mean = lerp(mean, gradient, narrow(1 - beta1))
     square = narrow(beta2) * square + narrow(1 - beta2) * gradient * gradient
     peak = None if peak is None else maximum(peak, square)
     spread = sqrt(square if peak is None else peak) * narrow(rsqrt(1 - beta2**count)) + narrow(eps)
@@ -95,13 +94,19 @@ def adagrad(
     maximize: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The new parameter, count of steps and sum of squares, as `torch.optim.Adagrad` has them."""
-    lr, lr_decay, eps, weight_decay = (
-        as_tensor(value, parameter.dtype) for value in (lr, lr_decay, eps, weight_decay)
-    )
-    gradient = (-gradient if maximize else gradient) + weight_decay * parameter
+    lr, lr_decay, eps = (as_tensor(x, parameter.dtype) for x in (lr, lr_decay, eps))
+    gradient = with_decay(-gradient if maximize else gradient, parameter, weight_decay)
     squares = squares + gradient * gradient
     rate = lr / (1 + step.astype(lr.dtype) * lr_decay)
     return parameter - rate * gradient / (sqrt(squares) + eps), step + 1, squares
+
+
+def with_decay(gradient: Tensor, parameter: Tensor, weight_decay: Operand) -> Tensor:
+    """A decay of zero adds nothing, not even the NaN of 0·∞."""
+    if isinstance(weight_decay, int | float) and weight_decay == 0:
+        return gradient
+    rate = as_tensor(weight_decay, parameter.dtype)
+    return where(rate == 0, gradient, gradient + rate * parameter)
 
 
 def clip_by_global_norm(gradients: Sequence[Tensor], limit: Operand) -> list[Tensor]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
-from pullback.ir import Operand, Tensor, as_tensor
+from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.tensor import elementwise
+
+Unary: TypeAlias = Callable[[Tensor], Tensor]
 
 
 def _unary(name: str) -> Callable[[Operand], Tensor]:
@@ -57,8 +60,20 @@ power = _binary("power")
 subtract = _binary("subtract")
 
 
+def with_slope(value: Unary, slope: Unary) -> Unary:
+    """For a formula whose own derivative would cancel or overflow where the function's does not."""
+    function = Composite(value)
+    function.backward(lambda grad, x: grad * slope(x))
+    return function
+
+
 def cast(x: Operand, dtype: DTypeLike) -> Tensor:
     return as_tensor(x, dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """For a formula whose steps leave float32's range or digits where its result does not."""
+    return x.astype("float64") if x.type.is_float else x
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Tensor:
@@ -83,13 +98,38 @@ def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) ->
     return x
 
 
+def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """From the nearer end, so that the other one leaves no rounding error at 0 and 1."""
+    weight = as_tensor(weight, start.dtype)
+    is_near = abs(weight) < 0.5
+    return where(is_near, start, end) + where(is_near, weight, weight - 1) * (end - start)
+
+
 def leaky_relu(x: Operand, slope: float = 0.01) -> Tensor:
     x = as_tensor(x)
     return where(x > 0, x, x * slope)
 
 
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    """The choice is between the factors, so that no unused product spoils a gradient."""
+    return x * where(x > 0, 1, slope)
+
+
 def silu(x: Operand) -> Tensor:
-    return sigmoid(x) * x
+    return _silu(as_tensor(x))
+
+
+_silu = with_slope(lambda x: sigmoid(x) * x, lambda x: sigmoid(x) * (1 + x * (1 - sigmoid(x))))
+
+
+def _mish_gate(x: Tensor) -> Tensor:
+    # From 40 on it rounds to 1. An overflow would spoil the second derivative.
+    return tanh(log1p(exp(clip(x, high=40))))
+
+
+mish = with_slope(
+    lambda x: x * _mish_gate(x), lambda x: _mish_gate(x) + x * sigmoid(x) * (1 - _mish_gate(x) ** 2)
+)
 
 
 def gelu(x: Operand, approximate: bool = False) -> Tensor:

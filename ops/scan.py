@@ -1,12 +1,15 @@
-"""Running sums in linear time, with a number of kernels that does not depend on the length."""
+"""Running sums and products.
+
+A sum takes linear time, and a number of kernels that does not depend on the length.
+"""
 
 from __future__ import annotations
 
 from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, full, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ops.indexing import gather, scatter_add
-from pullback.ops.movement import flip, in_blocks, moveaxis, pad
-from pullback.ops.pointwise import where
+from pullback.ops.movement import concat, flip, in_blocks, moveaxis, pad
+from pullback.ops.pointwise import where, widened
 
 # Within a block the work is quadratic. Three levels of blocks leave n / 2¹⁵ totals at the top,
 # whose square stays below n up to a billion elements.
@@ -33,6 +36,25 @@ def running_sum(x: Tensor) -> Tensor:
 @running_sum.backward
 def _from_the_end(grad: Tensor, x: Tensor) -> Tensor:
     return flip(running_sum(flip(grad, -1)), -1)
+
+
+def running_product(x: Tensor) -> Tensor:
+    """Along the last axis, by doubling. It only multiplies, so its gradient is right at zeros."""
+    rows = widened(x)
+    for level in range((int(x.shape[-1]) - 1).bit_length()):
+        rows = rows * pad(rows, [(1 << level, -1 << level)], 1)
+    return rows.astype(x.dtype)
+
+
+def whole_product(x: Tensor) -> Tensor:
+    """Of the last axis, which stays with size 1. By halving, for the same reason."""
+    rows = widened(x)
+    while (length := int(rows.shape[-1])) != 1:
+        half = max(-(-length // 2), 1)
+        if length < 2 * half:
+            rows = concat([rows, full((*rows.shape[:-1], 2 * half - length), 1, rows.dtype)], -1)
+        rows = rows[..., :half] * rows[..., half:]
+    return rows.astype(x.dtype)
 
 
 def tally_in_blocks(values: Tensor, index: Tensor, rows: int) -> Tensor:

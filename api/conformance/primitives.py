@@ -15,9 +15,9 @@ def _scalar_case(name: str, definition: ScalarFunction) -> Case:
     kinds = {"f": "float32 float64", "i": "int32 int64", "u": "uint8", "b": "bool"}
     dtypes = " ".join(kinds[kind] for kind in definition.accepts)
     # Inside the function's domain, and clear of its poles.
-    positive = {"divide": [1], "log": [0], "log1p": [0], "power": [0], "sqrt": [0]}.get(name, [])
+    positive = {"divide": 1, "fmod": 1, "log": 0, "log1p": 0, "power": 0, "sqrt": 0}.get(name)
     inputs = [
-        Given((N, 19), between=(0.5, 2) if i in positive else None) for i in range(definition.arity)
+        Given((N, 19), between=(0.5, 2) if i == positive else None) for i in range(definition.arity)
     ]
     if name == "select":
         inputs[0] = Given((N, 19), "bool")

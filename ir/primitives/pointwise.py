@@ -39,9 +39,15 @@ def _extremum(beats: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Cotang
 
 def _power(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Cotangents:
     # a⁰ is flat in a, and 0ᵇ is flat in b: the general formulas would give 0·∞ there.
-    by_base = b * a ** ((a == 0) & (b == 0)).select(1, b - 1)
+    is_flat = (b == 0) & ~(abs(1 / a) < math.inf)
+    by_base = b * a ** is_flat.select(0, b - 1)
     by_exponent = y * ((a == 0) & (b >= 0)).select(1, a).map("log")
     return g * by_base, g * by_exponent
+
+
+def _abs(g: Tensor, y: Tensor, x: Tensor) -> Cotangents:
+    # No slope at NaN, so that a loss can mask its missing targets afterwards.
+    return [g * x.map("isnan").select(0, x.map("sign"))]
 
 
 def _costly(derivative: Callable[[Tensor, Tensor, Tensor], Tensor]) -> ScalarFunction:
@@ -55,12 +61,16 @@ SCALAR_FUNCTIONS: dict[str, ScalarFunction] = {
     "divide": ScalarFunction(2, FLOATS, lambda g, y, a, b: (g / b, -(g / b) * y)),
     # Dividing by zero gives zero.
     "floor_divide": ScalarFunction(2, INTEGERS, is_costly=True),
+    # Exactly what is left of a after a whole number of b, with the sign of a.
+    "fmod": ScalarFunction(
+        2, FLOATS, lambda g, y, a, b: (g, -g * ((a - y) / b).map("round")), is_costly=True
+    ),
     "power": ScalarFunction(2, FLOATS, _power, is_costly=True),
     # Both return NaN if either side is NaN, and split the gradient evenly on a tie.
     "maximum": ScalarFunction(2, ANY, _extremum(lambda a, b: a > b)),
     "minimum": ScalarFunction(2, ANY, _extremum(lambda a, b: a < b)),
     "negative": ScalarFunction(1, NUMBERS, lambda g, y, x: [-g]),
-    "abs": ScalarFunction(1, NUMBERS, lambda g, y, x: [g * x.map("sign")]),
+    "abs": ScalarFunction(1, NUMBERS, _abs),
     # Tested on the result, which the next layer keeps anyway, so that x need not be kept.
     "relu": ScalarFunction(1, NUMBERS, lambda g, y, x: [(y <= 0).select(0, g)]),
     "sign": ScalarFunction(1, NUMBERS),

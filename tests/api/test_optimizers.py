@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, Twins, assert_close, assert_same, normal, sgd, state_of, weight
 from torch import nn
-from torch.optim import Adagrad, Adam, AdamW
+from torch.optim import SGD, Adagrad, Adam, AdamW
 
 import pullback as pb
 
@@ -44,6 +44,43 @@ def test_optimizers(kind, options, target):
     )
     for count in (4, 2, 7, 4):
         twins.check_step(*rows(count))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(SGD, {}), (SGD, {"momentum": 0.9}), (Adam, {}), (AdamW, {}), (Adagrad, {})],
+)
+def test_no_weight_decay_leaves_a_masked_class_masked(kind, options):
+    model, batch = mlp(), (normal(4, 5), torch.tensor([0, 1, 1, 0]))
+    model[2].bias.data[2] = -torch.inf
+    twins = Twins(
+        model,
+        F.cross_entropy,
+        batch,
+        lambda m: kind(m.parameters(), 0.1, weight_decay=0, **options),
+        clip_grad_norm=0.1,
+    )
+    twins.check_step(*batch)
+    twins.check_step(*batch)
+    assert model[2].bias[2] == -torch.inf
+
+
+def test_a_momentum_of_zero_at_run_time_ignores_the_velocity_and_the_dampening():
+    def update(x, velocity, momentum):
+        return pb.ops.sgd(x, x, velocity, lr=0.5, momentum=momentum, dampening=0.5)
+
+    x, velocity = pb.compile(update, "reference")(*torch.tensor([4, torch.inf, 0]))
+    assert (x, velocity) == (2, torch.inf)
+
+
+def test_adam_without_a_first_beta_forgets_a_huge_gradient():
+    model = Formula(lambda m, x: x @ m.w, w=weight(5))
+    batch = normal(4, 5), torch.zeros(4)
+    twins = Twins(
+        model, lambda y, _: y.sum(), batch, lambda m: Adam(m.parameters(), 0.1, (0.0, 0.0))
+    )
+    twins.check_step(batch[0] * 1e30, batch[1])
+    twins.check_step(*batch)
 
 
 @pytest.mark.parametrize("kind", [AdamW, Adagrad])

@@ -38,7 +38,7 @@ _INTRINSICS = {
     "tanh": "tanh",
     "power": "pow",
 }
-_LIBRARY = {"erf", "expm1", "log1p"}
+_LIBRARY = {"erf", "expm1", "fmod", "log1p"}
 
 
 def apply(b: Builder, function: str, *arguments: Value) -> Value:

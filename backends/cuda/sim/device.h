@@ -34,7 +34,8 @@ inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(d
   template <class... A> float F(float x, A... more) { return __builtin_##F##f(x, more...); } \
   template <class... A> double F(double x, A... more) { return __builtin_##F(x, more...); }
 MATHS(atan) MATHS(ceil) MATHS(cos) MATHS(erf) MATHS(exp) MATHS(expm1) MATHS(fabs) MATHS(floor)
-MATHS(fma) MATHS(log) MATHS(log1p) MATHS(pow) MATHS(rint) MATHS(sin) MATHS(sqrt) MATHS(tanh)
+MATHS(fma) MATHS(fmod) MATHS(log) MATHS(log1p) MATHS(pow) MATHS(rint) MATHS(sin) MATHS(sqrt)
+MATHS(tanh)
 
 template <class T> T __shfl_down_sync(unsigned, T value, int distance) {
   union { unsigned long long bits; T value; } word{};

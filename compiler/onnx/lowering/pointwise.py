@@ -109,6 +109,8 @@ def _apply(op: p.Elementwise, operands: list[Tensor]) -> Tensor:
     if op.function == "select":
         condition, a, b = operands[0], *map(widened, operands[1:])
         return standard("Where", condition, a, b, shape=shape, dtype=a.dtype)
+    if op.function == "fmod":
+        return standard("Mod", *operands, shape=shape, fmod=1)
     if op.function.endswith("shift"):
         return standard("BitShift", *operands, shape=shape, direction=op.function[:-6].upper())
     # int64 would misorder a large uint64. That and uint32 have the kernels that they need anyway.

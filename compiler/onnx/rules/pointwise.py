@@ -17,9 +17,10 @@ from pullback.compiler.onnx.rules.agreement import aligned
 from pullback.compiler.onnx.rules.table import choose, rule
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Tensor
-from pullback.ir.errors import UnsupportedError
 from pullback.ir.tensor import broadcast
 from pullback.ir.types import FLOAT64
+from pullback.ops import hyperbolic
+from pullback.ops.pointwise import mish, prelu
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -37,26 +38,18 @@ def _asin(x: Tensor) -> Tensor:
     return 2 * ops.arctan(x / (1 + ops.sqrt((1 - x) * (1 + x))))
 
 
-def _asinh(x: Tensor) -> Tensor:
-    # Not `abs` and `sign`, whose gradients vanish at zero. Past 2²⁸, √(1 + x²) is x.
-    side = ops.where(x < 0, -1, 1).astype(x.dtype)
-    near, far = ops.clip(x * side, high=2**28), ops.clip(x * side, low=2**28)
-    exact = ops.log1p(near + near * near / (1 + ops.sqrt(1 + near * near)))
-    return side * ops.where(x * side > 2**28, ops.log(far) + math.log(2), exact)
-
-
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs,
     "Acos": lambda x: 2 * ops.arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
-    "Acosh": lambda x: ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)),
+    "Acosh": hyperbolic.acosh,
     "Asin": _asin,
-    "Asinh": _asinh,
+    "Asinh": hyperbolic.asinh,
     "Atan": ops.arctan,
-    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "Atanh": hyperbolic.atanh,
     "BitwiseNot": lambda x: ~x,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
-    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "Cosh": hyperbolic.cosh,
     "Erf": ops.erf,
     "Exp": ops.exp,
     "Expm1": ops.expm1,
@@ -64,7 +57,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Identity": lambda x: x,
     "IsNaN": ops.isnan,
     "Log1p": ops.log1p,
-    "Mish": lambda x: x * ops.tanh(_softplus(x)),
+    "Mish": mish,
     "Neg": ops.negative,
     "Not": lambda x: ~x,
     "Reciprocal": lambda x: 1 / x,
@@ -73,7 +66,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
-    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "Sinh": hyperbolic.sinh,
     "Softplus": _softplus,
     "Sqrt": ops.sqrt,
     "Tan": lambda x: ops.sin(x) / ops.cos(x),
@@ -94,7 +87,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Min": ops.minimum,
     "Mul": operator.mul,
     "Or BitwiseOr": operator.or_,
-    "PRelu": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "PRelu": prelu,
     "Sub": operator.sub,
     "Xor BitwiseXor": operator.xor,
 }
@@ -130,10 +123,9 @@ def _pow(base: Tensor, exponent: Tensor) -> Tensor:
 @rule("Mod")
 def _mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     a, b = aligned(a, b)
-    if a.type.is_float:
-        # a − ⌊a/b⌋·b rounds where the true remainder is exact, so it may be wrong in every digit.
-        raise UnsupportedError("of floats")
-    return a - divide(a, b) * b if fmod else a % b
+    if not fmod:
+        return a % b
+    return a.map("fmod", b) if a.type.is_float else a - divide(a, b) * b
 
 
 @rule("BitShift")

@@ -10,6 +10,7 @@ from pullback.compiler.onnx.rules.table import rule
 from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ops.reduction import reverse_order, softmax_cotangent
+from pullback.ops.scan import running_product, whole_product
 
 Axes = Sequence[int]
 
@@ -31,15 +32,8 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _product(x: Tensor, axes: Axes) -> Tensor:
-    """By halves. Unlike a sum of logarithms, that has the right gradient at a zero."""
     for axis in axes:
-        rows = ops.moveaxis(x, axis, 0)
-        while (count := int(rows.shape[0])) != 1:
-            if count % 2 or not count:
-                rows = ops.concat([rows, ops.ones((1, *rows.shape[1:]), x.dtype)])
-            else:
-                rows = rows[: count // 2] * rows[count // 2 :]
-        x = ops.moveaxis(rows, 0, axis)
+        x = ops.moveaxis(whole_product(ops.moveaxis(x, axis, -1)), -1, axis)
     return x
 
 
@@ -85,13 +79,6 @@ def _arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0)
     return _arg_max(opposite, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
-def _running_product(x: Tensor) -> Tensor:
-    reach = 1
-    while reach < int(x.shape[-1]):
-        x, reach = x * ops.pad(x, [(reach, -reach)], 1), 2 * reach
-    return x
-
-
 def _running(name: str, scan: Callable[[Tensor], Tensor], identity: int) -> None:
     @rule(name, known="axis")
     def _(x: Tensor, axis: int | list[int], *, exclusive: int, reverse: int) -> Tensor:
@@ -103,7 +90,7 @@ def _running(name: str, scan: Callable[[Tensor], Tensor], identity: int) -> None
 
 
 _running("CumSum", ops.cumsum, 0)
-_running("CumProd", _running_product, 1)
+_running("CumProd", running_product, 1)
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:

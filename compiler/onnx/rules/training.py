@@ -13,6 +13,7 @@ from pullback.compiler.onnx.rules.table import rule
 from pullback.ir import Tensor, placeholder
 from pullback.ir.errors import ArgumentError
 from pullback.ir.graph import replace
+from pullback.ops.optimizers import with_decay
 
 if TYPE_CHECKING:
     from pullback.compiler.onnx.translate import Site
@@ -60,7 +61,7 @@ def _momentum(
         raise ArgumentError(f"expected the mode standard or nesterov, got {mode}")
 
     def update(x: Tensor, grad: Tensor, velocity: Tensor) -> list[Tensor]:
-        grad = grad + norm_coefficient * x
+        grad = with_decay(grad, x, norm_coefficient)
         velocity = alpha * velocity + ops.where(step > 0, beta * grad, grad)
         direction = grad + alpha * velocity if mode == "nesterov" else velocity
         return [x - rate.astype(x.dtype) * direction, velocity]
@@ -78,7 +79,7 @@ def _adagrad(
     norm_coefficient: float,
 ) -> list[Tensor]:
     def update(x: Tensor, grad: Tensor, squares: Tensor) -> list[Tensor]:
-        grad = grad + norm_coefficient * x
+        grad = with_decay(grad, x, norm_coefficient)
         squares = squares + grad * grad
         decayed = rate.astype(x.dtype) / (1 + step.astype(x.dtype) * decay_factor)
         return [x - decayed * grad / (ops.sqrt(squares) + epsilon), squares]
@@ -101,7 +102,7 @@ def _adam(
     unbiased = rate * ops.where(step > 0, ops.sqrt(1 - beta**count) / (1 - alpha**count), 1)
 
     def update(x: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> list[Tensor]:
-        grad = grad + norm_coefficient * x
+        grad = with_decay(grad, x, norm_coefficient)
         mean = alpha * mean + (1 - alpha) * grad
         square = beta * square + (1 - beta) * grad * grad
         x = x - unbiased.astype(x.dtype) * mean / (ops.sqrt(square) + epsilon)

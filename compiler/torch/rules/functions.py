@@ -8,9 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback import ops
-from pullback.compiler.torch.rules.table import Rule, arithmetic, rule
+from pullback.compiler.torch.rules.table import arithmetic, rule
 from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor
 from pullback.ir.tensor import broadcast, promote
+from pullback.ops import hyperbolic
+from pullback.ops.pointwise import with_slope
 
 
 def _is_negative(x: Tensor) -> Tensor:
@@ -26,28 +28,40 @@ def _trunc(x: Tensor) -> Tensor:
     return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.type.is_float else x
 
 
-def _divide(a: Tensor, b: Operand, rounding: str | None = None) -> Tensor:
+def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Tensor:
+    a, b = promote(a, b)
     if rounding is None:
         return a / b
-    b = as_tensor(b, a.dtype)
-    if not a.type.is_float:
-        b = ops.check(b, b != 0, "integer division: expected a divisor other than zero")
-        return a // b + ((rounding == "trunc") & (a % b != 0) & ((a < 0) != (b < 0))).astype(
-            a.dtype
-        )
-    if rounding == "trunc":
+    if rounding == "floor":
+        return a // _divisor(b)
+    if a.type.is_float:
         return _trunc(a / b)
-    # 1 / 0.1 rounds to 10, though 0.1 goes into 1 only nine times. Twice the precision can tell.
-    return ops.floor(a.astype("float64") / b).astype(a.dtype)
+    return a // _divisor(b) + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
 
 
-def _remainder(a: Operand, b: Operand, rounding: str) -> Tensor:
+def _divisor(b: Tensor) -> Tensor:
+    if b.type.is_float:
+        return b
+    return ops.check(b, b != 0, "integer division: expected a divisor other than zero")
+
+
+def _remainder(a: Operand, b: Operand) -> Tensor:
     a, b = promote(a, b)
-    if not a.type.is_float:
-        return a - b * _divide(a, b, rounding)
-    wide, divisor = a.astype("float64"), b.astype("float64")
-    times = _divide(wide, divisor, rounding)
-    return (wide - times * ops.where(times == 0, 0, divisor)).astype(a.dtype)
+    return a % _divisor(b)
+
+
+def _fmod(a: Tensor, b: Operand) -> Tensor:
+    a, b = promote(a, b)
+    return _float_fmod(*broadcast(a, b)) if a.type.is_float else a - b * _divide(a, b, "trunc")
+
+
+@Composite
+def _float_fmod(a: Tensor, b: Tensor) -> Tensor:
+    return a.map("fmod", b)
+
+
+# torch takes the rounded quotient for the slope, even where that is one too many.
+_float_fmod.backward(lambda grad, a, b: (grad, -grad * _trunc(a / b)))
 
 
 @Composite
@@ -65,36 +79,26 @@ def _along_the_circle(grad: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tenso
     return scaled * x, -scaled * y
 
 
-def _with_slope(value: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> Rule:
-    """For a formula whose own derivative would cancel or overflow where the function's does not."""
-    function = Composite(value)
-    function.backward(lambda grad, x: grad * slope(x))
-    return function
-
-
 def _cosine_of(sine: Tensor) -> Tensor:
     return ops.sqrt((1 - sine) * (1 + sine))
 
 
+@Composite
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    larger = ops.stop_gradient(ops.maximum(abs(a), abs(b)))
-    unit = ops.where((larger == 0) | (larger == math.inf), 1, larger)
-    return unit * ops.sqrt((a / unit) ** 2 + (b / unit) ** 2)
+    larger = ops.maximum(abs(a), abs(b))
+    unit = ops.where(larger == 0, 1, larger)
+    length = unit * ops.sqrt((a / unit) ** 2 + (b / unit) ** 2)
+    return ops.where((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
 
 
-def _asinh(x: Tensor) -> Tensor:
-    size = abs(x)
-    excess = ops.where(size == math.inf, 0, size / (1 + _hypot(size, ops.ones_like(x))))
-    return _copysign(ops.log1p(size * (1 + excess)), x)
-
-
-def _cosh(x: Tensor) -> Tensor:
-    return (ops.exp(x) + ops.exp(-x)) / 2
+_hypot.backward(lambda grad, a, b: (grad * (a / _hypot(a, b)), grad * (b / _hypot(a, b))))
 
 
 def _sinc(x: Tensor) -> Tensor:
-    turn = math.pi * ops.where(x == 0, 1, x)
-    return ops.where(x == 0, 1, ops.sin(turn) / turn)
+    # So near to zero the value rounds to 1, and the derived slope would overflow.
+    is_centre = abs(x) < np.finfo(x.dtype).eps
+    turn = math.pi * ops.where(is_centre, 1, x)
+    return ops.where(is_centre, 1, ops.sin(turn) / turn)
 
 
 def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
@@ -102,14 +106,23 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return ops.maximum(a, b) + ops.log1p(ops.exp(-abs(ops.where(is_same_infinity, 0, a - b))))
 
 
+_log_odds = with_slope(
+    lambda x: ops.log(x / (1 - x)),
+    lambda x: ops.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x))),
+)
+
+
 def _logit(x: Tensor, eps: float | None) -> Tensor:
-    x = x if eps is None else ops.where(x < eps, eps, ops.clip(x, None, 1 - eps))
-    return ops.log(x / (1 - x))
+    return _log_odds(x if eps is None else ops.where(x < eps, eps, ops.clip(x, None, 1 - eps)))
 
 
 def _xlogy(x: Operand, y: Operand) -> Tensor:
     x, y = promote(x, y)
-    return x * ops.log(ops.where((x == 0) & (y <= 0), 1, y))
+    return x * ops.log(ops.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
+def _skipping_nan(extreme: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(ops.isnan(b), a, ops.where(ops.isnan(a), b, extreme(a, b)))
 
 
 def _round_to(x: Tensor, decimals: int) -> Tensor:
@@ -128,34 +141,26 @@ def _nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | N
 
 arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", _divide)
 arithmetic("floor_divide", lambda a, b: _divide(a, b, "floor"))
-arithmetic("fmod.Tensor fmod.Scalar", lambda a, b: _remainder(a, b, "trunc"))
-arithmetic(
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor",
-    lambda a, b: _remainder(a, b, "floor"),
-)
+arithmetic("fmod.Tensor fmod.Scalar", _fmod)
+arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
 arithmetic("trunc", _trunc)
 arithmetic("frac", lambda x: x - _trunc(x))
 arithmetic("round.decimals", _round_to)
 arithmetic("copysign.Tensor copysign.Scalar", _copysign)
 arithmetic("nan_to_num", _nan_to_num)
 arithmetic("heaviside", lambda x, at_zero: ops.where(x == 0, at_zero, (x > 0).astype(x.dtype)))
-arithmetic("fmax", lambda a, b: ops.where((a >= b) | ops.isnan(b), a, b))
-arithmetic("fmin", lambda a, b: ops.where((a <= b) | ops.isnan(b), a, b))
+arithmetic("fmax", lambda a, b: _skipping_nan(ops.maximum, a, b))
+arithmetic("fmin", lambda a, b: _skipping_nan(ops.minimum, a, b))
 
 arithmetic("tan", lambda x: ops.sin(x) / ops.cos(x))
 arithmetic("atan", ops.arctan)
 arithmetic("atan2", lambda y, x: _angle(*broadcast(y, x)))
-arithmetic("asin", _with_slope(lambda x: _angle(x, _cosine_of(x)), lambda x: 1 / _cosine_of(x)))
-arithmetic("acos", _with_slope(lambda x: _angle(_cosine_of(x), x), lambda x: -1 / _cosine_of(x)))
-arithmetic("sinh", _with_slope(lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2, _cosh))
-arithmetic("cosh", _cosh)
-arithmetic("asinh", _with_slope(_asinh, lambda x: ops.rsqrt(1 + x * x)))
-arithmetic("acosh", lambda x: ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1)))
-arithmetic(
-    "atanh", _with_slope(lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2, lambda x: 1 / (1 - x * x))
-)
+arithmetic("asin", with_slope(lambda x: _angle(x, _cosine_of(x)), lambda x: 1 / _cosine_of(x)))
+arithmetic("acos", with_slope(lambda x: _angle(_cosine_of(x), x), lambda x: -1 / _cosine_of(x)))
+for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
+    arithmetic(_name, getattr(hyperbolic, _name))
 arithmetic("sinc", _sinc)
-arithmetic("hypot", _hypot)
+arithmetic("hypot", lambda a, b: _hypot(*broadcast(a, b)))
 arithmetic("deg2rad", lambda x: x * (math.pi / 180))
 arithmetic("rad2deg", lambda x: x * (180 / math.pi))
 

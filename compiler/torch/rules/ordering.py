@@ -8,6 +8,7 @@ from typing import Any
 from pullback import ops
 from pullback.compiler.torch.rules.table import rule, with_an_axis
 from pullback.ir import Size, Tensor, TensorType
+from pullback.ops.scan import running_product, whole_product
 
 
 def _ranked(
@@ -44,20 +45,11 @@ def _cumsum(out: TensorType, x: Tensor, axis: int, _: object) -> Tensor:
 
 @rule("cumprod")
 def _cumprod(out: TensorType, x: Tensor, axis: int, _: object) -> Tensor:
-    """By doubling. It only multiplies, so the derived gradient is right at zeros too."""
     rows = ops.moveaxis(with_an_axis(x).astype(out.dtype), axis, -1)
-    for level in range((int(rows.shape[-1]) - 1).bit_length()):
-        rows = rows * ops.pad(rows, [(1 << level, -1 << level)], 1)
-    return ops.moveaxis(rows, -1, axis).reshape(out.shape)
+    return ops.moveaxis(running_product(rows), -1, axis).reshape(out.shape)
 
 
 @rule("prod prod.dim_int")
 def _prod(out: TensorType, x: Tensor, *options: Any) -> Tensor:
-    """By halving, for the same reason."""
     rows = ops.moveaxis(with_an_axis(x), options[0], -1) if options[1:] else x.reshape(x.size)
-    rows = rows.astype(out.dtype)
-    while (length := int(rows.shape[-1])) != 1:
-        half = max(-(-length // 2), 1)
-        rows = ops.pad(rows, [(0, 2 * half - length)], 1)
-        rows = rows[..., :half] * rows[..., half:]
-    return rows.reshape(out.shape)
+    return whole_product(rows.astype(out.dtype)).reshape(out.shape)

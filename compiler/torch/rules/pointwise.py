@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ import torch
 from pullback import ops
 from pullback.compiler.torch.rules.table import arithmetic, rule
 from pullback.ir import Operand, Tensor, TensorType, as_tensor
+from pullback.ops.pointwise import lerp, mish, prelu
 
 
 def _comparison(name: str) -> None:
@@ -37,18 +39,23 @@ def _add(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
 
 
 def _power(x: Tensor, exponent: Operand) -> Tensor:
-    """Small whole exponents become products, which they do only as ints."""
+    if type(exponent) is float and abs(exponent) == 0.5:
+        return ops.sqrt(x) if exponent > 0 else ops.rsqrt(x)
+    # Small whole exponents become products, which they do only as ints.
     return x ** (int(exponent) if type(exponent) is float and exponent.is_integer() else exponent)
 
 
 def _clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
     slope = _slope_at_limits(isinstance(low, Tensor) or isinstance(high, Tensor))
-    if slope == 1:
-        return ops.clip(x, low, high)
-    if slope == 0:
-        return _hardtanh(x, low, high)
-    x = x if low is None else ops.maximum(x, low)
-    return x if high is None else ops.minimum(x, high)
+    if slope == 0.5:
+        x = x if low is None else ops.maximum(x, low)
+        return x if high is None else ops.minimum(x, high)
+    y = ops.clip(x, low, high) if slope else _hardtanh(x, low, high)
+    if not y.type.is_float:
+        return y
+    # A NaN on any side is the result, and passes no gradient.
+    sides = (ops.isnan(side) for side in (x, low, high) if side is not None)
+    return ops.where(functools.reduce(operator.or_, sides), math.nan, y)
 
 
 @functools.cache
@@ -76,7 +83,7 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return scale * ops.where(x > 0, x, negative)
 
 
-def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     is_linear = x * beta > threshold
     return ops.where(is_linear, x, ops.log1p(ops.exp(ops.where(is_linear, 0, x * beta))) / beta)
 
@@ -93,13 +100,19 @@ def _logical(name: str, function: Callable[..., Tensor]) -> None:
     arithmetic(f"bitwise_{name} bitwise_{name}.Tensor bitwise_{name}.Scalar", function)
 
 
+def _rounding(name: str) -> None:
+    arithmetic(name, lambda x: x.map(name) if x.type.is_float else x)
+
+
 def _namesakes(names: str) -> None:
     for name in names.split():
         arithmetic(name, getattr(ops, name))
 
 
-_namesakes("abs ceil cos erf exp expm1 floor log log1p maximum minimum round rsqrt sign sin sqrt")
+_namesakes("abs cos erf exp expm1 log log1p maximum minimum rsqrt sin sqrt")
 _namesakes("leaky_relu log_sigmoid relu sigmoid silu tanh")
+for _name in ("ceil", "floor", "round"):
+    _rounding(_name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _comparison(_name)
 
@@ -111,12 +124,12 @@ arithmetic("neg", ops.negative)
 arithmetic("reciprocal", lambda x: 1 / x)
 arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor", _power)
 arithmetic("pow.Scalar", ops.power)
-arithmetic("lerp.Scalar lerp.Tensor", lambda a, b, weight: a + weight * (b - a))
-arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a * b, value))
-arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a / b, value))
+arithmetic("lerp.Scalar lerp.Tensor", lerp)
+arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a, value) * b)
+arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a, value) / b)
 arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
 arithmetic("clamp_max clamp_max.Tensor", lambda x, high: _clamp(x, None, high))
-arithmetic("sgn", ops.sign)
+arithmetic("sign sgn", lambda x: ops.where(ops.isnan(x), 0, ops.sign(x)))
 arithmetic("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor", operator.lshift)
 arithmetic("__rshift__.Tensor __rshift__.Scalar bitwise_right_shift.Tensor", operator.rshift)
 _logical("not", operator.invert)
@@ -124,7 +137,7 @@ _logical("and", operator.and_)
 _logical("or", operator.or_)
 _logical("xor", operator.xor)
 
-arithmetic("_prelu_kernel", lambda x, slope: ops.where(x > 0, x, x * slope))
+arithmetic("_prelu_kernel", prelu)
 arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
 arithmetic("hardtanh", _hardtanh)
 arithmetic("hardsigmoid", _hardsigmoid)
@@ -134,7 +147,7 @@ arithmetic("softshrink", lambda x, width: _shrink(x, width, width))
 arithmetic("elu", _elu)
 arithmetic("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
 arithmetic("softplus", _softplus)
-arithmetic("mish", lambda x: x * ops.tanh(_softplus(x, threshold=40)))
+arithmetic("mish", mish)
 arithmetic("gelu", lambda x, approximate: ops.gelu(x, approximate == "tanh"))
 
 

@@ -11,6 +11,7 @@ from pullback.compiler.torch.rules.table import require_one_dtype, rule, with_an
 from pullback.ir import Tensor, TensorType, sizes, types
 from pullback.ir.tensor import Axes
 from pullback.ops.attention import masked_softmax
+from pullback.ops.pointwise import widened
 from pullback.ops.reduction import reverse_order
 
 
@@ -79,29 +80,25 @@ def _value_and_position(
     return [value.astype(x.dtype).reshape(outs[0].shape), position.reshape(outs[1].shape)]
 
 
-@rule("var.correction")
-def _var(out: TensorType, x: Tensor, dim: Axes, correction: float | None, _: bool) -> Tensor:
-    axes = _axes(x, dim)
-    count = ops.as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
-    squares = ((x - x.mean(axes, keepdims=True)) ** 2).sum(axes)
-    freedom = ops.maximum(count - (1 if correction is None else correction), 0)
-    return (squares / freedom).reshape(out.shape)
+def _spread(name: str, degree: int) -> None:
+    """That root of the variance, alone and with the mean."""
+
+    @rule(f"{name}.correction")
+    def alone(out: TensorType, x: Tensor, dim: Axes, correction: float | None, _: bool) -> Tensor:
+        x, axes = widened(x), _axes(x, dim)
+        count = ops.as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
+        squares = ((x - x.mean(axes, keepdims=True)) ** 2).sum(axes)
+        freedom = ops.maximum(count - (1 if correction is None else correction), 0)
+        return _root(squares / freedom, degree).astype(out.dtype).reshape(out.shape)
+
+    @rule(f"{name}_mean.correction")
+    def _(outs: Sequence[TensorType], x: Tensor, dim: Axes, *options: Any) -> list[Tensor]:
+        mean = widened(x).mean(_axes(x, dim)).astype(outs[1].dtype)
+        return [alone(outs[0], x, dim, *options), mean.reshape(outs[1].shape)]
 
 
-@rule("std.correction")
-def _std(out: TensorType, *arguments: Any) -> Tensor:
-    return _root(_var(out, *arguments), 2)
-
-
-@rule("var_mean.correction")
-def _var_mean(outs: Sequence[TensorType], x: Tensor, dim: Axes, *options: Any) -> list[Tensor]:
-    return [_var(outs[0], x, dim, *options), x.mean(_axes(x, dim)).reshape(outs[1].shape)]
-
-
-@rule("std_mean.correction")
-def _std_mean(outs: Sequence[TensorType], *arguments: Any) -> list[Tensor]:
-    variance, mean = _var_mean(outs, *arguments)
-    return [_root(variance, 2), mean]
+_spread("var", 1)
+_spread("std", 2)
 
 
 @rule("linalg_vector_norm")
@@ -110,7 +107,7 @@ def _norm(out: TensorType, x: Tensor, order: float, dim: Axes, *_: object) -> Te
     if abs(order) == math.inf:
         return (ops.max if order > 0 else ops.min)(abs(x), axes).reshape(out.shape)
     if order == 0:
-        return abs(ops.sign(x)).sum(axes).reshape(out.shape)
+        return ops.where(ops.isnan(x), 1, abs(ops.sign(x))).sum(axes).reshape(out.shape)
     powers = abs(x) if order == 1 else x * x if order == 2 else _power(abs(x), order)
     return _root(powers.sum(axes), order).reshape(out.shape)
 

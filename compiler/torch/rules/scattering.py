@@ -174,7 +174,12 @@ def _embedding_bag(
     rows, count = looked_up(table, index, by_frequency, sparse, "embedding_bag"), outs[0].shape[0]
     bags = bag_of_each(offsets, index.shape[0], "embedding_bag")
     if padding is not None:
-        bags = ops.where(index == padding % table.shape[0], -1, bags)
+        is_padding = index == padding % table.shape[0]
+        bags = ops.where(is_padding, -1, bags)
+        if weights is not None:
+            # Each factor would spoil the other's gradient of zero, if it is not finite.
+            rows = ops.where(is_padding[:, None], 0, rows)
+            weights = ops.where(is_padding, 0, weights)
     if mode == 2:
         # The first of the greatest gets all of the gradient.
         wins = rows == ops.gather(ops.scatter_max(rows, bags, count), bags)
