@@ -22,6 +22,7 @@ class Limit:
 NODES = Limit(500_000, "nodes")
 """In one graph, with its calls inlined."""
 ONNX_NODES = Limit(200_000, "ONNX nodes, with loops unrolled and functions inlined")
+FOLDED_ELEMENTS = Limit(1 << 24, "elements in a tensor that a shape is computed from")
 NESTING = Limit(32, "levels of nesting")
 """Of operators, of ONNX's functions and subgraphs, and of containers. Only these recurse."""
 RANK = Limit(32, "axes")

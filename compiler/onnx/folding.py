@@ -16,7 +16,7 @@ import numpy as np
 
 from pullback import ops
 from pullback.compiler.driver import compile_graph
-from pullback.ir import Array, Graph, Node, Size, Tensor, as_tensor, sizes
+from pullback.ir import Array, Graph, Node, Size, Tensor, as_tensor, limits, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, postorder, replace
 
@@ -31,6 +31,8 @@ class Folder:
         self.consulted: dict[Node, Array] = {}
         """The inputs that were read. The graph is right for these values of them alone."""
         self._leaves: dict[Node, frozenset[type]] = {}
+        self._largest: dict[Node, int] = {}
+        """The most elements that any step in computing the node has."""
 
     def fold(self, x: Tensor) -> Tensor:
         """x, without the computation behind it if it is small and depends on no input."""
@@ -41,11 +43,11 @@ class Folder:
         return ops.stack([as_tensor(size, x.dtype) for size in value.flat]).reshape(x.shape)
 
     def value(self, x: Tensor) -> Array | None:
-        """x's value, or None if only a run can tell. With named sizes, its dtype is `object`."""
+        """x's value, or None if it is left to a run. With named sizes, its dtype is `object`."""
         if isinstance(x.node.op, p.Const):
             return x.node.op.value
         leaves = self._leaves_of(x.node)
-        if p.Input in leaves:
+        if p.Input in leaves or self._largest[x.node] > limits.FOLDED_ELEMENTS.most:
             return None
         if sizes.Symbolic not in leaves:
             return compile_graph(Graph((), (x.node,)), "reference")()[0]
@@ -62,6 +64,8 @@ class Folder:
         read = {node: self._given[node] for node in ancestry([x.node]) if node in self._given}
         (fixed,) = replace([x.node], {node: as_tensor(v).node for node, v in read.items()})
         self.consulted |= read
+        if p.Input not in self._leaves_of(fixed):
+            limits.FOLDED_ELEMENTS.require(self._largest[fixed], "the model")
         return self.value(Tensor(fixed))
 
     def _leaves_of(self, root: Node) -> frozenset[type]:
@@ -72,6 +76,9 @@ class Folder:
                 if any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node)):
                     own.add(sizes.Symbolic)
                 self._leaves[node] = frozenset(own).union(*(self._leaves[x] for x in node.inputs))
+                count = node.type.count if not isinstance(node.op, p.Const) else 0
+                earlier = (self._largest[x] for x in node.inputs)
+                self._largest[node] = max([count if isinstance(count, int) else 0, *earlier])
         return self._leaves[root]
 
     def _elements(self, root: Node) -> Array | None:

@@ -12,8 +12,13 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 
-from pullback.ir import Array, DType, types
-from pullback.ir.errors import ArgumentError, FileError, UnsupportedError
+from pullback.compiler.onnx.counting import Counter
+from pullback.compiler.onnx.soundness import require_sound
+from pullback.ir import Array, DType, limits, types
+from pullback.ir.errors import ArgumentError, FileError, LimitError, UnsupportedError
+
+_LFS_POINTER = b"version https://git-lfs"
+_UNFETCHED = "a Git LFS pointer; fetch the file with `git lfs pull`"
 
 _DTYPES: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in types.DTYPES
@@ -30,11 +35,18 @@ class Source:
     def array(self, tensor: TensorProto) -> Array:
         dtype = dtype_of(tensor.data_type)
         try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError(f"expected sizes of at least 0, got {list(tensor.dims)}")
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, dtype)
+            _require_all_data(tensor, dtype)
             return numpy_helper.to_array(tensor)
         except ValueError as error:
             raise ArgumentError(f"the tensor '{tensor.name}' is damaged: {error}") from None
+        except FileError:
+            raise
+        except OSError as error:
+            raise FileError(f"cannot read the data of '{tensor.name}': {error.strerror}") from None
 
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -49,6 +61,9 @@ class Source:
             raise FileError(f"{what} lies outside the model's folder, at '{location}'")
         if not file.is_file():
             raise FileError(f"{what} is missing: there is no file {self.path.parent / location}")
+        with file.open("rb") as opened:
+            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise FileError(f"{what}, '{location}', is {_UNFETCHED}")
         length = math.prod(tensor.dims) * dtype.itemsize
         if int(entries.get("length", length)) != length:
             raise ValueError(f"expected {length} bytes of external data, got {entries['length']}")
@@ -62,21 +77,38 @@ class Source:
         return np.asarray(np.memmap(file, dtype, "r", offset, tuple(tensor.dims)))
 
 
+def _require_all_data(tensor: TensorProto, dtype: DType) -> None:
+    count, unit = math.prod(tensor.dims), "elements"
+    if tensor.HasField("raw_data"):
+        count, unit, stored = count * dtype.itemsize, "bytes", len(tensor.raw_data)
+    else:
+        stored = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    if stored != count:
+        raise ValueError(f"expected {count} {unit} for {dtype}{list(tensor.dims)}, got {stored}")
+
+
 def read(model: onnx.ModelProto | str | os.PathLike[str]) -> Source:
     """External data stays on disk until it is used."""
     if isinstance(model, onnx.ModelProto):
-        return Source(_in_a_known_opset(model))
+        return _checked(Source(model))
     try:
         data = Path(model).read_bytes()
     except OSError as error:
         raise FileError(f"cannot read the file: {error.strerror}") from error
     if not data:
         raise FileError("expected an ONNX model, got an empty file")
+    if data.startswith(_LFS_POINTER):
+        raise FileError(f"expected an ONNX model, got {_UNFETCHED}")
     try:
         parsed = onnx.ModelProto.FromString(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            # protobuf's own limit lies just beyond.
+            raise LimitError(
+                f"expected at most {limits.NESTING.most} {limits.NESTING.unit}, got more"
+            ) from None
         raise FileError("expected an ONNX model, got a truncated file or another format") from None
-    return Source(_in_a_known_opset(parsed), Path(model))
+    return _checked(Source(parsed, Path(model)))
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -94,15 +126,7 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
-def _in_a_known_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    # A file that is cut between two fields still parses. The opsets come after the graph.
-    if not model.graph.output or not model.opset_import:
-        lacking = "an opset" if model.graph.output else "outputs"
-        raise ArgumentError(f"expected a whole ONNX model, got one without {lacking}")
-    opset = opsets_of(model).get("", 1)
-    if opset > (newest := onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(
-            f"expected an opset of at most {newest}, the newest that onnx {onnx.__version__} "
-            f"knows, got {opset}"
-        )
-    return model
+def _checked(source: Source) -> Source:
+    Counter(source).graph(source.model.graph)
+    require_sound(source.model)
+    return source

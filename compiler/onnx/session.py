@@ -36,7 +36,10 @@ class Session:
             self._general = _Variant(import_model(source), target)
 
     def run(self, inputs: Sequence[ArrayLike] | Mapping[str, ArrayLike]) -> list[Array]:
-        feed = self._named(inputs)
+        results = self._run(self._named(inputs))
+        return [results[name] for name in self.output_names]
+
+    def _run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         if self._general and self._general.suits(feed):
             # Sizes of one name may differ after all, or one be 1 and broadcast.
             with contextlib.suppress(ShapeError):
@@ -78,6 +81,7 @@ class _Variant:
             np.array_equal(values[name], value) for name, value in self._model.fixed.items()
         ) and all(fits(feed[name], x.type) for name, x in self._model.inputs.items())
 
-    def run(self, feed: Mapping[str, Array]) -> list[Array]:
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         values = {**self._model.values, **feed}
-        return self._program(*(values[name] for name in self._inputs))
+        results = self._program(*(values[name] for name in self._inputs))
+        return dict(zip(self._model.outputs, results, strict=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -13,6 +12,7 @@ from onnx import AttributeProto, NodeProto, helper
 
 from pullback import ops
 from pullback.compiler.onnx import wiring
+from pullback.compiler.onnx.counting import Counter
 from pullback.compiler.onnx.folding import Folder
 from pullback.compiler.onnx.reading import Source, opsets_of, plain_domain
 from pullback.compiler.onnx.rules import Rule, rule_for
@@ -53,6 +53,8 @@ class Scope:
     callers: tuple[Site, ...] = ()
     path: tuple[Hashable, ...] = ()
     """Tells this pass over the nodes from those for other calls and other turns of a loop."""
+    passes: int = 1
+    """How many the enclosing loops are sure to make from here on, this one included."""
 
 
 class Translator:
@@ -66,7 +68,7 @@ class Translator:
         """Tensors that configure an operator, such as running statistics, and are no weights."""
         self._functions = {(f.domain, f.name, f.overload): f for f in source.model.functions}
         self._refusals = Refusals()
-        self._translated = itertools.count(1)
+        self._counter, self._translated = Counter(source), 0
         self._needs_only_an_example = True
 
     def translate(self, leaves: Values) -> list[Tensor]:
@@ -84,11 +86,16 @@ class Translator:
         """Translate the nodes that lie between `given` and `wanted`."""
         values = dict(given)
         for node in wiring.needed(scope.nodes, given, wanted):
-            limits.ONNX_NODES.require(next(self._translated), "the model")
+            self._translated += 1
+            limits.ONNX_NODES.require(self._translated, "the model")
             site = Site(self, scope, wiring.with_attributes(node, scope.attributes), values)
             pairs = zip(node.output, self._node(site), strict=False)
             values |= {name: y for name, y in pairs if name not in given}
         return [values[name] for name in wanted]
+
+    def require_room(self, graph: onnx.GraphProto, passes: int) -> None:
+        ahead = passes * self._counter.graph(graph)
+        limits.ONNX_NODES.require(self._translated + ahead, "the model")
 
     def _node(self, site: Site) -> Sequence[Tensor | None]:
         try:
@@ -260,6 +267,12 @@ class Subgraph:
     site: Site
     graph: onnx.GraphProto
     turns: int = 0
+    expected_turns: int = 1
+
+    def expect(self, turns: int) -> None:
+        """Refuse now if so many turns would be too many nodes."""
+        self.expected_turns = turns
+        self.site.translator.require_room(self.graph, turns * self.site.scope.passes)
 
     @property
     def captured(self) -> dict[str, Tensor]:
@@ -276,8 +289,11 @@ class Subgraph:
             **{x.name: as_tensor(translator.source.array(x)) for x in graph.initializer},
             **{formal.name: x for formal, x in zip(graph.input, inputs, strict=True)},
         }
+        passes = self.site.scope.passes * max(self.expected_turns - self.turns, 1)
         self.turns += 1
-        scope = self.site.within(nodes=graph.node, path=(*self.site.path, self.turns))
+        scope = self.site.within(
+            nodes=graph.node, path=(*self.site.path, self.turns), passes=passes
+        )
         return _complete(translator.run(scope, given, [y.name for y in graph.output]))
 
 

@@ -7,6 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from pullback import ops
+from pullback.compiler.onnx.counting import keeps_its_condition
 from pullback.compiler.onnx.rules.table import rule
 from pullback.ir import Node, Tensor, as_tensor
 from pullback.ir import primitives as p
@@ -66,6 +67,8 @@ def _loop(
 ) -> list[Tensor]:
     (last,) = limit if isinstance(limit, list) else [limit]
     flag, rows = as_tensor(True) if goes_on is None else goes_on, []
+    if isinstance(last, int) and last > 0 and _never_breaks(goes_on, body, site):
+        body.expect(len(steps(last)))
     for step in count():
         if last is not None and step >= last:
             break
@@ -78,6 +81,12 @@ def _loop(
         state = tuple(results[: len(state)])
         rows.append(results[len(state) :])
     return [*state, *map(ops.stack, zip(*rows, strict=True))]
+
+
+def _never_breaks(goes_on: Tensor | None, body: Subgraph, site: Site) -> bool:
+    if goes_on is None:
+        return True
+    return keeps_its_condition(body.graph) and bool(site.known(goes_on.reshape(()), "condition"))
 
 
 @rule("Scan")
@@ -95,7 +104,9 @@ def _scan(
         ops.moveaxis(x, _nth(scan_input_axes, i), 0)[:: -1 if _nth(scan_input_directions, i) else 1]
         for i, x in enumerate(inputs[-num_scan_inputs:])
     ]
-    for step in steps(len(sequences[0])):
+    turns = steps(len(sequences[0]))
+    body.expect(len(turns))
+    for step in turns:
         results = body(*state, *(x[step] for x in sequences))
         state = results[: len(state)]
         rows.append(results[len(state) :])
