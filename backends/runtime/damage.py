@@ -11,15 +11,15 @@ from typing import BinaryIO
 from pullback.ir.errors import FileError
 
 _ZIP_START = b"PK"
-_LFS_START = b"version https://git-lfs"
+LFS_START = b"version https://git-lfs"
 _CHUNK = 1 << 20
 
 
 def stranger(file: BinaryIO) -> str:
     """What a file of another format is, to follow "got"."""
     file.seek(0)
-    start = file.read(len(_LFS_START))
-    if start == _LFS_START:
+    start = file.read(len(LFS_START))
+    if start == LFS_START:
         return "a Git LFS pointer; fetch the file with `git lfs pull`"
     return f"one that starts with {start[:8]!r}" if start else "an empty file"
 

@@ -20,7 +20,6 @@ from pullback.compiler.onnx.reading import Source
 from pullback.compiler.onnx.serialize import require_destination
 from pullback.compiler.onnx.source_check import check_derivative, check_import
 from pullback.compiler.onnx.standard import DEFAULT_OPSET
-from pullback.compiler.onnx.translate import NeedsExampleError
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import replace
@@ -68,10 +67,7 @@ def differentiate(
 ) -> GradientModel:
     """By default with respect to every weight that the outputs depend on."""
     _require_leaves(source, wrt or ())
-    try:
-        model = import_model(source, sizes=sizes, variables=wrt or ())
-    except NeedsExampleError as error:
-        raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
+    model = import_model(source, sizes=sizes, variables=wrt or ())
     leaves = {**model.inputs, **model.initializers}
     variables = {name: leaves[name] for name in wrt or model.weights}
     for name, x in variables.items():

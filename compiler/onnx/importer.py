@@ -63,7 +63,12 @@ def import_model(
     leaves, given = inputs | initializers, {**values, **example}
     folder = Folder({x.node: given[name] for name, x in leaves.items() if name in given})
     translator = Translator(source, folder)
-    results = translator.translate(leaves | constants)
+    try:
+        results = translator.translate(leaves | constants)
+    except NeedsExampleError as error:
+        if example or not axes.names:
+            raise
+        raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
 
     draws = translator.random_key.node in ancestry(y.node for y in results)
     settings = {*translator.settings, *folder.consulted}
@@ -111,14 +116,14 @@ class _Axes:
 def _input(info: onnx.ValueInfoProto, axes: _Axes, value: Array | None) -> Tensor:
     tensor = info.type.tensor_type
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
-        raise UnsupportedError(f"input '{info.name}': expected a tensor_type, got a {kind}")
+        raise UnsupportedError(f"input {info.name!r}: expected a tensor_type, got a {kind}")
     try:
         dtype = dtype_of(tensor.elem_type)
     except UnsupportedError as error:
-        raise UnsupportedError(f"cannot import the input '{info.name}', {error}") from None
+        raise UnsupportedError(f"cannot import the input {info.name!r}, {error}") from None
     if not tensor.HasField("shape"):
         if value is None:
-            raise NeedsExampleError(f"input '{info.name}': expected a known rank, got none")
+            raise NeedsExampleError(f"input {info.name!r}: expected a known rank, got none")
         return placeholder(info.name, value.shape, dtype)
     shape = [axes.size(dim, f"{info.name}_{axis}") for axis, dim in enumerate(tensor.shape.dim)]
     if value is not None and value.ndim == len(shape):
@@ -136,6 +141,6 @@ def _initializers(source: Source) -> dict[str, Array]:
             values[tensor.name] = source.array(tensor)
         except UnsupportedError as error:
             raise UnsupportedError(
-                f"cannot import the initializer '{tensor.name}', {error}"
+                f"cannot import the initializer {tensor.name!r}, {error}"
             ) from None
     return values

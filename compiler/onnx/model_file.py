@@ -8,16 +8,12 @@ from functools import partial
 from pullback.compiler.model_file import FileModel
 from pullback.compiler.onnx.importer import import_model
 from pullback.compiler.onnx.reading import Source
-from pullback.compiler.onnx.translate import NeedsExampleError
 from pullback.ir import Tensor, as_tensor
 from pullback.ir.graph import replace
 
 
 def onnx_model(source: Source, sizes: Mapping[str, int]) -> FileModel:
-    try:
-        model = import_model(source, sizes=sizes)
-    except NeedsExampleError as error:
-        raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
+    model = import_model(source, sizes=sizes)
     inputs = dict(model.inputs)
     key = inputs.pop("random_key") if model.random_nodes else None
     # An initializer that a shape depends on can no longer be replaced.

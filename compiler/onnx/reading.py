@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from dataclasses import dataclass
@@ -12,13 +13,11 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 
+from pullback.backends.runtime.damage import LFS_START, stranger
 from pullback.compiler.onnx.counting import Counter
 from pullback.compiler.onnx.soundness import require_sound
 from pullback.ir import Array, DType, limits, types
 from pullback.ir.errors import ArgumentError, FileError, LimitError, UnsupportedError
-
-_LFS_POINTER = b"version https://git-lfs"
-_UNFETCHED = "a Git LFS pointer; fetch the file with `git lfs pull`"
 
 _DTYPES: dict[int, DType] = {
     helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in types.DTYPES
@@ -42,35 +41,35 @@ class Source:
             _require_all_data(tensor, dtype)
             return numpy_helper.to_array(tensor)
         except ValueError as error:
-            raise ArgumentError(f"the tensor '{tensor.name}' is damaged: {error}") from None
+            raise ArgumentError(f"the tensor {tensor.name!r} is damaged: {error}") from None
         except FileError:
             raise
         except OSError as error:
-            raise FileError(f"cannot read the data of '{tensor.name}': {error.strerror}") from None
+            raise FileError(f"cannot read the data of {tensor.name!r}: {error.strerror}") from None
 
     def _external(self, tensor: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        what = f"the external data of '{tensor.name}'"
+        what = f"the external data of {tensor.name!r}"
         if self.path is None:
             raise ArgumentError(f"{what} is not loaded; pass the model's path, or load it first")
         file = Path(os.path.realpath(self.path.parent / location))
         # A download cache links the model and its data into one other folder, which is as good.
         folders = self.path.parent.resolve(), self.path.resolve().parent
         if Path(location).is_absolute() or not any(map(file.is_relative_to, folders)):
-            raise FileError(f"{what} lies outside the model's folder, at '{location}'")
+            raise FileError(f"{what} lies outside the model's folder, at {location!r}")
         if not file.is_file():
             raise FileError(f"{what} is missing: there is no file {self.path.parent / location}")
         with file.open("rb") as opened:
-            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise FileError(f"{what}, '{location}', is {_UNFETCHED}")
+            if opened.read(len(LFS_START)) == LFS_START:
+                raise FileError(f"{what}, {location!r}, is {stranger(opened)}")
         length = math.prod(tensor.dims) * dtype.itemsize
         if int(entries.get("length", length)) != length:
             raise ValueError(f"expected {length} bytes of external data, got {entries['length']}")
         if not 0 <= offset <= (size := file.stat().st_size) - length:
             raise FileError(
                 f"{what} is truncated: expected {length} bytes from offset {offset} of "
-                f"'{location}', which has {size}"
+                f"{location!r}, which has {size}"
             )
         if not length:
             return np.empty(tensor.dims, dtype)
@@ -95,10 +94,8 @@ def read(model: onnx.ModelProto | str | os.PathLike[str]) -> Source:
         data = Path(model).read_bytes()
     except OSError as error:
         raise FileError(f"cannot read the file: {error.strerror}") from error
-    if not data:
-        raise FileError("expected an ONNX model, got an empty file")
-    if data.startswith(_LFS_POINTER):
-        raise FileError(f"expected an ONNX model, got {_UNFETCHED}")
+    if not data or data.startswith(LFS_START):
+        raise FileError(f"expected an ONNX model, got {stranger(io.BytesIO(data))}")
     try:
         parsed = onnx.ModelProto.FromString(data)
     except DecodeError as error:

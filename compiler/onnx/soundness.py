@@ -25,7 +25,7 @@ def require_sound(model: ModelProto) -> None:
         if not isinstance(name, str):
             raise ArgumentError(f"expected names in UTF-8, got {name[:40]!r}")
     for tensor in model.graph.initializer:
-        limits.RANK.require(len(tensor.dims), f"the initializer '{tensor.name}'")
+        limits.RANK.require(len(tensor.dims), f"the initializer {tensor.name!r}")
     _require_known_opsets(model)
     _require_one_source_each(model.graph)
 
@@ -47,16 +47,16 @@ def _require_one_source_each(graph: GraphProto) -> None:
     stored: dict[str, TensorProto] = {}
     for tensor in graph.initializer:
         if tensor.name in stored and stored[tensor.name] != tensor:
-            raise ArgumentError(f"expected one initializer '{tensor.name}', got two that differ")
+            raise ArgumentError(f"expected one initializer {tensor.name!r}, got two that differ")
         stored[tensor.name] = tensor
     fed = Counter(x.name for x in graph.input if x.name not in stored)
     for name, count in fed.items():
         if count > 1:
-            raise ArgumentError(f"expected one input '{name}', got {count}")
+            raise ArgumentError(f"expected one input {name!r}, got {count}")
     for node in graph.node:
         for name in node.output:
             if name in fed or name in stored:
-                raise ArgumentError(f"expected no node to give '{name}', which the model is given")
+                raise ArgumentError(f"expected no node to give {name!r}, which the model is given")
 
 
 def _names(model: ModelProto) -> Iterator[str | bytes]:

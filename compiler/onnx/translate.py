@@ -111,7 +111,7 @@ class Translator:
             self._needs_only_an_example = False
         except PullbackError as error:
             raise type(error)(f"{site.title}: {error}") from None
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise ArgumentError(f"{site.title} is malformed: {error}") from error
         return [None] * len(site.node.output)
 
@@ -216,7 +216,7 @@ class Site:
 
     @property
     def title(self) -> str:
-        return f"node '{self.node.name or ', '.join(self.node.output)}' ({self.node.op_type})"
+        return f"node {self.node.name or ', '.join(self.node.output)!r} ({self.node.op_type})"
 
     @property
     def place(self) -> str:

@@ -20,12 +20,12 @@ def needed(
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
             if producers.setdefault(name, position) != position:
-                raise ArgumentError(f"expected one node to give '{name}', got two")
+                raise ArgumentError(f"expected one node to give {name!r}, got two")
 
     def sources(names: Iterable[str]) -> list[int]:
         pending = [name for name in names if name not in given]
         for name in set(pending).difference(producers):
-            raise ArgumentError(f"expected an input or a node to give '{name}', got none")
+            raise ArgumentError(f"expected an input or a node to give {name!r}, got none")
         return [producers[name] for name in pending]
 
     order = postorder(sources(wanted), lambda i: sources(reads(nodes[i])))

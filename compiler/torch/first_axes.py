@@ -126,24 +126,30 @@ class Guards:
     def case(self, traced: Mapping[str, int]) -> Case:
         """What the IR cannot compute holds at the `traced` sizes, and so is tied to them."""
         spans = {name: Span() for name in traced} | {k: Span(n, n) for k, n in self.fixed.items()}
-        conditions = []
+        kept = {}
         for relation in self.assumptions.relations:
             try:
                 narrowed = self._as_spans(relation)
                 if narrowed is None:
-                    conditions.append(condition_of(relation, self.symbols))
+                    kept[relation] = condition_of(relation, self.symbols)
                     continue
             except UnsupportedError:
                 names = names_in(relation, self.symbols)
                 narrowed = {name: Span(traced[name], traced[name]) for name in names}
             spans |= {name: _overlap(spans[name], span) for name, span in narrowed.items()}
-        return Case(spans, frozenset(conditions))
+        needed = (kept[relation] for relation in kept if not self._follows(relation, spans))
+        return Case(spans, frozenset(needed))
+
+    def _gap(self, relation: Any) -> Size | None:
+        """Its left side less its right, if it compares integers."""
+        if not relation.is_Relational or not (relation.lhs.is_integer and relation.rhs.is_integer):
+            return None
+        return size_of(relation.lhs, self.symbols) - size_of(relation.rhs, self.symbols)
 
     def _as_spans(self, relation: Any) -> dict[str, Span] | None:
         """The same, if it is always true or a linear bound on one name."""
-        if not relation.is_Relational or not (relation.lhs - relation.rhs).is_integer:
+        if (gap := self._gap(relation)) is None:
             return None
-        gap = size_of(relation.lhs, self.symbols) - size_of(relation.rhs, self.symbols)
         if relation.rel_op in ("==", "!="):
             return {} if isinstance(gap, int) else None
         surplus = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}[relation.rel_op]
@@ -155,6 +161,14 @@ class Guards:
                 span = Span(-(start // slope)) if slope > 0 else Span(0, start // -slope)
                 return {name.text: span}
         return None
+
+    def _follows(self, relation: Any, spans: Mapping[str, Span]) -> bool:
+        """As `batch != 1` does from a batch of at least 2."""
+        if (gap := self._gap(relation)) is None or relation.rel_op != "!=":
+            return False
+        shifted = {sizes.Name(name): named(name) + span.least for name, span in spans.items()}
+        low, high = sizes.bounds(sizes.substitute(gap, shifted))
+        return not low <= 0 <= high
 
 
 def _overlap(a: Span, b: Span) -> Span:

@@ -213,6 +213,16 @@ def test_a_branch_that_changes_nothing_rules_out_no_size(export):
     assert not any("traced for" in node.name for node in file.model.graph.node)
 
 
+def test_bags_take_any_number_of_indices_and_one_more_offset_than_targets(export):
+    model = nn.EmbeddingBag(9, 4, include_last_offset=True)
+    file = export(model, F.mse_loss, (torch.arange(7), torch.tensor([0, 1, 4, 7]), rows(3)[1]))
+    assert not any("traced for" in node.name for node in file.model.graph.node)
+    batch = torch.tensor([5]), torch.tensor([0, 1]), rows(1)[1]
+    assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
+    with pytest.raises(Exception, match=r"axis 0 of input_1 to have the size batch \+ 1"):
+        file(*batch[:2], rows(3)[1])
+
+
 def test_a_relation_between_two_axes_is_checked(export):
     class Pair(nn.Linear):
         def forward(self, pool, x):

@@ -207,6 +207,19 @@ def test_a_refused_run_says_why_and_changes_nothing(classifier):
     ).read_bytes()
 
 
+def test_a_size_at_which_the_model_differs_is_refused(tmp_path):
+    model = Formula(lambda self, x: x * self.w * (2 if x.shape[0] % 7 == 0 else 1), w=weight(3))
+    example = normal(100, 3), normal(100, 3)
+    step = pb.train_step(model, mse_loss, sgd(model), example, target="reference")
+    step.emit_c(tmp_path, target="cpu")
+    library, x, y = Library(tmp_path), normal(701, 3), normal(701, 3)
+    assert library.open(701) == OK
+    assert library.run(input=x[1:].numpy(), target=y[1:].numpy(), loss=np.empty(())) == DATA
+    assert "(batch % 7) != 0" in library.message
+    assert_close(library.step(x, y), mse_loss(model(x), y).item())
+    library.close()
+
+
 def test_other_weights_are_refused(classifier):
     _, library = classifier
     whole = (library.folder / "model.safetensors").read_bytes()
