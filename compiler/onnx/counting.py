@@ -58,7 +58,7 @@ class Counter:
         return count
 
     def _turns(self, node: NodeProto, body: GraphProto, constants: Constants) -> int:
-        limit, condition, *_ = *node.input, "", ""
+        limit, condition = [*node.input, "", ""][:2]
         if node.op_type != "Loop" or limit not in constants:
             return 1
         if condition and not (keeps_its_condition(body) and self._number(constants.get(condition))):

@@ -75,7 +75,7 @@ def _arguments(program: ExportedProgram, inputs: Sequence[Any]) -> dict[str, Any
         base, _, number = name.rpartition("_")
         if number.isdecimal():
             starred.setdefault(base, {})[int(number)] = x
-    return {"flat_args": inputs, "args": args, "kwargs": kwargs} | starred | found | kwargs
+    return {"flat_args": inputs, "args": args, "kwargs": kwargs, **starred, **found, **kwargs}
 
 
 def _value(tree: ast.expr, arguments: Mapping[str, Any]) -> Any:
