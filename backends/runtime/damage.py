@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from pullback.ir.errors import FileError
+from pullback.ir.errors import FileError, PullbackError
 
 _ZIP_START = b"PK"
 LFS_START = b"version https://git-lfs"
@@ -26,7 +26,7 @@ def stranger(file: BinaryIO) -> str:
 
 @contextlib.contextmanager
 def reading_zip(path: str | os.PathLike[str], expected: str) -> Iterator[BinaryIO]:
-    """The file, if its checksums match. Whatever the block raises is blamed on its content."""
+    """The file, if its checksums match. A library's error in the block is the file's fault."""
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(open(path, "rb"))
@@ -37,6 +37,8 @@ def reading_zip(path: str | os.PathLike[str], expected: str) -> Iterator[BinaryI
         file.seek(0)
         try:
             yield file
+        except PullbackError:
+            raise
         except Exception as error:  # numpy and torch raise whatever they run into
             raise FileError(
                 f"expected {expected}, got a zip file that is not one: {_cause(error)}"

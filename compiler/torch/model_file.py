@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import zipfile
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import sympy
 import torch
@@ -24,18 +25,27 @@ from pullback.compiler.torch.file_guards import relations_of
 from pullback.compiler.torch.first_axes import BATCH
 from pullback.compiler.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.torch.translate import Translator
-from pullback.ir import Tensor, named, placeholder
+from pullback.ir import Tensor, limits, named, placeholder
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.graph import ancestry
 
 
 def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
     with reading_zip(path, "a file from torch.export.save") as file, quietly():
+        limits.NODES.require(_operator_count(file), "the exported program")
+        file.seek(0)
         try:
             return torch.export.load(file)
         except RuntimeError as error:
             # Its message only points at torch's log.
             raise RuntimeError(f"torch {torch.__version__} cannot deserialize it") from error
+
+
+def _operator_count(file: BinaryIO) -> int:
+    """From the text alone, since loading takes torch minutes where there are too many."""
+    with zipfile.ZipFile(file) as archive:
+        graphs = (name for name in archive.namelist() if name.endswith("/models/model.json"))
+        return sum(archive.read(name).count(b'"target":') for name in graphs)
 
 
 def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileModel:

@@ -10,6 +10,7 @@ from eager_training import Formula, normal, sgd, weight
 import pullback as pb
 from pullback import ir, ops
 from pullback.compiler.onnx import export_graph
+from pullback.compiler.torch.model_file import read_exported
 from pullback.ir import limits
 from pullback.ir import primitives as p
 
@@ -144,6 +145,15 @@ def test_tensors_and_working_memory_have_limits():
     with pytest.raises(pb.LimitError, match="working memory: expected at most 1,099,511,627,776"):
         compiled(x, np.empty((2**40, 0)))
     assert compiled(x, np.empty((9, 0))) == 1
+
+
+def test_an_exported_program_is_counted_before_it_is_loaded(monkeypatch, tmp_path):
+    model = Formula(lambda self, x: x.sin().cos().exp())
+    torch.export.save(torch.export.export(model, (normal(2),)), tmp_path / "model.pt2")
+    monkeypatch.setattr(limits, "NODES", limits.Limit(2, "nodes"))
+    monkeypatch.delattr(torch.export, "load")
+    with pytest.raises(pb.LimitError, match="expected at most 2 nodes, got 3"):
+        read_exported(tmp_path / "model.pt2")
 
 
 def test_named_sizes_keep_to_the_limit_also_once_saved(tmp_path):
