@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import importlib.util
 import pkgutil
 import platform
 
@@ -38,12 +39,9 @@ def targets() -> dict[str, str]:
 @functools.cache
 def backend_for(target: str) -> Backend:
     """For `name` or `name:variant`."""
-    if target in _ONLY_ON_LINUX and platform.system() != "Linux":
-        raise UnsupportedError(
-            f"the {target} target needs Linux on x86_64 or aarch64, got {platform.system()} on "
-            f"{platform.machine()}; here, the reference target and ONNX export work"
-        )
     name, colon, variant = str(target).partition(":")
+    if name in _BUILT_IN and name != "reference":
+        _require_native_code(target)
     path = _BUILT_IN.get(name) or targets().get(name)
     if path is None:
         raise UnsupportedError(f"expected a target among {', '.join(targets())}; got {target!r}")
@@ -57,3 +55,15 @@ def backend_for(target: str) -> Backend:
         )
     backend: Backend = found.variant(variant) if colon else found()
     return backend
+
+
+def _require_native_code(target: str) -> None:
+    if target in _ONLY_ON_LINUX and platform.system() != "Linux":
+        raise UnsupportedError(
+            f"the {target} target needs Linux on x86_64 or aarch64, got {platform.system()} on "
+            f"{platform.machine()}; here, the reference target and ONNX export work"
+        )
+    if importlib.util.find_spec("tvm") is None:
+        raise UnsupportedError(
+            f"the {target} target needs TVM; install pullback with its dependencies"
+        )

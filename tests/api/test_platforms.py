@@ -1,10 +1,11 @@
-"""macOS and Windows, as far as Linux can pose as them."""
+"""Without native code: on macOS and Windows, as far as Linux can pose as them, or without TVM."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from bare_python import BarePython
 
 STEP = Path(__file__).parents[1] / "backends" / "runtime" / "version-1" / "x86_64.pbk"
 
@@ -49,3 +50,8 @@ def test_all_but_native_code_works_and_that_says_what_it_needs(system, tmp_path)
     needs = f"target needs Linux on x86_64 or aarch64, got {system} on arm64"
     assert [needs in line for line in compiling] == [True] * 5
     assert f"expected Linux on x86_64, got {system}" in loading
+
+
+def test_compiling_where_only_loading_was_installed(tmp_path):
+    done = BarePython(tmp_path)("-c", "import pullback as pb; pb.compile(lambda: 1)()")
+    assert "UnsupportedError: the cpu target needs TVM" in done.stderr.splitlines()[-1]

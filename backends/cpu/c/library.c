@@ -308,6 +308,6 @@ pullback_status NAME_run(NAME_model *model, const pullback_tensor *tensors, int 
             return fail(error, PULLBACK_ERROR_SYSTEM, "cannot draw a key: %s", strerror(errno));
     }
     pullback_prepare(model->workspace, bound, model->addresses);
-    pool_run(&model->pool, model->workspace);
+    run_on_pool(&model->pool, model->workspace);
     return conclude(model, error);
 }

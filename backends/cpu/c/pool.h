@@ -46,7 +46,7 @@ static int pool_grow(struct pool *pool, int helpers) {
     return 0;
 }
 
-static void pool_run(struct pool *pool, char *workspace) {
+static void run_on_pool(struct pool *pool, char *workspace) {
     pthread_mutex_lock(&pool->lock);
     pool->workspace = workspace, pool->openings = pool->count;
     pthread_cond_broadcast(&pool->has_work);
