@@ -1,24 +1,18 @@
-"""The driver: takes a differentiated graph through the passes and hands it to a backend."""
+"""Compile a graph for a target: run the pipeline, and hand its result to the backend."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
-from pullback.backends import Executable, GraphBackend, backend_for
+from pullback.backends import Backend, Executable, GraphBackend, backend_for
+from pullback.compiler import pipeline
 from pullback.compiler.claims import compile_with_claims
 from pullback.compiler.collector import collector_paused
 from pullback.compiler.fingerprint import fingerprint
-from pullback.compiler.lowering import plan_kernels
-from pullback.compiler.passes.checks import lift_checks
-from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.passes.overlap_add import gather_overlap_adds
-from pullback.compiler.passes.simplify import simplify
-from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.compiler.program import Program
-from pullback.ir import Graph, Layout, Node, Stage, verify
+from pullback.ir import Graph, Layout, Node, Stage, dump
 from pullback.ir.errors import UnsupportedError, VerificationError
-from pullback.ir.kernels import Plan
 from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 
@@ -42,29 +36,35 @@ def compile_graph(
     Layouts default to row-major. `typical_sizes` only steers schedules: any size runs.
     """
     backend = backend_for(target)
-    verify(graph)
-    flat = inline_calls(graph)
-    checked, alarms = lift_checks(flat if backend.runs_tallies else flat.rewrite(spell_out_tally))
-    stage = Stage(
-        checked,
-        _layouts(checked.inputs, input_layouts),
-        _layouts(checked.outputs, output_layouts),
-        dict(updates or {}),
-        tuple(range(len(graph.outputs), len(checked.outputs), 2)),
-        {
-            name: max((typical_sizes or {}).get(name, DEFAULT_TYPICAL_SIZE), 1)
-            for name in size_names(graph)
-        },
-        options,
-    )
-    _verify_updates(stage)
+    # A backend that takes the graph as it is has nothing to show. Folding constants is one use.
+    with nullcontext() if isinstance(backend, GraphBackend) else dump.compilation(target, graph):
+        checked, alarms = pipeline.legalize(graph, backend)
+        stage = Stage(
+            checked,
+            _layouts(checked.inputs, input_layouts),
+            _layouts(checked.outputs, output_layouts),
+            dict(updates or {}),
+            tuple(range(len(graph.outputs), len(checked.outputs), 2)),
+            {
+                name: max((typical_sizes or {}).get(name, DEFAULT_TYPICAL_SIZE), 1)
+                for name in size_names(graph)
+            },
+            options,
+        )
+        _verify_updates(stage)
+        return Program(graph, stage, alarms, _compile_stage(stage, backend))
+
+
+def _compile_stage(stage: Stage, backend: Backend) -> Executable:
     if isinstance(backend, GraphBackend):
-        return Program(graph, stage, alarms, backend.compile(stage))
+        return backend.compile(stage)
 
     def compile_kernels(piece: Stage) -> Executable:
-        return backend.recall(fingerprint(piece), lambda: _plan(piece))
+        if dump.is_on():  # The cache would skip the passes that are to be seen.
+            return backend.compile(pipeline.lower(piece))
+        return backend.recall(fingerprint(piece), lambda: pipeline.lower(piece))
 
-    return Program(graph, stage, alarms, compile_with_claims(stage, backend, compile_kernels))
+    return compile_with_claims(stage, backend, compile_kernels)
 
 
 def target_for(target: str | None, device_type: str) -> str:
@@ -76,12 +76,6 @@ def target_for(target: str | None, device_type: str) -> str:
             f'move them, or pass target="{device_type}"'
         )
     return chosen
-
-
-def _plan(stage: Stage) -> Plan:
-    optimized = gather_overlap_adds(simplify(stage.graph))
-    verify(optimized)
-    return plan_kernels(dataclasses.replace(stage, graph=optimized))
 
 
 def _layouts(nodes: Sequence[Node], given: Sequence[Layout] | None) -> tuple[Layout, ...]:

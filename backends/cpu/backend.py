@@ -19,7 +19,7 @@ from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.progress import tracked
 from pullback.backends.runtime import threads
-from pullback.ir import Array, limits
+from pullback.ir import Array, dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
@@ -60,7 +60,8 @@ class CpuBackend(KernelBackend):
             raise UnsupportedError(
                 f"tune=True times code for cpu:{self.machine.name} here: {self.machine.mismatch}"
             )
-        return self.build(plan, tuning.winners(plan, self.machine, self.build))
+        winners = dump.run_pass("tune", tuning.winners, plan, self.machine, self.build, show=None)
+        return self.build(plan, winners)
 
     def build(self, plan: Plan, choose: Chooser = untuned) -> NativeStage:
         return self.linked(self._launches(plan, choose), list(plan.constants.values()))
@@ -68,8 +69,13 @@ class CpuBackend(KernelBackend):
     def linked(self, launches: Launches, constants: Sequence[Array]) -> NativeStage:
         if isinstance(length := launches.arena.size, int):
             limits.WORKSPACE_BYTES.require(length, "a call's working memory")
-        linkable = Linkable.of(launches, self.machine, self.objects(launches), constants)
-        return NativeStage(linkable, lambda: launches)
+        objects = dump.run_pass("generate_code", self.objects, launches, show=None)
+        if dump.is_on():
+            _codegen().dump_code(launches, self.machine)
+        linkable = Linkable.of(launches, self.machine, objects, constants)
+        return dump.run_pass(
+            "link", NativeStage, linkable, lambda: launches, show=NativeStage.explain
+        )
 
     def _launches(self, plan: Plan, choose: Chooser = untuned) -> Launches:
         return sequence(plan, Context(self.machine, plan.typical_sizes), choose)

@@ -13,10 +13,11 @@ from pullback.backends.cache import cache_key
 from pullback.backends.canonical import Canonical, canonicalize
 from pullback.backends.cpu.errands import with_errands
 from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.printer import format_routine, format_steps
 from pullback.backends.cpu.schedule import Context, Habits, schedule
 from pullback.backends.cpu.streams import with_streams
 from pullback.backends.cpu.winograd import with_winograd
-from pullback.ir import Size, sizes
+from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
 from pullback.ir.lazy import cached_property
 from pullback.ir.types import as_dtype
@@ -211,9 +212,19 @@ def untuned(subject: str) -> Habits:
 def sequence(plan: Plan, context: Context, choose: Chooser = untuned) -> Launches:
     external = (*plan.arguments, *plan.constants)
     context = context.assuming({str(THREADS): 1})
-    is_exact = plan.options.precision == "exact"
-    whole = plan.steps if is_exact else with_winograd(plan.steps, context)
-    cut = strips.in_strips(whole, set(external), context, context.machine.cache_bytes // 2)
+    steps: Sequence[strips.Step] = plan.steps
+    if plan.options.precision != "exact":
+        steps = dump.run_pass("winograd", with_winograd, steps, context, show=format_steps)
+    room = context.machine.cache_bytes // 2
+    steps = dump.run_pass(
+        "strips", strips.in_strips, steps, set(external), context, room, show=format_steps
+    )
+    return dump.run_pass("schedule", _scheduled, steps, external, context, choose, show=_listing)
+
+
+def _scheduled(
+    cut: Sequence[strips.Step], external: tuple[Buffer, ...], context: Context, choose: Chooser
+) -> Launches:
     kernels = _Kernels(choose)
     steps = _sequenced(with_streams(cut, context), context, kernels)
     # Threads read the edges outside of any task, so one that lags may do so when the others are
@@ -221,6 +232,15 @@ def sequence(plan: Plan, context: Context, choose: Chooser = untuned) -> Launche
     edges = [x.strips.streams.edges for x in steps if isinstance(x, StripLoop) and x.strips.streams]
     arena = _arena([*map(touched, steps), edges], set(external), context)
     return Launches(steps, tuple(kernels.codes.values()), context, external, arena)
+
+
+def _listing(launches: Launches) -> str:
+    calls = [
+        f"{x.symbol}({', '.join(map('{}={}'.format, x.routine.buffers, x.buffers))})"
+        for x in launches.flat
+    ]
+    routines = {x.symbol: x.routine for x in launches.flat}
+    return "\n\n".join(["\n".join(calls), *itertools.starmap(format_routine, routines.items())])
 
 
 class _Kernels:

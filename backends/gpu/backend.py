@@ -9,6 +9,7 @@ from pullback.backends.contract import Executable, KernelBackend, StoredCode
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.launches import LaunchList
 from pullback.backends.gpu.sequence import sequence
+from pullback.ir import dump
 from pullback.ir.kernels import Plan
 from pullback.ir.lazy import cached_property
 
@@ -30,8 +31,14 @@ class GpuStage(Executable):
 
     def __init__(self, backend: GpuBackend, plan: Plan) -> None:
         self._backend, self._plan = backend, plan
-        self.launches = sequence(plan, backend.gpu)
-        self.narrow = backend.load(self.launches)
+        self.launches = dump.run_pass(
+            "schedule", sequence, plan, backend.gpu, show=lambda x: x.description
+        )
+        if dump.is_on():
+            for number, launch in enumerate(self.launches.launches, start=1):
+                text = f"// {launch.description}\n{launch.code.source}"
+                dump.write(f"code/{number:03}-{launch.code.symbol}.txt", text)
+        self.narrow = dump.run_pass("load", backend.load, self.launches, show=None)
 
     @cached_property
     def wide(self) -> Executable:

@@ -57,11 +57,11 @@ class _Group:
     position: int = 0
 
 
-def fuse(plan: Plan) -> tuple[Kernel | Guard, ...]:
+def fuse(plan: Plan) -> Plan:
     fuser = _Fuser(plan)
     for step in plan.steps:
         fuser.add(step)
-    return without_dead_stores([group.step for group in fuser.order], plan.arguments)
+    return without_dead_stores(plan.with_steps(group.step for group in fuser.order))
 
 
 class _Fuser:
@@ -70,14 +70,13 @@ class _Fuser:
         self.writers: dict[Buffer, list[_Group]] = defaultdict(list)
         self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
         self.guards: list[_Group] = []
-        kernels = [step for step in plan.steps if not isinstance(step, Guard)]
-        counts = Counter(buffer for kernel in kernels for buffer in kernel.writes)
+        counts = Counter(buffer for step in plan.steps for buffer in step.writes)
         # Reads that are still to come. The caller's memory is read after the last step.
         self.awaited = Counter([*plan.arguments, *(b for step in plan.steps for b in step.reads)])
         self.piecewise = {buffer for buffer, count in counts.items() if count > 1}
 
     def add(self, step: Kernel | Guard) -> None:
-        writes = [] if isinstance(step, Guard) else step.writes
+        writes = step.writes
         self.awaited.subtract(step.reads)
         after = [
             *self.guards,
@@ -251,12 +250,10 @@ def _is_small(kernel: Joinable) -> bool:
     )
 
 
-def without_dead_stores(
-    steps: Sequence[Kernel | Guard], arguments: Sequence[Buffer]
-) -> tuple[Kernel | Guard, ...]:
-    needed = set(arguments)
+def without_dead_stores(plan: Plan) -> Plan:
+    needed = set(plan.arguments)
     kept: list[Kernel | Guard] = []
-    for step in reversed(steps):
+    for step in reversed(plan.steps):
         if not isinstance(step, Guard):
             stores = tuple(store for store in step.stores if store.buffer in needed)
             if not stores:
@@ -266,4 +263,4 @@ def without_dead_stores(
                 step = dataclasses.replace(step, stores=stores)
         needed.update(step.reads)
         kept.append(step)
-    return tuple(reversed(kept))
+    return plan.with_steps(reversed(kept))

@@ -10,9 +10,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
+from pullback.compiler.lowering.fusion import without_dead_stores
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
@@ -21,6 +22,7 @@ from pullback.ir.kernels import (
     Kernel,
     Load,
     MapReduce,
+    Plan,
     Scalar,
     Scatter,
     scalars,
@@ -42,29 +44,27 @@ _BRIEF = 4
 
 
 class Footprint:
-    def __init__(self, external: Collection[Buffer], estimate: Estimator) -> None:
-        self.external, self.estimate = set(external), estimate
+    def __init__(self, plan: Plan) -> None:
+        self.external = {*plan.arguments, *plan.constants}
+        self.estimate = Estimator(plan.typical_sizes)
 
     def of(self, buffer: Buffer) -> int:
         is_own = buffer not in self.external
         return is_own * self.estimate.size(buffer.count) * buffer.dtype.itemsize
 
 
-def _writes(step: Step) -> list[Buffer]:
-    return [] if isinstance(step, Guard) else step.writes
-
-
-def freeing_early(steps: Sequence[Step], footprint: Footprint) -> list[Step]:
+def reorder(plan: Plan) -> Plan:
     """The steps in their order, except that those which take no more than they free jump ahead."""
+    steps, footprint = plan.steps, Footprint(plan)
     followers: dict[int, list[int]] = defaultdict(list)
     waits: Counter[int] = Counter()
     users: dict[Buffer, list[int]] = defaultdict(list)
     writers: dict[Buffer, list[int]] = defaultdict(list)
     guards: list[int] = []
-    touched = [dict.fromkeys([*step.reads, *_writes(step)]) for step in steps]
+    touched = [dict.fromkeys([*step.reads, *step.writes]) for step in steps]
     for position, step in enumerate(steps):
         earlier = {i for buffer in step.reads for i in writers[buffer]}
-        for buffer in _writes(step):
+        for buffer in step.writes:
             earlier.update(users[buffer], guards * (buffer in footprint.external))
             writers[buffer].append(position)
         if isinstance(step, Guard):
@@ -95,11 +95,13 @@ def freeing_early(steps: Sequence[Step], footprint: Footprint) -> list[Step]:
         waits.subtract(followers[chosen])
         ready += [position for position in followers[chosen] if not waits[position]]
         ready.sort()
-    return order
+    return plan.with_steps(order)
 
 
-def recomputing(steps: Sequence[Step], footprint: Footprint) -> list[Step]:
-    return _Recomputation(steps, footprint).result()
+def rematerialize(plan: Plan) -> Plan:
+    """Compute again, after the peak, the large buffers that only wait through it."""
+    steps = _Recomputation(plan.steps, Footprint(plan)).result()
+    return without_dead_stores(plan.with_steps(steps))
 
 
 class _Recomputation:
@@ -108,9 +110,9 @@ class _Recomputation:
         self.users: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         for position, step in enumerate(steps):
-            for buffer in dict.fromkeys([*step.reads, *_writes(step)]):
+            for buffer in dict.fromkeys([*step.reads, *step.writes]):
                 self.users[buffer].append(position)
-            for buffer in _writes(step):
+            for buffer in step.writes:
                 self.writers[buffer].append(position)
         self.dropped: set[Buffer] = set()
         self.relied_on: set[Buffer] = set()

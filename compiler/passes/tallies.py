@@ -5,9 +5,13 @@ tally(values, index)   ->   sums within blocks + gather(running sums of the bloc
 
 from __future__ import annotations
 
-from pullback.ir import Node, Tensor
+from pullback.ir import Graph, Node, Tensor
 from pullback.ir import primitives as p
 from pullback.ops.scan import tally_in_blocks
+
+
+def spell_out_tallies(graph: Graph) -> Graph:
+    return graph.rewrite(spell_out_tally)
 
 
 def spell_out_tally(node: Node) -> Node:

@@ -8,7 +8,7 @@ as it likes. At each point, all loads come before all stores.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -224,6 +224,10 @@ class Guard:
 
     reads: list[Buffer]
 
+    @property
+    def writes(self) -> list[Buffer]:
+        return []
+
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
 
@@ -237,3 +241,12 @@ class Plan:
     """Any other buffer that they mention is a temporary, which the backend places."""
     typical_sizes: Mapping[str, int]
     options: Options = DEFAULTS
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        touched = dict.fromkeys(x for step in self.steps for x in (*step.reads, *step.writes))
+        outside = {*self.arguments, *self.constants}
+        return [buffer for buffer in touched if buffer not in outside]
+
+    def with_steps(self, steps: Iterable[Kernel | Guard]) -> Plan:
+        return dataclasses.replace(self, steps=tuple(steps))

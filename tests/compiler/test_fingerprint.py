@@ -26,7 +26,7 @@ import pullback as pb
 from pullback.compiler import driver
 
 if sys.argv[1] == "warm":
-    driver.plan_kernels = None
+    driver.pipeline.lower = None
 f = pb.compile(lambda x: (x[1:] * x.sum(0) + np.arange(3.0)).sum(0), dynamic_axes={"x": {0: "n"}})
 for n in (5, 100_000):
     assert (f(np.ones((n, 3))) == (n - 1) * (n + np.arange(3))).all()
@@ -74,7 +74,7 @@ def test_whatever_changes_the_code_changes_it():
 def test_a_stage_from_the_cache_is_planned_only_for_a_report(tmp_path, monkeypatch):
     monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
     first, x = driver.compile_graph(graph_of(difference)), np.ones((7, 3))
-    with mock.patch.object(driver, "plan_kernels", side_effect=pytest.fail):
+    with mock.patch.object(driver.pipeline, "lower", side_effect=pytest.fail):
         again = driver.compile_graph(graph_of(difference, label="renamed"))
         assert_allclose(again(x, 3 * x)[0], x - 3 * x + TABLE[500])
     assert again.explain() == first.explain().replace("%x", "%renamed").replace("x#", "renamed#")

@@ -355,7 +355,7 @@ class Variable:
         return tirx.BufferLoad(self.buffer, [0])
 
 
-def object_code(functions: Sequence[Any], machine: Machine, optimization: int) -> bytes:
+def llvm_module(functions: Sequence[Any], machine: Machine, optimization: int) -> Any:
     target = tvm.target.Target(
         {
             "kind": "llvm",
@@ -368,17 +368,17 @@ def object_code(functions: Sequence[Any], machine: Machine, optimization: int) -
     module = tvm.IRModule(
         {f.attrs["global_symbol"]: f.with_attr("target", target) for f in functions}
     )
-    return _emitted(tvm.target.codegen.build_module(module, target))
+    return tvm.target.codegen.build_module(module, target)
 
 
 def assemble(llvm_ir: str, machine: Machine) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source.ll")
         source.write_text(f'target triple = "{machine.triple}"\n{llvm_ir}')
-        return _emitted(tvm.runtime.load_module(str(source)))
+        return object_code(tvm.runtime.load_module(str(source)))
 
 
-def _emitted(module: Any) -> bytes:
+def object_code(module: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "code.o")
         module.write_to_file(str(path))

@@ -7,13 +7,13 @@ from importlib import resources
 from typing import Any
 
 from pullback.backends.cpu import launches
-from pullback.backends.cpu.codegen.builder import Builder, assemble, object_code
+from pullback.backends.cpu.codegen.builder import Builder, assemble, llvm_module, object_code
 from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
-from pullback.ir import Size, sizes
+from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent, unflatten
 from pullback.ir.kernels.scalars import Substitution
@@ -22,11 +22,24 @@ from pullback.ir.types import BOOL
 
 
 def kernel_object(code: launches.KernelCode, machine: Machine) -> bytes:
+    return object_code(_kernel_module(code, machine))
+
+
+def dump_code(sequence: launches.Launches, machine: Machine) -> None:
+    """Optimised LLVM IR and assembly. They are built anew, since the cache holds only objects."""
+    for code in sequence.kernels:
+        if code.routines:
+            module, name = _kernel_module(code, machine), code.symbols[0].removesuffix("_0")
+            for form in ("ll", "s"):
+                dump.write(f"code/{name}.{form}", module.inspect_source(form))
+
+
+def _kernel_module(code: launches.KernelCode, machine: Machine) -> Any:
     functions = [
         _routine_function(symbol, routine, code.size_names, machine)
         for symbol, routine in zip(code.symbols, code.routines, strict=True)
     ]
-    return object_code(functions, machine, optimization=2)
+    return llvm_module(functions, machine, optimization=2)
 
 
 def _routine_function(
@@ -86,7 +99,7 @@ def _emit_runs(scope: Scope, runs: Runs) -> None:
 
 
 def entry_object(sequence: launches.Launches, machine: Machine) -> bytes:
-    return object_code(list(entry_functions(sequence)), machine, optimization=1)
+    return object_code(llvm_module(list(entry_functions(sequence)), machine, optimization=1))
 
 
 def runtime_object(machine: Machine) -> bytes:

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from plans import assert_printed, plan_of
 
 import pullback as pb
 from pullback import ops
 from pullback.compiler.driver import compile_graph
 from pullback.ir import TensorType, trace
-from pullback.ir.kernels import Contraction
 
 
 def program(function, *shapes, **options):
@@ -15,31 +15,74 @@ def program(function, *shapes, **options):
     return compile_graph(trace(function, types), **options)
 
 
-def kernels(compiled):
-    return list({id(s.kernel): s.kernel for s in compiled.executable.launches.steps}.values())
-
-
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape)
 
 
 def test_movement_and_pointwise_work_are_one_kernel():
-    compiled = program(lambda x: ops.pad(ops.exp(x).T[::-1], [(1, 2)]) * 2 + 1, (20, 30))
-    assert len(kernels(compiled)) == 1
-    expected = np.pad(np.exp(normal(20, 30)).T[::-1], [(0, 0), (1, 2)]) * 2 + 1
-    np.testing.assert_allclose(compiled(normal(20, 30))[0], expected)
+    plan = plan_of(lambda x: ops.pad(ops.exp(x).T[::-1], [(1, 2)]) * 2 + 1, (20, 30))
+    expected = """
+    map i0 < 30, i1 < 23 {
+      v0 = (x#0[-i0 + 30*i1 - 1] if i1 - 1 >= 0 and -i1 + 20 >= 0 else 0)
+      add#1[23*i0 + i1] = fma(select((i1 - 1 >= 0 and -i1 + 20 >= 0), exp(v0), 0.0), 2.0, 1.0)
+    }
+    """
+    assert_printed(plan, expected)
 
 
 def test_a_layer_is_one_contraction_with_its_epilogue():
     def layer(x, weight, bias, skip):
-        return ops.relu(ops.conv2d(x * 2, weight, bias, stride=2, padding=1) + skip)
+        return ops.relu(ops.conv(x * 2, weight, bias, stride=2, padding=1) + skip)
 
-    (kernel,) = kernels(program(layer, (2, 16, 12, 12), (32, 16, 3, 3), (32,), (2, 32, 6, 6)))
-    assert isinstance(kernel, Contraction) and len(kernel.writes) == 1
+    plan = plan_of(layer, (1, 16, 24), (32, 16, 3), (32,), (1, 32, 12))
+    expected = """
+    contraction i2 < 32, i3 < 12 over k0 < 16, k1 < 3 {
+      l3 = 2*i3 + k1
+      left = select((l3 - 1 >= 0), (x#0[24*k0 + l3 - 1] if l3 - 1 >= 0 else 0) * 2.0, 0.0)
+      right = weight#1[48*i2 + 3*k0 + k1]
+      relu#4[12*i2 + i3] = relu((product + bias#2[i2]) + skip#3[12*i2 + i3])
+    }
+    """
+    assert_printed(plan, expected)
 
 
 def test_sums_of_one_tensor_share_a_pass():
-    assert len(kernels(program(lambda x: (x.sum(1), (x * x).sum(1)), (20, 30)))) == 1
+    plan = plan_of(lambda x: (x.sum(1), (x * x).sum(1)), (20, 30))
+    expected = """
+    reduce i0 < 20 over k0 < 30 {
+      v0 = x#0[30*i0 + k0]
+      reshape#1[i0] += v0
+      reshape#2[i0] += v0 * v0
+    }
+    """
+    assert_printed(plan, expected)
+
+
+def test_an_update_lands_in_its_gradients_kernel_behind_the_check():
+    def descend(weight, x):
+        x = ops.check(x, x < 5, "expected a small number")
+        return weight - x.T @ x
+
+    plan = plan_of(descend, (9, 9), (20, 9), updates={0: 0})
+    expected = """
+    temporary max#6: int64[1]
+    reduce over k0 < 180 {
+      max#6[0] max= select(less(x#1[k0], 5.0), 0, 180 - int64(k0))
+    }
+    map {
+      v0 = max#6[0]
+      v1 = select(less(0, v0), 180 - v0, -1)
+      select#2[0] = v1
+      gather#3[0] = (x#1[v1] if v1 >= 0 and -v1 + 179 >= 0 else 0)
+    }
+    stop if select#2[0] >= 0
+    contraction i0 < 9, i1 < 9 over k0 < 20 {
+      left = x#1[i0 + 9*k0]
+      right = x#1[i1 + 9*k0]
+      weight#0[9*i0 + i1] = weight#0[9*i0 + i1] - product
+    }
+    """
+    assert_printed(plan, expected)
 
 
 @pytest.mark.parametrize(

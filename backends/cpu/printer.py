@@ -1,0 +1,47 @@
+"""The text forms of strips and of scheduled loops, for `PULLBACK_DUMP`."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from pullback.backends.cpu.loops import Branch, Loop, Nest, Routine, Runs, Statement
+from pullback.backends.strips import LEVELS, Step, Strips
+from pullback.ir.kernels.printer import format_axes, format_conditions, format_size, format_step
+
+
+def format_steps(steps: Sequence[Step]) -> str:
+    return "\n".join(_strips(x) if isinstance(x, Strips) else format_step(x) for x in steps)
+
+
+def format_routine(symbol: str, routine: Routine) -> str:
+    """In terms of its own buffers, which are numbered as in `Canonical`."""
+    scratch = [f"scratch {x}: {x.dtype}[{x.count}]" for x in routine.scratch]
+    tasks = _block(f"parallel {format_axes(routine.grid)}", map(_statement, routine.body))
+    return _block(symbol, [f"// {routine.summary}", *scratch, tasks])
+
+
+def _strips(strips: Strips) -> str:
+    start, length = (format_size(name.size) for name in LEVELS[strips.level])
+    header = f"strips {start} < {strips.total}, {length} <= {strips.length}"
+    return _block(header, [format_steps(strips.steps)])
+
+
+def _statement(statement: Statement) -> str:
+    lines = []
+    match statement:
+        case Nest(kernel, tile, joins):
+            joining = f", joined by {joins}" if joins else ""
+            return f"// {tile}{joining}\n{format_step(kernel)}"
+        case Loop(axis, _, derived):
+            header = f"for {format_axes([axis])}"
+            lines = [f"{format_size(x.size)} = {format_size(at)}" for x, at in derived.items()]
+        case Runs(start, stop):
+            header = f"for each run of equal keys from {format_size(start)} to {format_size(stop)}"
+        case Branch(when):
+            header = f"if {format_conditions(when)}"
+    return _block(header, [*lines, *map(_statement, statement.body)])
+
+
+def _block(header: str, body: Iterable[str]) -> str:
+    return "\n".join([f"{header.strip()} {{", *(textwrap.indent(x, "  ") for x in body), "}"])

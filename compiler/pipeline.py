@@ -1,0 +1,61 @@
+"""Every pass between a differentiated graph and a backend, in order.
+
+`PULLBACK_DUMP=folder` shows the result of each; docs/architecture.md follows a model through them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from pullback.backends import Backend
+from pullback.compiler.lowering.fusion import fuse
+from pullback.compiler.lowering.kernels import write_kernels
+from pullback.compiler.lowering.memory import rematerialize, reorder
+from pullback.compiler.passes.checks import lift_checks
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.overlap_add import gather_overlap_adds
+from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.passes.tallies import spell_out_tallies
+from pullback.ir import Graph, Stage, dump, verify
+from pullback.ir.calls import Alarm
+from pullback.ir.kernels import Plan
+from pullback.ir.kernels.printer import format_plan
+from pullback.ir.kernels.verify import verify_plan
+
+
+def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Alarm]]:
+    """What every backend can rely on. These run at each compilation, before the cache is asked."""
+    verify(graph)
+    graph = _graph_pass(inline_calls, graph)
+    if not backend.runs_tallies:
+        graph = _graph_pass(spell_out_tallies, graph)
+    return dump.run_pass("lift_checks", lift_checks, graph, show=lambda lifted: str(lifted[0]))
+
+
+def lower(stage: Stage) -> Plan:
+    """From a legal graph to fused kernels."""
+    graph = _graph_pass(simplify, stage.graph)
+    graph = _graph_pass(gather_overlap_adds, graph)
+    verify(graph)
+    plan = _plan_pass(write_kernels, dataclasses.replace(stage, graph=graph))
+    plan = _plan_pass(fuse, plan)
+    plan = _plan_pass(reorder, plan)
+    plan = _plan_pass(rematerialize, plan)
+    verify_plan(plan)
+    return plan
+
+
+def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    graph = dump.run_pass(function.__name__, function, graph)
+    if dump.is_on():  # Then a fault shows after the very pass that made it.
+        verify(graph)
+    return graph
+
+
+def _plan_pass(function: Callable[[Any], Plan], source: Stage | Plan) -> Plan:
+    plan = dump.run_pass(function.__name__, function, source, show=format_plan)
+    if dump.is_on():
+        verify_plan(plan)
+    return plan
