@@ -2,13 +2,14 @@
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from benchmarks.report import pages, parts, supervisor
+from benchmarks.report import checks, pages, parts, supervisor
 from benchmarks.report.supervisor import Case
-from benchmarks.report.worker import Status
+from benchmarks.report.worker import Skip, Status
 
 PRELUDE = """
 import os, pathlib, time
@@ -93,6 +94,13 @@ pathlib.Path({done!r}).touch()
     assert {name: x.status for name, x in found.items()} == dict.fromkeys(found, Status.PASSED)
 
 
+def test_a_turn_waits_for_a_case_that_may_not_be_stopped(tmp_path):
+    done = f"pathlib.Path({str(tmp_path / 'done')!r})"
+    steady = replace(case("steady", f"time.sleep(0.5); {done}.touch()"), may_be_stopped=False)
+    found = outcomes([case("timed", f"wait_for_turn(); assert {done}.exists()"), steady], jobs=2)
+    assert found["timed"].status is Status.PASSED
+
+
 def test_only_cases_that_ask_for_it_share_a_process():
     sharing = [True, True, False, True]
     cases = [Case("part", str(i), os.getpid, 600, x) for i, x in enumerate(sharing)]
@@ -108,6 +116,24 @@ def test_patterns_choose_parts_and_cases():
     assert "threads/conv.56" in names
     with pytest.raises(LookupError, match="got sped"):
         parts.chosen(["sped"], "cuda")
+
+
+@pytest.mark.parametrize(
+    ("script", "error", "message"),
+    [
+        ("echo '===== Banner'; echo '===== It did not start'", AssertionError, "did not start"),
+        ("echo 'All results are right.'; exit 99", AssertionError, "status 99"),
+        ("echo '===== Error: Device not supported'; exit 255", Skip, "refuses"),
+    ],
+)
+def test_a_sanitizer_that_checked_nothing_or_found_something_does_not_pass(
+    script, error, message, tmp_path, monkeypatch
+):
+    (sanitizer := tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+    sanitizer.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(error, match=message):
+        checks.under_the_sanitizer("memcheck", "steps", "cuda")
 
 
 def test_each_launch_of_a_trace_is_matched_with_its_kernel():

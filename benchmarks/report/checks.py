@@ -30,6 +30,7 @@ Maker = Callable[[], tuple[nn.Module, Callable[[int], torch.Tensor]]]
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 # The repeated size is replayed as a graph, on tensors that have moved.
 _BATCH_SIZES = (4, 4, 4, 7, 4)
+_THE_END = "All results are right."
 _PACKAGES = ("torch", "torchvision", "numpy", "apache-tvm", "cuda-bindings", "nvidia-cuda-nvrtc")
 
 
@@ -133,9 +134,29 @@ def _steps(target: str) -> None:
 SANITIZED = {"steps": _steps, "operators": _operators}
 
 
+def run_to_the_end(subject: str, target: str) -> None:
+    SANITIZED[subject](target)
+    print(_THE_END, flush=True)
+
+
 def under_the_sanitizer(tool: str, subject: str, target: str) -> None:
+    """In a rehearsal, the checking simulator takes its place."""
+    sanitizer, checked = (_sanitizer(tool), target) if target == "cuda" else ([], "cuda-sim:check")
+    code = f"import {__name__} as checks; checks.run_to_the_end({subject!r}, {checked!r})"
+    command = [*sanitizer, sys.executable, "-c", code]
+    # An overrun shows only if each tensor is an allocation of its own.
+    status, lines = _run(command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    if any("Device not supported" in line for line in lines):
+        raise Skip("compute-sanitizer refuses this device")
+    # Its status can be zero for a program that it could not even start.
+    if status or _THE_END not in lines:
+        findings = [line.strip("= ") for line in lines if line.startswith("=====")][1:]
+        raise AssertionError(f"status {status}: {' '.join(findings[:4] + lines[-2:])}")
+
+
+def _sanitizer(tool: str) -> list[str]:
     folders = os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"])
-    if (sanitizer := shutil.which("compute-sanitizer", path=folders)) is None:
+    if (path := shutil.which("compute-sanitizer", path=folders)) is None:
         raise Skip("compute-sanitizer is missing")
     options = {
         "tool": tool,
@@ -147,17 +168,8 @@ def under_the_sanitizer(tool: str, subject: str, target: str) -> None:
         "launch-timeout": "0",
         # torch asks the driver for things that it may lack, and pullback checks each call itself.
         "report-api-errors": "no",
-        "require-cuda-init": "yes" if target == "cuda" else "no",
     }
-    code = f"from {__name__} import SANITIZED; SANITIZED[{subject!r}]({target!r})"
-    command = [sanitizer, *(f"--{name}={value}" for name, value in options.items())]
-    # An overrun shows only if each tensor is an allocation of its own.
-    status, lines = _run([*command, sys.executable, "-c", code], PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    if any("Device not supported" in line for line in lines):
-        raise Skip("compute-sanitizer refuses this device")
-    if status:
-        findings = [line.strip("= ") for line in lines if line.startswith("=====")]
-        raise AssertionError(f"status {status}: {'; '.join(filter(None, findings[1:]))}")
+    return [path, *(f"--{name}={value}" for name, value in options.items())]
 
 
 def _run(command: list[str], **environment: str) -> tuple[int, list[str]]:

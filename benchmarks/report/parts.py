@@ -53,10 +53,11 @@ def _cases(target: str) -> Iterator[Case]:
         run = partial(checks.conformance, name, target)
         yield Case("conformance", name, run, 90, shares_process=True)
     yield Case("steps", "test_on_gpu.py", checks.gpu_tests, 180)
-    for tool in checks.SANITIZER_TOOLS:
+    for tool in checks.SANITIZER_TOOLS if target == "cuda" else ["cuda-sim:check"]:
         for subject in checks.SANITIZED:
             run = partial(checks.under_the_sanitizer, tool, subject, target)
-            yield Case("sanitizer", f"{tool}/{subject}", run, 180)
+            # It can trace its child, and might take a stop for a failure.
+            yield Case("sanitizer", f"{tool}/{subject}", run, 150, may_be_stopped=False)
     yield from kernels(leading)
     yield from races("speed", others)
     yield from races("inductor", leading)

@@ -35,9 +35,11 @@ class Case:
     run: Callable[[], object]
     """It travels by pickle, as does its result."""
     seconds: float
-    """Its limit, not counting the time that it is stopped."""
+    """Its limit, not counting the time that it is stopped or waits for its turn."""
     shares_process: bool = False
     """With other such cases. Otherwise it gets a new one."""
+    may_be_stopped: bool = True
+    """Otherwise turns wait for its end."""
 
     def __str__(self) -> str:
         return f"{self.part}/{self.name}"
@@ -129,14 +131,18 @@ class _Supervisor:
         return bool(self._pending or self._workers)
 
     def start_cases(self, jobs: int) -> None:
-        if not self._alone and self._waiting:
+        if not self._alone and self._waiting and all(x.case.may_be_stopped for x in self._workers):
             self._begin_turn(self._waiting.popleft())
-        while not self._alone and self._pending and len(self._workers) < jobs:
+        # Those that wait need no core, but they hold memory.
+        most = jobs + min(len(self._waiting), jobs)
+        while not self._alone and self._pending and len(self._workers) < most:
             self._workers.append(worker := _Worker())
             worker.start(self._pending.popleft())
 
     def listen(self) -> None:
-        running = [self._alone] if self._alone else list(self._workers)
+        running = (
+            [self._alone] if self._alone else [x for x in self._workers if x not in self._waiting]
+        )
         before = time.monotonic()
         ready = connection.wait([worker.pipe for worker in running], timeout=0.1)
         now = time.monotonic()
@@ -189,8 +195,6 @@ class _Supervisor:
         case = worker.case
         if worker is self._alone:
             self._end_turn()
-        elif worker in self._waiting:
-            self._waiting.remove(worker)
         self._record(case, outcome, worker.seconds, worker.take_output())
         if outcome.status is Status.ERROR:
             self._count_error(case.part)
