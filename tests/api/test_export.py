@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from onnx_running import OnnxFile
+from onnx_running import OnnxFile, given_in
 from torch import nn
 
 import pullback as pb
@@ -250,10 +250,6 @@ def test_each_output_of_a_step_stops_by_itself(tmp_path):
         part.graph.node.extend(needed(whole.graph.node, given_in(whole.graph), [output.name]))
         with pytest.raises(Exception, match="batch <= 20"):
             OnnxFile(part)(x, target)
-
-
-def given_in(graph):
-    return {x.name for x in (*graph.input, *graph.initializer)}
 
 
 @pytest.mark.parametrize("options", [{}, {"per_example": True}, {"privacy": pb.Privacy(1, 1)}])

@@ -10,6 +10,7 @@ import onnxruntime
 
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.onnx import export_graph
+from pullback.compiler.onnx.wiring import needed
 from pullback.ir import TensorType, trace
 
 
@@ -19,7 +20,7 @@ class OnnxFile:
     def __init__(self, path):
         self.model = path if isinstance(path, onnx.ModelProto) else onnx.load(path)
         onnx.checker.check_model(self.model, full_check=True)
-        self.operators = Counter(node.op_type for node in self.model.graph.node)
+        self.operators = Counter(node.op_type for node in _past_the_checks(self.model.graph))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 4
         options.log_severity_level = 4
@@ -32,6 +33,22 @@ class OnnxFile:
         feed = dict(zip(names, map(np.asarray, arrays), strict=True)) | overrides
         outputs = [y.name for y in self.session.get_outputs()]
         return dict(zip(outputs, self.session.run(None, feed), strict=True))
+
+
+def _past_the_checks(graph):
+    """The nodes, less those that hold an input back until its axes are found to agree."""
+    verdicts, checked = set(), set()
+    for node in graph.node:
+        is_sum = node.op_type == "Add" and verdicts.issuperset(node.input)
+        if node.name.startswith("expected axis") or is_sum:
+            verdicts.update(node.output)
+        elif not verdicts.isdisjoint(node.input):
+            checked.update(node.output)
+    return needed(graph.node, given_in(graph) | checked, [y.name for y in graph.output])
+
+
+def given_in(graph):
+    return {x.name for x in (*graph.input, *graph.initializer)}
 
 
 def traced(function, *arrays, shapes=None):

@@ -162,8 +162,7 @@ def test_grid_sample_is_one_node_even_for_wild_coordinates(padding_mode, align_c
         shapes=[(named("n"), 3, 2, 6), (named("n"), 4, 5, 2)],
         also=[(random_array(0, 3, 2, 6), grid[:0])],
     )
-    # The gathers are those that check the grid's batch size.
-    assert (file.operators["GridSample"], file.operators["Gather"]) == (1, 2)
+    assert file.operators["GridSample"] == 1 and "Gather" not in file.operators
 
 
 def test_softmax_is_one_node_and_keeps_nan():
