@@ -158,8 +158,9 @@ class _Builder:
             scales = _Array.of("scales", *outer, self.lane)(*outer, self.lane)
             stores.append(_storing(scales, scale))
             self.kernels.append(MapReduce(_real((*outer, self.lane)), tuple(stores)))
-            taps, stores = self._summed("total", taps(*apart, *axes), axes), []
-            scale = self._summed("scale", scales, (*inner, self.lane))(*inner, self.lane)
+            taps, stores = self._over_examples("total", "add", taps(*apart, *axes), axes), []
+            largest = self._over_examples("scale", "maximum", scales, (*inner, self.lane))
+            scale = largest(*inner, self.lane)
             results = {cell: taps(*inner, *cell, self.lane) for cell in results}
         gradient = taps(*axes)
         margins = spoilage.margins([(value, ()) for value in results.values()], scale)
@@ -233,7 +234,7 @@ class _Builder:
         )
         weight: Scalar = plain(*outer, conv.channel, *(tap(a.size) for a in conv.taps), self.lane)
         room = self.context.machine.cache_bytes // FLOAT32.itemsize
-        if self.context.size(plain.buffer.count) > 2 * room:
+        if self.context.size(plain.buffer.count) > 4 * room:
             # So large a copy should be free to go with its strip.
             weight = self._other()
         return weight, transformed(self.point.size, self.lane.size)
@@ -265,12 +266,11 @@ class _Builder:
         results = _transformed(matrices.transposed(matrix), product)
         return results, spoilage.scale(product, self.span)
 
-    def _summed(self, name: str, term: Scalar, axes: Sequence[Name]) -> _Array:
-        """Over the examples."""
-        total = _Array.of(name, *axes)
-        adding = _storing(total(*axes), term, "add")
-        self.kernels.append(MapReduce(_real((*self.conv.examples, *axes)), (adding,)))
-        return total
+    def _over_examples(self, name: str, combine: str, term: Scalar, axes: Sequence[Name]) -> _Array:
+        result = _Array.of(name, *axes)
+        store = _storing(result(*axes), term, combine)
+        self.kernels.append(MapReduce(_real((*self.conv.examples, *axes)), (store,)))
+        return result
 
     def _test(
         self, patches: Sequence[Name], margins: Sequence[Scalar], besides: Sequence[Store]

@@ -19,6 +19,9 @@ from pullback.ir.types import BOOL, FLOAT32, INT64
 # How far the sum of a tile's magnitudes may exceed its least result. Normal numbers reach about
 # 500 times, so a result may lose six bits more than it usually does.
 _WIDEST_SPREAD = 2.0**15
+# Smaller results count as this large, which lets errors of about 1e-6 pass. Sparse gradients are
+# full of exact zeros, and repairing those would cost a step several percent.
+_NEGLIGIBLE = 2.0**-10
 
 _add = functools.partial(scalars.apply, "add")
 
@@ -43,6 +46,7 @@ def margins(results: Sequence[tuple[Scalar, Conditions]], scale: Scalar) -> list
         lesser = scalars.apply("select", is_less, magnitude, least)
         least = scalars.apply("select", scalars.holds(exists), lesser, least)
         total = _add(total, magnitude)
+    least = _add(least, scalars.literal(_NEGLIGIBLE, FLOAT32))
     margin = scalars.apply("fma", scalars.literal(-1 / _WIDEST_SPREAD, FLOAT32), total, least)
     return [margin, scalars.apply("multiply", margin, total)]
 
