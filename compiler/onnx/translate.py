@@ -58,9 +58,11 @@ class Scope:
 
 
 class Translator:
-    def __init__(self, source: Source, folder: Folder) -> None:
+    def __init__(self, source: Source, folder: Folder, is_rehearsal: bool = False) -> None:
         self.source = source
         self.folder = folder
+        self.is_rehearsal = is_rehearsal
+        """Then recurrent layers give only the types of their results, and `foresee` the rest."""
         self.random_key = placeholder("random_key", (), "int64")
         self.draws: dict[Hashable, str] = {}
         """The place of each node that draws random numbers."""
@@ -69,6 +71,7 @@ class Translator:
         self._functions = {(f.domain, f.name, f.overload): f for f in source.model.functions}
         self._refusals = Refusals()
         self._counter, self._translated = Counter(source), 0
+        self._foreseen = 0
         self._needs_only_an_example = True
 
     def translate(self, leaves: Values) -> list[Tensor]:
@@ -92,6 +95,11 @@ class Translator:
             pairs = zip(node.output, self._node(site), strict=False)
             values |= {name: y for name, y in pairs if name not in given}
         return [values[name] for name in wanted]
+
+    def foresee(self, count: int) -> None:
+        """Note that so many nodes of the IR will be built."""
+        self._foreseen += count
+        limits.NODES.require(self._foreseen, "the model's recurrent layers, unrolled")
 
     def require_room(self, graph: onnx.GraphProto, passes: int) -> None:
         ahead = passes * self._counter.graph(graph)

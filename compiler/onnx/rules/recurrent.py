@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pullback import ops
 from pullback.compiler.onnx.rules.agreement import resized, shaped
@@ -13,6 +13,10 @@ from pullback.compiler.onnx.rules.indexing import reversed_within
 from pullback.compiler.onnx.rules.table import choose, rule
 from pullback.ir import Tensor
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.graph import ancestry
+
+if TYPE_CHECKING:
+    from pullback.compiler.onnx.translate import Site
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -45,12 +49,14 @@ def _rnn(
     bias: Tensor | None = None,
     lengths: Tensor | None = None,
     hidden: Tensor | None = None,
+    *,
+    site: Site,
     **options: Any,
 ) -> list[Tensor]:
     def cell(own: _Direction, fed: Tensor, hidden: Tensor) -> list[Tensor]:
         return [own.activations[0](fed[0] + own.recur(hidden, 0))]
 
-    return _unrolled(cell, ["tanh"], x, w, r, bias, lengths, [hidden], **options)
+    return _unrolled(cell, ["tanh"], x, w, r, bias, lengths, [hidden], site, **options)
 
 
 @rule("GRU")
@@ -63,6 +69,7 @@ def _gru(
     hidden: Tensor | None = None,
     *,
     linear_before_reset: int,
+    site: Site,
     **options: Any,
 ) -> list[Tensor]:
     def cell(own: _Direction, fed: Tensor, hidden: Tensor) -> list[Tensor]:
@@ -71,7 +78,7 @@ def _gru(
         past = reset * own.recur(hidden, 2) if linear_before_reset else own.recur(reset * hidden, 2)
         return [(1 - keep) * squash(fed[2] + past) + keep * hidden]
 
-    return _unrolled(cell, ["sigmoid", "tanh"], x, w, r, bias, lengths, [hidden], **options)
+    return _unrolled(cell, ["sigmoid", "tanh"], x, w, r, bias, lengths, [hidden], site, **options)
 
 
 @rule("LSTM")
@@ -86,6 +93,7 @@ def _lstm(
     peepholes: Tensor | None = None,
     *,
     input_forget: int,
+    site: Site,
     **options: Any,
 ) -> list[Tensor]:
     def cell(own: _Direction, fed: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
@@ -103,7 +111,7 @@ def _lstm(
         return [opening(1, memory) * read(memory), memory]
 
     defaults = ["sigmoid", "tanh", "tanh"]
-    return _unrolled(cell, defaults, x, w, r, bias, lengths, [hidden, memory], **options)
+    return _unrolled(cell, defaults, x, w, r, bias, lengths, [hidden, memory], site, **options)
 
 
 def _unrolled(
@@ -115,6 +123,7 @@ def _unrolled(
     bias: Tensor | None,
     lengths: Tensor | None,
     initial: Sequence[Tensor | None],
+    site: Site,
     *,
     direction: str,
     activations: Sequence[str] = (),
@@ -147,10 +156,24 @@ def _unrolled(
         )
         fed = ops.linear(_reversed(x, lengths) if is_backwards else x, w[number], fed_bias)
         fed = fed.reshape(x.shape[:2], gates, width).transpose(1, 2, 0, 3)
-        history, *state = _run(cell, own, fed, [start[:, number] for start in starts], lengths)
+        state = [start[:, number] for start in starts]
+        if site.translator.is_rehearsal:
+            site.translator.foresee(
+                _nodes_per_step(cell, own, fed[0], state) * len(steps(len(fed)))
+            )
+            history, state = ops.moveaxis(fed[:, 0], 0, 1), [fed[0, 0]] * len(state)
+        else:
+            history, *state = _run(cell, own, fed, state, lengths)
         runs.append([_reversed(history, lengths) if is_backwards else history, *state])
     history, *final = (ops.stack(results, -2) for results in zip(*runs, strict=True))
     return [history if layout else history.transpose(1, 2, 0, 3), *map(swapped, final)]
+
+
+def _nodes_per_step(cell: Cell, own: _Direction, fed: Tensor, state: list[Tensor]) -> int:
+    """Those that a second step adds. The first also builds what all steps share."""
+    first = cell(own, fed, *state)
+    before, after = (ancestry(y.node for y in ys) for ys in (first, cell(own, fed, *first)))
+    return len(after) - len(before)
 
 
 def _run(

@@ -10,6 +10,7 @@ import pullback as pb
 from pullback.compiler.onnx import folding, translate
 from pullback.compiler.onnx.importer import import_model
 from pullback.compiler.onnx.reading import read
+from pullback.compiler.onnx.rules import recurrent
 
 W = np.float32([1, 2])
 FUNCTION = '<domain: "local", opset_import: ["": 20, "local": 1]>'
@@ -86,6 +87,16 @@ def test_a_limit_is_met_before_the_work(make, message, tmp_path, monkeypatch):
     for given in (model, tmp_path / "model.onnx"):
         with pytest.raises(pb.LimitError, match=message):
             pb.onnx_backend.prepare(given, target="reference")
+
+
+def test_recurrent_layers_are_counted_before_any_is_unrolled(monkeypatch):
+    monkeypatch.delattr(recurrent, "_run")
+    layers = " ".join(
+        f"y{i} = LSTM<hidden_size=2>(x{i}, w, w)  x{i + 1} = Squeeze(y{i}, one)" for i in range(30)
+    )
+    text = f"(float[1000, n, 2] x0) => (x30) {{ {layers} }}"
+    with pytest.raises(pb.LimitError, match="recurrent layers, unrolled: expected at most 500,000"):
+        import_model(read(model_of(text, w=np.ones((1, 8, 2), "f"), one=[1])))
 
 
 def test_a_loop_that_ends_early_is_not_held_to_its_trip_count():
