@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -34,6 +33,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
+from pullback.ir.kernels.dependence import Dependences
 from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
@@ -114,32 +114,12 @@ def in_strips(
 
 
 class _Flow:
-    """Who touches each buffer, and who must wait for whom."""
+    """Finds the groups of steps that can be cut along one axis."""
 
     def __init__(self, steps: Sequence[Step], kept: Collection[Buffer]) -> None:
         self.steps, self.kept = steps, kept
-        self.users: dict[Buffer, list[int]] = defaultdict(list)
-        self.writers: dict[Buffer, list[int]] = defaultdict(list)
-        self._ancestors: list[int] = []
-        """Sets of positions, as bits. A step is among its own."""
-        guards: list[int] = []
-        for position, step in enumerate(steps):
-            writes = [] if isinstance(step, Guard) else step.writes
-            waits = [i for buffer in step.reads for i in self.writers[buffer]]
-            waits += [i for buffer in writes for i in self.users[buffer]]
-            waits += guards * any(buffer in kept for buffer in writes)
-            self._ancestors.append(self._ancestry(waits) | 1 << position)
-            for buffer in dict.fromkeys([*step.reads, *writes]):
-                self.users[buffer].append(position)
-            for buffer in writes:
-                self.writers[buffer].append(position)
-            guards += [position] * isinstance(step, Guard)
-
-    def _ancestry(self, positions: Iterable[int]) -> int:
-        bits = 0
-        for position in positions:
-            bits |= self._ancestors[position]
-        return bits
+        self._order = Dependences(steps, kept)
+        self.users, self.writers = self._order.users, self._order.writers
 
     def is_passed_on(self, buffer: Buffer, level: int) -> bool:
         """Whether it is a temporary or a result, and no input or state.
@@ -178,15 +158,11 @@ class _Flow:
         return grown if all(kernel and axis in kernel.axes for kernel, axis in added) else axes
 
     def touched(self, members: Iterable[int]) -> list[Buffer]:
-        kernels = filter(None, map(self.kernel, members))
-        return list(dict.fromkeys(b for kernel in kernels for b in (*kernel.reads, *kernel.writes)))
+        return list(dict.fromkeys(buffer for i in members for buffer in self._order.touched[i]))
 
     def _joined(self, axes: Axes, newcomers: Sequence[int]) -> Axes | None:
         """The group with the newcomers, and with every step that has to run between them."""
-        chosen = {*axes, *newcomers}
-        bits, needed = sum(1 << i for i in chosen), self._ancestry(chosen)
-        span = range(min(chosen), max(chosen) + 1)
-        members = {i for i in span if needed >> i & 1 and self._ancestors[i] & bits}
+        members = self._order.between({*axes, *newcomers})
         if members == set(axes):
             return axes
         if not all(map(self.kernel, members)):
@@ -212,7 +188,7 @@ class _Flow:
 
     def with_group(self, members: Collection[int], group: Strips) -> list[Step]:
         """What the members wait for goes before them, and the rest of their span after."""
-        needed, first = self._ancestry(members), min(members)
+        needed, first = self._order.ancestry(members), min(members)
         others = [(i, step) for i, step in enumerate(self.steps) if i not in members]
         early = {i for i, _ in others if i < first or needed >> i & 1}
         return [

@@ -29,7 +29,7 @@ from pullback.backends.cpu.schedule import Context
 from pullback.backends.runtime import threads
 from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
-from pullback.ir.kernels import Buffer, Guard, Plan
+from pullback.ir.kernels import Buffer, Plan
 
 _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("mprotect", ctypes.CDLL(None))
@@ -69,7 +69,7 @@ class _FencedStage(Executable):
     def __init__(self, stage: NativeStage, plan: Plan) -> None:
         self._stage, self._arguments = stage, plan.arguments
         self._constants = {buffer: value.copy() for buffer, value in plan.constants.items()}
-        self._written = {b for s in plan.steps if not isinstance(s, Guard) for b in s.writes}
+        self._written = {buffer for step in plan.steps for buffer in step.writes}
 
     def run(self, addresses: Sequence[int], values: Sequence[int]) -> None:
         given = dict(zip(self._arguments, addresses, strict=True))

@@ -28,6 +28,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import redirected
+from pullback.ir.kernels.dependence import Dependences
 
 Step: TypeAlias = Kernel | Guard
 
@@ -56,27 +57,14 @@ class Footprint:
 def reorder(plan: Plan) -> Plan:
     """The steps in their order, except that those which take no more than they free jump ahead."""
     steps, footprint = plan.steps, Footprint(plan)
+    dependences = Dependences(steps, footprint.external)
+    users, touched = dependences.users, dependences.touched
     followers: dict[int, list[int]] = defaultdict(list)
     waits: Counter[int] = Counter()
-    users: dict[Buffer, list[int]] = defaultdict(list)
-    writers: dict[Buffer, list[int]] = defaultdict(list)
-    guards: list[int] = []
-    touched = [dict.fromkeys([*step.reads, *step.writes]) for step in steps]
-    for position, step in enumerate(steps):
-        earlier = {i for buffer in step.reads for i in writers[buffer]}
-        for buffer in step.writes:
-            earlier.update(users[buffer], guards * (buffer in footprint.external))
-            writers[buffer].append(position)
-        if isinstance(step, Guard):
-            # What is written for the caller before a guard, such as a check's report, stays there.
-            earlier.update(i for buffer in footprint.external for i in writers[buffer])
-            guards.append(position)
-        for buffer in touched[position]:
-            users[buffer].append(position)
+    for position, earlier in enumerate(dependences.predecessors):
+        waits[position] = len(earlier)
         for i in earlier:
             followers[i].append(position)
-        waits[position] = len(earlier)
-
     left = Counter({buffer: len(positions) for buffer, positions in users.items()})
 
     def growth(position: int) -> int:
@@ -91,7 +79,7 @@ def reorder(plan: Plan) -> Plan:
         chosen = next((i for i in ready if growth(i) <= _SMALL), ready[0])
         ready.remove(chosen)
         order.append(steps[chosen])
-        left.subtract(touched[chosen].keys())
+        left.subtract(touched[chosen])
         waits.subtract(followers[chosen])
         ready += [position for position in followers[chosen] if not waits[position]]
         ready.sort()
@@ -107,13 +95,8 @@ def rematerialize(plan: Plan) -> Plan:
 class _Recomputation:
     def __init__(self, steps: Sequence[Step], footprint: Footprint) -> None:
         self.steps, self.footprint = list(steps), footprint
-        self.users: dict[Buffer, list[int]] = defaultdict(list)
-        self.writers: dict[Buffer, list[int]] = defaultdict(list)
-        for position, step in enumerate(steps):
-            for buffer in dict.fromkeys([*step.reads, *step.writes]):
-                self.users[buffer].append(position)
-            for buffer in step.writes:
-                self.writers[buffer].append(position)
+        dependences = Dependences(steps, footprint.external)
+        self.users, self.writers = dependences.users, dependences.writers
         self.dropped: set[Buffer] = set()
         self.relied_on: set[Buffer] = set()
 

@@ -90,11 +90,11 @@ class Loops:
     def loads(self) -> list[Load]:
         return loads_in(self.roots)
 
-    @property
+    @cached_property
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(load.buffer for load in self.loads))
 
-    @property
+    @cached_property
     def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
