@@ -33,6 +33,8 @@ def _cases(target: str) -> Iterator[Case]:
     if target == "cuda":
         leading = LEADING
         others = [workload.name for workload in speed.WORKLOADS if workload.name not in LEADING]
+        # Whole networks compile longest, and would otherwise end long after the rest.
+        others.sort(key=lambda name: not name.startswith(("private.", "step.")))
     else:
         leading, others = [workload.name for workload in timings.SMALL], []
 
