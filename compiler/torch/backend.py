@@ -90,7 +90,9 @@ def _refuse_special_backwards(module: GraphModule, refusals: Refusals) -> None:
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
             if "autograd_function_apply" in str(node.target):
-                refusals.add("the custom backward of an autograd.Function", place_of(node))
+                # torch 2.11 turns a hook on an intermediate tensor into such a function.
+                what = "the custom backward of an autograd.Function or of a hook"
+                refusals.add(what, place_of(node))
             elif "register_hook" in str(node.target):
                 refusals.add("a backward hook on a tensor", place_of(node))
 
