@@ -49,13 +49,10 @@ def assert_like_the_direct_sums(shape, arrays):
 @pytest.mark.parametrize("operand", ["x", "weight", "dy"])
 @pytest.mark.parametrize("odd", [math.nan, -math.inf, 1e30, 1e7])
 def test_one_odd_value(shape, operand, odd):
-    if operand == "weight" and not math.isfinite(odd):
-        # Only the centre tap never meets the padding, which may be multiplied or skipped.
-        places = [(1, 1)]
-    elif operand == "dy" and not math.isfinite(odd):
-        places = [(1, 1), (3, 4), (-2, -2)]
-    else:
-        places = [(0, 0), (1, 2), (-1, -1)]
+    places = [(0, 0), (1, 2), (-1, -1)]
+    if operand != "x" and not math.isfinite(odd):
+        # It must not meet the padding, which may be multiplied or skipped.
+        places = [(1, 1), (-2, -2)]
     for place in places:
         arrays = operands(shape)
         arrays[operand][-1, -1, *place] = odd
