@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import configparser
+import importlib.util
 import os
 import shutil
 import signal
@@ -30,6 +31,8 @@ def main() -> int:
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _prepare_environment([_installed_project(), *map(_unpacked, sorted(FOLDER.glob("*.tar.xz")))])
+    if importlib.util.find_spec("tvm") is None:
+        parser.error(f"expected TVM, or {FOLDER / 'tvm.tar.xz'} from `make gpu-pack`; got neither")
 
     from benchmarks.report import pages, parts, supervisor
 
@@ -80,7 +83,8 @@ def _unpacked(path: Path) -> Path:
         if (packed_for := archive.pax_headers["python"]) != python:
             sys.exit(f"{path}: expected an archive for Python {python}, got one for {packed_for}")
         if not folder.exists():
-            archive.extractall(draft := WORK / "unpacking", filter="data")
+            shutil.rmtree(draft := WORK / "unpacking", ignore_errors=True)
+            archive.extractall(draft, filter="data")
             draft.rename(folder)
     return folder
 
