@@ -23,6 +23,7 @@ T = TypeVar("T")
 class _Dump:
     def __init__(self, parent: Path, title: str) -> None:
         self.times: list[tuple[str, float]] = []
+        self.numbers = itertools.count(1)
         with _writing(parent):
             parent.mkdir(parents=True, exist_ok=True)
             # Making the folder claims its number, whatever other processes do.
@@ -70,7 +71,7 @@ def run_pass(
         result = function(*arguments)
     dump.times.append((name, time.perf_counter() - start))
     if show is not None:
-        write(f"{len(dump.times):02}-{name}.txt", show(result))
+        write(f"{next(dump.numbers):02}-{name}.txt", show(result))
     return result
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.backends.runtime.stamps import require_stamped_or_new
 from pullback.ir.errors import FileError, PullbackError
 
@@ -63,7 +64,8 @@ def all_or_nothing() -> Iterator[_Transaction]:
     if (outer := _transaction.get()) is not None:
         yield outer
         return
-    with contextlib.ExitStack() as folders:
+    # What a signal's handler saves must not join this transaction, which its exit would undo.
+    with Uninterrupted(most_presses=0), contextlib.ExitStack() as folders:
         folders.callback(_transaction.reset, _transaction.set(own := _Transaction(folders)))
         yield own
         _commit(own.moves)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 # `signal` wraps these in conversions to enums, which would cost every step ten times as much.
 import _signal  # type: ignore[import-not-found]
+import math
 import signal
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Self
 # Those whose handlers stop a program, or save a checkpoint. Windows has only the first two.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_INT = int(signal.SIGINT)
 
 
 class Uninterrupted:
@@ -22,9 +24,13 @@ class Uninterrupted:
     still runs the handlers in the main one.
     """
 
-    def __init__(self, yields_to_a_second: bool = False) -> None:
-        """A block that runs users' code may never end, so it should yield to a second Ctrl-C."""
-        self._yields = yields_to_a_second
+    def __init__(self, most_presses: float = math.inf) -> None:
+        """After so many presses of Ctrl-C, the next raises `KeyboardInterrupt` at once.
+
+        That is for a block that is long, and can be abandoned. A program's own handlers always
+        wait, since they may use the state and then go on.
+        """
+        self._presses_left = most_presses
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._waiting: dict[int, FrameType | None] = {}
         self._is_over = False
@@ -47,17 +53,28 @@ class Uninterrupted:
                 _signal.signal(number, handler)
         finally:
             self._is_over = True
-            self.deliver()
+            self._deliver()
 
-    def deliver(self) -> None:
-        """Run the handlers of the signals so far, at a moment when they may raise."""
-        while self._waiting:
-            number, frame = self._waiting.popitem()
-            self._handlers[number](number, frame)
+    def stop_at_ctrl_c(self) -> None:
+        """Raise `KeyboardInterrupt` now if one is waiting."""
+        if _INT in self._waiting and self._handlers[_INT] is signal.default_int_handler:
+            del self._waiting[_INT]
+            raise KeyboardInterrupt
+
+    def _deliver(self) -> None:
+        if self._waiting:
+            number = next(iter(self._waiting))
+            try:
+                self._handlers[number](number, self._waiting.pop(number))
+            finally:
+                self._deliver()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        is_second = number in self._waiting
         self._waiting[number] = frame
         # This outlives the block if one handler raises while the others are being put back.
-        if self._is_over or (is_second and self._yields):
-            self.deliver()
+        if self._is_over:
+            self._deliver()
+        elif number == _INT:
+            self._presses_left -= 1
+            if self._presses_left < 0:
+                self.stop_at_ctrl_c()

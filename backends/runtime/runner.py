@@ -87,7 +87,7 @@ class Runner:
         return outputs
 
     def copies(self, names: Iterable[str]) -> list[Array]:
-        with self._lock:
+        with Uninterrupted(), self._lock:
             return [self._state[name].copy() for name in names]
 
     def assign(self, values: Mapping[str, Any]) -> None:
@@ -102,7 +102,7 @@ class Runner:
                 self._state[name][...] = x
 
     def save(self, path: AnyPath) -> None:
-        with self._lock:
+        with Uninterrupted(most_presses=0), self._lock:
             write_bundle(path, self.bundle)
 
     def _bound(self, *shapes: tuple[int, ...]) -> dict[str, int]:

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.onnx.self_check import Oracle
 from pullback.compiler.privacy import Privacy
 from pullback.compiler.torch.batches import Form, call_model
@@ -102,7 +103,8 @@ class EagerOracle(Oracle):
         return self._run(inputs, torch.float64)
 
     def _run(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
-        with torch.inference_mode(False), torch.enable_grad():
+        # Meanwhile a signal's handler would find stand-ins in the model.
+        with Uninterrupted(most_presses=0), torch.inference_mode(False), torch.enable_grad():
             given = self._others | dict(zip(self._inputs, map(from_array, inputs), strict=True))
             values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
             return [y.numpy(force=True) for y in self._procedure(values, precision)]
@@ -119,7 +121,7 @@ def descend(
     """Step the parameters' `twins` as `optimizer` would step them, and return its new state."""
     groups = [
         {
-            **group,
+            **tree_map_only(torch.Tensor, torch.Tensor.cpu, {**group, "params": None}),
             "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
             "fused": None,
             "capturable": False,

@@ -99,23 +99,23 @@ def capture(
             return [loss, *(after[name] for name in assigned)]
 
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
-    try:
-        with (
-            tracers_turn() as signals,
-            restoring_attributes(objective),
-            # Leaving inference mode also turns gradients on, whatever the caller's mode is.
-            torch.inference_mode(False),
-            # For cuDNN, a recurrent layer would ask where its fake weights lie.
-            without_vendor_kernels(),
-            quietly(),
-        ):
+    with (
+        tracers_turn() as signals,
+        restoring_attributes(objective),
+        # Leaving inference mode also turns gradients on, whatever the caller's mode is.
+        torch.inference_mode(False),
+        # For cuDNN, a recurrent layer would ask where its fake weights lie.
+        without_vendor_kernels(),
+        quietly(),
+    ):
+        try:
             traced = Traced(objective.model, objective.loss_fn)
             program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
-    except PullbackError:
-        raise
-    except Exception as error:
-        refusals.raise_if_any()
-        raise _explained(error, batch) from error
+        except PullbackError:
+            raise
+        except Exception as error:
+            refusals.raise_if_any()
+            raise _explained(error, batch) from error
     state = []
     for spec in program.graph_signature.input_specs[: -len(batch)]:
         value = live.get(str(spec.target), program.constants.get(str(spec.target)))

@@ -51,17 +51,12 @@ def expand(op: OpOverload, node: Node) -> GraphModule:
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CPU)
         return x.detach()
 
-    try:
-        with (
-            tracers_turn(),
-            without_vendor_kernels(),
-            mode,
-            torch.no_grad(),
-            enable_python_dispatcher(),
-        ):
-            expansion: GraphModule = make_fx(composition)(*map(argument, fakes))
-    except RuntimeError as error:
-        raise UnsupportedError from error
+    with tracers_turn(), without_vendor_kernels(), mode, torch.no_grad():
+        try:
+            with enable_python_dispatcher():
+                expansion: GraphModule = make_fx(composition)(*map(argument, fakes))
+        except RuntimeError as error:
+            raise UnsupportedError from error
     if any(inner.target is op for inner in expansion.graph.nodes):
         raise UnsupportedError
     return expansion

@@ -13,6 +13,9 @@ _lock = threading.RLock()
 
 @contextlib.contextmanager
 def tracers_turn() -> Iterator[Uninterrupted]:
-    """Ctrl-C waits meanwhile. The tracers run Python in C++ destructors, where it would abort."""
-    with _lock, Uninterrupted(yields_to_a_second=True) as signals:
+    """Signals wait meanwhile: a handler would find fake weights in the model, and an exception in
+    one of the tracers' C++ destructors aborts the process. Since the model's code may never end,
+    a second Ctrl-C does not wait.
+    """
+    with _lock, Uninterrupted(most_presses=1) as signals:
         yield signals

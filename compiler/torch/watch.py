@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.refusals import Refusals
+from pullback.compiler.torch.cells import CELLS
 from pullback.compiler.torch.refusals import current_place
 from pullback.ir.graph import postorder
 
@@ -56,7 +57,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self._signals.deliver()  # Here the tracer expects errors, as the model's own.
+        self._signals.stop_at_ctrl_c()  # Here the tracer expects errors, as the model's own.
         kwargs = kwargs or {}
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         self.read.update({id(x): x for x in tensors})
@@ -72,7 +73,7 @@ class Watcher(TorchFunctionMode):
             # Inference mode and a custom function's forward switch forward-mode autograd off.
             kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
             self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
-        return (_gru_cell if func is torch.gru_cell else func)(*args, **kwargs)
+        return CELLS.get(func, func)(*args, **kwargs)
 
     def refuse_custom_backward(self, loss: torch.Tensor) -> None:
         """Name each custom function, also one whose forward calls nothing."""
@@ -100,21 +101,6 @@ class Watcher(TorchFunctionMode):
         for average, statistic in zip(running, latest, strict=False):
             average.add_((statistic - average) / count)
         return y
-
-
-def _gru_cell(
-    input: torch.Tensor,
-    hx: torch.Tensor,
-    w_ih: torch.Tensor,
-    w_hh: torch.Tensor,
-    b_ih: torch.Tensor | None = None,
-    b_hh: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """On a GPU torch's is a fused kernel with no rule for its shape, so it cannot be traced."""
-    x_reset, x_update, x_new = nn.functional.linear(input, w_ih, b_ih).chunk(3, 1)
-    h_reset, h_update, h_new = nn.functional.linear(hx, w_hh, b_hh).chunk(3, 1)
-    new = torch.tanh(x_new + torch.sigmoid(x_reset + h_reset) * h_new)
-    return new + torch.sigmoid(x_update + h_update) * (hx - new)
 
 
 def has_gradient_hook(x: torch.Tensor) -> bool:

@@ -1,9 +1,11 @@
 """A signal at any moment of a call finds all of its changes, or none."""
 
+import contextlib
 import copy
 import functools
 import itertools
 import operator
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,9 @@ from torch import nn
 
 import pullback as pb
 from pullback.backends.runtime.interrupts import Uninterrupted
+
+# Python drops an exception that is raised while it closes a generator.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -181,6 +186,52 @@ def test_a_trace_stops_at_its_next_operator_or_at_a_second_ctrl_c(presses):
         pb.train_step(model, F.mse_loss, sgd(model), batch(), target="reference")
     assert passed == (["the signal"] if presses == 1 else [])
     assert all(map(operator.is_, model.parameters(), weights))
+
+
+@contextlib.contextmanager
+def on_termination(action):
+    """As programs do: `action`, and then an exception."""
+
+    def handle(*_):
+        action()
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_a_handler_waits_for_a_trace_and_finds_the_real_weights():
+    def forward(m, x):
+        signal.raise_signal(signal.SIGTERM)
+        return m.layer(x)
+
+    model, seen = Formula(forward, layer=nn.Linear(3, 2).double()), []
+    with on_termination(lambda: seen.append(model.layer.weight)), pytest.raises(TimeoutError):
+        pb.train_step(model, F.mse_loss, sgd(model), batch(), target="reference")
+    assert len(seen) == 1 and seen[0] is model.layer.weight
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_handler_may_save_while_the_step_is_saving(is_loaded, tmp_path, monkeypatch):
+    model = nn.Linear(3, 2).double()
+    step = pb.train_step(model, F.mse_loss, sgd(model), batch())
+    if is_loaded:
+        step.save(tmp_path / "start.pbk")
+        step = pb.load(tmp_path / "start.pbk")
+
+    def flush(descriptor):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(os, "fsync", flush)
+    with on_termination(lambda: step.save(tmp_path / "last.pbk")), pytest.raises(TimeoutError):
+        step.save(tmp_path / "periodic.pbk")
+    for name in ("periodic.pbk", "last.pbk"):
+        saved = pb.load(tmp_path / name).state_dict()["weight"]
+        np.testing.assert_array_equal(saved, model.weight.detach())
 
 
 def test_other_handlers_wait_too_and_other_threads_need_not():

@@ -142,7 +142,7 @@ def test_a_model_on_the_gpu_is_exported(tmp_path):
     (model, _), (eager, _) = twins(model=nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
     (x, y), path = batch(), tmp_path / "step.onnx"
     pb.export_gradient(model, F.mse_loss, on_cuda((x, y)), tmp_path / "grad.onnx")
-    optimizer = torch.optim.Adam(model.parameters(), capturable=True)
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1).cuda(), capturable=True)
     pb.export_step(model, F.mse_loss, optimizer, on_cuda((x, y)), path)
     fed = {"input": x.numpy(), "target": y.numpy()}
     (loss,) = onnxruntime.InferenceSession(path).run(["loss"], fed)

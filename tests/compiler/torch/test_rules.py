@@ -253,6 +253,7 @@ LAYERS = {
     ),
     "gru": (lambda: Formula(lambda m, x: m.gru(x.transpose(0, 1))[0], gru=nn.GRU(3, 2)), (2, 3)),
     "lstm cell": (lambda: nn.LSTMCell(3, 2), (3,)),
+    "lstm cell without biases": (lambda: nn.LSTMCell(3, 2, bias=False), (3,)),
     "gru cell": (lambda: nn.GRUCell(3, 2), (3,)),
     "rnn cell": (lambda: nn.RNNCell(3, 2), (3,)),
     "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), (5, 4)),
