@@ -318,6 +318,12 @@ def maximum(a: Size, b: Size) -> Size:
     return Extremum("max", *sorted((a, b), key=str)).size
 
 
+def from_start(index: Size, length: Size) -> Size:
+    """A position along an axis, given an index that counts from the end wherever it is negative."""
+    is_negative = minimum(maximum(-index, 0), 1)
+    return index + is_negative * length
+
+
 def bounds(size: Size) -> Interval:
     """The least and greatest value, by interval arithmetic."""
     low: float = 0

@@ -7,11 +7,13 @@ guess, and a poor guess only leaves out sizes that would have been right.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from pullback.compiler.domain import Domain
-from pullback.compiler.torch.first_axes import BATCH, FirstAxes
+from pullback.backends.runtime.interface import Span
+from pullback.compiler.domain import Case, Domain
+from pullback.compiler.torch.first_axes import BATCH, FirstAxes, Guards, Retrace
 from pullback.ir.errors import PullbackError
 
 MOST_TRACES = 20
@@ -25,28 +27,44 @@ def domain_of(axes: FirstAxes, least_batch: int = 0) -> Domain | None:
     if axes.guards is None or axes.retrace is None or not axes.example:
         return None
     example = {name: max(size, 2) for name, size in axes.example.items()}
-    retrace, seen, cases = axes.retrace, [axes.guards], [axes.guards.case(example)]
+    search = _Search(axes, axes.retrace, axes.guards, example, least_batch)
+    search.explore(_tiny(example, [1]))
+    search.explore(_tiny(example, range(2, len(example) + 1)), MOST_TRACES)
+    search.explore(_outliers(example, axes.guards.assumptions.landmarks), MOST_TRACES)
+    return Domain(search.cases)
 
-    def explore(probes: Iterable[Sizes], most: int | None = None) -> None:
-        fresh = (
-            probe
-            for probe in probes
-            if probe.get(BATCH, least_batch) >= least_batch
-            and not any(guards.hold(probe) for guards in seen)
-        )
-        for probe in itertools.islice(fresh, most):
-            try:
-                guards, is_alike = retrace(probe)
-            except (PullbackError, RuntimeError):  # torch's way to say that it is out of memory
-                continue
-            seen.append(guards)
-            if is_alike:
-                cases.append(guards.case(probe))
 
-    explore(_tiny(example, [1]))
-    explore(_tiny(example, range(2, len(example) + 1)), MOST_TRACES)
-    explore(_outliers(example, axes.guards.assumptions.landmarks), MOST_TRACES)
-    return Domain(cases)
+class _Search:
+    def __init__(
+        self, axes: FirstAxes, retrace: Retrace, first: Guards, example: Sizes, least_batch: int
+    ) -> None:
+        self._axes, self._retrace, self._least_batch = axes, retrace, least_batch
+        self.cases = [first.case(example)]
+        self._settled = [first]
+        """Of the traces that are known to be alike, or to take another branch."""
+
+    def explore(self, probes: Iterable[Sizes], most: int | None = None) -> None:
+        for probe in itertools.islice(filter(self._is_open, probes), most):
+            # The second is torch's way to say that it is out of memory.
+            with contextlib.suppress(PullbackError, RuntimeError):
+                self._try(probe)
+
+    def _is_open(self, probe: Sizes) -> bool:
+        is_wanted = probe.get(BATCH, self._least_batch) >= self._least_batch
+        return is_wanted and not any(guards.hold(probe) for guards in self._settled)
+
+    def _try(self, probe: Sizes) -> None:
+        guards, is_alike = None, False
+        with contextlib.suppress(PullbackError):
+            guards, is_alike = self._retrace(probe)
+        if guards is not None and is_alike:
+            self.cases.append(guards.case(probe))
+        elif max(probe.values()) > 1 and self._axes.suit(self._axes.lengths_at(probe)):
+            # Only the formulas differ, as when `batch // 2` is 1. At these very sizes they agree.
+            self.cases.append(Case({name: Span(n, n) for name, n in probe.items()}))
+            return
+        if guards is not None:
+            self._settled.append(guards)
 
 
 def _tiny(example: Sizes, counts: Iterable[int]) -> Iterator[Sizes]:

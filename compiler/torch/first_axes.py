@@ -198,6 +198,9 @@ class FirstAxes:
             raise ShapeError(f"expected each name to be a whole axis, got {self.sizes}")
         self.suit = functools.lru_cache(MOST_VERDICTS)(self._suit)
 
+    def lengths_at(self, bound: Mapping[str, int]) -> Lengths:
+        return tuple(sizes.evaluate(size, bound) for size in self.sizes)
+
     def _suit(self, lengths: Lengths) -> bool:
         """True also for lengths that contradict each other, which the program then reports."""
         if len(lengths) != len(self.sizes):
@@ -207,7 +210,7 @@ class FirstAxes:
         ):
             return False
         bound = self._bound(lengths)
-        if tuple(sizes.evaluate(size, bound) for size in self.sizes) != lengths:
+        if self.lengths_at(bound) != lengths:
             return True
         return self._holds(lengths, bound)
 

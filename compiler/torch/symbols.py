@@ -19,13 +19,19 @@ from pullback.ir.errors import UnsupportedError
 Symbols = Mapping[Any, Any]
 """What each of torch's sympy symbols stands for: a size, or a float."""
 
+
+def _remainder(a: Size, b: Size) -> Size:
+    """Unlike `%` on integers, it takes a divisor of zero, which another guard then rules out."""
+    return a - sizes.floor_divide(a, b) * b
+
+
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
+    "FloorDiv": sizes.floor_divide,
+    "CleanDiv": sizes.floor_divide,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
     "Min": sizes.minimum,
     "Max": sizes.maximum,
 }

@@ -206,6 +206,27 @@ def test_a_batch_size_at_which_the_model_differs_stops_the_run(
             file(*rows(size))
 
 
+def in_groups_of_four(x):
+    padded = F.pad(x, (0, 0, 0, -x.shape[0] % 4))
+    return padded.view(-1, 4, 4).cumsum(1).view(-1, 4)[: x.shape[0]]
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x + x[: x.shape[0] // 2].sum(0) * x[x.shape[0] // 2 :].sum(0),
+        lambda x: x + x[::2].sum(0) * x[1::3].sum(0),
+        in_groups_of_four,
+    ],
+    ids=["halves", "strides", "padding"],
+)
+def test_a_derived_size_of_one_rules_out_no_batch(export, mix):
+    model = Scaled(lambda self, y: mix(y))
+    file = export(model, F.mse_loss, rows(8))
+    for batch in map(rows, (2, 3, 4, 5, 9)):
+        assert_matches_autograd(file(*batch), model, F.mse_loss, batch)
+
+
 def test_a_branch_that_changes_nothing_rules_out_no_size(export):
     model = Scaled(lambda self, y: y.contiguous() if y.shape[0] > 100 else y)
     file, batch = export(model, F.mse_loss, rows(3)), rows(3000)

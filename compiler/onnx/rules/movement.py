@@ -184,8 +184,7 @@ def _slice(
 def _position(bound: Size, length: Size) -> Size:
     if isinstance(bound, int) and abs(bound) >= _ENDLESS:
         return length if bound > 0 else -1
-    is_negative = sizes.minimum(sizes.maximum(-bound, 0), 1)
-    return bound + is_negative * length
+    return sizes.from_start(bound, length)
 
 
 @rule("Pad", known="pads axes", settings="value")

@@ -60,13 +60,16 @@ def _flip(out: TensorType, x: Tensor, axes: Sequence[int]) -> Tensor:
 def _slice(
     out: TensorType, x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int
 ) -> Tensor:
-    first = sizes.maximum(_from_start(0 if start is None else start, x.shape[axis]), 0)
+    first = sizes.maximum(sizes.from_start(0 if start is None else start, x.shape[axis]), 0)
     return _cut(x, axis, first, out.shape[axis], step)
 
 
 @rule("select.int")
 def _select(out: TensorType, x: Tensor, axis: int, index: Size) -> Tensor:
-    return _cut(x, axis, _from_start(index, x.shape[axis]), 1).reshape(out.shape)
+    position = sizes.from_start(index, x.shape[axis])
+    if not isinstance(index, int):
+        position = sizes.maximum(position, 0)  # as torch's guards ensure
+    return _cut(x, axis, position, 1).reshape(out.shape)
 
 
 @rule("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
@@ -284,10 +287,6 @@ for _view in _VIEWS.split():
 def _diagonal_numbers(shape: Shape) -> Tensor:
     """For the last two axes: 0 on the main diagonal, and positive above it."""
     return ops.arange(shape[-1]) - ops.arange(shape[-2])[:, None]
-
-
-def _from_start(index: Size, length: Size) -> Size:
-    return index + length if isinstance(index, int) and index < 0 else index
 
 
 def _cut(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:

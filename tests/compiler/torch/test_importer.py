@@ -242,6 +242,21 @@ def test_model_that_depends_on_the_batch_size(function, example):
     check(with_weights(function), sizes=(4, 1, 5, 2), example=example)
 
 
+@pytest.mark.parametrize("example", [3, 12])
+def test_an_index_that_depends_on_a_size_may_count_from_the_end(example):
+    def forward(m, x):
+        n, h = x.shape[0], (x @ m.a).flatten()
+        starts = [-n, -(n // 2), n - 5, n // 4 - 1, 1 - 4 * n]
+        parts = [h[start:] for start in starts] + [h[-2 * n : -n], h[-n::2], h[-n][None]]
+        g = h.clone()
+        g[-n:] = 0
+        parts += [g, *h.tensor_split([-n])]
+        sums = [part @ torch.arange(part.shape[0]).double().cos() for part in parts]
+        return x * sum(sums) / 20
+
+    check(with_weights(forward), sizes=(example, 2, 4, 7), example=example)
+
+
 def test_unsupported_operators_are_listed_together_with_their_places():
     model = nn.Sequential(
         nn.Linear(3, 3),
