@@ -20,16 +20,25 @@ Symbols = Mapping[Any, Any]
 """What each of torch's sympy symbols stands for: a size, or a float."""
 
 
+def _quotient(a: Size, b: Size) -> Size:
+    """Python's, but for a divisor of zero, which another guard then rules out."""
+    # torch's symbols are at least 2. The IR divides only by what is not negative.
+    least = sizes.substitute(b, {name: name.size + 2 for name in sizes.names_in(b)})
+    if isinstance(b, int) or sizes.at_most(0, least):
+        return sizes.floor_divide(a, b)
+    sign = 1 - 2 * sizes.minimum(sizes.maximum(-b, 0), 1)
+    return sizes.floor_divide(a * sign, sizes.maximum(b, -b))
+
+
 def _remainder(a: Size, b: Size) -> Size:
-    """Unlike `%` on integers, it takes a divisor of zero, which another guard then rules out."""
-    return a - sizes.floor_divide(a, b) * b
+    return a - _quotient(a, b) * b
 
 
 _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "FloorDiv": sizes.floor_divide,
-    "CleanDiv": sizes.floor_divide,
+    "FloorDiv": _quotient,
+    "CleanDiv": _quotient,
     "Mod": _remainder,
     "PythonMod": _remainder,
     "Min": sizes.minimum,

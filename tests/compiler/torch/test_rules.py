@@ -71,6 +71,18 @@ def test_activations_at_their_kinks(name):
     check(ACTIVATIONS[name], make_input=at_kinks)
 
 
+def test_a_size_may_be_divided_by_one_that_is_negative():
+    def forward(m, x):
+        n = x.shape[0]
+        return x @ m.w * (7 // (5 - 2 * n) + n * n % (n - 20)) / 20
+
+    # numpy would divide rightly whatever the IR's rule.
+    model, example = Formula(forward, w=weight(3, 3)), (normal(4, 3), normal(4, 3))
+    twins = Twins(model, F.mse_loss, example, target="cpu")
+    for size in (4, 2, 25):
+        twins.check_step(normal(size, 3), normal(size, 3))
+
+
 def test_hardsigmoid_has_a_slope_of_one_sixth():
     # torch's own float64 gradient uses a float32 sixth, so the formula is the oracle.
     model = Formula(lambda m, x: F.hardsigmoid(m.w * x), w=nn.Parameter(torch.ones(4).double()))
