@@ -72,7 +72,8 @@ def test_links_lead_somewhere(name):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in (heading.lower().replace(" ", "-") for heading in headings)
+            # An anchor is its heading without punctuation.
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
 def test_every_page_and_every_public_name_is_listed():
