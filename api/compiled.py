@@ -8,16 +8,16 @@ from typing import Any, TypeVar, overload
 
 from pullback import saving
 from pullback.backends.runtime.files import AnyPath
-from pullback.compiler.arguments import is_tensor, is_torch, split
-from pullback.compiler.blueprint import Blueprint, function_blueprint
-from pullback.compiler.dynamic_axes import DynamicAxes
-from pullback.compiler.function import Specialization, TracedFunction
-from pullback.compiler.onnx import DEFAULT_OPSET, export_graph
-from pullback.compiler.onnx.examples import make_up_inputs
-from pullback.compiler.routine import bind_names
+from pullback.compiler.jit.arguments import is_tensor, is_torch, split
+from pullback.compiler.jit.dispatcher import bind_names
+from pullback.compiler.jit.dynamic_axes import DynamicAxes
+from pullback.compiler.jit.function import Specialization, TracedFunction
+from pullback.compiler.jit.module import Blueprint, function_blueprint
 from pullback.ir import Composite, Tensor
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import DEFAULTS, Options, Precision
+from pullback.onnx import DEFAULT_OPSET, export_graph
+from pullback.onnx.examples import make_up_inputs
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

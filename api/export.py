@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from pullback.compiler.onnx.from_torch import TorchModel
-from pullback.compiler.onnx.standard import DEFAULT_OPSET
-from pullback.compiler.privacy import Privacy, require_number
-from pullback.compiler.torch.capture import LossFunction, Objective
+from pullback.compiler.export.standard import DEFAULT_OPSET
+from pullback.compiler.frontends.torch.capture import LossFunction, Objective
+from pullback.compiler.training.privacy import Privacy, require_number
 from pullback.ir.errors import ArgumentError
+from pullback.onnx.from_torch import TorchModel
 
 
 def export_gradient(

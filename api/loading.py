@@ -12,7 +12,7 @@ from pullback.backends.runtime.bundle import read_bundle
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
 from pullback.backends.runtime.runner import Runner, require_names
-from pullback.compiler.arguments import is_tensor
+from pullback.compiler.jit.arguments import is_tensor
 from pullback.ir import Array, trees
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.privacy import Privacy, epsilon

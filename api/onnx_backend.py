@@ -15,9 +15,9 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from pullback.compiler.onnx.reading import read
-from pullback.compiler.onnx.session import Session
+from pullback.compiler.frontends.onnx.reading import read
 from pullback.ir.errors import PullbackError, UnsupportedError
+from pullback.onnx.session import Session
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pullback.compiler.privacy import Privacy, require_count, require_number
+from pullback.compiler.training.privacy import Privacy, require_count, require_number
 from pullback.ir.errors import ArgumentError, UnsupportedError
 
 __all__ = ["Privacy", "epsilon"]

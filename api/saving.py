@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pullback.backends.runtime.bundle import Bundle, write_bundle
 from pullback.backends.runtime.files import AnyPath, require_writable
-from pullback.compiler.blueprint import Blueprint
+from pullback.compiler.jit.module import Blueprint
 from pullback.ir.errors import UnsupportedError
 
 
@@ -17,8 +17,8 @@ def save(blueprint: Blueprint, path: AnyPath, target: str) -> None:
 
 
 def emit_c(blueprint: Blueprint, folder: AnyPath, name: str, target: str) -> None:
-    from pullback.backends.cpu.c_folder import CFolder
-    from pullback.backends.cpu.c_interface import c_files, require_c_ports
+    from pullback.backends.cpu.aot.c_folder import CFolder
+    from pullback.backends.cpu.aot.c_interface import c_files, require_c_ports
     from pullback.backends.cpu.executable import NativeStage
 
     destination = CFolder(folder, name)

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from pullback import saving
-from pullback.backends.cpu import profiling
+from pullback.backends.cpu.tools import profiling
 from pullback.backends.runtime.files import AnyPath
-from pullback.compiler.privacy import require_count
-from pullback.compiler.torch import step
-from pullback.compiler.torch.accumulation import Group, group_to_use
-from pullback.compiler.torch.capture import LossFunction, Objective
-from pullback.compiler.torch.noise import Noise
+from pullback.compiler.frontends.torch.capture import LossFunction, Objective
+from pullback.compiler.training.privacy import require_count
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.stage import Options, Precision
 from pullback.privacy import Privacy, epsilon
+from pullback.torch import step
+from pullback.torch.accumulation import Group, group_to_use
+from pullback.torch.noise import Noise
 
 __all__ = ["TrainStep", "train_step"]
 

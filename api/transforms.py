@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pullback.compiler.arguments import is_present, is_tensor, is_torch, split
-from pullback.compiler.function import TracedFunction, type_of
-from pullback.compiler.per_example import PROOF_SIZE, Examples, require_apart
-from pullback.compiler.transforms import Trace
+from pullback.compiler.jit.arguments import is_present, is_tensor, is_torch, split
+from pullback.compiler.jit.derivatives import Trace
+from pullback.compiler.jit.function import TracedFunction, type_of
+from pullback.compiler.transforms.per_example import PROOF_SIZE, Examples, require_apart
 from pullback.ir import Tensor, full, trees, types
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 

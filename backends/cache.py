@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pullback.backends
 import pullback.ir
-from pullback.backends.arena import round_up
+from pullback.backends.common.arena import round_up
 from pullback.backends.runtime.stamps import is_plain_file
 from pullback.ir.errors import ArgumentError
 

@@ -21,8 +21,8 @@ from torch import nn
 import pullback as pb
 from benchmarks.contest import Run, median_seconds
 from benchmarks.tables import table
-from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
-from pullback.compiler.onnx.reading import read
+from pullback.compiler.frontends.onnx.reading import read
+from pullback.onnx.gradient import differentiate, export_gradient_model
 
 Feed = Mapping[str, np.ndarray]
 

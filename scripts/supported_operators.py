@@ -30,7 +30,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pullback as pb
-from pullback.compiler.torch.backend import compile_fx
+from pullback.torch.dynamo import compile_fx
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-operators.md"
 TOLERANCE = 1e-4

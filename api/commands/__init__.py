@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from pullback.backends.runtime.damage import reading_zip
-from pullback.compiler.losses import Loss
+from pullback.compiler.training.losses import Loss
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 

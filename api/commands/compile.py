@@ -19,10 +19,10 @@ from pullback.commands import (
     require_apart,
     require_extra,
 )
-from pullback.compiler import model_file
-from pullback.compiler.blueprint import Blueprint
-from pullback.compiler.losses import LOSSES
-from pullback.compiler.privacy import Privacy, require_number
+from pullback.compiler.jit.module import Blueprint
+from pullback.compiler.training import model_file
+from pullback.compiler.training.losses import LOSSES
+from pullback.compiler.training.privacy import Privacy, require_number
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import Options
 
@@ -85,7 +85,7 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
     if options.emit == "pbk":
         require_writable(options.output)
         return [options.output]
-    from pullback.backends.cpu.c_folder import CFolder
+    from pullback.backends.cpu.aot.c_folder import CFolder
 
     folder = CFolder(options.output, options.name)
     for path in folder.paths:
@@ -119,13 +119,13 @@ def _blueprint(options: argparse.Namespace, outputs: Sequence[Path]) -> Blueprin
 def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> model_file.FileModel:
     if options.model.suffix == ".pt2":
         require_extra("torch", "torch")
-        from pullback.compiler.torch.model_file import exported_model, read_exported
+        from pullback.compiler.frontends.torch.model_file import exported_model, read_exported
 
         return exported_model(read_exported(options.model), dict(options.size))
     require_extra("onnx", "onnx")
-    from pullback.compiler.onnx.external_files import external_files
-    from pullback.compiler.onnx.model_file import onnx_model
-    from pullback.compiler.onnx.reading import read
+    from pullback.compiler.frontends.onnx.external_files import external_files
+    from pullback.compiler.frontends.onnx.model_file import onnx_model
+    from pullback.compiler.frontends.onnx.reading import read
 
     source = read(options.model)
     external = external_files(source)

@@ -15,7 +15,7 @@ from pullback.commands import (
     require_apart,
     require_extra,
 )
-from pullback.compiler.losses import LOSSES
+from pullback.compiler.training.losses import LOSSES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +46,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     require_extra("onnx", "onnx", *([] if options.no_check else ["onnxruntime"]))
-    from pullback.compiler.onnx.external_files import external_files
-    from pullback.compiler.onnx.gradient import differentiate, export_gradient_model
-    from pullback.compiler.onnx.reading import read
-    from pullback.compiler.onnx.serialize import data_file
+    from pullback.compiler.export.serialize import data_file
+    from pullback.compiler.frontends.onnx.external_files import external_files
+    from pullback.compiler.frontends.onnx.reading import read
+    from pullback.onnx.gradient import differentiate, export_gradient_model
 
     loss = loss_of(options)
     example = read_arrays(options.example) if options.example else None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from pullback import ir, ops
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.conformance.cases import Case, Given, N, case, index
 from pullback.ir import Shape, Tensor
 

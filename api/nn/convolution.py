@@ -9,14 +9,14 @@ from typing import Any, get_args
 import torch
 
 from pullback import ops
-from pullback.compiler import strides
-from pullback.compiler.function import TracedFunction
-from pullback.compiler.routine import Layouts, Routine
-from pullback.compiler.torch import halves
+from pullback.compiler.jit import strides
+from pullback.compiler.jit.dispatcher import Layouts, Routine
+from pullback.compiler.jit.function import TracedFunction
 from pullback.ir import Tensor
 from pullback.ir.errors import DTypeError, ShapeError
 from pullback.ir.stage import Options, Precision
 from pullback.ops.sliding import Padding, PerAxis
+from pullback.torch import half_precision
 
 
 def conv2d(
@@ -110,7 +110,7 @@ class Convolution:
             Options(precision, tune)  # raises
         function = self._functions[precision, tune]
         result = function(input[None], *rest)[0] if input.ndim == 3 else function(input, *rest)
-        return halves.as_a_product("conv2d", result, input, *rest[:2])
+        return half_precision.as_a_product("conv2d", result, input, *rest[:2])
 
 
 class _ImageFunction(TracedFunction):

@@ -9,16 +9,16 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from pullback import ops
-from pullback.compiler import strides
-from pullback.compiler.autodiff import gradients
-from pullback.compiler.routine import Routine, needed_inputs
-from pullback.compiler.torch import halves, tensors
+from pullback.compiler.jit import strides
+from pullback.compiler.jit.dispatcher import Routine, needed_inputs
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import DType, Graph, named, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.primitives import Slide
 from pullback.ir.stage import Options, Precision
 from pullback.nn.convolution import check_operands
 from pullback.ops.sliding import Padding, PerAxis, slides_of
+from pullback.torch import half_precision, tensors
 
 Request: TypeAlias = Literal["write", "add", "null"]
 
@@ -79,7 +79,7 @@ def _run(
     buffers = {name: x for name, x in zip(_GRADIENTS, out, strict=True) if name in requests}
     given = _of_one_dtype({"input": input, "weight": weight, "grad_output": grad_output, **buffers})
     slides = slides_of(_USER, weight.shape[2:], stride, padding, dilation)
-    wide = dict(zip(given, halves.widened(list(given.values())), strict=True))
+    wide = dict(zip(given, half_precision.widened(list(given.values())), strict=True))
     dtype = tensors.dtype_of(wide["input"], "input")
     routine, image = _derive(
         input.shape[-3:], weight.shape, dtype, slides, groups, tuple(requests.items()), options
@@ -97,7 +97,7 @@ def _run(
     if buffers:
         inputs = [wide[label] for label in routine.labels]
         tensors.run_into(routine, inputs, [wide[name] for name in buffers])
-    for name in buffers if halves.are_among([input]) else ():
+    for name in buffers if half_precision.are_among([input]) else ():
         given[name].copy_(wide[name].view_as(given[name]))
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from pullback import ops
-from pullback.compiler.function import TracedFunction
-from pullback.compiler.per_example import Examples, clipped_sums
-from pullback.compiler.privacy import fresh_key, require_number, with_noise
-from pullback.compiler.torch import halves
+from pullback.compiler.jit.function import TracedFunction
+from pullback.compiler.training.privacy import fresh_key, require_number, with_noise
+from pullback.compiler.transforms.per_example import Examples, clipped_sums
 from pullback.ir import Composite, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.nn.convolution import Conv2d, Convolution, check_operands
+from pullback.torch import half_precision
 from pullback.transforms import vjp
 
 
@@ -70,7 +70,7 @@ class PrivateLinear(_Private, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.ndim == 1:
             return self.forward(input.unsqueeze(0)).squeeze(0)
-        return halves.as_a_product(
+        return half_precision.as_a_product(
             "linear", self._run(_linear, input), input, self.weight, self.bias
         )
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from pullback import ops
-from pullback.compiler.function import TracedFunction
-from pullback.compiler.torch import halves
+from pullback.compiler.jit.function import TracedFunction
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.sliding import PerAxis, per_axis
+from pullback.torch import half_precision
 
 
 def grid_sample(
@@ -26,8 +26,8 @@ def grid_sample(
 ) -> torch.Tensor:
     """`torch.nn.functional.grid_sample`. Compiled once for each geometry, whatever the batch."""
     _require_batch("grid_sample", input=input, grid=grid)
-    if halves.are_among([input, grid]) and torch.is_autocast_enabled(input.device.type):
-        input, grid = halves.widened([input, grid])
+    if half_precision.are_among([input, grid]) and torch.is_autocast_enabled(input.device.type):
+        input, grid = half_precision.widened([input, grid])
     result: torch.Tensor = _grid_sample(input, grid, mode, padding_mode, bool(align_corners))
     return result
 

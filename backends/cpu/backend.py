@@ -10,14 +10,14 @@ from typing import Any
 
 from pullback.backends import cache
 from pullback.backends.cache import cache_key
+from pullback.backends.common.progress import tracked
 from pullback.backends.contract import Executable, KernelBackend
-from pullback.backends.cpu import tuning
+from pullback.backends.cpu.aot.library import Linkable
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, KernelCode, Launches, sequence, untuned
-from pullback.backends.cpu.library import Linkable
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.schedule import Context
-from pullback.backends.progress import tracked
+from pullback.backends.cpu.tools import tuning
 from pullback.backends.runtime import threads
 from pullback.ir import Array, dump, limits
 from pullback.ir.errors import UnsupportedError
@@ -33,7 +33,7 @@ class CpuBackend(KernelBackend):
     @classmethod
     def variant(cls, name: str) -> CpuBackend:
         if name == "check":
-            from pullback.backends.cpu.fences import FencedBackend
+            from pullback.backends.cpu.tools.guard_pages import FencedBackend
 
             return FencedBackend()
         if name not in MACHINES:

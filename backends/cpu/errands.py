@@ -16,10 +16,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pullback.backends.arena import CACHE_LINE
+from pullback.backends.common.arena import CACHE_LINE
+from pullback.backends.common.tiling import LEVELS, Strips
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.cpu.schedule.tiles import lane_count, operations
-from pullback.backends.strips import LEVELS, Strips
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Errand, Kernel, MapReduce, Scatter, Store, scalars
 from pullback.ir.kernels.axes import accesses

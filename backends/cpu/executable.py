@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.backends.arena import CACHE_LINE, round_up
+from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.contract import Executable, StoredCode
-from pullback.backends.cpu import profiling
+from pullback.backends.cpu.aot.library import Linkable, stored_code
 from pullback.backends.cpu.launches import CLOCK, FRAME_HEADER, TIMES, WORD, Launches
-from pullback.backends.cpu.library import Linkable, stored_code
 from pullback.backends.cpu.report import describe
+from pullback.backends.cpu.tools import profiling
 from pullback.backends.runtime import threads
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir import sizes

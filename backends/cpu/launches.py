@@ -7,18 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.backends import strips
-from pullback.backends.arena import CACHE_LINE, Arena, plan_arena, round_up
 from pullback.backends.cache import cache_key
-from pullback.backends.canonical import Canonical, canonicalize
+from pullback.backends.common import tiling as strips
+from pullback.backends.common.arena import CACHE_LINE, Arena, plan_arena, round_up
 from pullback.backends.cpu.errands import with_errands
 from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.passes.winograd import with_winograd
 from pullback.backends.cpu.printer import format_routine, format_steps
 from pullback.backends.cpu.schedule import Context, Habits, schedule
 from pullback.backends.cpu.streams import with_streams
-from pullback.backends.cpu.winograd import with_winograd
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
+from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.lazy import cached_property
 from pullback.ir.types import as_dtype
 

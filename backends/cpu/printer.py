@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from pullback.backends.common.tiling import LEVELS, Step, Strips
 from pullback.backends.cpu.loops import Branch, Loop, Nest, Routine, Runs, Statement
-from pullback.backends.strips import LEVELS, Step, Strips
 from pullback.ir.kernels.printer import format_axes, format_conditions, format_size, format_step
 
 

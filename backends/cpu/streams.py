@@ -17,8 +17,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
+from pullback.backends.common.tiling import LEVELS, Step, Streams, Strips
 from pullback.backends.cpu.schedule import Context
-from pullback.backends.strips import LEVELS, Step, Streams, Strips
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Scatter, Store, scalars
 from pullback.ir.kernels.indexing import axes_in, extent

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pullback.backends.arena import round_up
+from pullback.backends.common.arena import round_up
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.memory import ALIGNMENT, Memory, Parcel

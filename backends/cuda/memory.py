@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pullback.backends.arena import round_up
+from pullback.backends.common.arena import round_up
 from pullback.backends.cuda.driver import Device
 from pullback.ir import limits
 from pullback.ir.errors import OutOfMemoryError

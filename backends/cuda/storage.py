@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import safetensors.numpy
 
-from pullback.backends.arena import Arena
+from pullback.backends.common.arena import Arena
 from pullback.backends.contract import StoredCode
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.launcher import CudaStage, Image

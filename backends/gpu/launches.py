@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from pullback.backends.arena import Arena
-from pullback.backends.progress import tracked
+from pullback.backends.common.arena import Arena
+from pullback.backends.common.progress import tracked
 from pullback.backends.runtime.cores import usable_cores
 from pullback.ir import Array, Size, sizes
 from pullback.ir.errors import ShapeError

@@ -13,9 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pullback.backends import cache
-from pullback.backends.arena import plan_arena
 from pullback.backends.cache import cache_key
-from pullback.backends.canonical import Canonical, canonicalize
+from pullback.backends.common.arena import plan_arena
 from pullback.backends.cpu.report import describe_kernel
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context, Gpu
@@ -23,6 +22,7 @@ from pullback.backends.gpu.launches import Code, Launch, LaunchList
 from pullback.backends.gpu.schedule import schedule
 from pullback.backends.gpu.widths import Widths
 from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Store, scalars
+from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.types import INT64
 
 _VERDICT = Buffer("verdict", INT64, 1)

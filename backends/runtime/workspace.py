@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 
-from pullback.backends.arena import CACHE_LINE
+from pullback.backends.common.arena import CACHE_LINE
 from pullback.ir import Array, limits
 from pullback.ir.errors import OutOfMemoryError
 

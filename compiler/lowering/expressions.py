@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.compiler.lowering.storage import Storage, taps_over_an_element
+from pullback.compiler.lowering.materialization import Storage, taps_over_an_element
 from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars

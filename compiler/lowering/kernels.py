@@ -13,9 +13,9 @@ from collections.abc import Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
+from pullback.compiler.lowering.materialization import Storage
 from pullback.compiler.lowering.rows import RowStager, Staged
 from pullback.compiler.lowering.sparse import is_mostly_untouched, row_updates
-from pullback.compiler.lowering.storage import Storage
 from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import (

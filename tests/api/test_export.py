@@ -13,8 +13,8 @@ from onnx_running import OnnxFile, given_in
 from torch import nn
 
 import pullback as pb
-from pullback.compiler.onnx.wiring import needed
-from pullback.compiler.torch.examples import ImportedExamples
+from pullback.compiler.frontends.onnx.scoping import needed
+from pullback.compiler.frontends.torch.examples import ImportedExamples
 from pullback.ir import primitives as p
 
 

@@ -14,7 +14,7 @@ from onnx_node_cases import node_cases
 from onnx_running import OnnxFile, random_array
 
 from pullback.cli import main
-from pullback.compiler.onnx.rules import RULES, table
+from pullback.compiler.frontends.onnx.rules import RULES, table
 from pullback.ir import primitives as p
 
 WEIGHTS = {

@@ -9,10 +9,10 @@ from eager_training import Formula, normal, sgd, weight
 
 import pullback as pb
 from pullback import ir, ops
-from pullback.compiler.onnx import export_graph
-from pullback.compiler.torch.model_file import read_exported
+from pullback.compiler.frontends.torch.model_file import read_exported
 from pullback.ir import limits
 from pullback.ir import primitives as p
+from pullback.onnx import export_graph
 
 
 def test_a_tensor_of_more_than_2_to_the_31_elements():

@@ -12,7 +12,7 @@ from onnx_node_cases import node_cases, refusal_of
 from onnx_running import random_array
 
 import pullback as pb
-from pullback.compiler.onnx import session
+from pullback.onnx import session
 
 PROMISED = {
     *("Conv", "ConvTranspose", "GridSample", "DeformConv", "AffineGrid"),

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import SGD
 
 import pullback as pb
-from pullback.backends import progress
+from pullback.backends.common import progress
 from pullback.compiler import driver
 
 TARGET = "cpu"

@@ -15,10 +15,11 @@ import safetensors.numpy
 import torch
 
 import pullback as pb
-from pullback.backends.cpu import c_interface
+from pullback.backends.cpu.aot import c_interface
 from pullback.cli import main
-from pullback.compiler import blueprint
-from pullback.compiler.onnx import gradient, serialize
+from pullback.compiler.export import serialize
+from pullback.compiler.jit import module as blueprint
+from pullback.onnx import gradient
 
 WEIGHT, X = np.arange(600, dtype="f").reshape(200, 3) / 600, np.ones((2, 200), "f")
 C_FILES = ["libmodel.so", "model.h", "model.safetensors"]

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pullback.backends.arena import plan_arena
+from pullback.backends.common.arena import plan_arena
 from pullback.ir import named, sizes
 from pullback.ir.kernels import Buffer, Estimator
 

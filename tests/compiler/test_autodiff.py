@@ -5,7 +5,7 @@ import pytest
 from differences import check_derivatives, run
 
 from pullback import ir, ops
-from pullback.compiler.autodiff import gradients, sparse_gradients, tangents
+from pullback.compiler.transforms.autodiff import gradients, sparse_gradients, tangents
 from pullback.ir.errors import ShapeError, UnsupportedError
 
 RNG = np.random.default_rng(0)

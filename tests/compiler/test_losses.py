@@ -11,12 +11,12 @@ from onnx_running import OnnxFile, random_array
 
 import pullback as pb
 from pullback.cli import main
-from pullback.compiler import model_file
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.losses import Loss
-from pullback.compiler.onnx.model_file import onnx_model
-from pullback.compiler.onnx.reading import read
-from pullback.compiler.torch.model_file import exported_model
+from pullback.compiler.frontends.onnx.model_file import onnx_model
+from pullback.compiler.frontends.onnx.reading import read
+from pullback.compiler.frontends.torch.model_file import exported_model
+from pullback.compiler.training import model_file
+from pullback.compiler.training.losses import Loss
 
 # Far enough apart that a probability underflows, and its logarithm would be infinite.
 W = 60 * random_array(3)

@@ -5,7 +5,7 @@ import pytest
 from differences import check_derivatives, run
 
 from pullback import ir, ops
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.conformance.primitives import CASES, SCALAR_CASES, STRUCTURE_CASES
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError

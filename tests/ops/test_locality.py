@@ -6,7 +6,7 @@ from differences import run
 from onnx_running import exported, random_array, traced
 
 from pullback import ops
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 
 WEIGHT = random_array(2, 2, 3, 3)
 GRID = 1.5 * np.sin(random_array(1, 5, 4, 2))

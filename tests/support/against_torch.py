@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from differences import run
 
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 
 
 def normal(*shape):

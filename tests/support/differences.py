@@ -3,8 +3,8 @@
 import numpy as np
 
 from pullback import ir
-from pullback.compiler.autodiff import gradients, tangents
 from pullback.compiler.driver import compile_graph
+from pullback.compiler.transforms.autodiff import gradients, tangents
 
 
 def types_of(arrays):

@@ -10,16 +10,16 @@ from rounding import assert_agrees, interpret
 
 from pullback import ir
 from pullback.backends.cpu import machine
-from pullback.backends.cpu.fences import FencedBackend
+from pullback.backends.cpu.tools.guard_pages import FencedBackend
 from pullback.compiler import driver
-from pullback.compiler.autodiff import sparse_gradients
-from pullback.compiler.onnx.self_check import in_float64
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.transforms.autodiff import sparse_gradients
 from pullback.ir import primitives as p
 from pullback.ir import sizes
 from pullback.ir.stage import Options
+from pullback.onnx.self_check import in_float64
 
 
 def with_gradients(graph):

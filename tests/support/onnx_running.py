@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.onnx import export_graph
-from pullback.compiler.onnx.wiring import needed
+from pullback.compiler.frontends.onnx.scoping import needed
 from pullback.ir import TensorType, trace
+from pullback.onnx import export_graph
 
 
 class OnnxFile:

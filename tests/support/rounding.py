@@ -7,11 +7,11 @@ own way. How far an element then moves is how far it may be from the reference.
 import numpy as np
 
 from pullback.backends.reference.primitives import evaluate
-from pullback.compiler.onnx.self_check import in_float64
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Graph
 from pullback.ir import primitives as p
+from pullback.onnx.self_check import in_float64
 
 _SUMS = p.Sum | p.Contract | p.ScatterAdd | p.Unwindow
 _ROUNDING = {"add", "subtract", "multiply", "divide"}

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from pullback import ops
-from pullback.compiler.function import TracedFunction
-from pullback.compiler.torch.stateful import KeepingFunction, UpdatingFunction
+from pullback.compiler.jit.function import TracedFunction
 from pullback.ir import Composite, Tensor
 from pullback.nn.tensor_train.optimizers import stepped
 from pullback.ops import tensor_train as tt
 from pullback.ops.row_cache import count_rows
+from pullback.torch.stateful import KeepingFunction, UpdatingFunction
 from pullback.transforms import vjp
 
 Optional: TypeAlias = Tensor | None

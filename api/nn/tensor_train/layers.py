@@ -12,12 +12,12 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.torch import halves
-from pullback.compiler.torch.stateful import SelfUpdating, is_one_graph
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.nn.tensor_train import calls, checkpoints, initializers, shapes
 from pullback.nn.tensor_train.optimizers import ADAGRAD_TYPES, SGD_TYPES, OptimType, stepped
+from pullback.torch import half_precision
+from pullback.torch.stateful import SelfUpdating, is_one_graph
 
 
 class TableBatchedTTEmbeddingBag(SelfUpdating):
@@ -106,7 +106,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
 
         def convert(x: torch.Tensor) -> torch.Tensor:
             new = fn(x)
-            is_spared = halves.are_among([new]) and any(x is other for other in spared)
+            is_spared = half_precision.are_among([new]) and any(x is other for other in spared)
             return x.to(new.device) if is_spared else new
 
         return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
@@ -381,7 +381,7 @@ class _UpdatingInBackward(torch.autograd.Function):
             misses, sums, kept = calls.route_pool_and_keep(train, cores, indices, *rest)
         ctx.bag, ctx.versions = bag, _versions(cores)
         # Like every result, they would have been rounded to halves.
-        kept = [] if halves.are_among(kept) else kept
+        kept = [] if half_precision.are_among(kept) else kept
         ctx.save_for_backward(misses, hits, offsets, weights, *kept)
         return sums
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from pullback.backends.arena import CACHE_LINE
+from pullback.backends.common.arena import CACHE_LINE
+from pullback.backends.common.tiling import LEVELS
 from pullback.backends.cpu import launches
-from pullback.backends.cpu.codegen.builder import Builder, Value, integer
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.launches import Launch, Launches, Step, StripLoop
 from pullback.backends.cpu.loops import THREADS
-from pullback.backends.strips import LEVELS
+from pullback.backends.tir.builder import Builder, Value, integer
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Guard
 from pullback.ir.sizes import Name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from pullback.backends.arena import CACHE_LINE
+from pullback.backends.common.arena import CACHE_LINE
 from pullback.backends.cpu.codegen.tiling import Tiling
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.ir import Size, sizes

@@ -19,13 +19,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import TypeAlias
 
-from pullback.backends.cpu.codegen import functions, hints
-from pullback.backends.cpu.codegen.builder import Value, Variable, constant
+from pullback.backends.cpu.codegen import hints
 from pullback.backends.cpu.codegen.tiling import Point, Tiling
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes
 from pullback.backends.cpu.loops import Nest
 from pullback.backends.cpu.schedule.tiles import is_transposed
+from pullback.backends.tir import functions
+from pullback.backends.tir.builder import Value, Variable, constant
 from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent

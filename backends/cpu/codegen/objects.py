@@ -7,12 +7,12 @@ from importlib import resources
 from typing import Any
 
 from pullback.backends.cpu import launches
-from pullback.backends.cpu.codegen.builder import Builder, assemble, llvm_module, object_code
 from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
+from pullback.backends.tir.builder import Builder, assemble, llvm_module, object_code
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent, unflatten

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from pullback.backends.cpu.codegen import functions
-from pullback.backends.cpu.codegen.builder import Builder, Pointer, Value, constant, integer
 from pullback.backends.cpu.lanes import Lanes, Pattern, ShortRow, Spread
+from pullback.backends.tir import functions
+from pullback.backends.tir.builder import Builder, Pointer, Value, constant, integer
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pullback.backends.arena import round_up
+from pullback.backends.common.arena import round_up
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.operands import Coordinate, Side
 from pullback.ir.kernels.indexing import extent

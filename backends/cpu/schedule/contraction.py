@@ -17,8 +17,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import Loop, Nest, Routine, Statement, Tile
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import operands, tiles
 from pullback.backends.cpu.schedule.blocking import Blocking, Model, Roles
 from pullback.backends.cpu.schedule.context import Context

@@ -10,9 +10,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from pullback.backends.arena import round_up
+from pullback.backends.common import axes as ax
+from pullback.backends.common.arena import round_up
 from pullback.backends.cpu.loops import Nest, Routine, Tile
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import small_operands, tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching

@@ -10,9 +10,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pullback.backends.arena import CACHE_LINE, round_up
+from pullback.backends.common import axes as ax
+from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.cpu.loops import Nest
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.ir import DType, Size, sizes

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from pullback.backends.arena import CACHE_LINE
+from pullback.backends.common.arena import CACHE_LINE
 from pullback.backends.cpu.loops import Nest, Prefetch, Tile
 from pullback.backends.cpu.schedule.context import Context
 from pullback.ir import sizes

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import Routine, Tile
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import blocks_of, routine_of
 from pullback.ir.kernels import MapReduce, Recurrence

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import THREADS, Loop, Nest, Routine, Runs
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.scatter import stripe_of

@@ -11,9 +11,9 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from pullback.backends.common import axes as ax
 from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
 from pullback.backends.cpu.loops import Nest, Tile
-from pullback.backends.cpu.schedule import axes as ax
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.ir import Size, sizes

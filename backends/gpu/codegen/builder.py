@@ -12,8 +12,8 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from pullback.backends.cpu.codegen.builder import BYTE, Builder, Pointer, Value, integer
 from pullback.backends.gpu.hardware import Gpu
+from pullback.backends.tir.builder import BYTE, Builder, Pointer, Value, integer
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, as_dtype
 

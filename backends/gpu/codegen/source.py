@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from pullback.backends.cpu.codegen import functions
-from pullback.backends.cpu.codegen.builder import Pointer, Value, constant, integer
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.codegen.builder import KernelBuilder
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.widths import Widths
+from pullback.backends.tir import functions
+from pullback.backends.tir.builder import Pointer, Value, constant, integer
 from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent

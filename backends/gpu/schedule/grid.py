@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.common import axes as ax
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.threads import BLOCK, THREAD, Define, digits
 from pullback.ir import Size, sizes

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from pullback.backends.cpu.schedule import axes as ax
+from pullback.backends.common import axes as ax
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid

@@ -21,8 +21,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import pullback as pb
-from pullback.backends.cpu import c_text
-from pullback.backends.cpu.library import source
+from pullback.backends.cpu.aot import c_text
+from pullback.backends.cpu.aot.library import source
 from pullback.ir import sizes
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "c_training"

@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 import pullback as pb
 from pullback.compiler import driver
-from pullback.compiler.routine import Routine
+from pullback.compiler.jit.dispatcher import Routine
 
 TARGET = "cuda-sim:check"
 

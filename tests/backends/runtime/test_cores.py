@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from pullback.backends.cpu.library import source
+from pullback.backends.cpu.aot.library import source
 from pullback.backends.runtime import cores, threads
 
 V2 = "30 20 0:26 {root} {top}/v2 rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from size_expressions import expressions
 
 import pullback as pb
-from pullback.backends.cpu import linking
+from pullback.backends.cpu.aot import linking
 from pullback.backends.runtime import container, native, processor
 from pullback.backends.runtime.bundle import read_bundle, write_bundle
 from pullback.backends.runtime.encoding import decode_size, encode_size

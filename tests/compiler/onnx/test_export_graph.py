@@ -9,11 +9,12 @@ import pytest
 from onnx_running import OnnxFile, assert_same_arrays, names_of, random_array, traced
 
 from pullback import ops
-from pullback.compiler.autodiff import gradients
-from pullback.compiler.onnx import export_graph, serialize
-from pullback.compiler.onnx.lowering import pointwise
-from pullback.compiler.onnx.self_check import ReferenceOracle
+from pullback.compiler.export import serialize
+from pullback.compiler.export.lowering import pointwise
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import errors, named
+from pullback.onnx import export_graph
+from pullback.onnx.self_check import ReferenceOracle
 
 x, w = random_array(5, 3), random_array(3)
 GRAPH = traced(lambda x, w: ops.concat([x, x - w]), x, w, shapes=[(named("n"), 3), (3,)])

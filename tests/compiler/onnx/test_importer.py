@@ -9,10 +9,10 @@ from onnx_running import assert_same_arrays, random_array
 
 import pullback as pb
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.onnx.gradient import differentiate
-from pullback.compiler.onnx.importer import import_model
-from pullback.compiler.onnx.reading import read
+from pullback.compiler.frontends.onnx.importer import import_model
+from pullback.compiler.frontends.onnx.reading import read
 from pullback.ir import Graph
+from pullback.onnx.gradient import differentiate
 
 
 def runner(inputs, outputs, values):

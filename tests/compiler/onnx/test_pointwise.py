@@ -5,8 +5,8 @@ import pytest
 from onnx_running import assert_matches_reference, exported, random_array, traced
 
 from pullback import ops
-from pullback.compiler.autodiff import gradients
 from pullback.compiler.driver import compile_graph
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import named
 from pullback.ir import primitives as p
 from pullback.ir.types import DTYPES

@@ -13,7 +13,7 @@ from onnx_running import (
 )
 
 from pullback import ops
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import named
 from pullback.ir import primitives as p
 

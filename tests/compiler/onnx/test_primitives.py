@@ -7,7 +7,7 @@ import pytest
 from onnx_running import assert_matches_reference, exported, random_array, traced
 
 from pullback import ops
-from pullback.compiler.autodiff import gradients
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import Composite, as_tensor, iota, named, sizes
 from pullback.ir import primitives as p
 from pullback.ir.types import DTYPES

@@ -7,10 +7,10 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_models import model_of
 
 import pullback as pb
-from pullback.compiler.onnx import folding, translate
-from pullback.compiler.onnx.importer import import_model
-from pullback.compiler.onnx.reading import read
-from pullback.compiler.onnx.rules import recurrent
+from pullback.compiler.frontends.onnx import folding, translate
+from pullback.compiler.frontends.onnx.importer import import_model
+from pullback.compiler.frontends.onnx.reading import read
+from pullback.compiler.frontends.onnx.rules import recurrent
 
 W = np.float32([1, 2])
 FUNCTION = '<domain: "local", opset_import: ["": 20, "local": 1]>'

@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 import pullback as pb
 from pullback.compiler.driver import target_for
-from pullback.compiler.torch.tensors import device_of
+from pullback.torch.tensors import device_of
 
 
 def on(device, *shape):

@@ -10,7 +10,7 @@ from eager_training import Formula, Twins, assert_close, eager_step, moved, norm
 from torch import nn
 
 import pullback as pb
-from pullback.compiler.torch.importer import import_loss
+from pullback.compiler.frontends.torch.importer import import_loss
 
 pytestmark = pytest.mark.usefixtures("each_device")
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from pullback.compiler.torch.recycling import recycled
+from pullback.torch.recycling import recycled
 
 
 def test_memory_is_reused_only_once_no_view_of_it_is_left():

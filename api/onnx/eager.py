@@ -1,0 +1,172 @@
+"""torch's own autograd and optimizers, as the oracles for graphs exported from a torch model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler.frontends.torch.batches import Form, call_model
+from pullback.compiler.frontends.torch.capture import Objective
+from pullback.compiler.frontends.torch.capture_checks import restoring_attributes
+from pullback.compiler.training.privacy import Privacy
+from pullback.ir import Array
+from pullback.ir.errors import ArgumentError, OutOfRangeError
+from pullback.onnx.self_check import Oracle
+from pullback.torch.optimizer import Slot
+from pullback.torch.stateful import suspending_own_updates
+from pullback.torch.tensors import from_array
+
+Tensors: TypeAlias = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Eager:
+    """The user's model, run on stand-ins for all of its tensors."""
+
+    objective: Objective
+    form: Form
+    batch: Sequence[str]
+    live: Mapping[str, torch.Tensor]
+
+    def gradients(
+        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
+    ) -> list[torch.Tensor]:
+        """The loss, and its gradients. New values of buffers go into `values`."""
+        variables = [values[name].requires_grad_() for name in wrt]
+        mode = _Substitution({id(x): values[name] for name, x in self.live.items()}, precision)
+        # A model may write into its inputs.
+        *features, target = self.form.build([values[name].clone() for name in self.batch])
+        before = dict(self.objective.named_buffers())
+        try:
+            with restoring_attributes(self.objective), suspending_own_updates(), mode:
+                loss = self.objective.loss_fn(call_model(self.objective.model, features), target)
+                after = dict(self.objective.named_buffers())
+        except Exception as error:
+            kind = OutOfRangeError if isinstance(error, IndexError) else ArgumentError
+            raise kind(f"export: the model fails on the example batch: {error}") from error
+        rebound = {id(x): after[path] for path, x in before.items() if after.get(path, x) is not x}
+        values |= {name: rebound[id(x)] for name, x in self.live.items() if id(x) in rebound}
+        if not loss.requires_grad:
+            return [loss.reshape(()), *map(torch.zeros_like, variables)]
+        grads = torch.autograd.grad(loss, variables, materialize_grads=True)
+        return [loss.reshape(()), *(grad.to_dense() for grad in grads)]
+
+    def each_gradient(
+        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
+    ) -> list[torch.Tensor]:
+        """The mean loss, and the gradients of one example after another."""
+        results = []
+        for row in zip(*(torch.split(values[name], 1) for name in self.batch), strict=True):
+            # Each example starts from the same buffers, and leaves the same.
+            own = {name: x if name in wrt else x.clone() for name, x in values.items()}
+            own |= zip(self.batch, row, strict=True)
+            results.append(self.gradients(wrt, own, precision))
+        values |= own
+        losses, *grads = map(torch.stack, zip(*results, strict=True))
+        return [losses.mean(), *grads]
+
+    def clipped_means(
+        self, wrt: Sequence[str], privacy: Privacy, values: Tensors, precision: torch.dtype
+    ) -> list[torch.Tensor]:
+        loss, *grads = self.each_gradient(wrt, values, precision)
+        norms = torch.cat([grad.reshape(len(grad), -1) for grad in grads], 1).norm(dim=1)
+        shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
+        kept = norms.isfinite()
+        return [loss, *(torch.tensordot(shares[kept], grad[kept], 1) for grad in grads)]
+
+
+Procedure: TypeAlias = Callable[[Tensors, torch.dtype], Sequence[torch.Tensor]]
+"""From copies of all tensors by name, and the dtype that float32 stands for, to the outputs."""
+
+
+class EagerOracle(Oracle):
+    name = "torch's autograd"
+
+    def __init__(
+        self, procedure: Procedure, inputs: Sequence[str], live: Mapping[str, torch.Tensor]
+    ) -> None:
+        """Those of `live` that are not among the graph's `inputs` keep their own values."""
+        self._procedure = procedure
+        self._inputs = inputs
+        self._others = {name: x for name, x in live.items() if name not in inputs}
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(inputs, torch.float32)
+
+    def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(inputs, torch.float64)
+
+    def _run(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
+        # Meanwhile a signal's handler would find stand-ins in the model.
+        with Uninterrupted(most_presses=0), torch.inference_mode(False), torch.enable_grad():
+            given = self._others | dict(zip(self._inputs, map(from_array, inputs), strict=True))
+            values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
+            return [y.numpy(force=True) for y in self._procedure(values, precision)]
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    slots: Sequence[Slot],
+    values: Tensors,
+    twins: Mapping[int, torch.Tensor],
+    grads: Sequence[torch.Tensor],
+    clip_grad_norm: float | None,
+) -> Tensors:
+    """Step the parameters' `twins` as `optimizer` would step them, and return its new state."""
+    groups = [
+        {
+            **tree_map_only(torch.Tensor, torch.Tensor.cpu, {**group, "params": None}),
+            "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
+            "fused": None,
+            "capturable": False,
+        }
+        for group in optimizer.param_groups
+    ]
+    for group in groups:
+        group.pop("param_names", None)
+    twin = type(optimizer)(groups)  # type: ignore[call-arg]
+    for slot in slots:
+        if optimizer.state.get(slot.owner, {}).get(slot.key) is not None:
+            twin.state[twins[id(slot.owner)]][slot.key] = values[slot.label]
+    for x, grad in zip(twins.values(), grads, strict=True):
+        x.grad = grad.clone()
+    if clip_grad_norm is not None:
+        torch.nn.utils.clip_grad_norm_(twins.values(), clip_grad_norm)
+    twin.step()
+    return {slot.label: twin.state[twins[id(slot.owner)]][slot.key] for slot in slots}
+
+
+class _Substitution(TorchFunctionMode):
+    """Hands every torch function the stand-in of each tensor, and `precision` for float32.
+
+    A deep copy of the model would miss what a loss function reaches through its closure.
+    """
+
+    def __init__(self, stand_ins: Mapping[int, torch.Tensor], precision: torch.dtype) -> None:
+        self._stand_ins = stand_ins
+        self._precision = precision
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        args, options = tree_map_only(torch.Tensor, self._stand_in, (args, kwargs or {}))
+        result = func(*args, **options)
+        return _cast(result, self._precision) if isinstance(result, torch.Tensor) else result
+
+    def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
+        return _cast(self._stand_ins.get(id(x), x), self._precision)
+
+
+def _cast(x: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
+    """On the CPU, where the file is run too, and where no product is rounded to TF32."""
+    return x.to("cpu", precision if x.dtype == torch.float32 else x.dtype)

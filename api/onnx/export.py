@@ -1,0 +1,135 @@
+"""Export a graph as an ONNX file: lower it, serialise it, check it, and only then write it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from pullback.backends.runtime.files import drafting
+from pullback.compiler.export.lowering import lower
+from pullback.compiler.export.lowering.preconditions import preconditions
+from pullback.compiler.export.standard import DEFAULT_OPSET, OLDEST_OPSET
+from pullback.compiler.training.domain import Condition
+from pullback.ir import Array, Graph, Node, TensorType, verify
+from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
+from pullback.onnx.self_check import (
+    Oracle,
+    ReferenceOracle,
+    check_results,
+    precision_of,
+    run_in_onnxruntime,
+)
+
+
+class MissingPackageError(PullbackError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def export_graph(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    initializers: Mapping[str, Array] | None = None,
+    example: Sequence[Array] | None = None,
+    oracle: Oracle | None = None,
+    successors: Mapping[str, str] | None = None,
+    opset: int = DEFAULT_OPSET,
+    axis_names: Mapping[str, str] | None = None,
+    condition: Condition | None = None,
+) -> None:
+    """Write `graph` to `path`, or raise and leave `path` as it was.
+
+    `initializers` gives some of the inputs a default value, which a caller may override.
+    `example` has an array for each of the other inputs. With it, the model first runs in
+    onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
+    `successors` is as in `check_results`. `axis_names` gives named sizes other names.
+    A run stops unless the inputs' axes agree with their names, and the sizes meet `condition`.
+    """
+    _require("onnx")
+    if example is not None:
+        _require("onnxruntime")
+    from pullback.compiler.export.serialize import require_destination, serialize
+
+    verify(graph)
+    _check_opset(opset)
+    _check_names(graph, input_names, output_names)
+    inputs = dict(zip(input_names, graph.inputs, strict=True))
+    defaults = {name: np.asarray(array) for name, array in (initializers or {}).items()}
+    _check_arrays("initializer", defaults, inputs)
+    fed = [name for name in input_names if name not in defaults]
+    if example is not None and len(example) != len(fed):
+        raise ArgumentError(f"export: expected an example for each of {fed}, got {len(example)}")
+    given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
+    _check_arrays("example", given, inputs)
+    require_destination(path, defaults)
+    lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, condition))
+    with drafting(path) as draft:
+        serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
+        if example is not None:
+            values = {name: (given if name in given else defaults)[name] for name in input_names}
+            run, oracle = (
+                partial(run_in_onnxruntime, draft, given),
+                oracle or ReferenceOracle(graph),
+            )
+            check_results(run, values, oracle, precision_of(graph), successors)
+
+
+def _require(package: str) -> None:
+    try:
+        importlib.import_module(package)
+    except ImportError as error:
+        raise MissingPackageError(
+            f"ONNX export needs the package {package}, which comes with the `onnx` extra: "
+            "pip install 'pullback[onnx]'"
+        ) from error
+
+
+def _check_opset(opset: int) -> None:
+    import onnx
+
+    if opset not in range(OLDEST_OPSET, (newest := onnx.defs.onnx_opset_version()) + 1):
+        raise ArgumentError(
+            f"export: expected an opset from {OLDEST_OPSET} to {newest}, got {opset!r}"
+        )
+
+
+def _check_names(graph: Graph, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    sides = ("input", input_names, graph.inputs), ("output", output_names, graph.outputs)
+    for side, names, nodes in sides:
+        if len(names) != len(nodes) or not all(isinstance(name, str) and name for name in names):
+            raise ArgumentError(
+                f"export: expected {len(nodes)} non-empty {side} names, got {list(names)}"
+            )
+    if not graph.outputs:
+        raise ArgumentError("export: expected a graph with at least one output, got none")
+    if repeated := [name for name, n in Counter([*input_names, *output_names]).items() if n > 1]:
+        raise ArgumentError(
+            f"export: expected distinct names for inputs and outputs, got {repeated} more than once"
+        )
+
+
+def _check_arrays(role: str, arrays: Mapping[str, Array], inputs: Mapping[str, Node]) -> None:
+    for name, array in arrays.items():
+        if name not in inputs:
+            raise ArgumentError(f"export: expected an {role} among {list(inputs)}, got {name!r}")
+        type = inputs[name].type
+        if not fits(array, type) or array.dtype != type.dtype:
+            raise (DTypeError if fits(array, type) else ShapeError)(
+                f"export: expected the {role} {name} to be {type}, "
+                f"got {array.dtype}{list(array.shape)}"
+            )
+
+
+def fits(array: Array, type: TensorType) -> bool:
+    """Whether the array has the type's rank and its fixed sizes."""
+    return array.ndim == type.rank and all(
+        size == length or not isinstance(size, int)
+        for size, length in zip(type.shape, array.shape, strict=True)
+    )

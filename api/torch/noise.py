@@ -1,0 +1,42 @@
+"""The memory behind a private step's noise: its key, and the count of steps."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pullback.compiler.training.privacy import Privacy
+from pullback.ir.errors import ArgumentError
+from pullback.torch.accumulation import Group
+
+
+class Noise:
+    """Every process adds the same noise to the same sum, so that there is one draw in all."""
+
+    def __init__(self, privacy: Privacy, example_size: int, group: Group) -> None:
+        self._group = group
+        gathered = self._from_all((privacy, example_size))
+        if len({dataclasses.replace(own, seed=None) for own, _ in gathered}) > 1:
+            got = ", ".join(str(own) for own, _ in gathered)
+            raise ArgumentError(f"privacy: expected the same settings on every process, got {got}")
+        self.privacy: Privacy = gathered[0][0].for_batches_of(sum(size for _, size in gathered))
+        with torch.inference_mode(False):
+            self.state = [torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(2)]
+        """What `training.noising` takes after the sums."""
+        self.key, self.steps = self.state
+
+    def draw(self) -> None:
+        """Before each step."""
+        key, steps = self._from_all((self.privacy.key(), int(self.steps)))[0]
+        self.key.fill_(key)
+        self.steps.fill_(steps)
+
+    def _from_all(self, value: object) -> list[Any]:
+        if self._group is None:
+            return [value]
+        values: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(values, value, self._group)
+        return values

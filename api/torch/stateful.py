@@ -1,0 +1,117 @@
+"""Layers with state of their own: counters, or parameters that they update themselves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+
+from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler.frontends.torch.importer import ImportedLoss
+from pullback.compiler.jit.arguments import Arguments, is_tensor, split
+from pullback.compiler.jit.derivatives import Trace
+from pullback.compiler.jit.dispatcher import Routine
+from pullback.compiler.jit.function import TracedFunction
+from pullback.compiler.transforms.autodiff import gradients
+from pullback.ir import Tensor, full
+from pullback.ir.errors import UnsupportedError
+from pullback.torch import half_precision, tensors
+
+_is_suspended = ContextVar("is_suspended", default=False)
+
+
+@contextlib.contextmanager
+def suspending_own_updates() -> Iterator[None]:
+    """Meanwhile, layers return ordinary gradients, as they do in an exported graph."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
+
+
+def is_one_graph() -> bool:
+    """Whether a layer should be a pure function, and leave its updates to whoever calls it."""
+    return torch.compiler.is_exporting() or (
+        not torch.compiler.is_compiling() and _is_suspended.get()
+    )
+
+
+class SelfUpdating(nn.Module):
+    """A layer that applies an optimizer of its own in the backward pass. A step does the same."""
+
+    def updated_parameters(self) -> Sequence[torch.Tensor]:
+        """No other optimizer sees a gradient for these."""
+        raise NotImplementedError
+
+    def own_updates(
+        self, traced: Callable[[torch.Tensor], Tensor], grads: Mapping[torch.Tensor, Tensor]
+    ) -> dict[torch.Tensor, Tensor]:
+        """New values for its tensors, given the gradients of those parameters that have one."""
+        raise NotImplementedError
+
+
+def own_updates(model: nn.Module, imported: ImportedLoss) -> dict[str, Tensor]:
+    """The new value of each parameter and buffer that a layer of the model updates itself."""
+    held = imported.parameters | imported.buffers
+    name_of = {live: name for name, live in imported.values.items()}
+    layers = [layer for layer in model.modules() if isinstance(layer, SelfUpdating)]
+    reached = {imported.values[name] for name in imported.trained} if layers else set()
+    owned = [x for layer in layers for x in layer.updated_parameters() if x in reached]
+    seed = full((), 1, imported.loss.dtype)
+    grads = gradients([imported.loss], [seed], [held[name_of[x]] for x in owned]) if owned else []
+    by_parameter = dict(zip(owned, grads, strict=True))
+    return {
+        name_of[live]: new
+        for layer in layers
+        for live, new in layer.own_updates(lambda x: held[name_of[x]], by_parameter).items()
+    }
+
+
+def refuse_own_updates(model: nn.Module, user: str) -> None:
+    for path, layer in model.named_modules():
+        owned = layer.updated_parameters() if isinstance(layer, SelfUpdating) else ()
+        if any(parameter.requires_grad for parameter in owned):
+            raise UnsupportedError(
+                f"{user} cannot hold {path} ({type(layer).__name__}), which updates itself in the "
+                "backward pass; build it with sparse=False"
+            )
+
+
+class KeepingFunction(TracedFunction):
+    """The last item that `function` returns holds tensors for a backward pass alone."""
+
+    def routine_of(self, trace: Trace) -> Routine:
+        routine = super().routine_of(trace)
+        routine.kept = len(trace.results.last_item.paths())
+        return routine
+
+
+class UpdatingFunction(TracedFunction):
+    """`function(state, …)` returns `(new state, results)`, and a call overwrites the state.
+
+    The state is torch tensors, in lists. Nothing is differentiated, and a failed check changes
+    nothing.
+    """
+
+    def routine_of(self, trace: Trace) -> Routine:
+        state, _ = split(trace.results.fill(trace.outputs)[0], is_tensor)
+        updates = {position: position for position in range(len(state))}
+        return Routine(trace.graph, self.target, updates=updates, typical=self.typical_sizes)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = half_precision.widened((given := Arguments(args, kwargs)).tensors)
+        found = self._specialize(given, inputs)
+        routine, state = found.routine, inputs[: len(found.routine.updates)]
+        layouts = (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])
+        tensors.prepare(routine, inputs, layouts)  # Ctrl-C need not wait for the compiler.
+        with Uninterrupted():
+            results = tensors.run(routine, inputs, layouts)
+            for old, new in zip(given.tensors, state, strict=False):
+                if old is not new:
+                    old.detach().copy_(new.detach())
+        return found.results.last_item.fill(results)

@@ -1,0 +1,317 @@
+"""Run neighbouring kernels a strip at a time, so that what passes between them stays in cache.
+
+    columns[n, p, k] = dy · w               for each strip of n and p:
+    dx = scatter(columns)            ->         columns[k] = dy · w
+    doffset = Σ columns · gather(x)             dx += scatter(columns)
+                                                doffset = Σ columns · gather(x)
+
+Fusion joins kernels point by point. This joins kernels of any families, as long as each has an
+axis along which it needs only the same strip of what the others make. A temporary that no kernel
+outside reads then exists for one strip only, however large the batch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from pullback.backends.common.disjoint import Slab, slab_of
+from pullback.ir import Size
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Estimator,
+    Guard,
+    Kernel,
+    Load,
+    MapReduce,
+    Scatter,
+    Store,
+    scalars,
+)
+from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
+from pullback.ir.kernels.dependence import Dependences
+from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.lazy import cached_property
+from pullback.ir.sizes import Name
+
+# For each level of nesting, the named sizes that tell a kernel which strip it is on.
+LEVELS = [(Name(f"%start{level}"), Name(f"%length{level}")) for level in range(2)]
+
+# A temporary this many times the size of a strip is worth cutting.
+_LARGE = 8
+# A named size may later be far above its typical value, so it counts as at least this.
+_NAMED_EXTENT = 32
+# A contraction packs its other operand again for each strip, which these rows must pay for.
+# A quarter will do where it only reads that operand again.
+_FEWEST_ROWS = 192
+# Elements of contiguous memory, below which vectors and prefetching suffer.
+_SHORTEST_RUN = 64
+# A group takes in kernels up to this many steps away. Moving others would lengthen buffers' lives.
+_NEARBY = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Streams:
+    """Stretches of a loop, whose strips take turns only with those of the same stretch."""
+
+    count: int
+    edges: Buffer
+    """Where each starts, and where the last one stops."""
+    copies: Mapping[Buffer, Buffer]
+    """For some tables, those that the streams after the first add to instead, back to back."""
+
+
+@dataclass(frozen=True, eq=False)
+class Strips:
+    steps: tuple[Kernel | Strips, ...]
+    level: int
+    total: Size
+    length: int
+    """What fits one core's cache."""
+    is_elastic: bool
+    """Whether strips of any other length give the same bits."""
+    accumulated: frozenset[Buffer]
+    """Strips add to the same cells of these, and so must take their turns in order."""
+    overlap: int
+    """How many strips can be under way at once, if they take turns only at those buffers."""
+    private: frozenset[Buffer]
+    streams: Streams | None = None
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return [b for step in self.steps for b in step.reads if b not in self.private]
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [b for step in self.steps for b in step.writes if b not in self.private]
+
+
+Step: TypeAlias = Kernel | Guard | Strips
+Axes: TypeAlias = dict[int, Name]
+"""The members of a group by their position, each with the axis that it is cut along."""
+
+
+def in_strips(
+    steps: Sequence[Step], kept: Collection[Buffer], estimate: Estimator, room: int, level: int = 0
+) -> list[Step]:
+    """`kept` holds the buffers that must exist whole, and `room` is the bytes for one strip."""
+    generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
+    flow = _Flow(steps, kept)
+    seeds = [buffer for buffer in flow.users if flow.is_passed_on(buffer, level)]
+    weights = {b: generous.size(b.count) * b.dtype.itemsize for b in seeds}
+    for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
+        if weights[seed] < (_LARGE if level == 0 else 1) * room:
+            break
+        for axes in flow.groups_around(seed, generous):
+            if (strips := _cut(flow, axes, generous, room, level)) is not None:
+                flow = _Flow(flow.with_group(axes, strips), kept)
+                break
+    return list(flow.steps)
+
+
+class _Flow:
+    """Finds the groups of steps that can be cut along one axis."""
+
+    def __init__(self, steps: Sequence[Step], kept: Collection[Buffer]) -> None:
+        self.steps, self.kept = steps, kept
+        self._order = Dependences(steps, kept)
+        self.users, self.writers = self._order.users, self._order.writers
+
+    def is_passed_on(self, buffer: Buffer, level: int) -> bool:
+        """Whether it is a temporary or a result, and no input or state.
+
+        Within a strip, the steps see only a part of each result.
+        """
+        first = self.steps[self.users[buffer][0]]
+        return buffer not in self.kept or (level == 0 and buffer not in first.reads)
+
+    def kernel(self, position: int) -> Kernel | None:
+        step = self.steps[position]
+        return None if isinstance(step, Guard | Strips) else step
+
+    def groups_around(self, seed: Buffer, estimate: Estimator) -> Iterator[Axes]:
+        """For each axis of `seed`, outermost first, as many kernels as can be cut along it."""
+        users = self.users[seed]
+        if len(users) < 2 or (writer := self.kernel(users[0])) is None:
+            return
+        index = next(store.index for store in writer.stores if store.buffer is seed)
+        for axis in sorted(writer.axes, key=lambda axis: -estimate.stride(index, axis)):
+            if (axes := self._joined({users[0]: axis}, users)) is None:
+                continue
+            tried = {seed}
+            while pending := [b for b in self.touched(axes) if b not in tried]:
+                tried.update(pending)
+                for buffer in (b for b in pending if b not in self.kept):
+                    axes = self._grown(axes, self.users[buffer])
+            yield axes
+
+    def _grown(self, axes: Axes, newcomers: Sequence[int]) -> Axes:
+        """With the newcomers, unless they are far away or would make strips wait for each other."""
+        if min(newcomers) < min(axes) - _NEARBY or max(newcomers) > max(axes) + _NEARBY:
+            return axes
+        grown = self._joined(axes, newcomers) or axes
+        added = ((self.kernel(i), axis) for i, axis in grown.items() if i not in axes)
+        return grown if all(kernel and axis in kernel.axes for kernel, axis in added) else axes
+
+    def touched(self, members: Iterable[int]) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for i in members for buffer in self._order.touched[i]))
+
+    def _joined(self, axes: Axes, newcomers: Sequence[int]) -> Axes | None:
+        """The group with the newcomers, and with every step that has to run between them."""
+        members = self._order.between({*axes, *newcomers})
+        if members == set(axes):
+            return axes
+        if not all(map(self.kernel, members)):
+            return None
+        axes, pending = dict(axes), list(axes)
+        while pending:
+            position = pending.pop()
+            kernel, axis = self.kernel(position), axes[position]
+            if kernel is None or not _can_cut(kernel, axis):
+                return None
+            for buffer in self.touched([position]):
+                sharers = [i for i in self.users[buffer] if i in members and i != position]
+                if not sharers or members.isdisjoint(self.writers[buffer]):
+                    continue
+                if (stride := _stride(kernel, buffer, axis)) is None:
+                    return None
+                for other in sharers:
+                    found = _axis_with(self.kernel(other), buffer, extent(axis), stride)
+                    pending += [other] * (other not in axes)
+                    if found is None or axes.setdefault(other, found) != found:
+                        return None
+        return axes if len(axes) == len(members) else None
+
+    def with_group(self, members: Collection[int], group: Strips) -> list[Step]:
+        """What the members wait for goes before them, and the rest of their span after."""
+        needed, first = self._order.ancestry(members), min(members)
+        others = [(i, step) for i, step in enumerate(self.steps) if i not in members]
+        early = {i for i, _ in others if i < first or needed >> i & 1}
+        return [
+            *(step for i, step in others if i in early),
+            group,
+            *(step for i, step in others if i not in early),
+        ]
+
+
+def _can_cut(kernel: Kernel, axis: Name) -> bool:
+    if isinstance(kernel, Contraction):
+        slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
+        is_running = all(store.combine for store in kernel.stores)
+        return (is_running or axis in kernel.axes) and not any(axis in axes_in(i) for i in slid)
+    return not isinstance(kernel, MapReduce) or axis not in kernel.reduced
+
+
+def _slabs(kernel: Kernel, buffer: Buffer, axis: Name) -> dict[Load | Store, Slab | None]:
+    return {a: slab_of(a.index, a.when, axis) for a in accesses(kernel) if a.buffer is buffer}
+
+
+def _stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
+    """The thickness of the buffer's slabs, if each point of `axis` keeps to its own."""
+    strides = {slab.stride if slab else None for slab in _slabs(kernel, buffer, axis).values()}
+    return strides.pop() if len(strides) == 1 else None
+
+
+def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size) -> Name | None:
+    if kernel is None:
+        return None
+    alike = (axis for axis in all_axes(kernel) if extent(axis) == total)
+    return next((axis for axis in alike if _stride(kernel, buffer, axis) == stride), None)
+
+
+def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) -> Strips | None:
+    """The group as strips, unless it is too short to be cut."""
+    members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
+    total = extent(members[0][1])
+    count = estimate.size(total)
+    passed = [
+        buffer
+        for buffer in flow.touched(sorted(axes))
+        if flow.is_passed_on(buffer, level) and len(users := flow.users[buffer]) > 1
+        if set(users) <= set(axes)
+    ]
+    private = [buffer for buffer in passed if buffer not in flow.kept]
+    weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in passed)
+    # Tables that are gathered from, or scattered to, need the cache as well.
+    has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
+    fitting = room // (1 + has_tables) * count // weight
+    length = max(fitting, 1, *(_shortest(*member, estimate, room) for member in members))
+    if 2 * length > count:
+        return None
+    if isinstance(total, int):
+        length = -(-total // -(-total // length))
+    start, named = LEVELS[level]
+    span: Size = 1 if length == 1 else named.size
+    small = {b: dataclasses.replace(b, count=b.count // total * span) for b in private}
+    steps: list[Step] = [_on_strip(*member, small, start.size, span) for member in members]
+    if length == 1 and level + 1 < len(LEVELS):
+        inner = Estimator({**estimate.typical_sizes, start.text: 0})
+        steps = in_strips(steps, set(flow.touched(axes)), inner, room, level + 1)
+    is_summed = any(axis not in kernel.axes for kernel, axis in members)
+    ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
+    whole = sum(_work(kernel, estimate) for kernel, _ in members)
+    longest = max((_work(kernel, estimate) for kernel in ordered), default=whole)
+    nested = tuple(step for step in steps if not isinstance(step, Guard))
+    return Strips(
+        nested,
+        level,
+        total,
+        length,
+        length > 1 and not is_summed,
+        frozenset(buffer for kernel in ordered for buffer in kernel.writes),
+        # A contraction's whole result would pass from core to core with each turn.
+        1 if is_summed else whole // longest,
+        frozenset(small.values()),
+    )
+
+
+def _is_ordered(kernel: Kernel, axis: Name) -> bool:
+    return axis not in kernel.axes or (isinstance(kernel, Scatter) and axis in kernel.colliding)
+
+
+def _work(kernel: Kernel, estimate: Estimator) -> int:
+    operations = sum(isinstance(x, scalars.Apply) for x in scalars.subexpressions(kernel.roots))
+    return estimate.volume(all_axes(kernel)) * max(operations, 1)
+
+
+def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int:
+    """The fewest points of the axis at which the kernel keeps its speed."""
+    walks = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
+    strides = (abs(estimate.stride(index, axis)) for index in walks)
+    length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
+    if not isinstance(kernel, Contraction):
+        return length
+    if axis in kernel.summed:
+        is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * room
+        depth = _FEWEST_ROWS // 4 if is_cached else _FEWEST_ROWS
+        return max(length, -(-depth // estimate.volume(set(kernel.summed) - {axis})))
+    for side in (kernel.left, kernel.right):
+        if axis not in (names := side.expanded.names):
+            rows = estimate.volume(a for a in kernel.axes if a not in names and a != axis)
+            fewest = _FEWEST_ROWS // 4 if side.is_laid_out(kernel.summed) else _FEWEST_ROWS
+            length = max(length, -(-fewest // rows))
+    return length
+
+
+def _on_strip(
+    kernel: Kernel, axis: Name, small: Mapping[Buffer, Buffer], start: Size, length: Size
+) -> Kernel:
+    places = {
+        access: (small[buffer], slab.within(axis.size - start, length))
+        for buffer in small.keys() & {*kernel.reads, *kernel.writes}
+        for access, slab in _slabs(kernel, buffer, axis).items()
+        if slab
+    }
+    kernel = redirected(kernel, places)
+    if isinstance(kernel, Scatter) and axis in kernel.colliding:
+        # Outermost, so that the order of a cell's terms is the same for strips of any length.
+        colliding = sorted(kernel.colliding, key=lambda other: other != axis)
+        kernel = dataclasses.replace(kernel, colliding=tuple(colliding))
+    if length == 1:
+        return replaced(kernel, axis, [], start)
+    local = Name(axis.text, length)
+    return replaced(kernel, axis, [local], start + local.size)

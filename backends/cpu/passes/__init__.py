@@ -1,0 +1,1 @@
+"""Rewrites from plan to plan that only a CPU profits from."""

@@ -1,0 +1,1 @@
+"""The profiler, the tuner, and the guard pages of `cpu:check`."""

@@ -1,0 +1,135 @@
+"""`cpu:check`: the same kernels, with every buffer between two pages that may not be touched.
+
+A buffer rarely fills whole pages, so a stage runs twice: with each buffer against its lower fence,
+and then against its upper one. Both runs must agree. Inputs are read-only, and whatever has not
+been written is NaN. It runs in a child process, so that a fault is an error here and no crash.
+"""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import dataclasses
+import faulthandler
+import mmap
+import os
+import resource
+import signal
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.backends.common.arena import Arena, round_up
+from pullback.backends.contract import Executable
+from pullback.backends.cpu.backend import CpuBackend
+from pullback.backends.cpu.executable import NativeStage
+from pullback.backends.cpu.launches import sequence
+from pullback.backends.cpu.schedule import Context
+from pullback.backends.runtime import threads
+from pullback.ir import sizes
+from pullback.ir.errors import VerificationError
+from pullback.ir.kernels import Buffer, Plan
+
+_mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("mprotect", ctypes.CDLL(None))
+)
+
+
+class FencedBackend(CpuBackend):
+    def compile(self, plan: Plan) -> Executable:
+        launches = sequence(plan, Context(self.machine, plan.typical_sizes))
+        # Temporaries leave the arena, so that each has fences of its own.
+        external = (*launches.external, *launches.arena.offsets)
+        launches = dataclasses.replace(launches, external=external, arena=Arena({}, 0))
+        return _FencedStage(self.linked(launches, []), plan)
+
+
+class _Fenced:
+    """Memory that a child process shares."""
+
+    def __init__(self, length: int, is_high: bool) -> None:
+        page, self.length = mmap.PAGESIZE, length
+        self._room = round_up(length, page)
+        try:
+            self._memory = mmap.mmap(-1, self._room + 2 * page)
+        except OSError as error:
+            raise MemoryError(f"cannot map {length:,} bytes") from error
+        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + page
+        self.address = self._start + (self._room - length) * is_high
+        ctypes.memset(self._start, 0xFF, self._room)
+        for fence in (self._start - page, self._start + self._room):
+            _mprotect(fence, page, 0)
+
+    def freeze(self) -> None:
+        _mprotect(self._start, self._room, mmap.PROT_READ)
+
+
+class _FencedStage(Executable):
+    def __init__(self, stage: NativeStage, plan: Plan) -> None:
+        self._stage, self._arguments = stage, plan.arguments
+        self._constants = {buffer: value.copy() for buffer, value in plan.constants.items()}
+        self._written = {buffer for step in plan.steps for buffer in step.writes}
+
+    def run(self, addresses: Sequence[int], values: Sequence[int]) -> None:
+        given = dict(zip(self._arguments, addresses, strict=True))
+        sources = given | {buffer: x.ctypes.data for buffer, x in self._constants.items()}
+        low, high = (self._attempt(sources, values, is_high) for is_high in (False, True))
+        for buffer in (buffer for buffer in given if buffer in self._written):
+            first, second = (
+                ctypes.string_at(x[buffer].address, x[buffer].length) for x in (low, high)
+            )
+            runs = [np.frombuffer(x, buffer.dtype) for x in (first, second)]
+            if not np.array_equal(runs[0], runs[1], equal_nan=True):
+                raise VerificationError(
+                    f"cpu:check: expected two runs to agree, got different values in {buffer}"
+                )
+            ctypes.memmove(given[buffer], second, len(second))
+
+    def explain(self) -> str:
+        return self._stage.explain()
+
+    def _attempt(
+        self, sources: dict[Buffer, int], values: Sequence[int], is_high: bool
+    ) -> dict[Buffer, _Fenced]:
+        # One thread does the work of all, but cuts it up as they would.
+        launches, values = self._stage.launches, [*values, threads.thread_count()]
+        bound = dict(zip(launches.size_names, values, strict=True))
+        counters, scratch, *buffers = (
+            _Fenced(sizes.evaluate(length, bound), is_high)
+            for length in (
+                launches.counter_bytes,
+                launches.scratch_bytes,
+                *(buffer.count * buffer.dtype.itemsize for buffer in launches.external),
+            )
+        )
+        ctypes.memset(counters.address, 0, counters.length)
+        copies = dict(zip(launches.external, buffers, strict=True))
+        for buffer, address in sources.items():
+            ctypes.memmove(copies[buffer].address, address, copies[buffer].length)
+            if buffer not in self._written:
+                copies[buffer].freeze()
+        frame = [counters.address, scratch.address, 0, *values, *(x.address for x in buffers)]
+        if status := _in_a_child(self._stage.entry, array.array("Q", frame)):
+            fence = "upper" if is_high else "lower"
+            raise VerificationError(
+                f"cpu:check: expected kernels that keep to their buffers, got "
+                f"{signal.Signals(-status).name} with each buffer against its {fence} fence"
+            )
+        return copies
+
+
+def _in_a_child(entry: int, frame: array.array[int]) -> int:
+    """Returns 0, or minus the signal that ended it."""
+    with warnings.catch_warnings():
+        # Python warns of forking beside threads, whose locks this child never takes.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child = os.fork()
+    if child == 0:
+        try:
+            faulthandler.disable()
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            threads.run_on_threads(entry, frame.buffer_info()[0], 1)
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

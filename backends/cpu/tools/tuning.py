@@ -1,0 +1,77 @@
+"""`tune=True`: time a few schedules for each kernel, and keep the winners in the cache.
+
+A kernel's speed depends on what its neighbours leave in the caches, so none is timed alone. The
+whole stage is built once for each candidate, and every launch in it takes its own time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pullback.backends import cache
+from pullback.backends.cpu.executable import NativeStage
+from pullback.backends.cpu.launches import Chooser, sequence
+from pullback.backends.cpu.machine import Machine
+from pullback.backends.cpu.schedule import Context, Habits
+from pullback.backends.cpu.tools import profiling
+from pullback.ir.calls import out_of_memory
+from pullback.ir.kernels import Estimator, Guard, Plan
+
+CANDIDATES = (
+    Habits(),
+    Habits(cache_share=0.25, prefetches=False),
+    Habits(cache_share=1.5, points_per_task=65536),
+    Habits(narrowing=1, points_per_task=4096),
+)
+_ROUNDS = 9
+# A challenger must take less than this share of the default's time, or it may only be noise.
+_CLEAR_WIN = 0.95
+
+
+def winners(plan: Plan, machine: Machine, build: Callable[[Plan, Chooser], NativeStage]) -> Chooser:
+    subjects = [x.subject for x in sequence(plan, Context(machine, plan.typical_sizes)).kernels]
+    known = {subject: cache.read(_key(subject)) for subject in subjects}
+    chosen = {subject: CANDIDATES[entry[0]] for subject, entry in known.items() if entry}
+    if undecided := [subject for subject in subjects if subject not in chosen]:
+
+        def trying(habits: Habits) -> NativeStage:
+            return build(trial, lambda subject: chosen.get(subject, habits))
+
+        # The made-up data may well fail a check.
+        steps = tuple(step for step in plan.steps if not isinstance(step, Guard))
+        trial = dataclasses.replace(plan, steps=steps)
+        timings = _timed(list(map(trying, CANDIDATES)), plan)
+        for subject in undecided:
+            seconds = [timing[subject] for timing in timings]
+            best = int(np.argmin([seconds[0] * _CLEAR_WIN, *seconds[1:]]))
+            cache.write(_key(subject), bytes([best]))
+            chosen[subject] = CANDIDATES[best]
+    return chosen.__getitem__
+
+
+def _key(subject: str) -> str:
+    return cache.cache_key("winner", subject)
+
+
+def _timed(stages: Sequence[NativeStage], plan: Plan) -> list[dict[str, float]]:
+    """For each stage, the seconds of each kernel. They take turns, so that drift hits all alike."""
+    estimate = Estimator(plan.typical_sizes)
+    try:
+        arrays = [np.ones(estimate.size(x.count), x.dtype) for x in plan.arguments]
+    except MemoryError as error:
+        raise out_of_memory(error) from None
+    addresses, sizes = [x.ctypes.data for x in arrays], list(plan.typical_sizes.values())
+    with profiling.profile() as profile:
+        for stage in [*stages] * _ROUNDS:
+            stage.run(addresses, sizes)
+    medians = profile.medians()
+    timings: list[dict[str, float]] = [defaultdict(float) for _ in stages]
+    for seconds, launches in zip(timings, (stage.launches for stage in stages), strict=True):
+        subjects = {symbol: code.subject for code in launches.kernels for symbol in code.symbols}
+        for launch in launches.flat:
+            seconds[subjects[launch.symbol]] += medians[launch]
+    return timings

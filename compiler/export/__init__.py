@@ -1,0 +1,1 @@
+"""From the IR to an ONNX model."""

@@ -1,0 +1,158 @@
+"""Write a lowered graph as an ONNX file, and have onnx check it."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from pullback.backends.runtime.files import AnyPath, require_writable
+from pullback.backends.runtime.stamps import add_stamp, require_stamped_or_new
+from pullback.compiler.export.lowering.named_sizes import size_text
+from pullback.compiler.export.standard import Standard
+from pullback.ir import Array, Graph, Node, TensorType
+from pullback.ir import primitives as p
+from pullback.ir.errors import UnsupportedError, VerificationError
+
+MOST_INLINE_BYTES = 2**31 - 2**26
+"""Of tensors. A protobuf holds 2 GiB, and the nodes need room too."""
+_LEAST_EXTERNAL_BYTES = 1024
+"""Smaller tensors always stay inline, where shape inference can read them."""
+
+
+def serialize(
+    graph: Graph,
+    path: Path,
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    initializers: Mapping[str, Array],
+    axis_names: Mapping[str, str],
+    opset: int,
+) -> None:
+    """Tensors that would not fit in the file go to `<its name>.data`."""
+    names = _value_names(graph, input_names, output_names)
+    constants = {names[x]: x.op.value for x in graph.nodes if isinstance(x.op, p.Const)}
+    computed = [node for node in graph.nodes if not isinstance(node.op, p.Input | p.Const)]
+    nodes = [_node(node, names, opset) for node in computed]
+    nodes += [
+        helper.make_node("Identity", [names[node]], [name])
+        for node, name in zip(graph.outputs, output_names, strict=True)
+        if names[node] != name
+    ]
+    inputs, outputs = (
+        [_value_info(name, x.type, axis_names) for name, x in zip(labels, side, strict=True)]
+        for labels, side in ((input_names, graph.inputs), (output_names, graph.outputs))
+    )
+    # An initializer that is also an input is a default. The others are true constants.
+    stored = _tensors({**initializers, **constants}, path)
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "pullback", inputs, outputs, stored),
+        opset_imports=[helper.make_opsetid("", opset)],
+        producer_name="pullback",
+    )
+    path.write_bytes(model.SerializeToString())
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise VerificationError(f"export: the ONNX checker refuses the graph: {error}") from error
+
+
+def data_file(path: AnyPath) -> Path:
+    """Where a model that is written to `path` would keep its external data."""
+    return Path(f"{os.path.realpath(path)}.data")
+
+
+def require_destination(path: AnyPath, arrays: Mapping[str, Array]) -> None:
+    """Raise now what writing a model with these tensors would raise after the work."""
+    require_writable(path)
+    if not _fit_inline(arrays):
+        require_stamped_or_new(data_file(path))
+
+
+def _fit_inline(arrays: Mapping[str, Array]) -> bool:
+    return sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES
+
+
+def _tensors(arrays: Mapping[str, Array], path: Path) -> list[onnx.TensorProto]:
+    if _fit_inline(arrays):
+        return [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    with data_file(path).open("wb") as file:
+        tensors = [
+            numpy_helper.from_array(array, name)
+            if array.nbytes < _LEAST_EXTERNAL_BYTES
+            else _external(array, name, file)
+            for name, array in arrays.items()
+        ]
+    add_stamp(data_file(path))
+    return tensors
+
+
+def _external(array: Array, name: str, file: BinaryIO) -> onnx.TensorProto:
+    # On a page boundary, a runtime can map the data instead of reading it.
+    file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
+    place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
+    file.write(np.ascontiguousarray(array).data)
+    return onnx.TensorProto(
+        name=name,
+        dims=array.shape,
+        data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+        data_location=onnx.TensorProto.EXTERNAL,
+        external_data=[
+            onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()
+        ],
+    )
+
+
+def _value_names(
+    graph: Graph, input_names: Sequence[str], output_names: Sequence[str]
+) -> dict[Node, str]:
+    names = dict(zip(graph.inputs, input_names, strict=True))
+    for node, name in zip(graph.outputs, output_names, strict=True):
+        if isinstance(node.op, Standard):
+            names.setdefault(node, name)
+    fresh = _fresh_names(taken={*input_names, *output_names})
+    return names | {node: next(fresh) for node in graph.nodes if node not in names}
+
+
+def _fresh_names(taken: Collection[str]) -> Iterator[str]:
+    return (name for number in count() if (name := f"v{number}") not in taken)
+
+
+def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
+    if not isinstance(op := node.op, Standard):
+        raise UnsupportedError(f"export: the primitive {op.name} ({node.type}) has no ONNX form")
+    if not _exists(op, opset):
+        needed = next(later for later in count(opset) if _exists(op, later))
+        raise UnsupportedError(
+            f"export: expected an opset of at least {needed}, for {op.op_type}, got {opset}"
+        )
+    inputs = [names[source] for source in node.inputs]
+    # Runtimes want node names to be unique, and two checks may have one message.
+    title = f"{op.title} ({names[node]})" if op.title else None
+    unused = [f"{names[node]}.unused{i}" for i in range(op.output)]
+    proto = helper.make_node(op.op_type, inputs, [*unused, names[node]], title)
+    for key, value in op.attributes:
+        plain = helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
+        proto.attribute.append(helper.make_attribute(key, plain))
+    return proto
+
+
+def _exists(op: Standard, opset: int) -> bool:
+    if not onnx.defs.has(op.op_type, opset):
+        return False
+    known = onnx.defs.get_schema(op.op_type, opset).attributes
+    # Scatters could add two opsets before they could take a maximum.
+    is_early = ("reduction", "max") in op.attributes and opset < 18
+    return not is_early and all(key in known for key, _ in op.attributes)
+
+
+def _value_info(name: str, type: TensorType, axis_names: Mapping[str, str]) -> onnx.ValueInfoProto:
+    shape = [n if isinstance(n, int) else size_text(n, axis_names) for n in type.shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type.dtype), shape)

@@ -1,0 +1,1 @@
+"""From other frameworks' graphs to the IR."""

@@ -1,0 +1,148 @@
+"""An ONNX model as a function of the IR, with its names, its weights and its dynamic axes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from pullback.compiler.frontends.onnx.folding import Folder
+from pullback.compiler.frontends.onnx.reading import Source, dtype_of
+from pullback.compiler.frontends.onnx.translate import NeedsExampleError, Translator
+from pullback.ir import Array, Size, Tensor, as_tensor, named, placeholder
+from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.graph import ancestry
+
+
+@dataclass(frozen=True)
+class ImportedModel:
+    inputs: Mapping[str, Tensor]
+    """What a caller must give. If the model draws random numbers, the last is `random_key`."""
+    initializers: Mapping[str, Tensor]
+    """Further inputs, each with a default in `values`."""
+    values: Mapping[str, Array]
+    outputs: Mapping[str, Tensor]
+    weights: list[str]
+    """The float initializers that are neither scalars nor settings, such as running statistics."""
+    fixed: Mapping[str, Array]
+    """The inputs that a shape depends on. The graph holds for these values of them alone."""
+    axis_names: Mapping[str, str]
+    """What the model calls each named size."""
+    random_nodes: list[str]
+    """The place of each node that draws random numbers."""
+
+
+def import_model(
+    source: Source,
+    *,
+    example: Mapping[str, Array] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    variables: Collection[str] = (),
+) -> ImportedModel:
+    """Raises one error that lists every node which cannot be imported.
+
+    With an `example` of the inputs, the result is for its shapes, and for those of its values that
+    a shape depends on. `sizes` fixes only some dynamic axes. `variables` names initializers that
+    must stay inputs; by default, integers and scalars become constants.
+    """
+    graph, example = source.model.graph, example or {}
+    values, axes = _initializers(source), _Axes(sizes or {})
+    fed = [x for x in graph.input if x.name not in values]
+    inputs = {x.name: _input(x, axes, example.get(x.name)) for x in fed}
+    axes.require_all_used()
+    # Before IR version 4 every initializer had to be listed as an input, which so said nothing.
+    kept = {*variables, *(x.name for x in graph.input if source.model.ir_version >= 4)}
+    initializers = {
+        name: placeholder(name, value.shape, value.dtype)
+        for name, value in values.items()
+        if name in kept or (value.dtype.kind == "f" and value.ndim)
+    }
+    constants = {name: as_tensor(v) for name, v in values.items() if name not in initializers}
+    leaves, given = inputs | initializers, {**values, **example}
+    folder = Folder({x.node: given[name] for name, x in leaves.items() if name in given})
+    translator = Translator(source, folder)
+    try:
+        if any(node.op_type in ("RNN", "GRU", "LSTM") for node in graph.node):
+            Translator(source, folder, is_rehearsal=True).translate(leaves | constants)
+        results = translator.translate(leaves | constants)
+    except NeedsExampleError as error:
+        if example or not axes.names:
+            raise
+        raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
+
+    draws = translator.random_key.node in ancestry(y.node for y in results)
+    settings = {*translator.settings, *folder.consulted}
+    return ImportedModel(
+        inputs | ({"random_key": translator.random_key} if draws else {}),
+        initializers,
+        {name: values[name] for name in initializers},
+        dict(zip([y.name for y in graph.output], results, strict=True)),
+        [
+            n
+            for n, x in initializers.items()
+            if x.type.is_float and x.ndim and x.node not in settings
+        ],
+        {name: given[name] for name, x in leaves.items() if x.node in folder.consulted},
+        axes.names,
+        list(translator.draws.values()) if draws else [],
+    )
+
+
+class _Axes:
+    """Named sizes for a model's dynamic axes, whose own names may be any text, or none."""
+
+    def __init__(self, fixed: Mapping[str, int]) -> None:
+        self.names: dict[str, str] = {}
+        self._sizes: dict[str, Size] = dict(fixed)
+        self._seen: dict[str, None] = {}
+
+    def require_all_used(self) -> None:
+        for text in self._sizes.keys() - self._seen:
+            raise ArgumentError(f"expected a dynamic axis among {list(self._seen)}, got '{text}'")
+
+    def size(self, dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Size:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        text = dim.dim_param if dim.dim_param not in ("", "?") else fallback
+        self._seen[text] = None
+        if text not in self._sizes:
+            name = re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+            while name in self.names:
+                name += "_"
+            self.names[name], self._sizes[text] = text, named(name)
+        return self._sizes[text]
+
+
+def _input(info: onnx.ValueInfoProto, axes: _Axes, value: Array | None) -> Tensor:
+    tensor = info.type.tensor_type
+    if (kind := info.type.WhichOneof("value")) != "tensor_type":
+        raise UnsupportedError(f"input {info.name!r}: expected a tensor_type, got a {kind}")
+    try:
+        dtype = dtype_of(tensor.elem_type)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot import the input {info.name!r}, {error}") from None
+    if not tensor.HasField("shape"):
+        if value is None:
+            raise NeedsExampleError(f"input {info.name!r}: expected a known rank, got none")
+        return placeholder(info.name, value.shape, dtype)
+    shape = [axes.size(dim, f"{info.name}_{axis}") for axis, dim in enumerate(tensor.shape.dim)]
+    if value is not None and value.ndim == len(shape):
+        pairs = zip(shape, value.shape, strict=True)
+        shape = [size if isinstance(size, int) else length for size, length in pairs]
+    return placeholder(info.name, shape, dtype)
+
+
+def _initializers(source: Source) -> dict[str, Array]:
+    if source.model.graph.sparse_initializer:
+        raise UnsupportedError("expected dense initializers, got a sparse one")
+    values = {}
+    for tensor in source.model.graph.initializer:
+        try:
+            values[tensor.name] = source.array(tensor)
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"cannot import the initializer {tensor.name!r}, {error}"
+            ) from None
+    return values

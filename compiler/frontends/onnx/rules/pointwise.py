@@ -1,0 +1,194 @@
+"""Arithmetic, logic and activations.
+
+ONNX's own bodies for some of these overflow in a branch that is not taken. That is harmless in the
+result and NaN in the gradient, so they have rules here.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from pullback import ops
+from pullback.compiler.frontends.onnx.reading import dtype_of
+from pullback.compiler.frontends.onnx.rules.agreement import aligned
+from pullback.compiler.frontends.onnx.rules.table import choose, rule
+from pullback.compiler.passes.simplify import splat_value
+from pullback.ir import Tensor
+from pullback.ir.tensor import broadcast
+from pullback.ir.types import FLOAT64
+from pullback.ops import hyperbolic
+from pullback.ops.pointwise import mish, prelu
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Integers are cut towards zero."""
+    if a.type.is_float:
+        return a / b
+    return a // b + (((a < 0) != (b < 0)) & (a % b != 0)).astype(a.dtype)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return -ops.log_sigmoid(-x)
+
+
+def _asin(x: Tensor) -> Tensor:
+    return 2 * ops.arctan(x / (1 + ops.sqrt((1 - x) * (1 + x))))
+
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": ops.abs,
+    "Acos": lambda x: 2 * ops.arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
+    "Acosh": hyperbolic.acosh,
+    "Asin": _asin,
+    "Asinh": hyperbolic.asinh,
+    "Atan": ops.arctan,
+    "Atanh": hyperbolic.atanh,
+    "BitwiseNot": lambda x: ~x,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Cosh": hyperbolic.cosh,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Floor": ops.floor,
+    "Identity": lambda x: x,
+    "IsNaN": ops.isnan,
+    "Log1p": ops.log1p,
+    "Mish": mish,
+    "Neg": ops.negative,
+    "Not": lambda x: ~x,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": ops.relu,
+    "Round": ops.round,
+    "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sinh": hyperbolic.sinh,
+    "Softplus": _softplus,
+    "Sqrt": ops.sqrt,
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+    "Tanh": ops.tanh,
+}
+
+# Those that take any number of operands fold them from the left.
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add Sum": operator.add,
+    "And BitwiseAnd": operator.and_,
+    "Div": divide,
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "Mul": operator.mul,
+    "Or BitwiseOr": operator.or_,
+    "PRelu": prelu,
+    "Sub": operator.sub,
+    "Xor BitwiseXor": operator.xor,
+}
+
+
+def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: reduce(function, aligned(*operands))
+
+
+for _name, _unary in _UNARY.items():
+    rule(_name)(_unary)
+for _name, _binary in _BINARY.items():
+    rule(_name)(_folded(_binary))
+
+
+@rule("Mean")
+def _mean(*operands: Tensor) -> Tensor:
+    return reduce(operator.add, aligned(*operands)) / len(operands)
+
+
+@rule("Pow", settings="exponent")
+def _pow(base: Tensor, exponent: Tensor) -> Tensor:
+    base, exponent = aligned(base, exponent)
+    if (power := splat_value(exponent.node)) and power in (1, 2, 3, 4):
+        return broadcast(base, exponent)[0] ** int(power)
+    if base.type.is_float:
+        return base ** exponent.astype(base.dtype)
+    real = base.astype(FLOAT64) ** exponent.astype(FLOAT64)
+    is_whole = (exponent >= 0) & (ops.floor(exponent) == exponent)
+    return ops.where(is_whole, ops.round(real), real).astype(base.dtype)
+
+
+@rule("Mod")
+def _mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    a, b = aligned(a, b)
+    if not fmod:
+        return a % b
+    return a.map("fmod", b) if a.type.is_float else a - divide(a, b) * b
+
+
+@rule("BitShift")
+def _bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    x, count = aligned(x, count)
+    return choose("direction", direction, {"LEFT": x << count, "RIGHT": x >> count})
+
+
+@rule("Where")
+def _where(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    return ops.where(*aligned(condition, if_true, if_false))
+
+
+@rule("IsInf")
+def _is_inf(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return (x == -math.inf) & bool(detect_negative) | (x == math.inf) & bool(detect_positive)
+
+
+# `saturate` and `round_mode` concern only 8-bit floats, which are refused.
+@rule("Cast")
+def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "") -> Tensor:
+    return x.astype(dtype_of(to))
+
+
+@rule("CastLike")
+def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "") -> Tensor:
+    return x.astype(like.dtype)
+
+
+@rule("Clip", settings="low high")
+def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    return ops.clip(x, *(limit if limit is None else limit.reshape(()) for limit in (low, high)))
+
+
+@rule("LeakyRelu")
+def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return ops.leaky_relu(x, alpha)
+
+
+@rule("Elu Selu")
+def _elu(x: Tensor, *, alpha: float, gamma: float = 1.0) -> Tensor:
+    return gamma * ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0)))
+
+
+@rule("Celu")
+def _celu(x: Tensor, *, alpha: float) -> Tensor:
+    return ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0) / alpha))
+
+
+@rule("HardSigmoid")
+def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return ops.clip(alpha * x + beta, 0, 1)
+
+
+@rule("Gelu")
+def _gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return ops.gelu(x, choose("approximate", approximate, {"none": False, "tanh": True}))
+
+
+@rule("DequantizeLinear", settings="scale")
+def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
+    def along_axis(values: Tensor) -> Tensor:
+        later = 0 if values.size == 1 else x.ndim - 1 - axis % x.ndim
+        return values.reshape([values.size] * (values.size != 1), [1] * later).astype(scale.dtype)
+
+    return (x.astype(scale.dtype) - (0 if zero is None else along_axis(zero))) * along_axis(scale)

@@ -1,0 +1,154 @@
+"""Reductions, running sums and products, and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pullback import ops
+from pullback.compiler.frontends.onnx.rules.pointwise import divide
+from pullback.compiler.frontends.onnx.rules.table import rule
+from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
+from pullback.ir import primitives as p
+from pullback.ops.reduction import reverse_order, softmax_cotangent
+from pullback.ops.scan import running_product, whole_product
+
+Axes = Sequence[int]
+
+
+def root(x: Tensor, degree: int = 2) -> Tensor:
+    """The last step of a norm. As in torch, the gradient at zero is zero."""
+    safe = ops.where(x == 0, 1, x)
+    return ops.where(x == 0, 0, ops.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
+def norm(x: Tensor, axes: Axes, degree: int) -> Tensor:
+    total = (abs(x) ** degree).sum(axes, keepdims=True)
+    return total if degree == 1 else root(total, degree)
+
+
+def _mean(x: Tensor, axes: Axes) -> Tensor:
+    total = x.sum(axes, keepdims=True)
+    return divide(total, as_tensor(sizes.product(x.shape[axis] for axis in axes), total.dtype))
+
+
+def _product(x: Tensor, axes: Axes) -> Tensor:
+    for axis in axes:
+        x = ops.moveaxis(whole_product(ops.moveaxis(x, axis, -1)), -1, axis)
+    return x
+
+
+# Each keeps the reduced axes.
+_REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceL1": lambda x, axes: norm(x, axes, 1),
+    "ReduceL2": lambda x, axes: norm(x, axes, 2),
+    "ReduceLogSum": lambda x, axes: ops.log(x.sum(axes, True)),
+    "ReduceLogSumExp": lambda x, axes: ops.logsumexp(x, axes, True),
+    "ReduceMax": lambda x, axes: x.max(axes, True),
+    "ReduceMean": _mean,
+    "ReduceMin": lambda x, axes: ops.min(x, axes, True),
+    "ReduceProd": _product,
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, True),
+}
+
+
+def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor]) -> None:
+    @rule(name, known="axes")
+    def _(
+        x: Tensor, axes: Axes | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        listed = types.normalize_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
+        y = reduce(x, listed).astype(x.dtype)
+        return y if keepdims else y.reshape(n for a, n in enumerate(x.shape) if a not in listed)
+
+
+for _name, _reduce in _REDUCTIONS.items():
+    _reduction(_name, _reduce)
+
+
+@rule("ArgMax")
+def _arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    if select_last_index:
+        return x.shape[axis] - 1 - ops.argmax(ops.flip(x, axis), axis, bool(keepdims))
+    return ops.argmax(x, axis, bool(keepdims))
+
+
+@rule("ArgMin")
+def _arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    opposite = reverse_order(x)
+    return _arg_max(opposite, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+def _running(name: str, scan: Callable[[Tensor], Tensor], identity: int) -> None:
+    @rule(name, known="axis")
+    def _(x: Tensor, axis: int | list[int], *, exclusive: int, reverse: int) -> Tensor:
+        (at,) = types.normalize_axes(axis, x.ndim)
+        rows = ops.moveaxis(ops.flip(x, at) if reverse else x, at, -1)
+        totals = scan(ops.pad(rows, [(1, -1)], identity) if exclusive else rows)
+        y = ops.moveaxis(totals, -1, at).astype(x.dtype)
+        return ops.flip(y, at) if reverse else y
+
+
+_running("CumSum", ops.cumsum, 0)
+_running("CumProd", running_product, 1)
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    return ops.moveaxis(_softmax_of_rows(ops.moveaxis(x, axis, -1)), -1, axis)
+
+
+@Composite
+def _softmax_of_rows(x: Tensor) -> Tensor:
+    return ops.softmax(x)
+
+
+@_softmax_of_rows.backward
+def _past_masked_rows(grad: Tensor, x: Tensor) -> Tensor:
+    """Attention gives NaN for a row of −∞ and then selects it away. Its gradient must be zero."""
+    y = _softmax_of_rows(x)
+    return softmax_cotangent(grad, ops.where(ops.isnan(y), 0, y))
+
+
+def log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - ops.stop_gradient(x.max(axis, keepdims=True))
+    return shifted - _log_partition(shifted, [axis])
+
+
+def _log_partition(shifted: Tensor, axes: Axes) -> Tensor:
+    """log Σ exp, of numbers whose greatest is 0. That one's 1 would swallow the small terms."""
+    peaks = (shifted == 0).astype(shifted.dtype)
+    return ops.log1p((ops.exp(shifted) - peaks).sum(axes, True) + (peaks.sum(axes, True) - 1))
+
+
+@rule("Log")
+def _log(x: Tensor) -> Tensor:
+    """A LogSoftmax that was written out as its definition stays as exact as the operator."""
+    match x.node:
+        case Node(op=p.Sum(axes), inputs=[Node(inputs=[Node(inputs=[logits, _])])]) if (
+            logits.type == x.node.inputs[0].type
+        ):
+            shifted = Tensor(logits) - Tensor(logits).max(axes, keepdims=True)
+            if x.node is ops.exp(shifted).sum(axes, keepdims=True).node:
+                return _log_partition(shifted, axes)
+    return ops.log(x)
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    is_first = ops.argmax(x, axis)[..., None] == iota(x.shape[axis])
+    return ops.moveaxis(is_first, -1, axis).astype(x.dtype)
+
+
+def _along_an_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    @rule(name, since=13)
+    def _(x: Tensor, *, axis: int) -> Tensor:
+        return function(x, axis)
+
+    @rule(name)
+    def _over_all_later_axes(x: Tensor, *, axis: int) -> Tensor:
+        rows = x.reshape(x.shape[:axis], sizes.product(x.shape[axis:]))
+        return function(rows, -1).reshape(x.shape)
+
+
+_along_an_axis("Softmax", _softmax)
+_along_an_axis("LogSoftmax", log_softmax)
+_along_an_axis("Hardmax", _hardmax)

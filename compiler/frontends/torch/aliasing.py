@@ -1,0 +1,75 @@
+"""torch's mutable, aliased tensors, over the IR's pure ones.
+
+A `Storage` holds whichever IR tensor was last written to it. A `View` holds no value of its own:
+reading applies its movement to the base, and writing puts the new cells back into the base.
+
+    y = x[:, :2]; y *= 3; return x   ->   where(pad(ones), pad(3 * slice(x)), x)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pullback import ops
+from pullback.compiler.transforms.autodiff import gradients
+from pullback.ir import Tensor, placeholder
+
+Alias: TypeAlias = "Storage | View"
+
+
+@dataclass(eq=False)
+class Storage:
+    value: Tensor
+    is_parameter: bool = False
+    example: Any = None
+    """The fake tensor that it was made for, which has eager's strides."""
+
+    @property
+    def storage(self) -> Storage:
+        return self
+
+    @property
+    def is_detached(self) -> bool:
+        return False
+
+    def read(self) -> Tensor:
+        return self.value
+
+    def write(self, value: Tensor) -> None:
+        self.value = value
+
+
+class View:
+    """`move(base)`, for a `move` that only picks and rearranges cells."""
+
+    def __init__(self, base: Alias, move: Callable[[Tensor], Tensor], detaches: bool) -> None:
+        self.storage: Storage = base.storage
+        self.is_detached: bool = detaches or base.is_detached
+        self._base, self._move, self._detaches = base, move, detaches
+        self._seen: Tensor | None = None
+        self._value: Tensor
+
+    def read(self) -> Tensor:
+        if self._seen is not self.storage.value:
+            moved = self._move(self._base.read())
+            self._remember(ops.stop_gradient(moved) if self._detaches else moved)
+        return self._value
+
+    def write(self, value: Tensor) -> None:
+        base = self._base.read()
+        written = self._put_back(value, base)
+        if value.size != base.size:
+            written = ops.where(self._put_back(ops.ones(value.shape), base) > 0, written, base)
+        self._base.write(ops.stop_gradient(written) if self._detaches else written)
+        self._remember(value)
+
+    def _remember(self, value: Tensor) -> None:
+        self._seen, self._value = self.storage.value, value
+
+    def _put_back(self, cells: Tensor, base: Tensor) -> Tensor:
+        """The adjoint of a movement returns each cell to where it came from, among zeros."""
+        source = placeholder("base", base.shape, cells.dtype if cells.type.is_float else "float64")
+        (spread,) = gradients([self._move(source)], [cells.astype(source.dtype)], [source])
+        return spread.astype(cells.dtype)

@@ -1,0 +1,103 @@
+"""A batch as its caller has it, with keywords and nested inputs, and as the tensors in it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from pullback.ir import trees
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.torch.tensors import dtype_of
+
+
+@dataclass(frozen=True)
+class Form:
+    """All of a batch but its tensors."""
+
+    structure: trees.Structure | None
+    """None if it is nothing but tensors."""
+    constants: Mapping[int, object]
+    """The other leaves, by position."""
+
+    def build(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        if self.structure is None:
+            return tensors
+        leaves = list(tensors)
+        for position, constant in self.constants.items():
+            leaves.insert(position, constant)
+        return list(self.structure.build(leaves))
+
+
+_PLAIN = Form(None, {})
+
+
+def flatten_batch(
+    batch: Sequence[Any], may_be_empty: bool = False
+) -> tuple[Sequence[torch.Tensor], Form]:
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        got = f"{len(batch)} of them" if isinstance(batch, tuple | list) else type(batch).__name__
+        raise ArgumentError(
+            f"batch: expected a tuple of the model's inputs followed by the target, got {got}"
+        )
+    is_plain = all(isinstance(x, torch.Tensor) for x in batch)
+    tensors, form = (batch, _PLAIN) if is_plain else _take_apart(batch)
+    for position, x in enumerate(tensors):
+        dtype_of(x, f"batch[{position}]")
+    if not tensors[0].ndim or not (may_be_empty or tensors[0].shape[0]):
+        raise ShapeError(
+            f"batch[0]: expected at least one example, got shape {[*tensors[0].shape]}"
+        )
+    return tensors, form
+
+
+def common_size(tensors: Sequence[torch.Tensor]) -> int:
+    """The number of examples, where each is a row of every tensor."""
+    size = len(tensors[0])
+    for position, x in enumerate(tensors):
+        if x.shape[:1] != (size,):
+            raise ShapeError(
+                f"batch[{position}]: expected one row for each of the {size} examples, got shape "
+                f"{[*x.shape]}; give embedding bags a padded [batch, bag] index, not offsets"
+            )
+    return size
+
+
+def with_a_row(batch: Sequence[Any]) -> Sequence[Any]:
+    """A batch of the same form that is not empty, to be traced."""
+    tensors, form = flatten_batch(batch, may_be_empty=True)
+    if common_size(tensors):
+        return batch
+    return form.build([x.new_empty(1, *x.shape[1:]) for x in tensors])
+
+
+def call_model(model: nn.Module, inputs: Sequence[Any]) -> Any:
+    """A last input that is a dict of the forward pass's parameter names is passed as keywords."""
+    *positional, last = inputs
+    if isinstance(last, dict):
+        try:
+            inspect.signature(model.forward).bind(*positional, **last)
+        except TypeError:
+            return model(*inputs)
+        return model(*positional, **last)
+    return model(*inputs)
+
+
+def _take_apart(batch: Sequence[Any]) -> tuple[list[torch.Tensor], Form]:
+    # A tokenizer's result is a mapping, but no dict.
+    items = [dict(x) if isinstance(x, Mapping) else x for x in batch]
+    leaves, structure = trees.flatten(items)
+    for path, leaf in zip(structure.paths("batch"), leaves, strict=True):
+        if not isinstance(leaf, torch.Tensor | int | float | str | None):
+            raise DTypeError(f"{path}: expected a torch tensor, got {type(leaf).__name__}")
+    # Numbers in place of data would be compiled in, and compiled again for each batch.
+    for position in (0,) if batch[-1] is None else (0, len(batch) - 1):
+        if not any(map(torch.is_tensor, trees.flatten(items[position])[0])):
+            got = type(batch[position]).__name__
+            raise DTypeError(f"batch[{position}]: expected a torch tensor, got {got}")
+    constants = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
+    return [x for i, x in enumerate(leaves) if i not in constants], Form(structure, constants)

@@ -1,0 +1,158 @@
+"""Running `torch.export` on a model together with its loss."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from pullback.compiler.frontends.refusals import Refusals
+from pullback.compiler.frontends.torch.batches import Form, call_model
+from pullback.compiler.frontends.torch.capture_checks import (
+    Watcher,
+    containers_of,
+    refuse_hooks,
+    refusing_python_state,
+    restoring_attributes,
+)
+from pullback.compiler.frontends.torch.expansion import without_vendor_kernels
+from pullback.compiler.frontends.torch.locations import failure_place
+from pullback.compiler.frontends.torch.lock import tracers_turn
+from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
+
+LossFunction: TypeAlias = Callable[..., torch.Tensor]
+
+
+class Objective(nn.Module):
+    """`loss_fn(model(*inputs), target)`, as one module."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        super().__init__()
+        self.model = model
+        self.loss_fn = loss_fn
+
+
+@dataclass(frozen=True)
+class Capture:
+    program: ExportedProgram
+    """Takes `state`, then the batch. Returns the loss, then the new value of each of `rebound`."""
+    state: list[tuple[str, torch.Tensor]]
+    """The path and the live tensor of each parameter, buffer and other tensor that is read."""
+    rebound: list[torch.Tensor]
+    """The buffers that the forward pass assigns to, rather than writes into."""
+    refusals: Refusals
+
+    @property
+    def placeholders(self) -> list[torch.fx.Node]:
+        return [node for node in self.program.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def batch(self) -> list[torch.Tensor]:
+        """As fake tensors."""
+        return [node.meta["val"] for node in self.placeholders[len(self.state) :]]
+
+
+def capture(
+    objective: Objective, batch: Sequence[torch.Tensor], form: Form, varying: list[bool]
+) -> Capture:
+    """Trace on `batch`. Where `varying` says so, the first axis is symbolic if it can be."""
+    refusals = Refusals()
+    refuse_hooks(objective, refusals)
+    live: dict[str, torch.Tensor] = {
+        **dict(objective.named_parameters(remove_duplicate=False)),
+        **dict(objective.named_buffers(remove_duplicate=False)),
+    }
+    rebound: list[torch.Tensor] = []
+    read = {id(x): x for x in pytree.tree_leaves(containers_of(objective))}
+
+    class Traced(Objective):
+        def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
+            watcher = Watcher(self, refusals, signals)
+            before = dict(self.named_buffers(remove_duplicate=False))
+            python_state = refusing_python_state(self, watcher, refusals)
+            with restoring_attributes(self), python_state, watcher:
+                *inputs, target = form.build(batch)
+                loss = self.loss_fn(call_model(self.model, inputs), target)
+                # torch.export forgets `self.buffer = value`, so such values become results.
+                after = dict(self.named_buffers(remove_duplicate=False))
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss)
+                raise ShapeError(f"loss_fn: expected a tensor of one element, got {got}")
+            watcher.refuse_custom_backward(loss)
+            read.update(watcher.read)
+            for name in before.keys() ^ after.keys():
+                refusals.add("creating or deleting a buffer in the forward pass", name)
+            assigned = [
+                name for name in before if after.get(name, before[name]) is not before[name]
+            ]
+            rebound[:] = [live[name] for name in assigned]
+            return [loss, *(after[name] for name in assigned)]
+
+    shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
+    with (
+        tracers_turn() as signals,
+        restoring_attributes(objective),
+        # Leaving inference mode also turns gradients on, whatever the caller's mode is.
+        torch.inference_mode(False),
+        # For cuDNN, a recurrent layer would ask where its fake weights lie.
+        without_vendor_kernels(),
+        quietly(),
+    ):
+        try:
+            traced = Traced(objective.model, objective.loss_fn)
+            program = torch.export.export(traced, tuple(batch), {}, dynamic_shapes=(shapes,))
+        except PullbackError:
+            raise
+        except Exception as error:
+            refusals.raise_if_any()
+            raise _explained(error, batch) from error
+    state = []
+    for spec in program.graph_signature.input_specs[: -len(batch)]:
+        value = live.get(str(spec.target), program.constants.get(str(spec.target)))
+        if spec.kind == InputKind.CUSTOM_OBJ or not isinstance(value, torch.Tensor):
+            raise UnsupportedError(f"expected the model to read only tensors, got {spec.target}")
+        state.append((str(spec.target), _original(value, read)))
+    return Capture(program, state, rebound, refusals)
+
+
+def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:
+    """torch.export freezes a parameter that it did not reach through a module, as its `.data`."""
+    if id(constant) in read:
+        return constant
+    loose = (x for x in read.values() if type(x) is nn.Parameter)
+    return next((x for x in loose if x.is_set_to(constant)), constant)
+
+
+def _explained(error: Exception, batch: Sequence[torch.Tensor]) -> PullbackError:
+    cause = str(error).strip().partition("\n")[0]
+    where = failure_place(error)
+    if "DataDependent" in type(error).__name__:
+        return UnsupportedError(
+            f"cannot compile Python code that branches on a tensor's value, in {where}; "
+            "use torch.where"
+        )
+    shapes = ", ".join(str(list(x.shape)) for x in batch)
+    return ShapeError(f"the model failed on a batch of shapes {shapes}, in {where}: {cause}")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[Any]:
+    """torch.export warns about its own workings, and prints the partial graph when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.filterwarnings("ignore", module=r"torch\.(_?export|fx|_\w+)|contextlib")
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,171 @@
+"""Catching what `torch.export` drops without a word.
+
+It records the operators of one forward pass and nothing else: no custom backward, no hook, and
+no Python state. Each of these is rewritten into operators here, or refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.nn.modules import module as every_module
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler.frontends.refusals import Refusals
+from pullback.compiler.frontends.torch.cells import CELLS
+from pullback.compiler.frontends.torch.locations import current_place
+from pullback.ir.graph import postorder
+
+_REFUSED: dict[Any, str] = {
+    torch.Tensor.register_hook: "a backward hook on a tensor",
+    torch.Tensor.backward: "a backward pass inside the forward pass",
+    torch.autograd.grad: "a backward pass inside the forward pass",
+    torch.Tensor.requires_grad_: "changing requires_grad in the forward pass",
+    torch.Tensor.requires_grad.__set__: "changing requires_grad in the forward pass",  # type: ignore[attr-defined]
+    torch.Tensor.data.__set__: "assigning to a tensor's .data",  # type: ignore[attr-defined]
+}
+
+
+class Watcher(TorchFunctionMode):
+    """Sees every torch call of the forward pass before `torch.export` does."""
+
+    def __init__(self, root: nn.Module, refusals: Refusals, signals: Uninterrupted) -> None:
+        super().__init__()
+        self._refusals, self._signals = refusals, signals
+        self.read: dict[int, torch.Tensor] = {}
+        """Every tensor that a call has taken, by identity."""
+        # With momentum=None, batch norm reads its count of batches into a Python float.
+        self._counts = {
+            id(norm.running_mean): norm.num_batches_tracked
+            for norm in root.modules()
+            if isinstance(norm, _BatchNorm) and norm.momentum is None and norm.training
+            if norm.num_batches_tracked is not None and norm.track_running_stats
+        }
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self._signals.stop_at_ctrl_c()  # Here the tracer expects errors, as the model's own.
+        kwargs = kwargs or {}
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.read.update({id(x): x for x in tensors})
+        if func in _REFUSED:
+            self._refusals.add(_REFUSED[func], current_place())
+        elif func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        elif func is torch.Tensor.__float__ and any(args[0] is n for n in self._counts.values()):
+            return 1.0
+        elif func is nn.functional.batch_norm and id(args[1]) in self._counts:
+            return self._cumulative_batch_norm(func, *args, **kwargs)
+        elif not torch._C._is_fwd_grad_enabled() and any(x.requires_grad for x in tensors):
+            # Inference mode and a custom function's forward switch forward-mode autograd off.
+            kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
+            self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
+        return CELLS.get(func, func)(*args, **kwargs)
+
+    def refuse_custom_backward(self, loss: torch.Tensor) -> None:
+        """Name each custom function, also one whose forward calls nothing."""
+
+        def earlier(step: Any) -> Iterator[Any]:
+            return (source for source, _ in step.next_functions if source is not None)
+
+        for step in postorder([loss.grad_fn] if loss.grad_fn else [], earlier):
+            if isinstance(step, BackwardCFunction):
+                function = step._forward_cls
+                # A module's backward hooks are such a function too, and are reported by module.
+                # An operator that has a rule is differentiated as that rule.
+                known = "BackwardHookFunction|.*_(pullback_call|torchvision_deform_conv2d)_.*"
+                if not re.fullmatch(known, function.__name__):
+                    what = f"the custom backward of the autograd.Function {function.__name__}"
+                    self._refusals.add(what, function.__module__)
+
+    def _cumulative_batch_norm(
+        self, batch_norm: Callable[..., Any], x: torch.Tensor, *running: Any, **options: Any
+    ) -> Any:
+        """The module's momentum is now 1, so scratch statistics receive those of the batch."""
+        latest = [torch.zeros_like(statistic) for statistic in running[:2]]
+        y = batch_norm(x, *latest, *running[2:], **options)
+        count = self._counts[id(running[0])]
+        for average, statistic in zip(running, latest, strict=False):
+            average.add_((statistic - average) / count)
+        return y
+
+
+def has_gradient_hook(x: torch.Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def refuse_hooks(root: nn.Module, refusals: Refusals) -> None:
+    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+        refusals.add("a global backward hook", "torch.nn.modules.module")
+    for path, module in root.named_modules():
+        where = f"{path} ({type(module).__name__})"
+        if module._backward_hooks or module._backward_pre_hooks:
+            refusals.add("a backward hook on a module", where)
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            refusals.add("averaging gradients over processes", where)
+
+
+def containers_of(root: nn.Module) -> list[Any]:
+    """Each module's attributes, and the dicts and lists among them, such as its parameters."""
+    return [
+        container
+        for module in root.modules()
+        for container in (vars(module), *vars(module).values())
+        if isinstance(container, dict | list)
+    ]
+
+
+@contextlib.contextmanager
+def restoring_attributes(root: nn.Module) -> Iterator[None]:
+    saved = [(container, copy.copy(container)) for container in containers_of(root)]
+    try:
+        yield
+    finally:
+        with Uninterrupted():
+            for container, content in saved:
+                if isinstance(container, list):
+                    container[:] = content
+                else:
+                    container.clear()
+                    for key, value in content.items():
+                        container[key] = value
+
+
+@contextlib.contextmanager
+def refusing_python_state(root: nn.Module, watcher: Watcher, refusals: Refusals) -> Iterator[None]:
+    """Refuse a forward pass that would do something else the next time."""
+    attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
+    draws = _random_state()
+    yield
+    if _random_state() != draws:
+        refusals.add("random numbers from Python or numpy", "the forward pass")
+    for path, after, before in attributes:
+        for name, old in before.items():
+            if _is_carried_over(old, after.get(name), watcher):
+                what = "an attribute that each forward pass changes; make it a buffer"
+                refusals.add(what, f"{path}.{name}")
+
+
+def _is_carried_over(old: object, new: object, watcher: Watcher) -> bool:
+    """Whether an attribute is state, rather than a result that is kept for people to look at."""
+    if isinstance(old, torch.Tensor) and new is not old:
+        return id(old) in watcher.read
+    return isinstance(old, int | float | str) and new != old
+
+
+def _random_state() -> object:
+    _, key, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), position

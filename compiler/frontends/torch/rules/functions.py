@@ -1,0 +1,187 @@
+"""The functions of analysis that the IR has no scalar for, and rounding division."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from pullback import ops
+from pullback.compiler.frontends.torch.rules.table import arithmetic, rule
+from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor
+from pullback.ir.tensor import broadcast, promote
+from pullback.ops import hyperbolic
+from pullback.ops.pointwise import with_slope
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """Also −0."""
+    return (x < 0) | (1 / x < 0) if x.type.is_float else x < 0
+
+
+def _copysign(x: Tensor, sign: Operand) -> Tensor:
+    return ops.where(_is_negative(as_tensor(sign, x.dtype)), -abs(x), abs(x))
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.type.is_float else x
+
+
+def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Tensor:
+    a, b = promote(a, b)
+    if rounding is None:
+        return a / b
+    if rounding == "floor":
+        return a // _divisor(b)
+    if a.type.is_float:
+        return _trunc(a / b)
+    return a // _divisor(b) + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
+
+
+def _divisor(b: Tensor) -> Tensor:
+    if b.type.is_float:
+        return b
+    return ops.check(b, b != 0, "integer division: expected a divisor other than zero")
+
+
+def _remainder(a: Operand, b: Operand) -> Tensor:
+    a, b = promote(a, b)
+    return a % _divisor(b)
+
+
+def _fmod(a: Tensor, b: Operand) -> Tensor:
+    a, b = promote(a, b)
+    return _float_fmod(*broadcast(a, b)) if a.type.is_float else a - b * _divide(a, b, "trunc")
+
+
+@Composite
+def _float_fmod(a: Tensor, b: Tensor) -> Tensor:
+    return a.map("fmod", b)
+
+
+# torch takes the rounded quotient for the slope, even where that is one too many.
+_float_fmod.backward(lambda grad, a, b: (grad, -grad * _trunc(a / b)))
+
+
+@Composite
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    is_diagonal = (abs(x) == abs(y)) & (y != 0)
+    slope = ops.where(is_diagonal, 1, ops.where((y == 0) & (x == 0), 0, abs(y / x)))
+    turn = ops.arctan(slope)
+    return _copysign(ops.where(_is_negative(x), math.pi - turn, turn), y)
+
+
+@_angle.backward
+def _along_the_circle(grad: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    square = x * x + y * y
+    scaled = ops.where(square == 0, 0, grad / square)
+    return scaled * x, -scaled * y
+
+
+def _cosine_of(sine: Tensor) -> Tensor:
+    return ops.sqrt((1 - sine) * (1 + sine))
+
+
+@Composite
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    larger = ops.maximum(abs(a), abs(b))
+    unit = ops.where(larger == 0, 1, larger)
+    length = unit * ops.sqrt((a / unit) ** 2 + (b / unit) ** 2)
+    return ops.where((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
+
+
+_hypot.backward(lambda grad, a, b: (grad * (a / _hypot(a, b)), grad * (b / _hypot(a, b))))
+
+
+def _sinc(x: Tensor) -> Tensor:
+    # So near to zero the value rounds to 1, and the derived slope would overflow.
+    is_centre = abs(x) < np.finfo(x.dtype).eps
+    turn = math.pi * ops.where(is_centre, 1, x)
+    return ops.where(is_centre, 1, ops.sin(turn) / turn)
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    is_same_infinity = (a == b) & (abs(a) == math.inf)
+    return ops.maximum(a, b) + ops.log1p(ops.exp(-abs(ops.where(is_same_infinity, 0, a - b))))
+
+
+_log_odds = with_slope(
+    lambda x: ops.log(x / (1 - x)),
+    lambda x: ops.where((x < 0) | (x > 1), math.nan, 1 / (x * (1 - x))),
+)
+
+
+def _logit(x: Tensor, eps: float | None) -> Tensor:
+    return _log_odds(x if eps is None else ops.where(x < eps, eps, ops.clip(x, None, 1 - eps)))
+
+
+def _xlogy(x: Operand, y: Operand) -> Tensor:
+    x, y = promote(x, y)
+    return x * ops.log(ops.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
+def _skipping_nan(extreme: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(ops.isnan(b), a, ops.where(ops.isnan(a), b, extreme(a, b)))
+
+
+def _round_to(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return ops.round(x / scale) * scale if decimals < 0 else ops.round(x * scale) / scale
+
+
+def _nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
+    if not x.type.is_float:
+        return x
+    largest = float(np.finfo(x.dtype).max)
+    x = ops.where(ops.isnan(x), nan or 0, x)
+    x = ops.where(x == math.inf, largest if high is None else high, x)
+    return ops.where(x == -math.inf, -largest if low is None else low, x)
+
+
+arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", _divide)
+arithmetic("floor_divide", lambda a, b: _divide(a, b, "floor"))
+arithmetic("fmod.Tensor fmod.Scalar", _fmod)
+arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
+arithmetic("trunc", _trunc)
+arithmetic("frac", lambda x: x - _trunc(x))
+arithmetic("round.decimals", _round_to)
+arithmetic("copysign.Tensor copysign.Scalar", _copysign)
+arithmetic("nan_to_num", _nan_to_num)
+arithmetic("heaviside", lambda x, at_zero: ops.where(x == 0, at_zero, (x > 0).astype(x.dtype)))
+arithmetic("fmax", lambda a, b: _skipping_nan(ops.maximum, a, b))
+arithmetic("fmin", lambda a, b: _skipping_nan(ops.minimum, a, b))
+
+arithmetic("tan", lambda x: ops.sin(x) / ops.cos(x))
+arithmetic("atan", ops.arctan)
+arithmetic("atan2", lambda y, x: _angle(*broadcast(y, x)))
+arithmetic("asin", with_slope(lambda x: _angle(x, _cosine_of(x)), lambda x: 1 / _cosine_of(x)))
+arithmetic("acos", with_slope(lambda x: _angle(_cosine_of(x), x), lambda x: -1 / _cosine_of(x)))
+for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
+    arithmetic(_name, getattr(hyperbolic, _name))
+arithmetic("sinc", _sinc)
+arithmetic("hypot", lambda a, b: _hypot(*broadcast(a, b)))
+arithmetic("deg2rad", lambda x: x * (math.pi / 180))
+arithmetic("rad2deg", lambda x: x * (180 / math.pi))
+
+arithmetic("exp2", lambda x: 2.0**x)
+arithmetic("ldexp.Tensor", lambda x, exponent: x * 2.0**exponent)
+arithmetic("log2", lambda x: ops.log(x) / math.log(2))
+arithmetic("log10", lambda x: ops.log(x) / math.log(10))
+arithmetic("logaddexp", _logaddexp)
+arithmetic("logaddexp2", lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
+arithmetic("logit", _logit)
+arithmetic("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", _xlogy)
+
+
+def _predicate(name: str, test: Callable[[Tensor], Tensor]) -> None:
+    @rule(name)
+    def _(out: TensorType, x: Tensor) -> Tensor:
+        return test(x)
+
+
+_predicate("isnan", ops.isnan)
+_predicate("isinf", lambda x: (x == math.inf) | (x == -math.inf))
+_predicate("isposinf", lambda x: x == math.inf)
+_predicate("isneginf", lambda x: x == -math.inf)
+_predicate("signbit", _is_negative)

@@ -1,0 +1,29 @@
+"""Resizing. Each operator has a form with a list of scales, and one with a scale for each axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pullback import ops
+from pullback.compiler.frontends.torch.rules.table import rule
+from pullback.ir import Tensor, TensorType
+from pullback.ir.errors import UnsupportedError
+
+
+def _resizing(names: str, mode: str, antialias: bool = False) -> None:
+    @rule(" ".join(f"{name} {name}.vec" for name in names.split()))
+    def _(out: TensorType, x: Tensor, size: object, *options: Any) -> Tensor:
+        if not x.type.is_float and not mode.startswith("nearest"):
+            raise UnsupportedError(f"on {x.dtype}")
+        align_corners, *scales = (False, *options) if mode.startswith("nearest") else options
+        is_listed = len(scales) == 1 and not isinstance(scales[0], float)
+        listed: Any = scales[0] if is_listed else scales
+        return ops.interpolate(x, out.shape[2:], mode, align_corners, listed, antialias)
+
+
+_resizing("upsample_nearest1d upsample_nearest2d upsample_nearest3d", "nearest")
+_resizing(" ".join(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)), "nearest-exact")
+_resizing("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", "linear")
+_resizing("upsample_bicubic2d", "cubic")
+_resizing("_upsample_bilinear2d_aa", "linear", antialias=True)
+_resizing("_upsample_bicubic2d_aa", "cubic", antialias=True)

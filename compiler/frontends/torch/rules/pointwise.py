@@ -1,0 +1,167 @@
+"""Arithmetic, comparisons and activations. At a kink, each has the gradient that torch picks."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+
+from pullback import ops
+from pullback.compiler.frontends.torch.rules.table import arithmetic, rule
+from pullback.ir import Operand, Tensor, TensorType, as_tensor
+from pullback.ops.pointwise import lerp, mish, prelu
+
+
+def _comparison(name: str) -> None:
+    @rule(f"{name}.Tensor {name}.Scalar")
+    def _(out: TensorType, a: Tensor, b: Operand) -> Tensor:
+        if (
+            isinstance(b, Tensor)
+            and a.dtype.kind == b.dtype.kind
+            and (a.ndim == 0) != (b.ndim == 0)
+        ):
+            # In torch, a tensor without axes does not widen one with axes.
+            dtype = a.dtype if a.ndim else b.dtype
+            a, b = a.astype(dtype), b.astype(dtype)
+        result: Tensor = getattr(operator, name)(a, b)
+        return result
+
+
+def _scaled(x: Operand, alpha: Operand) -> Operand:
+    return x if isinstance(alpha, int | float) and alpha == 1 else operator.mul(alpha, x)
+
+
+def _add(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
+    return a | (as_tensor(b) & bool(alpha)) if a.dtype == bool else a + _scaled(b, alpha)
+
+
+def _power(x: Tensor, exponent: Operand) -> Tensor:
+    if type(exponent) is float and abs(exponent) == 0.5:
+        return ops.sqrt(x) if exponent > 0 else ops.rsqrt(x)
+    # Small whole exponents become products, which they do only as ints.
+    return x ** (int(exponent) if type(exponent) is float and exponent.is_integer() else exponent)
+
+
+def _clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tensor:
+    slope = _slope_at_limits(isinstance(low, Tensor) or isinstance(high, Tensor))
+    if slope == 0.5:
+        x = x if low is None else ops.maximum(x, low)
+        return x if high is None else ops.minimum(x, high)
+    y = ops.clip(x, low, high) if slope else _hardtanh(x, low, high)
+    if not y.type.is_float:
+        return y
+    # A NaN on any side is the result, and passes no gradient.
+    sides = (ops.isnan(side) for side in (x, low, high) if side is not None)
+    return ops.where(functools.reduce(operator.or_, sides), math.nan, y)
+
+
+@functools.cache
+def _slope_at_limits(are_tensors: bool) -> float:
+    """Releases of torch disagree on whether it is 0, ½ or 1, so ask the one that is installed."""
+    with torch.inference_mode(False):
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        y = x.clamp(min=x.detach()) if are_tensors else x.clamp(min=0)
+        return float(torch.autograd.grad(y, x)[0])
+
+
+def _hardtanh(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+    """It passes no gradient at the limits themselves."""
+    x = x if low is None else ops.where(x <= low, low, x)
+    return x if high is None else ops.where(x >= high, high, x)
+
+
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return _hardtanh(x + 3, 0, 6) / 6
+
+
+def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    # Masking the argument too keeps an overflow in the unused branch out of the gradient.
+    negative = alpha * ops.expm1(ops.where(x > 0, 0, x) * input_scale)
+    return scale * ops.where(x > 0, x, negative)
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    is_linear = x * beta > threshold
+    return ops.where(is_linear, x, ops.log1p(ops.exp(ops.where(is_linear, 0, x * beta))) / beta)
+
+
+def _shrink(x: Tensor, width: float, inwards: float) -> Tensor:
+    return ops.where(abs(x) <= width, 0, x - ops.sign(x) * inwards)
+
+
+def _logical(name: str, function: Callable[..., Tensor]) -> None:
+    @rule(f"logical_{name}")
+    def _(out: TensorType, *operands: Tensor) -> Tensor:
+        return function(*(x.astype(bool) for x in operands)).astype(out.dtype)
+
+    arithmetic(f"bitwise_{name} bitwise_{name}.Tensor bitwise_{name}.Scalar", function)
+
+
+def _rounding(name: str) -> None:
+    arithmetic(name, lambda x: x.map(name) if x.type.is_float else x)
+
+
+def _namesakes(names: str) -> None:
+    for name in names.split():
+        arithmetic(name, getattr(ops, name))
+
+
+_namesakes("abs cos erf exp expm1 log log1p maximum minimum rsqrt sin sqrt")
+_namesakes("leaky_relu log_sigmoid relu sigmoid silu tanh")
+for _name in ("ceil", "floor", "round"):
+    _rounding(_name)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _comparison(_name)
+
+arithmetic("add.Tensor add.Scalar", _add)
+arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha: a - _scaled(b, alpha))
+arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - _scaled(a, alpha))
+arithmetic("mul.Tensor mul.Scalar", lambda a, b: a & b if a.dtype == bool else a * b)
+arithmetic("neg", ops.negative)
+arithmetic("reciprocal", lambda x: 1 / x)
+arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor", _power)
+arithmetic("pow.Scalar", ops.power)
+arithmetic("lerp.Scalar lerp.Tensor", lerp)
+arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a, value) * b)
+arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a, value) / b)
+arithmetic("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
+arithmetic("clamp_max clamp_max.Tensor", lambda x, high: _clamp(x, None, high))
+arithmetic("sign sgn", lambda x: ops.where(ops.isnan(x), 0, ops.sign(x)))
+arithmetic("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor", operator.lshift)
+arithmetic("__rshift__.Tensor __rshift__.Scalar bitwise_right_shift.Tensor", operator.rshift)
+_logical("not", operator.invert)
+_logical("and", operator.and_)
+_logical("or", operator.or_)
+_logical("xor", operator.xor)
+
+arithmetic("_prelu_kernel", prelu)
+arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
+arithmetic("hardtanh", _hardtanh)
+arithmetic("hardsigmoid", _hardsigmoid)
+arithmetic("hardswish", lambda x: x * _hardsigmoid(x))
+arithmetic("hardshrink", lambda x, width: _shrink(x, width, 0))
+arithmetic("softshrink", lambda x, width: _shrink(x, width, width))
+arithmetic("elu", _elu)
+arithmetic("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+arithmetic("softplus", _softplus)
+arithmetic("mish", mish)
+arithmetic("gelu", lambda x, approximate: ops.gelu(x, approximate == "tanh"))
+
+
+@rule("where.self")
+def _where(out: TensorType, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return ops.where(condition, a.astype(out.dtype), b.astype(out.dtype))
+
+
+@rule("masked_fill.Scalar masked_fill.Tensor")
+def _masked_fill(out: TensorType, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return ops.where(mask, as_tensor(value, out.dtype), x)
+
+
+@rule("glu")
+def _glu(out: TensorType, x: Tensor, axis: int) -> Tensor:
+    rows, half = ops.moveaxis(x, axis, 0), out.shape[axis]
+    return ops.moveaxis(rows[:half] * ops.sigmoid(rows[half:]), 0, axis)

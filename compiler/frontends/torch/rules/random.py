@@ -1,0 +1,95 @@
+"""Operators that draw random numbers: from the same laws as torch's, but not the same numbers."""
+
+from __future__ import annotations
+
+import math
+
+from pullback import ops
+from pullback.compiler.frontends.torch.rules.table import drawing_rule
+from pullback.ir import Operand, Shape, Size, Tensor, TensorType
+from pullback.ir.errors import ArgumentError
+
+# The value that SELU approaches at −∞, negated.
+_SELU_DEPTH = 1.7580993408473766
+
+
+def _dropout(name: str, whole_channels: bool, keeps_moments: bool) -> None:
+    @drawing_rule(name)
+    def _(key: Tensor, out: TensorType, x: Tensor, rate: float, training: bool) -> Tensor | None:
+        if not training or rate == 0:
+            return None
+        shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if whole_channels else x.shape
+        return (_alpha_dropout if keeps_moments and rate < 1 else ops.dropout)(x, key, rate, shape)
+
+
+def _alpha_dropout(x: Tensor, key: Tensor, rate: float, shape: Shape) -> Tensor:
+    """Dropped elements saturate, and an affine map restores a mean of 0 and a variance of 1."""
+    dropped = ops.where(ops.random_uniform(key, shape) < 1 - rate, x, -_SELU_DEPTH)
+    return (dropped + _SELU_DEPTH * rate) / math.sqrt((_SELU_DEPTH**2 * rate + 1) * (1 - rate))
+
+
+_dropout("dropout", whole_channels=False, keeps_moments=False)
+_dropout("feature_dropout", whole_channels=True, keeps_moments=False)
+_dropout("alpha_dropout", whole_channels=False, keeps_moments=True)
+_dropout("feature_alpha_dropout", whole_channels=True, keeps_moments=True)
+
+
+@drawing_rule("rand rand_like")
+def _rand(key: Tensor, out: TensorType, *_: object) -> Tensor:
+    return ops.random_uniform(key, out.shape, out.dtype)
+
+
+@drawing_rule("randn randn_like")
+def _randn(key: Tensor, out: TensorType, *_: object) -> Tensor:
+    return ops.random_normal(key, out.shape, out.dtype)
+
+
+@drawing_rule("uniform")
+def _uniform(key: Tensor, out: TensorType, x: Tensor, low: float, high: float, _: None) -> Tensor:
+    return low + (high - low) * _rand(key, out)
+
+
+@drawing_rule("normal")
+def _normal(key: Tensor, out: TensorType, x: Tensor, mean: float, std: float, _: None) -> Tensor:
+    return mean + std * _randn(key, out)
+
+
+@drawing_rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
+def _normal_about(key: Tensor, out: TensorType, mean: Operand, std: Operand, *_: object) -> Tensor:
+    """Unlike `rsample`, torch.normal passes no gradient."""
+    return ops.stop_gradient(_randn(key, out) * std + mean)
+
+
+@drawing_rule("exponential")
+def _exponential(key: Tensor, out: TensorType, x: Tensor, rate: float, _: None) -> Tensor:
+    # In float64, a draw is as good as never zero, whose logarithm Gumbel noise would take.
+    return (-ops.log1p(-ops.random_uniform(key, out.shape, "float64")) / rate).astype(out.dtype)
+
+
+@drawing_rule("randint.low")
+def _randint(key: Tensor, out: TensorType, low: Size, high: Size, *_: object) -> Tensor:
+    if isinstance(count := high - low, int) and count < 1:
+        raise ArgumentError(f"randint: expected low < high, got {low} and {high}")
+    return ((ops.random_bits(key, out.shape) % count).astype("int64") + low).astype(out.dtype)
+
+
+@drawing_rule("randint")
+def _randint_below(key: Tensor, out: TensorType, high: Size, *_: object) -> Tensor:
+    return _randint(key, out, 0, high)
+
+
+@drawing_rule("randperm")
+def _randperm(key: Tensor, out: TensorType, *_: object) -> Tensor:
+    return ops.argsort(ops.random_bits(key, out.shape)).astype(out.dtype)
+
+
+@drawing_rule("bernoulli.p bernoulli.float bernoulli.Tensor")
+def _bernoulli(key: Tensor, out: TensorType, x: Tensor, chance: Operand, _: None) -> Tensor:
+    chance = ops.as_tensor(chance)
+    chance = ops.check(chance, (chance >= 0) & (chance <= 1), "bernoulli: expected p in [0, 1]")
+    return (ops.random_uniform(key, out.shape) < chance).astype(out.dtype)
+
+
+@drawing_rule("bernoulli")
+def _bernoulli_of(key: Tensor, out: TensorType, chance: Tensor, _: None) -> Tensor:
+    return _bernoulli(key, out, chance, chance, None)

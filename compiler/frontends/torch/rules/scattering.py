@@ -1,0 +1,193 @@
+"""Writing at positions that are data, and embedding bags. Of equal indices, the last one wins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pullback import ops
+from pullback.compiler.frontends.torch.rules.indexing import Picks, looked_up, wrapped
+from pullback.compiler.frontends.torch.rules.table import rule, with_an_axis
+from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
+from pullback.ir.errors import UnsupportedError
+from pullback.ops.embedding import bag_of_each
+
+
+@Composite
+def _placed(values: Tensor, index: Tensor, table: Tensor, batch: int) -> Tensor:
+    return ops.scatter_set(table, values, index, batch)
+
+
+@_placed.backward
+def _to_every_writer(
+    grad: Tensor, values: Tensor, index: Tensor, table: Tensor, batch: int
+) -> tuple[Tensor, None, Tensor]:
+    """torch gives the gradient to each value with that index, overwritten or not."""
+    kept = ops.scatter_set(grad, ops.zeros_like(values), index, batch)
+    return ops.gather(grad, index, batch), None, kept
+
+
+def _combined(table: Tensor, values: Tensor, index: Tensor, how: str, batch: int = 0) -> Tensor:
+    if how == "set":
+        return _placed(values, index, table, batch)
+    return table + ops.scatter_add(values, index, table.shape[batch], batch)
+
+
+@rule("index_put _unsafe_index_put")
+def _index_put(
+    out: TensorType, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool
+) -> Tensor:
+    mask, values = indices[-1], values.astype(x.dtype)
+    if mask is not None and mask.dtype == bool and all(i is None for i in indices[:-1]):
+        rest = x.shape[len(indices) - 1 + mask.ndim :]
+        if values.size == 1 or values.ndim <= len(rest):
+            new = values.reshape() if values.size == 1 else values
+            return ops.where(mask.reshape(mask.shape, [1] * len(rest)), x + new if adds else new, x)
+    picks = Picks(x, indices)
+    picked = picks.arranged(ops.gather(picks.table, picks.rows)).shape
+    values = values.reshape(values.shape[max(values.ndim - len(picked), 0) :]).broadcast_to(picked)
+    return picks.restored(
+        _combined(picks.table, picks.in_front(values), picks.rows, "add" if adds else "set")
+    )
+
+
+@rule("put")
+def _put(out: TensorType, x: Tensor, index: Tensor, values: Tensor, adds: bool) -> Tensor:
+    rows = wrapped(index.reshape(index.size), x.size, "put")
+    flat = _combined(x.reshape(x.size), values.reshape(rows.shape), rows, "add" if adds else "set")
+    return flat.reshape(x.shape)
+
+
+def _rows(x: Tensor, axis: int, index: Tensor, values: Operand, how: str) -> Tensor:
+    """Whole slices across `axis`."""
+    table = ops.moveaxis(with_an_axis(x), axis, 0)
+    rows = ops.check_index(with_an_axis(index), table.shape[0], f"index_{how}")
+    values = as_tensor(values, x.dtype)
+    values = ops.moveaxis(values, axis, 0) if values.ndim else values
+    table = _combined(table, values.broadcast_to((*rows.shape, *table.shape[1:])), rows, how)
+    return ops.moveaxis(table, 0, axis).reshape(x.shape)
+
+
+@rule("index_add")
+def _index_add(out: TensorType, x: Tensor, axis: int, index: Tensor, *terms: Any) -> Tensor:
+    values, alpha = terms
+    return _rows(x, axis, index, values * alpha, "add")
+
+
+@rule("index_copy")
+def _index_copy(out: TensorType, x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    return _rows(x, axis, index, values, "set")
+
+
+@rule("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(out: TensorType, x: Tensor, axis: int, index: Tensor, value: Operand) -> Tensor:
+    length, axis = with_an_axis(x).shape[axis], types.normalize_axis(axis, max(x.ndim, 1))
+    hits = ops.scatter_add(ops.ones(index.shape), wrapped(index, length, "index_fill"), length)
+    is_filled = (hits > 0).reshape(x.shape[axis : axis + 1], [1] * (x.ndim - axis - 1))
+    return ops.where(is_filled, as_tensor(value, x.dtype), x)
+
+
+@rule("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
+def _scatter(
+    out: TensorType,
+    x: Tensor,
+    axis: int,
+    index: Tensor,
+    source: Operand,
+    how: str = "set",
+    include_self: bool = True,
+) -> Tensor:
+    if index.size == 0:
+        return x
+    x, index, source = with_an_axis(x), with_an_axis(index), as_tensor(source, x.dtype)
+    axis = types.normalize_axis(axis, x.ndim)
+    # The source may be larger than the index, and the index smaller than the table.
+    source = (
+        source[tuple(map(slice, index.shape))] if source.ndim else source.broadcast_to(index.shape)
+    )
+    spare = [(0, 0 if a == axis else n - index.shape[a]) for a, n in enumerate(x.shape)]
+    rows = ops.pad(ops.check_index(index, x.shape[axis], "scatter"), spare, -1)
+    table, values, rows = (ops.moveaxis(t, axis, -1) for t in (x, ops.pad(source, spare), rows))
+    return ops.moveaxis(_reduced(table, values, rows, how, include_self), -1, axis).reshape(
+        out.shape
+    )
+
+
+def _reduced(table: Tensor, values: Tensor, rows: Tensor, how: str, include_self: bool) -> Tensor:
+    length, batch = table.shape[-1], table.ndim - 1
+    if how in ("set", "add", "sum") and include_self:
+        return _combined(table, values, rows, how, batch)
+    if how not in ("sum", "mean", "amax", "amin") or not table.type.is_float:
+        raise UnsupportedError(f"with reduce={how!r} on {table.dtype}")
+    if include_self:
+        own = ops.arange(length).broadcast_to(table.shape)
+        values, rows = ops.concat([table, values], -1), ops.concat([own, rows], -1)
+    counts = ops.scatter_add(ops.ones_like(values), rows, length, batch)
+    if how in ("amax", "amin"):
+        sign = 1 if how == "amax" else -1
+        result = sign * ops.scatter_max(sign * values, rows, length, batch)
+    else:
+        result = ops.scatter_add(values, rows, length, batch)
+    return ops.where(
+        counts == 0, table, result / ops.maximum(counts, 1) if how == "mean" else result
+    )
+
+
+@rule("scatter_add")
+def _scatter_add(out: TensorType, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter(out, x, axis, index, source, "add")
+
+
+@rule("max_unpool2d max_unpool3d")
+def _max_unpool(out: TensorType, x: Tensor, index: Tensor, size: list[int], *_: object) -> Tensor:
+    planes, cells = sizes.product(x.shape[: -len(size)]), sizes.product(x.shape[-len(size) :])
+    rows = ops.check_index(index.reshape(planes, cells), sizes.product(size), "max_unpool")
+    values, blank = x.reshape(rows.shape), ops.zeros((planes, sizes.product(size)), x.dtype)
+    return _placed(values, rows, blank, 1).reshape(out.shape)
+
+
+@rule("masked_scatter")
+def _masked_scatter(out: TensorType, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    flags = mask.broadcast_to(out.shape).reshape(out.count)
+    taken = ops.cumsum(flags)
+    taken = ops.check(
+        taken, taken <= source.size, f"masked_scatter: expected at most {source.size} marks"
+    )
+    values = ops.gather(source.reshape(source.size), taken - 1).reshape(out.shape)
+    return ops.where(mask, values, x)
+
+
+@rule("embedding_bag embedding_bag.padding_idx")
+def _embedding_bag(
+    outs: Sequence[TensorType],
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    includes_last: bool,
+    padding: int | None = None,
+) -> list[Tensor | None]:
+    """`mode` numbers sum, mean and max."""
+    rows, count = looked_up(table, index, by_frequency, sparse, "embedding_bag"), outs[0].shape[0]
+    bags = bag_of_each(offsets, index.shape[0], "embedding_bag")
+    if padding is not None:
+        is_padding = index == padding % table.shape[0]
+        bags = ops.where(is_padding, -1, bags)
+        if weights is not None:
+            # Each factor would spoil the other's gradient of zero, if it is not finite.
+            rows = ops.where(is_padding[:, None], 0, rows)
+            weights = ops.where(is_padding, 0, weights)
+    if mode == 2:
+        # The first of the greatest gets all of the gradient.
+        wins = rows == ops.gather(ops.scatter_max(rows, bags, count), bags)
+        precedence = (index.shape[0] - ops.arange(index.shape[0]))[:, None]
+        first = ops.scatter_max(ops.where(wins | ops.isnan(rows), precedence, 0), bags, count)
+        rows = ops.where(precedence == ops.gather(first, bags), rows, 0)
+    sums = ops.scatter_add(rows if weights is None else rows * weights[:, None], bags, count)
+    if mode == 1:
+        lengths = ops.scatter_add(ops.ones(index.shape, sums.dtype), bags, count)
+        sums = sums / ops.maximum(lengths, 1)[:, None]
+    return [sums, None, None, None]

@@ -1,0 +1,156 @@
+"""torch's fake tensors and symbolic numbers, as IR types and sizes."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+from pullback import ops
+from pullback.compiler.training.domain import Condition
+from pullback.ir import Size, Tensor, TensorType, as_tensor, sizes, types
+from pullback.ir.errors import UnsupportedError
+
+Symbols = Mapping[Any, Any]
+"""What each of torch's sympy symbols stands for: a size, or a float."""
+
+
+def _quotient(a: Size, b: Size) -> Size:
+    """Python's, but for a divisor of zero, which another guard then rules out."""
+    # torch's symbols are at least 2. The IR divides only by what is not negative.
+    least = sizes.substitute(b, {name: name.size + 2 for name in sizes.names_in(b)})
+    if isinstance(b, int) or sizes.at_most(0, least):
+        return sizes.floor_divide(a, b)
+    sign = 1 - 2 * sizes.minimum(sizes.maximum(-b, 0), 1)
+    return sizes.floor_divide(a * sign, sizes.maximum(b, -b))
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    return a - _quotient(a, b) * b
+
+
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": _quotient,
+    "CleanDiv": _quotient,
+    "Mod": _remainder,
+    "PythonMod": _remainder,
+    "Min": sizes.minimum,
+    "Max": sizes.maximum,
+}
+_ON_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": ops.add,
+    "Mul": ops.multiply,
+    "IntTrueDiv": ops.divide,
+    "FloatTrueDiv": ops.divide,
+    "Pow": ops.power,
+    "FloatPow": ops.power,
+    "ToFloat": lambda x, _: x,
+}
+_COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_CONNECTIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "And": operator.and_,
+    "Or": operator.or_,
+}
+
+
+def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
+    name = str(fake.dtype).removeprefix("torch.")
+    if name not in map(str, types.DTYPES) or fake.layout != torch.strided:
+        raise UnsupportedError(f"with a result of {fake.dtype} in the layout {fake.layout}")
+    shape = (n if isinstance(n, int) else size_of(n.node.expr, symbols) for n in fake.shape)
+    return TensorType(tuple(shape), types.as_dtype(name))
+
+
+def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Any:
+    """A size, a float, or a float64 scalar."""
+    if isinstance(number, torch.SymFloat):
+        floats = {symbol: x for symbol, x in symbols.items() if isinstance(x, float)}
+        if (known := number.node.expr.subs(floats)).is_Number:
+            return float(known)
+    convert = size_of if isinstance(number, torch.SymInt) else _float
+    return convert(number.node.expr, symbols)
+
+
+def size_of(expr: Any, symbols: Symbols) -> Size:
+    if expr.is_Integer:
+        return int(expr)
+    if expr in symbols:
+        return types.as_size(symbols[expr])
+    if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+        return sizes.product([size_of(expr.base, symbols)] * int(expr.exp))
+    if type(expr).__name__ == "Abs":
+        return sizes.maximum(size := size_of(expr.args[0], symbols), -size)
+    combine = _lookup(_ON_SIZES, expr)
+    return functools.reduce(combine, (size_of(term, symbols) for term in expr.args))
+
+
+def condition_of(expr: Any, symbols: Symbols) -> Condition:
+    text = text_of(expr, symbols)
+    try:
+        return Condition(text, names_in(expr, symbols), _truth(expr, symbols))
+    except UnsupportedError:
+        raise UnsupportedError(
+            f"cannot check the guard {text} at run time; fix the sizes"
+        ) from None
+
+
+def names_in(expr: Any, symbols: Symbols) -> frozenset[str]:
+    found = (symbols[symbol] for symbol in expr.free_symbols if symbol in symbols)
+    return frozenset(name.text for size in found for name in sizes.names_in(size))
+
+
+def text_of(condition: Any, symbols: Symbols) -> str:
+    """As Python would spell it."""
+    texts = {
+        str(symbol): str(size) if isinstance(size, int) or sizes.as_atom(size) else f"({size})"
+        for symbol, size in symbols.items()
+    }
+    code = PythonPrinter().doprint(condition)
+    text = re.sub(r"\w+", lambda word: texts.get(word[0], word[0]), code)
+    return text if condition.is_Relational else f"({text})"
+
+
+def _truth(expr: Any, symbols: Symbols) -> Tensor:
+    if expr.is_Relational:
+        if expr.lhs.is_integer and expr.rhs.is_integer:
+            left, right = (as_tensor(size_of(side, symbols)) for side in expr.args)
+        else:
+            left, right = (_float(side, symbols) for side in expr.args)
+        return _COMPARISONS[expr.rel_op](left, right)
+    if expr.is_Not:
+        return ~_truth(expr.args[0], symbols)
+    combine = _lookup(_CONNECTIVES, expr)
+    return functools.reduce(combine, (_truth(term, symbols) for term in expr.args))
+
+
+def _float(expr: Any, symbols: Symbols) -> Tensor:
+    if expr.is_Number:
+        return as_tensor(float(expr), "float64")
+    if isinstance(symbols.get(expr), float):
+        return as_tensor(symbols[expr], "float64")
+    if expr.is_integer:
+        return as_tensor(size_of(expr, symbols), "float64")
+    combine = _lookup(_ON_FLOATS, expr)
+    return functools.reduce(combine, (_float(term, symbols) for term in expr.args))
+
+
+def _lookup(table: Mapping[str, Any], expr: Any) -> Any:
+    if expr.is_Symbol:
+        raise UnsupportedError("whose size or value depends on data")
+    if type(expr).__name__ not in table:
+        raise UnsupportedError(f"with the size expression {expr}")
+    return table[type(expr).__name__]

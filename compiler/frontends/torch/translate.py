@@ -1,0 +1,288 @@
+"""From an exported aten graph to the IR.
+
+The graph is read as torch recorded it, with its in-place operators, views and `no_grad` blocks:
+`run_decompositions` would erase what they mean for gradients. An operator without a rule is
+expanded only if torch defines it as a composition of others. Autograd differentiates that same
+composition, so the gradient cannot change.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.utils import _pytree as pytree
+
+from pullback import ir, ops
+from pullback.compiler.frontends.refusals import Refusals
+from pullback.compiler.frontends.torch.aliasing import Alias, Storage, View
+from pullback.compiler.frontends.torch.expansion import expand
+from pullback.compiler.frontends.torch.locations import module_of, place_of
+from pullback.compiler.frontends.torch.rules import DRAWING, RULES, Mutation
+from pullback.compiler.frontends.torch.symbols import Symbols, number_of, type_of
+from pullback.compiler.transforms.autodiff import gradient_sources
+from pullback.ir import Tensor, as_tensor, placeholder
+from pullback.ir.errors import LimitError, PullbackError, UnsupportedError
+from pullback.ir.graph import attributed_to
+
+# What these assert about sizes is among the trace's guards, and about dtypes in its types.
+_ASSERTIONS = {
+    "aten::_assert_scalar",
+    "aten::_assert_tensor_metadata",
+    "aten::sym_constrain_range_for_size",
+}
+_NUMBERS = ("aten::sym_", "aten::item")
+_AUTOCAST = (
+    torch.ops.higher_order.wrap_with_autocast,
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+)
+
+
+class _Unknown:
+    """Stands for the result of a refused operator, so that the search for others can go on."""
+
+    def __init__(self, reason: str | None = None) -> None:
+        self.reason = reason
+
+
+class Translator:
+    def __init__(
+        self,
+        symbols: Symbols,
+        trainable: Collection[ir.Node],
+        refusals: Refusals,
+        grad_enabled: bool = True,
+    ) -> None:
+        self._symbols = symbols
+        self._trainable = trainable
+        self._refusals = refusals
+        self._grad_enabled = grad_enabled
+        self._draws = itertools.count()
+        self.key = placeholder("random_key", (), "int64")
+        """All random numbers follow from it."""
+
+    def run(self, module: GraphModule, arguments: Sequence[Any], within: str = "") -> Any:
+        """The module's results. `within` is the place of the operator that it expands."""
+        *nodes, output = module.graph.nodes
+        values: dict[Node, Any] = dict(zip(nodes, arguments, strict=False))
+        for node in nodes[len(arguments) :]:
+            place = within or place_of(node)
+            try:
+                with attributed_to("" if within else module_of(node)):
+                    values[node] = self._evaluate(module, node, values, place)
+            except LimitError as error:
+                raise error if within else LimitError(f"{error}, in {place}") from None
+            except UnsupportedError as error:
+                self._refusals.add(f"{_name(node)} {error}".strip(), place)
+                values[node] = self._stand_in(node)
+            except PullbackError as error:
+                raise error if within else type(error)(f"{error}\n  in {place}") from None
+            _note_examples(values[node], node.meta.get("val"))
+        return map_arg(output.args[0], values.__getitem__)
+
+    def _evaluate(self, module: GraphModule, node: Node, values: dict[Node, Any], at: str) -> Any:
+        args: Any
+        kwargs: Any
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        fake, op = node.meta.get("val"), node.target
+        if node.op == "get_attr":
+            return _attribute(getattr(module, str(op)))
+        if op is operator.getitem:
+            return self._item(node, *args)
+        if op is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            return self._with_grad_mode(*args)
+        if op is torch._C._set_grad_enabled:
+            (self._grad_enabled,) = args
+            return None
+        if op in _AUTOCAST:
+            # Whatever it changes has a half-precision result, which is refused.
+            is_block = op is torch.ops.higher_order.wrap_with_autocast
+            return self.run(args[4], args[5:]) if is_block else None
+        is_number = isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+        if is_number and (not isinstance(op, OpOverload) or _overload(op).startswith(_NUMBERS)):
+            return self.number(fake)
+        if not isinstance(op, OpOverload):
+            raise UnsupportedError
+        if _overload(op) in _ASSERTIONS:
+            return None
+        twin = _without_out(op)
+        has_rule = _pure_name(twin) in RULES
+        if not has_rule and not op._can_decompose():
+            raise UnsupportedError
+        leaves = pytree.tree_leaves((args, kwargs))
+        if unknown := [leaf for leaf in leaves if isinstance(leaf, _Unknown)]:
+            for reason in filter(None, (leaf.reason for leaf in unknown)):
+                raise UnsupportedError(reason)
+            return self._stand_in(node)
+        if has_rule and twin is not op:
+            destination, type = kwargs["out"], self._types(fake)
+            if destination.read().type != type:
+                raise UnsupportedError("that resizes its out= tensor")
+            self._write(destination, self._apply(twin, _by_name(twin, args, kwargs), type).read())
+            return destination
+        if has_rule:
+            return self._apply(op, _by_name(op, args, kwargs), self._types(fake))
+        return self.run(expand(op, node), [values[source] for source in node.all_input_nodes], at)
+
+    def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
+        rule = RULES[_pure_name(op)]
+        if rule in DRAWING:
+            if arguments.get("generator") is not None:
+                raise UnsupportedError("with a generator of its own")
+            rule = functools.partial(rule, ops.derive_key(self.key, next(self._draws)))
+        first, *rest = arguments.values()
+        is_in_place = _pure_name(op) != _overload(op)
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return self._view(op, first, lambda base: rule(out, base, *rest), out)
+        result = rule(out, *map_aggregate((first, *rest), self._read))
+        if isinstance(result, Mutation):
+            for name, value in result.writes.items():
+                self._write(arguments[name], value)
+            result = result.result
+        if result is None:
+            return first
+        if is_in_place:
+            self._write(first, _verified(result, out))
+            return first
+        if isinstance(result, Tensor):
+            return Storage(_verified(result, out))
+        pairs = zip(result, out, strict=True)
+        return [None if y is None else Storage(_verified(y, type)) for y, type in pairs]
+
+    def _view(self, op: OpOverload, base: Alias, move: Callable[[Tensor], Any], out: Any) -> Any:
+        detaches = not self._grad_enabled
+        if _pure_name(op) == "aten::detach":
+            # Every torch.tensor(…) ends in a detach_ that has nothing to cut.
+            is_idle = not op.is_view and not self._needs_gradient(base.read())
+            return base if is_idle else View(base, lambda x: x, detaches=True)
+        if isinstance(out, ir.TensorType):
+            views = [View(base, move, detaches)]
+        else:
+            views = [View(base, _nth(move, i), detaches) for i in range(len(out))]
+        for view, type in zip(views, pytree.tree_leaves(out), strict=True):
+            _verified(view.read(), type)
+        return views[0] if isinstance(out, ir.TensorType) else views
+
+    def _read(self, argument: Any) -> Any:
+        if not isinstance(argument, Storage | View):
+            return argument
+        value = argument.read()
+        is_constant = self._grad_enabled or not self._needs_gradient(value)
+        return value if is_constant else ops.stop_gradient(value)
+
+    def _write(self, target: Alias, value: Tensor) -> None:
+        if target.storage.is_parameter:
+            raise UnsupportedError("that writes to a parameter during the forward pass")
+        is_hidden = target.is_detached or not self._grad_enabled
+        if is_hidden and self._needs_gradient(target.storage.value):
+            raise UnsupportedError(
+                "that changes a tensor which needs a gradient, under no_grad or through detach"
+            )
+        target.write(value)
+
+    def _needs_gradient(self, x: Tensor) -> bool:
+        return not gradient_sources(x).isdisjoint(self._trainable)
+
+    def _with_grad_mode(self, enabled: bool, body: GraphModule, *arguments: Any) -> Any:
+        outer, self._grad_enabled = self._grad_enabled, enabled
+        results = self.run(body, arguments)
+        self._grad_enabled = outer
+        return results
+
+    def _item(self, node: Node, results: Any, position: int) -> Any:
+        if isinstance(results, _Unknown):
+            return self._stand_in(node)
+        if results[position] is None and node.users:
+            raise UnsupportedError(f"of the indices that {_name(node.all_input_nodes[0])} returns")
+        return results[position]
+
+    def number(self, fake: Any) -> Any:
+        """A number that cannot be translated is refused only if an operator takes it."""
+        if not isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return fake
+        if isinstance(fake, torch.SymBool):
+            return _Unknown("on a comparison of sizes")
+        try:
+            return number_of(fake, self._symbols)
+        except UnsupportedError as error:
+            return _Unknown(str(error))
+
+    def _types(self, fake: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, lambda x: type_of(x, self._symbols), fake)
+
+    def _stand_in(self, node: Node) -> Storage | _Unknown:
+        try:
+            type = self._types(node.meta.get("val"))
+        except UnsupportedError:
+            return _Unknown()
+        if not isinstance(type, ir.TensorType):
+            return _Unknown()
+        return Storage(placeholder("unsupported", type.shape, type.dtype))
+
+
+def _name(node: Node) -> str:
+    if isinstance(node.target, OpOverload):
+        return str(node.target).removesuffix(".default")
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _overload(op: OpOverload) -> str:
+    """Such as aten::add.Tensor."""
+    return str(op._name)
+
+
+def _pure_name(op: OpOverload) -> str:
+    """aten::add_.Tensor is aten::add.Tensor."""
+    name, dot, overload = _overload(op).partition(".")
+    return _overload(op) if name.endswith("__") else name.removesuffix("_") + dot + overload
+
+
+@functools.cache
+def _without_out(op: OpOverload) -> OpOverload:
+    """The overload that returns what `op` writes to its `out`. Any other operator stays."""
+
+    def slots(overload: OpOverload) -> list[str]:
+        return [f"{slot.type} {slot.name}" for slot in overload._schema.arguments]
+
+    family = [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]
+    return next((other for other in family if [*slots(other), "Tensor out"] == slots(op)), op)
+
+
+def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {
+        slot.name: args[i] if i < len(args) else kwargs.get(slot.name, slot.default_value)
+        for i, slot in enumerate(op._schema.arguments)
+    }
+
+
+def _note_examples(result: Any, fake: Any) -> None:
+    pairs = (
+        zip(result, fake, strict=False) if isinstance(result, list) and fake else [(result, fake)]
+    )
+    for value, example in pairs:
+        if isinstance(value, Storage) and value.example is None:
+            value.example = example
+
+
+def _nth(move: Callable[[Tensor], Sequence[Tensor]], n: int) -> Callable[[Tensor], Tensor]:
+    return lambda base: move(base)[n]
+
+
+def _attribute(value: Any) -> Any:
+    """A constant that an expansion made, or the body of a block."""
+    return Storage(as_tensor(value.numpy(force=True))) if isinstance(value, torch.Tensor) else value
+
+
+def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:
+    """Hold every rule to what torch inferred."""
+    if result.shape != expected.shape or result.dtype.kind != expected.dtype.kind:
+        raise UnsupportedError(f"where torch gives {expected} and pullback {result.type}")
+    return result.astype(expected.dtype)

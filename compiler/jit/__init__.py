@@ -1,0 +1,1 @@
+"""Python functions of tensors, traced and compiled on demand. Nothing here imports torch."""

@@ -1,0 +1,71 @@
+"""A Python function traced once, from which its value and both kinds of derivative are taken.
+
+The function runs on placeholders of its own, never on the caller's tensors. Whatever it reads from
+an enclosing trace is therefore a constant to its derivatives, even if the same tensor is also an
+argument. Each result is then rebuilt on the caller's tensors, where an outer transform finds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from pullback.compiler.jit.arguments import Template, split
+from pullback.compiler.transforms import autodiff
+from pullback.ir import Graph, Operand, Tensor, TensorType, as_tensor, placeholder
+from pullback.ir.graph import replace
+
+_is_tracing = ContextVar("is_tracing", default=False)
+
+
+def is_tracing() -> bool:
+    """Whether a trace is under way, whose tensors a function may read without being given them."""
+    return _is_tracing.get()
+
+
+class Trace:
+    def __init__(
+        self, function: Callable[[Sequence[Tensor]], Any], types: Mapping[str, TensorType]
+    ) -> None:
+        self.function = function
+        self.inputs = [placeholder(label, x.shape, x.dtype) for label, x in types.items()]
+        self.outputs, self.results = self.run(self.inputs)
+
+    @property
+    def graph(self) -> Graph:
+        return Graph(tuple(x.node for x in self.inputs), tuple(y.node for y in self.outputs))
+
+    def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Template]:
+        """Call the function again, on tensors of any type: its outputs, and their template."""
+        token = _is_tracing.set(True)
+        try:
+            returned = self.function(tensors)
+        finally:
+            _is_tracing.reset(token)
+        outputs, template = split(returned, lambda leaf: not isinstance(leaf, str | None))
+        return list(map(to_traced, outputs)), template
+
+    def pull(
+        self, point: Sequence[Tensor], outputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Each input's cotangent, given those of some of the outputs."""
+        return self.at(point, autodiff.gradients(outputs, cotangents, self.inputs))
+
+    def push(
+        self, point: Sequence[Tensor], outputs: Sequence[Tensor], directions: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """The tangents of some of the outputs, given those of the inputs."""
+        return self.at(point, autodiff.tangents(outputs, self.inputs, directions))
+
+    def at(self, point: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`tensors`, computed from `point` in place of the trace's own inputs."""
+        actual = {x.node: value.node for x, value in zip(self.inputs, point, strict=True)}
+        return [Tensor(node) for node in replace([y.node for y in tensors], actual)]
+
+
+def to_traced(value: Operand) -> Tensor:
+    """As `as_tensor`, but a numpy scalar keeps its dtype, as it does as a compiled input."""
+    return as_tensor(np.asarray(value) if isinstance(value, np.generic) else value)

@@ -1,0 +1,1 @@
+"""From a model to its training step. Nothing here imports torch."""

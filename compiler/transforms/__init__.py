@@ -1,0 +1,1 @@
+"""Transforms of programs: derivatives, batching and per-example gradients."""

@@ -1,0 +1,239 @@
+"""The norm of one example's gradient, without that gradient where it would be large.
+
+A weight's gradient is a sum of outer products over T positions, g = Σₜ lₜ rₜᵀ. Then
+
+    ‖g‖² = Σₜₛ (lₜ·lₛ)(rₜ·rₛ)
+
+takes two Gram matrices, at T²(M + N) multiplications where g takes TMN. The cheaper one is chosen.
+A table's gradient has at most T rows that are not zero, and only those are formed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import string
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pullback import ops
+from pullback.compiler.transforms.vmap import unused_labels
+from pullback.ir import Node, Operand, Size, Tensor, iota
+from pullback.ir import primitives as p
+
+# A norm counts as at least this many times its own rounding error.
+_MARGIN = 256
+# What adding one shifted element costs, in multiplications of a matrix product.
+_SHIFT_COST = 16
+_MOST_SHIFTS = 49
+# Sums that share their addends could be spelled out into exponentially many terms.
+_MOST_TERMS = 4096
+
+
+@dataclass(frozen=True)
+class Norm:
+    gradient: Tensor
+    """The one that was measured, in the form in which to add it up."""
+    square: Tensor
+    floor: Operand = 0
+    """Huge terms that cancel may leave a square this far below the truth, or spoil a later sum."""
+
+
+def measure(gradient: Tensor) -> Norm:
+    node = gradient.node
+    if isinstance(node.op, p.Reshape | p.Transpose | p.Flip):
+        inner = measure(Tensor(node.inputs[0]))
+        return Norm(inner.gradient.apply(node.op), inner.square, inner.floor)
+    terms = _terms(node)
+    products = [x for x in terms if isinstance(x.op, p.Contract)]
+    lookups = [x for x in terms if isinstance(x.op, p.ScatterAdd)]
+    product, lookup = _one_product(products), _one_lookup(lookups)
+    if len(products) == len(terms) and product and is_wide(product):
+        return _of_product(product)
+    if len(lookups) == len(terms) and lookup and is_wide(lookup):
+        return _of_lookup(lookup)
+    if len(products) + len(lookups) == len(terms) and product and lookup:
+        return _of_tied_table(product, lookup) or Norm(gradient, _square(gradient))
+    return Norm(gradient, _square(gradient))
+
+
+def is_wide(node: Node) -> bool:
+    """Whether it is larger than all that it is made from, and so not to be kept for a batch."""
+    sources = [x.inputs[0] if isinstance(x.op, p.Window) else x for x in node.inputs]
+    return _volume(node.shape) > sum(_volume(x.shape) for x in sources)
+
+
+def _of_product(node: Node) -> Norm:
+    op = node.op
+    assert isinstance(op, p.Contract)
+    gradient, eps = Tensor(node), _MARGIN * float(np.finfo(node.dtype).eps)
+    left, right = (_Gram(op, *side) for side in zip((op.left, op.right), node.inputs, strict=True))
+    if left.cost + right.cost < _volume(op.extents([x.type for x in node.inputs]).values()):
+        terms = left.matrix() * right.matrix()
+        return Norm(gradient, terms.sum(), eps * abs(terms).sum())
+    # The backend forms this gradient a few examples at a time, since only its norm is read.
+    return Norm(gradient, _square(gradient), eps**2 * left.bulk() * right.bulk())
+
+
+class _Gram:
+    """The products of one operand at each pair of positions: `[groups, positions, positions]`."""
+
+    def __init__(self, op: p.Contract, labels: str, operand: Node) -> None:
+        self._operand, self._labels, self._positions = operand, labels, op.summed
+        self._groups = "".join(a for a in op.result if a in op.left and a in op.right)
+        self._twins = "".join(itertools.islice(unused_labels(op), len(op.summed)))
+        self.cost = self._cost(labels, operand)
+        self._slides: dict[str, p.Slide] = {}
+        if isinstance(operand.op, p.Window) and operand.op.fill == 0:
+            self._consider_shifts(operand.op.slides)
+
+    def _cost(self, labels: str, x: Node) -> int:
+        return _volume(x.shape) * _volume(x.shape[labels.index(a)] for a in self._positions)
+
+    def _consider_shifts(self, slides: Sequence[p.Slide]) -> None:
+        """Two windows' product is Σ over the taps of two pixels' product, which windows share."""
+        (image,), count = self._operand.inputs, len(slides)
+        labels, taps = self._labels[:-count], self._labels[-count:]
+        shifts = math.prod(slide.size for slide in slides)
+        if set(labels[-count:]) - set(self._positions) or set(taps) & {
+            *self._positions,
+            *self._groups,
+        }:
+            return
+        extents = dict(zip(self._labels, self._operand.shape, strict=True))
+        entries = _volume(extents[a] for a in self._groups + 2 * self._positions)
+        cost = self._cost(labels, image) + _SHIFT_COST * shifts * entries
+        if cost < self.cost and shifts <= _MOST_SHIFTS:
+            self.cost, self._slides = cost, dict(zip(labels[-count:], slides, strict=True))
+
+    def matrix(self) -> Tensor:
+        if not self._slides:
+            return self._products(self._labels, Tensor(self._operand))
+        pixels = self._products(self._labels[: -len(self._slides)], Tensor(self._operand.inputs[0]))
+        axes = self._groups + 2 * self._positions
+        shape = tuple(self._operand.shape[self._labels.index(a)] for a in axes)
+        steps = tuple(self._slides[a].stride if a in self._slides else 1 for a in axes)
+        offsets = [
+            [slide.source(0, k) for k in range(slide.size)] for slide in self._slides.values()
+        ]
+        taps = (dict(zip(self._slides, tap, strict=True)) for tap in itertools.product(*offsets))
+        shifts = (p.Slice(tuple(tap.get(a, 0) for a in axes), steps, shape) for tap in taps)
+        return functools.reduce(operator.add, map(pixels.apply, shifts))
+
+    def bulk(self) -> Tensor:
+        """About the matrix's trace. A window's image is read once, not once for each tap."""
+        x = self._operand
+        return _square(Tensor(x.inputs[0] if isinstance(x.op, p.Window) else x))
+
+    def _products(self, labels: str, x: Tensor) -> Tensor:
+        twinned = labels.translate(str.maketrans(self._positions, self._twins))
+        return x.apply(p.Contract(labels, twinned, self._groups + self._positions + self._twins), x)
+
+
+def _of_lookup(node: Node) -> Norm:
+    """The values that meet in a row are added up in the place of the last of them."""
+    op = node.op
+    assert isinstance(op, p.ScatterAdd)
+    values, index = map(Tensor, node.inputs)
+    count = int(index.shape[-1])
+    if count**2 < _volume(node.shape[op.batch :]):
+        last = ops.where(index[..., None] == index[..., None, :], iota(count), -1).max(-1)
+    else:
+        last = ops.gather(
+            ops.scatter_max(iota(count).broadcast_to(index.shape), index, op.rows, op.batch),
+            index,
+            op.batch,
+        )
+    is_inside = (index >= 0) & (index < op.rows)
+    rows = ops.scatter_add(values, ops.where(is_inside, last, -1), count, op.batch)
+    return Norm(rows.apply(op, index), _square(rows))
+
+
+def _of_tied_table(product: Node, lookup: Node) -> Norm | None:
+    """An embedding that is also the output layer. ‖a + b‖² = ‖a‖² + ‖b‖² + 2⟨a, b⟩."""
+    op = product.op
+    assert isinstance(op, p.Contract)
+    row = op.result[0]
+    is_lookup = isinstance(lookup.op, p.ScatterAdd) and lookup.op.batch == 0
+    if not is_lookup or (row in op.left) == (row in op.right):
+        return None
+    a, b = measure(Tensor(product)), _of_lookup(lookup)
+    rows, index = map(Tensor, b.gradient.node.inputs)
+    # The rows of a product are the product of one operand's rows.
+    left, right = (
+        ops.moveaxis(ops.gather(ops.moveaxis(x, at, 0), index), 0, at)
+        if (at := labels.find(row)) >= 0
+        else x
+        for labels, x in zip((op.left, op.right), map(Tensor, product.inputs), strict=True)
+    )
+    parts, eps = a.square + b.square, _MARGIN * float(np.finfo(product.dtype).eps)
+    square = parts + 2 * (left.apply(op, right) * rows).sum()
+    return Norm(a.gradient + b.gradient, square, a.floor + eps * parts)
+
+
+def _terms(node: Node) -> list[Node]:
+    """What a parameter's uses add to its gradient, with transposes folded into contractions."""
+    terms: list[Node] = []
+    pending = [(node, tuple(range(node.type.rank)))]
+    while pending:
+        node, order = pending.pop()
+        match node.op:
+            case p.Elementwise("add") if len(terms) + len(pending) < _MOST_TERMS:
+                pending += [(x, order) for x in node.inputs]
+            case p.Transpose(inner):
+                pending.append((node.inputs[0], tuple(inner[axis] for axis in order)))
+            case p.Contract(left, right, result):
+                permuted = "".join(result[axis] for axis in order)
+                terms.append(Node(p.Contract(left, right, permuted), *node.inputs))
+            case _:
+                terms.append(Tensor(node).transpose(order).node)
+    return terms
+
+
+def _one_product(terms: Sequence[Node]) -> Node | None:
+    """Their sum as one contraction, over all their positions, if they split the axes alike."""
+    if len(terms) < 2:
+        return next(iter(terms), None)
+    sides: dict[tuple[int, ...], list[Tensor]] = {}
+    for term in terms:
+        op = term.op
+        assert isinstance(op, p.Contract)
+        for labels, x in zip((op.left, op.right), map(Tensor, term.inputs), strict=True):
+            axes = tuple(axis for axis, label in enumerate(op.result) if label in labels)
+            order = op.summed + "".join(op.result[axis] for axis in axes)
+            x = x.transpose([labels.index(label) for label in order])
+            sides.setdefault(axes, []).append(_merged(x, 0, len(op.summed)))
+    if [len(pieces) for pieces in sides.values()] != [len(terms)] * 2:
+        return None
+    result = string.ascii_uppercase[: terms[0].type.rank]
+    left, right = ("t" + "".join(result[axis] for axis in axes) for axes in sides)
+    return Node(p.Contract(left, right, result), *(ops.concat(x).node for x in sides.values()))
+
+
+def _one_lookup(terms: Sequence[Node]) -> Node | None:
+    """Their sum as one scatter, with a single axis of picks."""
+    if len({term.op for term in terms}) != 1:
+        return None
+    op = terms[0].op
+    assert isinstance(op, p.ScatterAdd)
+    values, indices = [], []
+    for x, index in (map(Tensor, term.inputs) for term in terms):
+        values.append(_merged(x, op.batch, index.ndim))
+        indices.append(_merged(index, op.batch, index.ndim).astype("int64"))
+    return ops.concat(values, op.batch).apply(op, ops.concat(indices, op.batch)).node
+
+
+def _merged(x: Tensor, start: int, stop: int) -> Tensor:
+    return x.reshape(x.shape[:start], _volume(x.shape[start:stop]), x.shape[stop:])
+
+
+def _square(x: Tensor) -> Tensor:
+    return (x * x).sum()
+
+
+def _volume(lengths: Iterable[Size]) -> int:
+    return math.prod(map(int, lengths))
