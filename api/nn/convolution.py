@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from pullback import ops
-from pullback.compiler.jit import strides
+from pullback.backends.runtime import strides
 from pullback.compiler.jit.dispatcher import Layouts, Routine
 from pullback.compiler.jit.function import TracedFunction
 from pullback.ir import Tensor

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from pullback import ops
-from pullback.compiler.jit import strides
+from pullback.backends.runtime import strides
 from pullback.compiler.jit.dispatcher import Routine, needed_inputs
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import DType, Graph, named, placeholder

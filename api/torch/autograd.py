@@ -9,7 +9,6 @@ operator, `pullback::call`, whose first argument names the routine.
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,10 +16,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from pullback.compiler.jit import strides
+from pullback.backends.runtime import strides
 from pullback.compiler.jit.dispatcher import Layouts, Routine, bind_names
+from pullback.compiler.jit.names import dispatcher_named, name_of
 from pullback.ir import Size, sizes
-from pullback.ir.errors import UnsupportedError
 from pullback.torch import half_precision, tensors
 
 Gradients = Sequence[torch.Tensor | None]
@@ -113,28 +112,7 @@ def _pull_back(ctx: Any, grads: Gradients) -> Gradients:
     return [found.get(i) for i in range(len(inputs))]
 
 
-_names: dict[Routine, str] = {}
-_routines: dict[str, Routine] = {}
-_serial_numbers = itertools.count()
-
-
-def name_of(routine: Routine) -> str:
-    """The name that stands for the routine in torch's graphs, which keeps it alive for good."""
-    if routine not in _names:
-        # torch caches compiled graphs across processes, where a number alone would be reused.
-        digest = hashlib.sha256(str(routine.graph).encode()).hexdigest()[:16]
-        name = f"{next(_serial_numbers)}-{digest}"
-        _routines[name], _names[routine] = routine, name
-    return _names[routine]
-
-
-def routine_named(name: str) -> Routine:
-    if name not in _routines:
-        raise UnsupportedError(
-            f"pullback::call: expected an operator that this process traced, got {name!r}; "
-            "a torch graph that holds pullback's operators cannot be moved to another process"
-        )
-    return _routines[name]
+routine_named = dispatcher_named
 
 
 def _unpack(routine: Routine, axes: Sequence[int]) -> Layouts:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from pullback.backends.runtime import strides
 from pullback.compiler import driver
-from pullback.compiler.jit import strides
 from pullback.compiler.jit.dispatcher import bind_names
 from pullback.compiler.training.step import Phase
 from pullback.ir import Graph, Layout

@@ -12,11 +12,11 @@ import torch
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from pullback.backends.runtime import strides
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage, View
 from pullback.compiler.frontends.torch.symbols import number_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
-from pullback.compiler.jit import strides
 from pullback.compiler.transforms.residuals import TwoPasses
 from pullback.ir import Graph, Layout, Size, named, placeholder, sizes
 from pullback.ir.errors import PullbackError, UnsupportedError

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
+from pullback.backends.runtime import strides
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.jit import strides
 from pullback.compiler.jit.dispatcher import MOST_LAUNCHES, Launch, Layouts, Routine, View
 from pullback.ir import Array, DType, Layout, types
 from pullback.ir.calls import out_of_memory

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pullback.backends.runtime import strides
 from pullback.compiler import driver
-from pullback.compiler.jit import strides
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.program import Program

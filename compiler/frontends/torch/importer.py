@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from pullback.backends.runtime import strides
 from pullback.compiler.collector import collector_paused
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage
@@ -26,7 +27,6 @@ from pullback.compiler.frontends.torch.first_axes import (
 )
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
-from pullback.compiler.jit import strides
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.autodiff import gradient_sources
 from pullback.ir import Graph, Size, Tensor, as_tensor, named, placeholder, sizes
