@@ -10,12 +10,10 @@ from typing import TypeAlias
 from pullback.backends.cache import cache_key
 from pullback.backends.common import tiling as strips
 from pullback.backends.common.arena import CACHE_LINE, Arena, plan_arena, round_up
-from pullback.backends.cpu.errands import with_errands
 from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.passes.winograd import with_winograd
 from pullback.backends.cpu.printer import format_routine, format_steps
 from pullback.backends.cpu.schedule import Context, Habits, schedule
-from pullback.backends.cpu.streams import with_streams
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
 from pullback.ir.kernels.canonical import Canonical, canonicalize
@@ -69,7 +67,7 @@ class StripLoop:
 
     Strips that add to the same cells run as a pipeline: a thread enters such a section only after
     the strip before its own has left it. The order of all sums is thus that of one thread. If the
-    strips are elastic, a slower thread takes shorter ones. Each stream is a pipeline of its own.
+    strips are elastic, a slower thread takes shorter ones.
     """
 
     steps: tuple[Launch | StripLoop, ...]
@@ -88,28 +86,24 @@ class StripLoop:
         return self.strips.length * (THREADS if self.strips.is_elastic else 1)
 
     @property
-    def stream_count(self) -> int:
-        return self.strips.streams.count if self.strips.streams else 1
-
-    @property
     def is_team(self) -> Size:
         """1 if all threads work on each strip, and 0 if they take strips alone."""
         idle = sizes.ceil_divide(self.count, THREADS) * THREADS - self.count
         reason = 6 * idle - self.count
         if self.strips.accumulated:
             # A team is about half as efficient, since its temporaries pass between cores.
-            overlap = self.strips.overlap * self.stream_count
+            overlap = self.strips.overlap
             reason = THREADS - 1 if overlap == 1 else sizes.maximum(reason, THREADS - 2 * overlap)
         return sizes.minimum(sizes.maximum(reason, 0), 1)
 
     @property
     def team_count(self) -> Size:
-        """The most strips that the team works on. Each stream may end with a short one."""
+        """The most strips that the team works on."""
         whole = sizes.ceil_divide(self.strips.total, self.team_length)
-        return self.is_team * (whole + self.stream_count - 1)
+        return self.is_team * whole
 
     @property
-    def queues_per_stream(self) -> int:
+    def queues(self) -> int:
         """One to claim strips from, and one for each ordered section."""
         return 1 + sum(is_ordered for is_ordered, _ in self.sections)
 
@@ -190,9 +184,7 @@ class Launches:
                 cut = step.strips
                 sections = [(is_ordered, len(steps)) for is_ordered, steps in step.sections]
                 lines.append((cut.total, cut.length, step.team_count, step.rooms.count, sections))
-                lines.append((cut.is_elastic, bool(cut.accumulated), step.stream_count))
-                copies = cut.streams.copies if cut.streams else {}
-                lines.append([(step.buffers.index(x), x.count, x.dtype) for x in copies])
+                lines.append((cut.is_elastic, bool(cut.accumulated)))
             name = step.symbol if isinstance(step, Launch) else type(step).__name__
             lines.append((depth, name, [places[buffer] for buffer in touched(step)]))
         return repr(lines)
@@ -226,11 +218,8 @@ def _scheduled(
     cut: Sequence[strips.Step], external: tuple[Buffer, ...], context: Context, choose: Chooser
 ) -> Launches:
     kernels = _Kernels(choose)
-    steps = _sequenced(with_streams(cut, context), context, kernels)
-    # Threads read the edges outside of any task, so one that lags may do so when the others are
-    # many steps further. Their memory is therefore never reused.
-    edges = [x.strips.streams.edges for x in steps if isinstance(x, StripLoop) and x.strips.streams]
-    arena = _arena([*map(touched, steps), edges], set(external), context)
+    steps = _sequenced(cut, context, kernels)
+    arena = _arena(list(map(touched, steps)), set(external), context)
     return Launches(steps, tuple(kernels.codes.values()), context, external, arena)
 
 
@@ -289,10 +278,9 @@ def _launches(kernel: Kernel, context: Context, kernels: _Kernels) -> Iterator[L
 def _strip_loop(cut: strips.Strips, context: Context, kernels: _Kernels) -> StripLoop:
     start, length = strips.LEVELS[cut.level]
     inner = context.assuming({start.text: 0, length.text: cut.length})
-    sequenced = _sequenced(with_errands(cut, inner), inner, kernels)
+    sequenced = _sequenced(cut.steps, inner, kernels)
     steps = [step for step in sequenced if not isinstance(step, Guard)]
-    own = [cut.streams.edges, *cut.streams.copies.values()] if cut.streams else []
-    outside = dict.fromkeys([*cut.reads, *cut.writes, *own])
+    outside = dict.fromkeys([*cut.reads, *cut.writes])
     arena = _arena([step.buffers for step in steps], outside)
     one_room = sizes.substitute(arena.size, {length: cut.length, sizes.Name(str(THREADS)): 1})
     count = sizes.ceil_divide(one_room, CACHE_LINE) * CACHE_LINE * THREADS
@@ -315,7 +303,7 @@ def _arena(
 def queue_count(steps: Sequence[Step]) -> Size:
     """One for each time that the team shares out tasks or strips, and for each ordered section."""
     return sizes.total(
-        step.team_count * queue_count(step.steps) + step.stream_count * step.queues_per_stream
+        step.team_count * queue_count(step.steps) + step.queues
         if isinstance(step, StripLoop)
         else 1
         for step in steps

@@ -50,11 +50,6 @@ class Machine:
         return {1: (), 3: _V3, 4: _V4}[self.level]
 
     @property
-    def extensions(self) -> list[str]:
-        """What LLVM may use beyond the model. Processors that lack `prefetchw` ignore it."""
-        return ["+prfchw"] * (self.level >= 3)
-
-    @property
     def mismatch(self) -> str | None:
         """Why this process cannot run its code, if it cannot."""
         return processor.mismatch(self.architecture, self.features)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from pullback.backends.cpu.machine import Machine
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, INT64, as_dtype
 
@@ -252,12 +251,9 @@ class Builder:
         arguments = _address(pointer, start), offsets.expr, flags.expr
         return self.bind(tirx.call_extern(_type(dtype, n), symbol, *arguments), dtype, n)
 
-    def prefetch(
-        self, pointer: Pointer, index: Value, level: int = 1, to_write: bool = False
-    ) -> None:
-        """A hint for that level of the cache, which is harmless at any address."""
-        address = _address(pointer, index)
-        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, int(to_write), 4 - level, 1)
+    def prefetch(self, pointer: Pointer, index: Value) -> None:
+        """A hint to read into the nearest cache, which is harmless at any address."""
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", _address(pointer, index), 0, 3, 1)
         self._statements.append(tirx.Evaluate(call))
 
     def store(
@@ -355,26 +351,18 @@ class Variable:
         return tirx.BufferLoad(self.buffer, [0])
 
 
-def llvm_module(functions: Sequence[Any], machine: Machine, optimization: int) -> Any:
-    target = tvm.target.Target(
-        {
-            "kind": "llvm",
-            "mtriple": machine.triple,
-            "mcpu": machine.model,
-            "mattr": machine.extensions,
-            "opt-level": optimization,
-        }
-    )
+def llvm_module(functions: Sequence[Any], options: Mapping[str, object]) -> Any:
+    target = tvm.target.Target({"kind": "llvm", **options})
     module = tvm.IRModule(
         {f.attrs["global_symbol"]: f.with_attr("target", target) for f in functions}
     )
     return tvm.target.codegen.build_module(module, target)
 
 
-def assemble(llvm_ir: str, machine: Machine) -> bytes:
+def assemble(llvm_ir: str, triple: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "source.ll")
-        source.write_text(f'target triple = "{machine.triple}"\n{llvm_ir}')
+        source.write_text(f'target triple = "{triple}"\n{llvm_ir}')
         return object_code(tvm.runtime.load_module(str(source)))
 
 

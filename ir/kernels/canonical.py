@@ -28,9 +28,8 @@ def canonicalize(kernel: Kernel) -> Canonical:
 
     kernel = kernel.rewritten(scalars.Rewriter(on_scalar=renamed))
     stores = tuple(dataclasses.replace(s, buffer=buffers[s.buffer]) for s in kernel.stores)
-    errands = tuple(dataclasses.replace(e, buffer=buffers[e.buffer]) for e in kernel.errands)
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
-    kernel = dataclasses.replace(kernel, stores=stores, errands=errands).reindexed(
+    kernel = dataclasses.replace(kernel, stores=stores).reindexed(
         list(axes.values()), {old: new.size for old, new in axes.items()}
     )
     if isinstance(kernel, Scatter):

@@ -15,7 +15,7 @@ from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.launches import Launch, Launches, Step, StripLoop
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.tir.builder import Builder, Value, integer
-from pullback.ir import Size, sizes
+from pullback.ir import Size
 from pullback.ir.kernels import Buffer, Guard
 from pullback.ir.sizes import Name
 from pullback.ir.types import INT32, INT64
@@ -23,7 +23,6 @@ from pullback.ir.types import INT32, INT64
 # LLVM's time grows faster than a function's length, so the steps are spread over many.
 _STEPS_PER_PART = 12
 _SHARES_PER_THREAD = 4
-_STREAM_START, _STREAM_LENGTH = Name("%stream_start"), Name("%stream_length")
 
 
 def entry_functions(sequence: Launches) -> Iterator[Any]:
@@ -141,41 +140,30 @@ class _Part:
         b, rooms, length = self.b, place.addresses[loop.rooms], loop.strips.length
         if place.is_alone:
             with b.loop(place.size(loop.count)) as number:
-                self._strip(loop, _stream(loop, place, integer(0)), number, length, rooms)
+                self._strip(loop, place, number, length, rooms)
             return
-        with b.loop(place.size(loop.is_team * loop.stream_count)) as stream:
-            at = _stream(loop, place, stream)
-            count = sizes.ceil_divide(_STREAM_LENGTH.size, loop.team_length)
-            with b.loop(at.size(count)) as number:
-                self._strip(loop, at, number, loop.team_length, rooms)
+        with b.loop(place.size(loop.team_count)) as number:
+            self._strip(loop, place, number, loop.team_length, rooms)
         alone = _Place(place.scope.naming({Name(str(THREADS)): integer(1)}), place.addresses, True)
         own = self._beyond(rooms, alone.size(loop.rooms.count), self._thread)
         if loop.strips.accumulated:
-            self._pipelines(loop, alone, place.size(loop.stream_count * (1 - loop.is_team)), own)
+            queue = self._new_queue(loop.queues)
+            with b.loop(place.size(1 - loop.is_team)):
+                self._pipeline(loop, alone, queue, own)
             return
         with self._shared(place.size(loop.count * (1 - loop.is_team)), launches.IDLE) as number:
             self._lap(launches.IDLE)
-            self._strip(loop, _stream(loop, alone, integer(0)), number, length, own)
+            self._strip(loop, alone, number, length, own)
 
     def _strip(self, loop: StripLoop, at: _Place, number: Value, most: Size, room: Value) -> None:
         start = self.b.operation("Mul", number, length := at.size(most))
         self._emit(loop.steps, self._in_strip(loop, at, start, length, room))
 
-    def _pipelines(self, loop: StripLoop, at: _Place, count: Value, room: Value) -> None:
-        """Threads start on different streams, and help with the others once theirs is done."""
-        b, streams, each = self.b, integer(loop.stream_count), loop.queues_per_stream
-        queues = self._new_queue(loop.stream_count * each)
-        first = b.operation("Div", b.operation("Mul", self._thread, streams), self._threads)
-        with b.loop(count) as done:
-            stream = b.operation("Mod", b.operation("Add", first, done), streams)
-            queue = self._beyond(queues, stream, integer(each * CACHE_LINE))
-            self._pipeline(loop, _stream(loop, at, stream), queue, room)
-
     def _pipeline(self, loop: StripLoop, at: _Place, queue: Value, room: Value) -> None:
         """Threads that take turns do equally many strips, so a slower one takes shorter strips."""
         b, most = self.b, integer(loop.strips.length)
         turns = (self._beyond(queue, integer(i * CACHE_LINE)) for i in itertools.count(1))
-        claim, wanted = (self._scratch, queue, at.size(_STREAM_LENGTH.size)), b.variable(most)
+        claim, wanted = (self._scratch, queue, at.size(loop.strips.total)), b.variable(most)
         claimed = b.variable(b.call("pullback_claim", *claim, most))
         with b.while_not_negative(claimed):
             self._lap(launches.IDLE)
@@ -200,10 +188,8 @@ class _Part:
     def _in_strip(
         self, loop: StripLoop, at: _Place, start: Value, most: Value, room: Value
     ) -> _Place:
-        """`start` counts from that of the stream."""
-        left = self.b.operation("Sub", at.size(_STREAM_LENGTH.size), start)
-        first = self._beyond(at.size(_STREAM_START.size), start)
-        bounds = first, self.b.operation("Min", most, left)
+        left = self.b.operation("Sub", at.size(loop.strips.total), start)
+        bounds = start, self.b.operation("Min", most, left)
         scope = at.scope.naming(dict(zip(LEVELS[loop.strips.level], bounds, strict=True)))
         v = Vectorizer(scope)
         own = {x: self._beyond(room, v.size(offset)) for x, offset in loop.arena.offsets.items()}
@@ -233,20 +219,3 @@ class _Part:
     def _beyond(self, base: Value, offset: Value, times: Value | None = None) -> Value:
         scaled = offset if times is None else self.b.operation("Mul", offset, times)
         return self.b.operation("Add", base, scaled)
-
-
-def _stream(loop: StripLoop, at: _Place, number: Value) -> _Place:
-    """Within that stream. A loop without streams is a single one."""
-    b, addresses = at.scope.builder, dict(at.addresses)
-    start, stop = integer(0), at.size(loop.strips.total)
-    if streams := loop.strips.streams:
-        edges = b.pointer_at(addresses[streams.edges], INT64)
-        start, stop = (b.load(edges, b.operation("Add", number, integer(i))) for i in (0, 1))
-        is_first = b.operation("EQ", number, integer(0))
-        for table, copies in streams.copies.items():
-            length = at.size(table.count * table.dtype.itemsize)
-            offset = b.operation("Mul", b.operation("Sub", number, integer(1)), length)
-            copy = b.operation("Add", addresses[copies], offset)
-            addresses[table] = b.operation("Select", is_first, addresses[table], copy)
-    bounds = {_STREAM_START: start, _STREAM_LENGTH: b.operation("Sub", stop, start)}
-    return _Place(at.scope.naming(bounds), addresses, at.is_alone)

@@ -98,7 +98,6 @@ class _Emitter(Tiling):
                 self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
             with _looping(outer, summing) as inner:
                 hints.look_ahead(inner, self, stores)
-                hints.run_errands(inner, self)
                 body(inner, stores)
             self._store_sums(outer)
 

@@ -39,7 +39,11 @@ def _kernel_module(code: launches.KernelCode, machine: Machine) -> Any:
         _routine_function(symbol, routine, code.size_names, machine)
         for symbol, routine in zip(code.symbols, code.routines, strict=True)
     ]
-    return llvm_module(functions, machine, optimization=2)
+    return llvm_module(functions, _options(machine, 2))
+
+
+def _options(machine: Machine, optimization: int) -> dict[str, object]:
+    return {"mtriple": machine.triple, "mcpu": machine.model, "opt-level": optimization}
 
 
 def _routine_function(
@@ -99,10 +103,10 @@ def _emit_runs(scope: Scope, runs: Runs) -> None:
 
 
 def entry_object(sequence: launches.Launches, machine: Machine) -> bytes:
-    return object_code(llvm_module(list(entry_functions(sequence)), machine, optimization=1))
+    return object_code(llvm_module(list(entry_functions(sequence)), _options(machine, 1)))
 
 
 def runtime_object(machine: Machine) -> bytes:
     source = resources.files("pullback.backends.cpu").joinpath("runtime.ll").read_text()
     pause = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.hint(i32 1)"}
-    return assemble(source.replace("SPIN_HINT", pause[machine.architecture]), machine)
+    return assemble(source.replace("SPIN_HINT", pause[machine.architecture]), machine.triple)

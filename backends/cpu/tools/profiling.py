@@ -15,8 +15,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
+from pullback.backends.common.report import describe_kernel
 from pullback.backends.cpu.launches import Launch
-from pullback.backends.cpu.report import describe_kernel, describe_routine
+from pullback.backends.cpu.report import describe_routine
 
 
 class Profile:

@@ -1,4 +1,4 @@
-"""Products with gathered matrices: by runs of equal indices, and in strips that run errands."""
+"""Products with gathered matrices: by runs of equal indices, and in strips."""
 
 import numpy as np
 import pytest
@@ -66,7 +66,7 @@ def arguments(rng, count):
     return x, table / 16, indices(rng, count), rng.integers(9, size=count)
 
 
-def test_errands_read_no_index_beyond_the_last(fenced):
+def test_strips_read_no_index_beyond_the_last(fenced):
     rng, function = np.random.default_rng(0), fenced(pipeline, dynamic_axes=COUNTED)
     for count in (2500, 17, 1, 0):
         x, table, index, bins = given = arguments(rng, count)
@@ -76,14 +76,13 @@ def test_errands_read_no_index_beyond_the_last(fenced):
         expected = z, outer, [y[bins == i].sum(0) for i in range(9)]
         for found, exact in zip(function(*given), expected, strict=True):
             np.testing.assert_allclose(found, exact, atol=1e-3)
-    assert "fetches ahead: " in function.explain()
+    assert "in strips" in function.explain()
 
 
 def test_the_bits_do_not_depend_on_where_strips_cut_the_runs():
     given, function = arguments(np.random.default_rng(0), 2500), pb.compile(pipeline)
     usual, results = torch.get_num_threads(), set()
     try:
-        # Threads that share a core are slow by turns, and so take strips of many lengths.
         for count in (1, 2, 3, 3, 4, 64):
             torch.set_num_threads(count)
             results.add(b"".join(y.tobytes() for y in function(*given)))

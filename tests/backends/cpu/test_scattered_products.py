@@ -1,6 +1,4 @@
-"""Pipelines of strips that part into streams, and products that are scattered by runs."""
-
-import itertools
+"""Products that are scattered by runs, alone and in ordered sections of strips."""
 
 import numpy as np
 import pytest
@@ -8,11 +6,9 @@ import torch
 
 import pullback as pb
 from pullback import ops
-from pullback.ir import sizes
 
 ROWS, BINS = 90, 5
 COUNTED = {name: {0: "count"} for name in ("x", "y", "index", "bins")}
-# Streams share a table only if its indices are sorted, with those outside the table last.
 ORDERS = {
     "sorted": np.sort,
     "skipped ones last": lambda i: np.array(sorted(i, key=lambda n: (n < 0, n)), "int64"),
@@ -33,7 +29,7 @@ def sums_of_products(x, y, index):
 
 
 def two_tables(x, y, index, bins):
-    """A large table that streams share, and a small one that each has a copy of."""
+    """A large table and a small one, which all strips add to."""
     z = ops.einsum("nab,nbr->nar", ops.einsum("nak,nbk->nab", x, x), y)
     return sums_of_products(x, z, index), ops.scatter_add(z, bins, BINS)
 
@@ -84,7 +80,7 @@ def test_no_term_is_lost_however_the_indices_lie(fenced):
                     on_threads(threads, function, *given), expected, strict=True
                 ):
                     np.testing.assert_array_equal(found, exact)
-    assert "as 4 streams" in function.explain()
+    assert "in strips" in function.explain()
 
 
 @pytest.mark.parametrize("order", ["skipped ones last", "shuffled"])
@@ -95,29 +91,4 @@ def test_the_bits_do_not_depend_on_the_threads(order):
     # With many threads, they work on each strip as a team.
     results = [on_threads(count, function, *given) for count in (1, 2, 3, 3, 4, 64)]
     assert len({b"".join(table.tobytes() for table in tables) for tables in results}) == 1
-    assert "as 4 streams" in function.explain()
-
-
-def test_a_thread_that_lags_still_finds_where_the_streams_part():
-    def followed_by_a_large_temporary(x, y, bins, w):
-        z = ops.einsum("nab,nbr->nar", ops.einsum("nak,nbk->nab", x, x), y)
-        u = ops.tanh(w @ ops.scatter_add(z, bins, BINS).reshape(25, 128))
-        return (u * u.sum(0)).sum(0) + (u * u.sum(1)[:, None]).max(0)
-
-    x, y, _, bins = arguments(3000, "shuffled")
-    given = x, y, bins, np.random.default_rng(0).standard_normal((4000, 25), "float32") / 1000
-    function = pb.compile(followed_by_a_large_temporary)
-    function(*given)
-    launches = function.latest.routine.latest_program().executable.launches
-    (position,) = (
-        i for i, step in enumerate(launches.steps) if getattr(step, "stream_count", 1) > 1
-    )
-    edges, offsets = launches.steps[position].strips.streams.edges, launches.arena.offsets
-    later = {x for step in launches.steps[position + 1 :] for x in step.buffers} & offsets.keys()
-    assert later
-    for threads, buffer in itertools.product((1, 2, 8), later):
-        distance, length = (
-            sizes.evaluate(size, {"%threads": threads})
-            for size in (offsets[edges] - offsets[buffer], buffer.count * buffer.dtype.itemsize)
-        )
-        assert not 0 <= distance < length, buffer
+    assert "in strips" in function.explain()
