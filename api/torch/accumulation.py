@@ -10,8 +10,8 @@ from typing import TypeAlias
 import torch
 import torch.distributed as dist
 
+from pullback.compiler.frontends.torch.metadata import layout_of
 from pullback.ir.errors import ArgumentError, VerificationError
-from pullback.torch.tensors import layout_of
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 

@@ -12,12 +12,13 @@ import torch
 from torch.optim import optimizer as every_optimizer
 
 from pullback import ops
+from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES
 from pullback.compiler.training.step import Phase
 from pullback.ir import Array, Node, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.ir.graph import attributed_to
 from pullback.torch.guards import Contents
-from pullback.torch.tensors import TORCH_DTYPES, address_of
+from pullback.torch.tensors import address_of
 
 Group: TypeAlias = Mapping[str, Any]
 

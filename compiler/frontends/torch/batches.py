@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from pullback.compiler.frontends.torch.metadata import dtype_of
 from pullback.ir import trees
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
-from pullback.torch.tensors import dtype_of
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from pullback.compiler.frontends.torch.first_axes import (
     Lengths,
     lengths_of,
 )
+from pullback.compiler.frontends.torch.metadata import dtype_of, layout_of
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.passes.inline import inline_calls
@@ -37,7 +38,6 @@ from pullback.ir.errors import (
     UnsupportedError,
 )
 from pullback.ir.graph import ancestry
-from pullback.torch.tensors import dtype_of, layout_of
 
 Naming: TypeAlias = Callable[[Assumptions], Symbols]
 

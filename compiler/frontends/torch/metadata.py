@@ -1,0 +1,33 @@
+"""The element type and the layout of a live torch tensor, in the IR's terms."""
+
+from __future__ import annotations
+
+import torch
+
+from pullback.backends.runtime import strides
+from pullback.ir import DType, Layout, types
+from pullback.ir.errors import DTypeError, UnsupportedError
+from pullback.ir.stage import row_major
+
+TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
+_DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+def dtype_of(tensor: torch.Tensor, label: str) -> DType:
+    """The element type. Raises for a tensor that no kernel can read."""
+    if tensor.is_meta:
+        raise UnsupportedError(f"{label}: expected a tensor with data, got one on meta")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise UnsupportedError(f"{label}: expected a strided tensor, got a {kind} one")
+    if tensor.dtype not in _DTYPES:
+        expected = ", ".join(map(str, types.DTYPES))
+        raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
+    return _DTYPES[tensor.dtype]
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    # torch calls every empty tensor contiguous, whatever its strides.
+    if tensor.is_contiguous() and tensor.numel():
+        return row_major(tensor.ndim)
+    return strides.layout_of(tensor.shape, tensor.stride())
