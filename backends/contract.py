@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback.ir import Node, Stage
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.kernels import Plan
+from pullback.ir.kernels import Plan, Target
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,9 @@ class Claim:
 
 class KernelBackend(_Target, ABC):
     """Takes fused kernels, with every layout chosen."""
+
+    target_description: Target = Target()
+    """What lowering is to assume of the hardware."""
 
     @abstractmethod
     def compile(self, plan: Plan) -> Executable: ...

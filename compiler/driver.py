@@ -60,9 +60,10 @@ def _compile_stage(stage: Stage, backend: Backend) -> Executable:
         return backend.compile(stage)
 
     def compile_kernels(piece: Stage) -> Executable:
+        target = backend.target_description
         if dump.is_on():  # The cache would skip the passes that are to be seen.
-            return backend.compile(pipeline.lower(piece))
-        return backend.recall(fingerprint(piece), lambda: pipeline.lower(piece))
+            return backend.compile(pipeline.lower(piece, target))
+        return backend.recall(fingerprint(piece, target), lambda: pipeline.lower(piece, target))
 
     return compile_with_claims(stage, backend, compile_kernels)
 

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from pullback.ir import Node, Stage
 from pullback.ir import primitives as p
+from pullback.ir.kernels import Target
 
 
-def fingerprint(stage: Stage) -> str:
+def fingerprint(stage: Stage, target: Target) -> str:
     """It holds none of the user's labels. The stage's calls must be inlined."""
     graph, digest = stage.graph, hashlib.sha256(_lowering())
     numbers = graph.numbers
     for node in numbers:
         digest.update(repr((_operation(node), [numbers[x] for x in node.inputs])).encode())
     rest = [getattr(stage, x.name) for x in dataclasses.fields(stage) if x.name != "graph"]
-    digest.update(repr(([numbers[y] for y in graph.outputs], rest)).encode())
+    digest.update(repr(([numbers[y] for y in graph.outputs], rest, target)).encode())
     return digest.hexdigest()
 
 

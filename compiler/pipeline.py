@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from pullback.backends import Backend
 from pullback.compiler.lowering.fusion import fuse
@@ -20,7 +19,7 @@ from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
 from pullback.ir.calls import Alarm
-from pullback.ir.kernels import Plan
+from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.kernels.verify import verify_plan
 
@@ -34,15 +33,15 @@ def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Alarm]]:
     return dump.run_pass("lift_checks", lift_checks, graph, show=lambda lifted: str(lifted[0]))
 
 
-def lower(stage: Stage) -> Plan:
+def lower(stage: Stage, target: Target) -> Plan:
     """From a legal graph to fused kernels."""
     graph = _graph_pass(simplify, stage.graph)
     graph = _graph_pass(gather_overlap_adds, graph)
     verify(graph)
-    plan = _plan_pass(write_kernels, dataclasses.replace(stage, graph=graph))
+    plan = _plan_pass(write_kernels, dataclasses.replace(stage, graph=graph), target)
     plan = _plan_pass(fuse, plan)
     plan = _plan_pass(reorder, plan)
-    plan = _plan_pass(rematerialize, plan)
+    plan = _plan_pass(rematerialize, plan, target)
     verify_plan(plan)
     return plan
 
@@ -54,8 +53,8 @@ def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:
     return graph
 
 
-def _plan_pass(function: Callable[[Any], Plan], source: Stage | Plan) -> Plan:
-    plan = dump.run_pass(function.__name__, function, source, show=format_plan)
+def _plan_pass(function: Callable[..., Plan], *arguments: Stage | Plan | Target) -> Plan:
+    plan = dump.run_pass(function.__name__, function, *arguments, show=format_plan)
     if dump.is_on():
         verify_plan(plan)
     return plan

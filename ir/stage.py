@@ -49,7 +49,10 @@ class Stage:
     updates: Mapping[int, int] = field(default_factory=dict)
     """For each output that is new state, the input that it overwrites."""
     alarms: tuple[int, ...] = ()
-    """Outputs that are int64 scalars. If any is not negative, no update may be written."""
+    """The outputs that are error flags: int64 scalars, each followed by the offending value.
+
+    If any is not negative, no update may be written.
+    """
     typical_sizes: Mapping[str, int] = field(default_factory=dict)
     """Every named size, in the order a call passes them, with the value to tune for."""
     options: Options = DEFAULTS

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.compiler.lowering.materialization import Storage, taps_over_an_element
+from pullback.compiler.lowering.materialization import Materialization, taps_over_an_element
 from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
@@ -35,8 +35,8 @@ class Home:
 class Expressions:
     """`when` says where an index is valid. Elsewhere an expression is harmless, but arbitrary."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
+    def __init__(self, materialization: Materialization) -> None:
+        self._unrolled = materialization.unrolled
         self.homes: dict[Node, Home] = {}
         self._done: dict[tuple[Node, Index, Conditions], Scalar] = {}
 
@@ -161,7 +161,7 @@ class Expressions:
                 row = scalars.as_index(source(index[:picks], which=1))
                 at = [*index[:batch], row, *index[picks:]]
                 return self.padded(node.inputs[0], at, when, in_range(row, shape[batch]), 0)
-        assert node in self.storage.unrolled
+        assert node in self._unrolled
         terms = (self.term(node, index, inner, when) for inner in _points(term_shape(node)))
         total: Scalar = next(terms, identity(node))
         for term in terms:

@@ -13,7 +13,6 @@ axes, such as the taps of an interpolation, those are unrolled.
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -35,6 +34,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, unrolled
+from pullback.ir.kernels.dependence import Dependences
 from pullback.ir.kernels.indexing import axes_in, extent, is_tiny, volume
 from pullback.ir.sizes import Name
 
@@ -59,46 +59,33 @@ class _Group:
 
 def fuse(plan: Plan) -> Plan:
     fuser = _Fuser(plan)
-    for step in plan.steps:
-        fuser.add(step)
+    for _ in plan.steps:
+        fuser.place_next()
     return without_dead_stores(plan.with_steps(group.step for group in fuser.order))
 
 
 class _Fuser:
     def __init__(self, plan: Plan) -> None:
+        self.steps, self.external = plan.steps, set(plan.arguments)
+        self.dependences = Dependences(plan.steps, self.external)
+        self.piecewise = {x for x, writers in self.dependences.writers.items() if len(writers) > 1}
+        self.groups: list[_Group] = []
+        """That of each step that has been placed."""
         self.order: list[_Group] = []
-        self.writers: dict[Buffer, list[_Group]] = defaultdict(list)
-        self.readers: dict[Buffer, list[_Group]] = defaultdict(list)
-        self.guards: list[_Group] = []
-        counts = Counter(buffer for step in plan.steps for buffer in step.writes)
-        # Reads that are still to come. The caller's memory is read after the last step.
-        self.awaited = Counter([*plan.arguments, *(b for step in plan.steps for b in step.reads)])
-        self.piecewise = {buffer for buffer, count in counts.items() if count > 1}
 
-    def add(self, step: Kernel | Guard) -> None:
-        writes = step.writes
-        self.awaited.subtract(step.reads)
-        after = [
-            *self.guards,
-            *(group for buffer in (*step.reads, *writes) for group in self._blocking(step, buffer)),
-            *(group for buffer in writes for group in self.readers[buffer]),
-        ]
+    def place_next(self) -> None:
+        position = len(self.groups)
+        step, earlier = self.steps[position], sorted(self.dependences.predecessors[position])
+        after = [self.groups[i] for i in earlier if not _are_pieces(self.steps[i], step)]
         group = self._joined(step, after) if isinstance(step, MapReduce) else None
         if group is None:
             group = _Group(step, position=len(self.order))
             self.order.append(group)
-        group.after.update((earlier, None) for earlier in after if earlier is not group)
-        for buffer in step.reads:
-            self.readers[buffer].append(group)
-        for buffer in writes:
-            self.writers[buffer].append(group)
-        if isinstance(step, Guard):
-            self.guards.append(group)
+        group.after.update((other, None) for other in after if other is not group)
+        self.groups.append(group)
 
-    def _blocking(self, step: Kernel | Guard, buffer: Buffer) -> list[_Group]:
-        """Earlier writers. Maps that write one buffer fill disjoint pieces, and need not wait."""
-        is_piece = isinstance(step, MapReduce) and buffer not in step.reads
-        return [] if is_piece else self.writers[buffer]
+    def _placed(self, positions: Sequence[int]) -> list[_Group]:
+        return [self.groups[i] for i in positions if i < len(self.groups)]
 
     def _joined(self, kernel: MapReduce, after: Sequence[_Group]) -> _Group | None:
         for group, load in self._candidates(kernel):
@@ -117,8 +104,11 @@ class _Fuser:
         """Without the stores that only the merged kernels read."""
 
         def is_needed(buffer: Buffer) -> bool:
-            others = any(reader is not group for reader in self.readers[buffer])
-            return others or self.awaited[buffer] > 0 or buffer in joining.writes
+            if buffer in self.external or buffer in joining.writes:
+                return True
+            readers = self.dependences.readers[buffer]
+            is_awaited = any(reader > len(self.groups) for reader in readers)
+            return is_awaited or any(reader is not group for reader in self._placed(readers))
 
         stores = tuple(store for store in merged.stores if is_needed(store.buffer))
         return dataclasses.replace(merged, stores=stores)
@@ -128,8 +118,9 @@ class _Fuser:
         large = {axis for axis in kernel.axes if kernel.reduced or not is_tiny(axis)}
         whole = [load for load in kernel.loads if axes_in(load.index) >= (large or {*kernel.axes})]
         whole.sort(key=lambda load: (-len(axes_in(load.index)), -load.dtype.itemsize))
-        for users in (self.writers, self.readers):
-            pairs = [(group, load) for load in whole for group in users[load.buffer][-_CANDIDATES:]]
+        for users in (self.dependences.writers, self.dependences.readers):
+            latest = {load: self._placed(users[load.buffer])[-_CANDIDATES:] for load in whole}
+            pairs = [(group, load) for load, groups in latest.items() for group in groups]
             yield from sorted(dict.fromkeys(pairs), key=lambda pair: -pair[0].position)
 
     def _make_room(self, group: _Group, after: Sequence[_Group]) -> bool:
@@ -148,6 +139,13 @@ class _Fuser:
             for position in range(start, stop):
                 self.order[position].position = position
         return True
+
+
+def _are_pieces(first: Kernel | Guard, second: Kernel | Guard) -> bool:
+    """Maps that only write one buffer fill disjoint pieces of it, and so need no order."""
+    if not (isinstance(first, MapReduce) and isinstance(second, MapReduce)):
+        return False
+    return set(first.writes).isdisjoint(second.reads) and set(second.writes).isdisjoint(first.reads)
 
 
 def _aligned(

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
-from pullback.compiler.lowering.materialization import Storage
+from pullback.compiler.lowering.materialization import Materialization
 from pullback.compiler.lowering.rows import RowStager, Staged
 from pullback.compiler.lowering.sparse import is_mostly_untouched, row_updates
 from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, Tensor, sizes
@@ -31,6 +31,7 @@ from pullback.ir.kernels import (
     Scalar,
     Scatter,
     Store,
+    Target,
     scalars,
 )
 from pullback.ir.kernels.indexing import is_tiny
@@ -38,11 +39,11 @@ from pullback.ir.sizes import Name
 from pullback.ir.stage import row_major
 
 
-def write_kernels(stage: Stage) -> Plan:
+def write_kernels(stage: Stage, target: Target) -> Plan:
     sparse = row_updates(stage.graph, stage.updates, Estimator(stage.typical_sizes))
     outputs = [sparse[i].rows if i in sparse else y for i, y in enumerate(stage.graph.outputs)]
     graph = Graph(stage.graph.inputs, (*outputs, *(update.index for update in sparse.values())))
-    writer = _Writer(graph, Estimator(stage.typical_sizes))
+    writer = _Writer(graph, Estimator(stage.typical_sizes), target)
     inputs = list(map(writer.new_home, graph.inputs, stage.input_layouts))
     results = {i: writer.new_home(graph.outputs[i], stage.output_layouts[i]) for i in stage.results}
     writer.homes.update(zip(graph.inputs, inputs, strict=True))
@@ -65,7 +66,8 @@ def write_kernels(stage: Stage) -> Plan:
             # Two states that trade places must both be read before either is written.
             writer.homes[new] = writer.copy(new, writer.new_home(new, writer.homes[new].layout))
     if stage.alarms and updates:
-        writer.steps.append(Guard([results[i].buffer for i in stage.alarms]))
+        flags, values = ([results[i + k].buffer for i in stage.alarms] for k in (0, 1))
+        writer.steps.append(Guard(flags, values))
     for i, state in updates.items():
         if i in sparse:
             writer.scatter(sparse[i].rows, sparse[i].index, 0, state)
@@ -78,9 +80,9 @@ def write_kernels(stage: Stage) -> Plan:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, estimate: Estimator) -> None:
-        self.graph, self.estimate = graph, estimate
-        self.storage = Storage(graph, estimate)
+    def __init__(self, graph: Graph, estimate: Estimator, target: Target) -> None:
+        self.graph, self.estimate, self.target = graph, estimate, target
+        self.storage = Materialization(graph, estimate, target)
         self.expressions = Expressions(self.storage)
         self.homes = self.expressions.homes
         self.wanted: dict[Node, Home] = {}
@@ -89,7 +91,7 @@ class _Writer:
         self.steps: list[Kernel | Guard] = []
         self._origin = ""
         self._serial = itertools.count()
-        self._rows = RowStager(self.estimate, self._new_buffer)
+        self._rows = RowStager(estimate, target, self._new_buffer)
 
     def _new_buffer(self, stem: str, dtype: DType, count: Size) -> Buffer:
         return Buffer(f"{stem}#{next(self._serial)}", dtype, count)
@@ -174,8 +176,9 @@ class _Writer:
         else:
             value = self.expressions.element(node, index)
         is_product = isinstance(node.op, p.Contract) and bool(_axes(inner))
-        choose = layouts.in_vectors if is_product else layouts.following
-        home = self._home(node, layout or choose(value, index, self.estimate))
+        if not layout and is_product:
+            layout = layouts.in_vectors(value, index, self.estimate, self.target.short_row)
+        home = self._home(node, layout or layouts.following(value, index, self.estimate))
         store = Store(home.buffer, home.address(index), value, combine if _axes(inner) else None)
         has_runs = is_product and self._has_runs(node)
         self._add(MapReduce(_axes(index + inner), (store,), has_runs=has_runs))

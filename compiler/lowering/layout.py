@@ -16,9 +16,6 @@ from pullback.ir.kernels.indexing import axes_in
 from pullback.ir.kernels.scalars import loads_in
 from pullback.ir.stage import row_major
 
-# An axis this short cannot fill the widest vectors.
-_NARROW = 8
-
 
 def strides_in(
     value: Scalar, index: Sequence[Size], estimate: Estimator, along: Sequence[sizes.Name] = ()
@@ -50,14 +47,14 @@ def following(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layo
     return tuple(next(moving) if stride else axis for axis, stride in enumerate(strides))
 
 
-def in_vectors(value: Scalar, index: Sequence[Size], estimate: Estimator) -> Layout:
+def in_vectors(value: Scalar, index: Sequence[Size], estimate: Estimator, narrow: int) -> Layout:
     """As `following`, but narrow axes go outside the one that the largest load has in its lanes."""
     layout, strides = following(value, index, estimate), strides_in(value, index, estimate)
     lane = next((axis for axis in layout if strides[axis] == 1), None)
     if lane is None:
         return layout
     own, *inner = (estimate.volume(axes_in(index[axis])) for axis in layout[layout.index(lane) :])
-    if any(length > _NARROW or length >= own for length in inner):
+    if any(length > narrow or length >= own for length in inner):
         return layout
     return (*(axis for axis in layout if axis != lane), lane)
 

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 
 from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
-from pullback.ir.kernels import Estimator
+from pullback.ir.kernels import Estimator, Target
 
-# A contraction needs this many rows and columns to fill a register tile.
-MATRIX_SIDE = 8
 # With a gathered operand, matrices that take this many multiplications cannot pay for packing.
 SMALL_PRODUCT = 1 << 14
 # Reductions this short are written out term by term, and so become pointwise.
@@ -28,8 +26,6 @@ CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
 # These have no quick polynomial, and nor has anything in float64.
 _SLOW_FUNCTIONS = ("power", "arctan")
-# A value of this many bytes leaves the caches, and its round trip costs as much as one exp.
-OUT_OF_CACHE = 4_000_000
 RANDOM_BITS = 120
 LARGEST_EXPRESSION = 400
 DEEPEST_EXPRESSION = 40
@@ -58,9 +54,9 @@ class _Demand:
     """It is an operand of a matrix product, which fetches each element a few times."""
 
 
-class Storage:
-    def __init__(self, graph: Graph, estimate: Estimator) -> None:
-        self.estimate = estimate
+class Materialization:
+    def __init__(self, graph: Graph, estimate: Estimator, target: Target) -> None:
+        self.estimate, self.target = estimate, target
         self.stored: set[Node] = set()
         self.unrolled: set[Node] = set()
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
@@ -91,7 +87,7 @@ class Storage:
 
         rows, columns = set(op.left) - set(op.right), set(op.right) - set(op.left)
         is_deep = reaches(set(op.summed), UNROLLED_TERMS + 1)
-        is_wide = reaches(rows, MATRIX_SIDE) and reaches(columns, MATRIX_SIDE)
+        is_wide = all(reaches(side, self.target.matrix_side) for side in (rows, columns))
         is_small = not reaches(rows | columns | set(op.summed), SMALL_PRODUCT + 1)
         return is_deep and is_wide and not (is_small and any(map(_is_gathered, node.inputs)))
 
@@ -147,7 +143,8 @@ class Storage:
         if 2 * sum(counts) <= count and all(map(self.is_matrix_product, demand.users)):
             # Like a window, it is far larger than what it is made from: sampled columns, say.
             return False
-        if not demand.packed and count * node.dtype.itemsize >= OUT_OF_CACHE:
+        if not demand.packed and count * node.dtype.itemsize >= self.target.cache_bytes:
+            # Its round trip through memory costs as much as one exp.
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
         streams = sum(2 * read >= count for read in counts)
         return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)

@@ -25,20 +25,20 @@ from pullback.ir.kernels import (
     Plan,
     Scalar,
     Scatter,
+    Target,
     scalars,
 )
-from pullback.ir.kernels.axes import redirected
+from pullback.ir.kernels.axes import all_axes, redirected
 from pullback.ir.kernels.dependence import Dependences
 
 Step: TypeAlias = Kernel | Guard
 
-# In bytes: a buffer whose life does not matter, and one that is worth computing twice.
+# In bytes: a buffer whose life does not matter.
 _SMALL = 1 << 16
-_LARGE = 4_000_000
-# What may be computed twice: this many kernels for one buffer, and batched products this deep,
-# as attention's scores are.
+# How many kernels may run again for one buffer.
 _MOST_KERNELS = 2
-_DEEPEST_PRODUCT = 64
+# A product runs again if its share of the peak is this many times its share of the arithmetic.
+_MEMORY_PER_TIME = 2
 # A buffer may be kept for this many steps longer, to compute another from.
 _SOON = 8
 _BRIEF = 4
@@ -86,26 +86,31 @@ def reorder(plan: Plan) -> Plan:
     return plan.with_steps(order)
 
 
-def rematerialize(plan: Plan) -> Plan:
+def rematerialize(plan: Plan, target: Target) -> Plan:
     """Compute again, after the peak, the large buffers that only wait through it."""
-    steps = _Recomputation(plan.steps, Footprint(plan)).result()
+    steps = _Rematerialization(plan.steps, Footprint(plan)).result(target.cache_bytes)
     return without_dead_stores(plan.with_steps(steps))
 
 
-class _Recomputation:
+class _Rematerialization:
     def __init__(self, steps: Sequence[Step], footprint: Footprint) -> None:
         self.steps, self.footprint = list(steps), footprint
         dependences = Dependences(steps, footprint.external)
         self.users, self.writers = dependences.users, dependences.writers
         self.dropped: set[Buffer] = set()
         self.relied_on: set[Buffer] = set()
-
-    def result(self) -> list[Step]:
         changes = [0] * (len(self.steps) + 1)
         for buffer, users in self.users.items():
             changes[users[0]] += self.footprint.of(buffer)
             changes[users[-1] + 1] -= self.footprint.of(buffer)
-        peak = max(enumerate(itertools.accumulate(changes)), key=lambda pair: pair[1])[0]
+        self.live = list(itertools.accumulate(changes))
+        self.work = sum(self._work(step) for step in steps if not isinstance(step, Guard))
+
+    def _work(self, kernel: Kernel) -> int:
+        return self.footprint.estimate.volume(all_axes(kernel))
+
+    def result(self, large: int) -> list[Step]:
+        peak = self.live.index(max(self.live))
         inserted: dict[int, list[Step]] = defaultdict(list)
         # Of equal ones the latest first, so that a value goes and what it is computed from stays.
         for buffer in sorted(self.users, key=self.footprint.of)[::-1]:
@@ -114,7 +119,7 @@ class _Recomputation:
             is_waiting = users[0] < peak and late and peak not in users
             # Over a few steps, a backend can keep a buffer small by running them in strips.
             is_waiting = is_waiting and late[0] - users[-len(late) - 1] > _BRIEF
-            if not is_waiting or self.footprint.of(buffer) < _LARGE or buffer in self.relied_on:
+            if not is_waiting or self.footprint.of(buffer) < large or buffer in self.relied_on:
                 continue
             self.dropped.add(buffer)
             # A little early if need be: before a bias that it reads is updated, say.
@@ -151,9 +156,7 @@ class _Recomputation:
         clone: Kernel = MapReduce(kernel.axes, stores, origin=kernel.origin)
         if any(isinstance(s, scalars.Product) for s in scalars.subexpressions(clone.roots)):
             assert isinstance(kernel, Contraction)
-            sides = kernel.left.expanded.names & kernel.right.expanded.names
-            depth = self.footprint.estimate.volume(kernel.summed)
-            if depth > _DEEPEST_PRODUCT or sides.isdisjoint(kernel.axes):
+            if not self._is_worth_repeating(kernel, buffer):
                 return None
             clone = dataclasses.replace(kernel, stores=stores)
         before: list[Kernel] = []
@@ -165,6 +168,12 @@ class _Recomputation:
             before += chain
             clone = _reading(clone, read, chain[-1].writes[0])
         return [*before, clone]
+
+    def _is_worth_repeating(self, product: Contraction, saved: Buffer) -> bool:
+        """Only a batch of products is. One with a shared weight is what a layer's time goes to."""
+        batch = product.left.expanded.names & product.right.expanded.names & set(product.axes)
+        memory, time = self.footprint.of(saved) / max(self.live), self._work(product) / self.work
+        return bool(batch) and memory >= _MEMORY_PER_TIME * time
 
     def _is_there(self, buffer: Buffer, since: int, until: int) -> bool:
         """Whether it costs nothing to have the buffer at `until`, as it was after `since`."""

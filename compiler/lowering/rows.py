@@ -29,6 +29,7 @@ from pullback.ir.kernels import (
     MapReduce,
     Scalar,
     Store,
+    Target,
     scalars,
 )
 from pullback.ir.kernels.axes import (
@@ -41,9 +42,6 @@ from pullback.ir.kernels.axes import (
 )
 from pullback.ir.kernels.indexing import axes_in, extent, flat_index, is_tiny, volume
 from pullback.ir.sizes import Name
-
-# Rows shorter than this are padded to a power of two.
-_SHORT_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,10 @@ class _Region:
 
 
 class RowStager:
-    def __init__(self, estimate: Estimator, new_buffer: Callable[[str, DType, Size], Buffer]):
-        self._estimate, self._new_buffer = estimate, new_buffer
+    def __init__(
+        self, estimate: Estimator, target: Target, new_buffer: Callable[[str, DType, Size], Buffer]
+    ) -> None:
+        self._estimate, self._short_row, self._new_buffer = estimate, target.short_row, new_buffer
         self._copies: dict[Hashable, Buffer] = {}
 
     def stage(self, kernel: Kernel) -> Staged:
@@ -95,7 +95,7 @@ class RowStager:
         if isinstance(kernel, Contraction):
             along = {access: along[access] for access in along if access in tables}
         may_pad = may_copy and all(along.values()) and not isinstance(kernel, Contraction)
-        wide = _padded(lane) if may_pad else lane
+        wide = _padded(lane, self._short_row) if may_pad else lane
         moved = {
             access: region
             for access, region in along.items()
@@ -129,7 +129,7 @@ class RowStager:
             row = by_length if may_copy else []
         elif row and may_copy:
             own, longest = (self._estimate.extent(order[-1]) for order in (row, by_length))
-            row = by_length if own <= _SHORT_ROW <= longest // 2 else row
+            row = by_length if own <= self._short_row <= longest // 2 else row
         return row, may_copy
 
     def _with_copies(
@@ -211,9 +211,10 @@ def _themselves(index: Size) -> dict[Name, Size]:
     return {axis: axis.size for axis in sorted(axes_in(index), key=lambda axis: axis.text)}
 
 
-def _padded(lane: Name) -> Name:
+def _padded(lane: Name, short_row: int) -> Name:
+    """To a power of two, if it is short."""
     length = extent(lane)
-    if not isinstance(length, int) or length >= _SHORT_ROW:
+    if not isinstance(length, int) or length >= short_row:
         return lane
     return Name(lane.text, 1 << (length - 1).bit_length())
 

@@ -15,6 +15,7 @@ from pullback.ir.kernels.plan import (
     Store,
 )
 from pullback.ir.kernels.scalars import Buffer, Load, Scalar
+from pullback.ir.kernels.target import Target
 
 __all__ = [
     "Buffer",
@@ -32,4 +33,5 @@ __all__ = [
     "Scalar",
     "Scatter",
     "Store",
+    "Target",
 ]

@@ -1,4 +1,4 @@
-"""Which steps must keep their order, for the passes that move or repeat them."""
+"""Which steps must keep their order, for the passes that merge, move or repeat them."""
 
 from __future__ import annotations
 
@@ -24,29 +24,30 @@ class Accessing(Protocol):
 class Dependences:
     """Steps go by their positions. Two keep their order if one writes what the other touches.
 
-    The caller sees the `external` buffers even if a guard ends the stage, so no write to them may
-    pass a guard in either direction: a check's report stays before it, and an update behind.
+    The caller sees the `external` buffers even if a guard ends the stage, so a write to them that
+    is behind a guard stays there.
     """
 
     def __init__(self, steps: Sequence[Accessing], external: Collection[Buffer]) -> None:
         self.touched = [list(dict.fromkeys([*step.reads, *step.writes])) for step in steps]
         self.users: dict[Buffer, list[int]] = defaultdict(list)
+        self.readers: dict[Buffer, list[int]] = defaultdict(list)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         self.predecessors: list[set[int]] = []
         guards: list[int] = []
-        visible: list[int] = []
         for position, step in enumerate(steps):
             earlier = {i for buffer in step.reads for i in self.writers[buffer]}
             earlier.update(i for buffer in step.writes for i in self.users[buffer])
             if isinstance(step, Guard):
-                earlier.update(visible)
+                earlier.update(i for buffer in step.reports for i in self.writers[buffer])
                 guards.append(position)
             elif any(buffer in external for buffer in step.writes):
                 earlier.update(guards)
-                visible.append(position)
             self.predecessors.append(earlier)
             for buffer in self.touched[position]:
                 self.users[buffer].append(position)
+            for buffer in step.reads:
+                self.readers[buffer].append(position)
             for buffer in step.writes:
                 self.writers[buffer].append(position)
 

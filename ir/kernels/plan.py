@@ -223,6 +223,8 @@ class Guard:
     """Ends the stage early if any of these int64 scalars is not negative."""
 
     reads: list[Buffer]
+    reports: Sequence[Buffer] = ()
+    """What the caller then needs for its error message. These too are written before the guard."""
 
     @property
     def writes(self) -> list[Buffer]:

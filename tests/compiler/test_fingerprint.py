@@ -8,12 +8,14 @@ from unittest import mock
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from plans import CPU
 
 from pullback import ops
 from pullback.backends.cpu import profile
 from pullback.compiler import driver
 from pullback.compiler.fingerprint import fingerprint
 from pullback.ir import Graph, named, placeholder
+from pullback.ir.kernels import Target
 from pullback.ir.stage import Options
 
 N = named("n")
@@ -43,12 +45,13 @@ def difference(x, y):
 
 
 def test_whatever_changes_the_code_changes_it():
-    def of(graph, **options):
-        return fingerprint(driver.compile_graph(graph, "reference", **options).stage)
+    def of(graph, target=CPU, **options):
+        return fingerprint(driver.compile_graph(graph, "reference", **options).stage, target)
 
     other_table = np.where(TABLE == 1500, 0, TABLE)
     found = [
         of(graph_of(difference)),
+        of(graph_of(difference), Target(short_row=1)),
         of(graph_of(lambda x, y: difference(y, x))),
         of(graph_of(lambda x, y: difference(x, x))),
         of(graph_of(lambda x, y: [x - y + ops.gather(other_table, np.array([500]))])),

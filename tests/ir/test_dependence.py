@@ -20,6 +20,6 @@ def test_a_write_waits_for_every_earlier_access_and_a_read_for_the_writes():
 
 
 def test_only_the_callers_memory_keeps_its_side_of_a_guard():
-    steps = [step("p"), step("v"), step("t"), Guard(["p"]), step("u"), step("w")]
+    steps = [step("p"), step("v"), step("t"), Guard(["p"], ["v"]), step("u"), step("w")]
     found = Dependences(steps, external="pvw")
     assert found.predecessors[3:] == [{0, 1}, set(), {3}]

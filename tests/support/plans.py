@@ -7,14 +7,17 @@ import numpy as np
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.pipeline import lower
 from pullback.ir import TensorType, trace
+from pullback.ir.kernels import Target
 from pullback.ir.kernels.printer import format_plan
 
+CPU = Target()
 
-def plan_of(function, *shapes, **options):
+
+def plan_of(function, *shapes, target=CPU, **options):
     """Each input is a shape of float32, or a `TensorType`."""
     types = [x if isinstance(x, TensorType) else TensorType(x, np.dtype("f")) for x in shapes]
     graph = trace(function, dict(zip(function.__code__.co_varnames, types, strict=False)))
-    return lower(compile_graph(graph, "reference", **options).stage)
+    return lower(compile_graph(graph, "reference", **options).stage, target)
 
 
 def assert_printed(plan, expected):

@@ -1,0 +1,17 @@
+"""All that lowering may know of the hardware. It steers speed and memory, and never validity."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe a CPU."""
+
+    cache_bytes: int = 4_000_000
+    """A value this large leaves the caches on its way from one kernel to another."""
+    short_row: int = 8
+    """Rows up to this length leave vector lanes idle, and are padded or turned. 1 for never."""
+    matrix_side: int = 8
+    """The rows and the columns that a contraction needs to fill a register tile."""
