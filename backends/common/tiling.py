@@ -55,17 +55,6 @@ _NEARBY = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Streams:
-    """Stretches of a loop, whose strips take turns only with those of the same stretch."""
-
-    count: int
-    edges: Buffer
-    """Where each starts, and where the last one stops."""
-    copies: Mapping[Buffer, Buffer]
-    """For some tables, those that the streams after the first add to instead, back to back."""
-
-
-@dataclass(frozen=True, eq=False)
 class Strips:
     steps: tuple[Kernel | Strips, ...]
     level: int
@@ -79,7 +68,6 @@ class Strips:
     overlap: int
     """How many strips can be under way at once, if they take turns only at those buffers."""
     private: frozenset[Buffer]
-    streams: Streams | None = None
 
     @cached_property
     def reads(self) -> list[Buffer]:

@@ -48,7 +48,7 @@ class Tile:
 class Prefetch:
     """Each tile asks for what it would touch in these buffers, `distance` further along `axis`."""
 
-    buffers: frozenset[Buffer]
+    buffers: tuple[Buffer, ...]
     axis: Name
     distance: int
 

@@ -19,8 +19,6 @@ SMALL_PRODUCT = 1 << 14
 # Reductions this short are written out term by term, and so become pointwise.
 UNROLLED_TERMS = 4
 UNROLLED_TAPS = 49
-# A deeper product would gain little from sharing its table's row with its neighbours.
-ABSORBED_TERMS = 32
 LONG_ROW = 32
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
@@ -60,7 +58,7 @@ class Materialization:
         self.stored: set[Node] = set()
         self.unrolled: set[Node] = set()
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
-        self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph)}
+        self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph, estimate)}
         """The contractions whose terms a scatter adds to its table one by one."""
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
@@ -146,8 +144,8 @@ class Materialization:
         if not demand.packed and count * node.dtype.itemsize >= self.target.cache_bytes:
             # Its round trip through memory costs as much as one exp.
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
-        streams = sum(2 * read >= count for read in counts)
-        return (len(demand.users) > 1 or demand.packed) and (streams > 1 or not is_cheap)
+        large_reads = sum(2 * read >= count for read in counts)
+        return (len(demand.users) > 1 or demand.packed) and (large_reads > 1 or not is_cheap)
 
     def _picks_rows(self, node: Node) -> bool:
         """Whether it gathers rows so long that reading them in their table costs no more."""
@@ -198,8 +196,8 @@ def taps_over_an_element(slide: p.Slide) -> int:
     return -(-slide.size // slide.stride) if slide.dilation == 1 else slide.size
 
 
-def _is_summed_by_runs(node: Node, graph: Graph) -> bool:
-    """Whether it is a shallow product for each index, which only a scatter with runs uses."""
+def _is_summed_by_runs(node: Node, graph: Graph, estimate: Estimator) -> bool:
+    """Whether it is a product for each index, which a scatter with runs had better add itself."""
     op, users = node.op, graph.users[node]
     if not isinstance(op, p.Contract) or not node.type.is_float or node in graph.outputs:
         return False
@@ -209,7 +207,9 @@ def _is_summed_by_runs(node: Node, graph: Graph) -> bool:
         return False
     is_batched = op.result[0] in op.left and op.result[0] in op.right
     is_long = sizes.at_most(LONG_ROW, sizes.product(node.shape[1:]))
-    return is_batched and is_long and sizes.at_most(_terms(node), ABSORBED_TERMS)
+    # That saves storing it and loading it again, but leaves the operands as they lie.
+    operands = sum(estimate.size(x.type.count) for x in node.inputs)
+    return is_batched and is_long and operands <= 2 * estimate.size(node.type.count)
 
 
 def _is_gathered(node: Node) -> bool:

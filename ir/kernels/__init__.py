@@ -3,7 +3,6 @@
 from pullback.ir.kernels.indexing import Estimator
 from pullback.ir.kernels.plan import (
     Contraction,
-    Errand,
     Guard,
     Kernel,
     Loops,
@@ -20,7 +19,6 @@ from pullback.ir.kernels.target import Target
 __all__ = [
     "Buffer",
     "Contraction",
-    "Errand",
     "Estimator",
     "Guard",
     "Kernel",

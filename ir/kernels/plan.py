@@ -49,29 +49,6 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Errand:
-    """Memory that will soon be needed, and that a kernel may fetch while it computes.
-
-    It is only a hint, so the elements need not exist. What `start` loads must.
-    """
-
-    buffer: Buffer
-    start: Size
-    count: int
-    level: int = 2
-    """Of the cache that it should come to."""
-    is_contended: bool = False
-    """Whether it will be written, and another core may have written it last."""
-
-    def rewritten(self, rewriter: Rewriter) -> Errand:
-        return dataclasses.replace(self, start=rewriter.size(self.start))
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [self.buffer, *(load.buffer for load in loads_in(data_in(self.start)))]
-
-
-@dataclass(frozen=True)
 class Loops:
     """What the families share: stores at every point of some axes."""
 
@@ -79,8 +56,6 @@ class Loops:
     stores: tuple[Store, ...]
     origin: str = dataclasses.field(default="", kw_only=True, repr=False, compare=False)
     """That of the first node that it computes."""
-    errands: tuple[Errand, ...] = dataclasses.field(default=(), kw_only=True)
-    """A plan has none. A backend may add them."""
 
     @property
     def roots(self) -> list[Scalar]:
@@ -100,14 +75,11 @@ class Loops:
 
     @property
     def buffers(self) -> list[Buffer]:
-        """All whose address it needs."""
-        fetched = (buffer for errand in self.errands for buffer in errand.buffers)
-        return list(dict.fromkeys([*self.reads, *self.writes, *fetched]))
+        return list(dict.fromkeys([*self.reads, *self.writes]))
 
     def rewritten(self, rewriter: Rewriter) -> Self:
         stores = tuple(store.rewritten(rewriter) for store in self.stores)
-        errands = tuple(errand.rewritten(rewriter) for errand in self.errands)
-        return dataclasses.replace(self, stores=stores, errands=errands)
+        return dataclasses.replace(self, stores=stores)
 
     def reindexed(self, axes: Sequence[Name], values: Mapping[Name, Size]) -> Self:
         """The same work over other axes, given each old axis in terms of them."""
@@ -212,7 +184,7 @@ class Scatter(Loops):
 
 @dataclass(frozen=True)
 class Recurrence(Scatter):
-    """Its colliding points take their turns in order, and each reads what those before it stored.
+    """Its colliding points run in order, and each reads what those before it stored.
 
     Only a backend that `runs_tallies` meets one.
     """

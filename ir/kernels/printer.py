@@ -12,6 +12,7 @@ plan(x#0: float32[12*n], w#1: float32[108], maximum#2: float32[9*n]) {
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -32,10 +33,20 @@ _WIDEST = 60
 def format_plan(plan: Plan) -> str:
     lines = [f"constant {_declared(buffer)}" for buffer in plan.constants]
     lines += [f"temporary {_declared(buffer)}" for buffer in plan.temporaries]
-    for step in plan.steps:
-        lines += format_step(step).splitlines()
-    header = f"plan({', '.join(map(_declared, plan.arguments))}) {{"
-    return "\n".join([header, *(f"  {line}" for line in lines), "}"])
+    header = f"plan({', '.join(map(_declared, plan.arguments))})"
+    return format_block(header, [*lines, *map(format_step, plan.steps)])
+
+
+def format_block(header: str, body: Iterable[str], comment: str = "") -> str:
+    opening = f"{header.strip()} {{  // {comment}" if comment else f"{header.strip()} {{"
+    return "\n".join([opening, *(textwrap.indent(part, "  ") for part in body), "}"])
+
+
+def format_stores(stores: Sequence[Store]) -> str:
+    body = _Body([root for store in stores for root in store.roots])
+    for store in stores:
+        body.lines.append(body.store(store))
+    return "\n".join(body.lines)
 
 
 def format_step(step: Kernel | Guard) -> str:
@@ -50,8 +61,7 @@ def format_step(step: Kernel | Guard) -> str:
         lines.append(f"right = {body.value(step.right.value)}")
     for store in step.stores:
         lines.append(body.store(store))
-    origin = f"  // {step.origin}" if step.origin else ""
-    return "\n".join([f"{_header(step)} {{{origin}", *(f"  {line}" for line in lines), "}"])
+    return format_block(_header(step), lines, step.origin)
 
 
 def _header(kernel: Kernel) -> str:

@@ -47,7 +47,7 @@ class Roles:
     def reads_in_place(self) -> bool:
         """Whether scalars can be broadcast straight from their source."""
         side = self.broadcast
-        along = (*self.depth, *self.rows * side.is_laid_out)
+        along = (*self.depth, *self.rows) if side.is_laid_out else self.depth
         return side.is_plain and any(side.stride(axis) == 1 for axis in along)
 
     def is_one_panel(self, width: int) -> bool:

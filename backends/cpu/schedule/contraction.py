@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from pullback.backends.common import axes as ax
@@ -28,7 +27,6 @@ from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
-    Errand,
     Load,
     MapReduce,
     Operand,
@@ -37,7 +35,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import sizes_in
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, unflatten, volume
+from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
 from pullback.ir.sizes import Name
 
 # An innermost depth loop this short, such as a row of taps, is unrolled.
@@ -71,9 +69,8 @@ def _coalesced(kernel: Contraction) -> Contraction:
     """Merge axes that everything walks as one, such as the pixels of a 1×1 convolution."""
     positions = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
     everything = sizes_in(kernel) + positions
-    followed = {axis for errand in kernel.errands for axis in axes_in(errand.start)}
     for group in (kernel.axes, kernel.summed):
-        for outer, inner in itertools.permutations((a for a in group if a not in followed), 2):
+        for outer, inner in itertools.permutations(group, 2):
             if all(ax.moves_as_one(size, outer, inner) for size in everything):
                 both, values = ax.merge_values(outer, inner)
                 axes, summed = (
@@ -144,7 +141,9 @@ class _Schedule:
         stores, after = tuple(map(_spelled_out, self.kernel.stores)), []
         part = Name("%part", blocking.parts)
         if steps:
-            body = (*[self._clear()] * (direct is None), _over_depth(steps, part, body))
+            body = (_over_depth(steps, part, body),)
+        if steps and direct is None:
+            body = (self._clear(), *body)
         if steps and blocking.parts > 1:
             grid = (part, *grid)
             stores, total = self._in_parts(part)
@@ -203,33 +202,19 @@ class _Schedule:
         unroll = {row: blocking.tile_rows, column: blocking.tile_vectors}
         if depth and isinstance(taps := extent(depth[-1]), int) and taps <= _UNROLLED_DEPTH:
             unroll = {depth[-1]: taps, **unroll}
-        axes = (*ax.inner_axes(blocks, roles.others), column, *[row] * bool(rows), *depth)
+        axes = (*ax.inner_axes(blocks, roles.others), column, *((row,) if rows else ()), *depth)
         into = Store(self.sums, self.sums_index, term, "add")
         if direct is not None:
             into = Store(
                 direct.buffer, sizes.substitute(direct.index, ax.within(blocks)), term, "add"
             )
             accumulates = direct.combine is not None
-        kernel = MapReduce((), (into,))
         unroll = {axis: count for axis, count in unroll.items() if axis in axes}
         tile = Tile({column: blocking.lanes}, unroll)
-        kernel = dataclasses.replace(kernel.reindexed(axes, values), errands=self._errands(row))
-        nest = Nest(kernel, tile, "add" if accumulates else None)
+        nest = Nest(
+            MapReduce((), (into,)).reindexed(axes, values), tile, "add" if accumulates else None
+        )
         return streaming(nest, self.kernel.reads, self.context)
-
-    def _errands(self, row: Name) -> tuple[Errand, ...]:
-        """Those that follow the rows' outermost axis, for each of its points in a tile."""
-        if not self.kernel.errands or not self.roles.rows:
-            return ()
-        axis, *below = self.roles.rows
-        block, height = self.blocks[axis], self.blocking.tile_rows
-        rows_each = math.prod(self.blocking.lengths[inner] for inner in below)
-        points = [
-            (row.size // height * height + i) // rows_each for i in range(0, height, rows_each)
-        ]
-        places = [block.origin + sizes.minimum(point, block.length - 1) for point in points]
-        own = [errand for errand in self.kernel.errands if axes_in(errand.start) == {axis}]
-        return tuple(e.rewritten(scalars.Substitution({axis: at})) for e in own for at in places)
 
     def _clear(self) -> Nest:
         cell = Name("%cell", self.sums.count)

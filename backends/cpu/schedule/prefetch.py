@@ -27,7 +27,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
     kernel, tile = nest.kernel, nest.tile
     # A transposing tile writes many short runs, whose prefetches would crowd out its loads.
     touched = kernel.loads if tile.across else accesses(kernel)
-    far = frozenset(
+    far = dict.fromkeys(
         buffer
         for buffer in (access.buffer for access in touched if not scalars.data_in(access.index))
         if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
@@ -40,7 +40,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
     ahead = None
     for axis in reversed(order):
         if (trips := -(-context.extent(axis) // tile.count(axis))) > 1:
-            ahead = Prefetch(far, axis, -(-_IN_FLIGHT // vectors) * tile.count(axis))
+            ahead = Prefetch(tuple(far), axis, -(-_IN_FLIGHT // vectors) * tile.count(axis))
             vectors *= trips
             if vectors >= 2 * _IN_FLIGHT:
                 break
@@ -55,14 +55,13 @@ def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context
     depth = kernel.reduced[-1]
     if depth in tile.unroll or context.extent(depth) < 4 * _STEPS_AHEAD:
         return micro_kernel
-    moving = frozenset(
+    moving = dict.fromkeys(
         load.buffer
         for load in kernel.loads
         if load.buffer in in_place
         if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
     )
-    # Two steps a pass halve the loop's own instructions, of which errands add more.
-    steps = 4 if kernel.errands else 2
-    if extent(depth) % steps == 0:
-        tile = Tile(tile.lanes, {depth: steps, **tile.unroll})
-    return Nest(kernel, tile, micro_kernel.joins, Prefetch(moving, depth, _STEPS_AHEAD))
+    # Two steps a pass halve the loop's own instructions.
+    if extent(depth) % 2 == 0:
+        tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
+    return Nest(kernel, tile, micro_kernel.joins, Prefetch(tuple(moving), depth, _STEPS_AHEAD))

@@ -14,5 +14,5 @@ def schedule_recurrence(kernel: Recurrence, context: Context) -> list[Routine]:
     chains = max(context.habits.points_per_task // context.volume(kernel.colliding), 1)
     blocks = blocks_of(apart, Tile(), chains, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
-    plain = MapReduce((*apart, *kernel.colliding), kernel.stores, errands=kernel.errands)
+    plain = MapReduce((*apart, *kernel.colliding), kernel.stores)
     return [routine_of(plain, Tile(), blocks, context)]

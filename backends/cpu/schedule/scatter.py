@@ -41,7 +41,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     # In an outer product, the vectors stay in registers while the loop over the scalars runs.
     vectors = [load for load in kernel.loads if load.names.issuperset(tile.lanes)]
     order = (*outer, *sorted(row, key=lambda axis: not any(axis in x.names for x in vectors)))
-    plain = MapReduce(order, plain.stores, errands=kernel.errands)
+    plain = MapReduce(order, plain.stores)
     piece = min(context.volume(row), _LONGEST_PIECE)
     task = context.habits.points_per_task
     points = max(task // context.volume(kernel.colliding), piece)
