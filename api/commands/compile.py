@@ -123,12 +123,11 @@ def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> model_file.Fi
 
         return exported_model(read_exported(options.model), dict(options.size))
     require_extra("onnx", "onnx")
-    from pullback.compiler.frontends.onnx.external_files import external_files
     from pullback.compiler.frontends.onnx.model_file import onnx_model
     from pullback.compiler.frontends.onnx.reading import read
 
     source = read(options.model)
-    external = external_files(source)
+    external = source.external_files()
     for output in outputs:
         require_apart(output, external)
     return onnx_model(source, dict(options.size))

@@ -47,7 +47,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     require_extra("onnx", "onnx", *([] if options.no_check else ["onnxruntime"]))
     from pullback.compiler.export.serialize import data_file
-    from pullback.compiler.frontends.onnx.external_files import external_files
     from pullback.compiler.frontends.onnx.reading import read
     from pullback.onnx.gradient import differentiate, export_gradient_model
 
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
     example = read_arrays(options.example) if options.example else None
     with naming(options.model):
         source = read(options.model)
-    inputs = [options.model, options.example, *external_files(source)]
+    inputs = [options.model, options.example, *source.external_files()]
     for output in (options.output, data_file(options.output)):
         require_apart(output, inputs)
     require_writable(options.output)

@@ -14,7 +14,7 @@ from onnx_node_cases import node_cases
 from onnx_running import OnnxFile, random_array
 
 from pullback.cli import main
-from pullback.compiler.frontends.onnx.rules import RULES, table
+from pullback.compiler.frontends.onnx.rules.table import RULES, Rule
 from pullback.ir import primitives as p
 
 WEIGHTS = {
@@ -181,7 +181,7 @@ def test_one_node_test_of_each_operator_passes_the_self_check(tmp_path, capsys):
 
 
 def test_a_wrong_rule_is_caught(refusal, source, monkeypatch):
-    monkeypatch.setitem(RULES, "Tanh", {1: table.Rule(lambda x: x.map("sigmoid"), [], [])})
+    monkeypatch.setitem(RULES, "Tanh", {1: Rule(lambda x: x.map("sigmoid"), [], [])})
     assert "differ from those of the imported model" in refusal(source)
 
 

@@ -42,6 +42,11 @@ class Folder:
             return as_tensor(value)
         return ops.stack([as_tensor(size, x.dtype) for size in value.flat]).reshape(x.shape)
 
+    def tabulate(self, x: Tensor) -> Tensor:
+        """x as a constant, however large, if it depends on neither inputs nor named sizes."""
+        value = self.value(x)
+        return x if value is None or value.dtype == object else as_tensor(value)
+
     def value(self, x: Tensor) -> Array | None:
         """x's value, or None if it is left to a run. With named sizes, its dtype is `object`."""
         if isinstance(x.node.op, p.Const):

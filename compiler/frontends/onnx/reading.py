@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 
 from pullback.backends.runtime.damage import LFS_START, stranger
-from pullback.compiler.frontends.onnx.counting import Counter
+from pullback.compiler.frontends.onnx.scoping import bodies
 from pullback.compiler.frontends.onnx.soundness import require_sound
 from pullback.ir import Array, DType, limits, types
 from pullback.ir.errors import ArgumentError, FileError, LimitError, UnsupportedError
@@ -24,12 +23,30 @@ _DTYPES: dict[int, DType] = {
 }
 
 
-@dataclass(frozen=True)
 class Source:
-    """A model, and the file that it came from, if any."""
+    """A sound model, and the file that it came from, if any."""
 
-    model: onnx.ModelProto
-    path: Path | None = None
+    def __init__(self, model: onnx.ModelProto, path: Path | None = None) -> None:
+        self.model, self.path = model, path
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        require_sound(model, self.functions)
+
+    def external_files(self) -> set[Path]:
+        """Those in which the model keeps tensors, whether or not anything uses the tensors."""
+        dense: list[TensorProto] = []
+        sparse: list[onnx.SparseTensorProto] = []
+        for body in bodies(self.model.graph, *self.model.functions):
+            if isinstance(body, onnx.GraphProto):
+                dense += body.initializer
+                sparse += body.sparse_initializer
+            for attribute in (attribute for node in body.node for attribute in node.attribute):
+                dense += (attribute.t, *attribute.tensors)
+                sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
+        dense += (part for tensor in sparse for part in (tensor.values, tensor.indices))
+        names = {x.value for tensor in dense for x in tensor.external_data if x.key == "location"}
+        # A damaged name is left for `array` to refuse.
+        sound = [name for name in names if isinstance(name, str) and "\0" not in name]
+        return {self.path.parent / name for name in sound} if self.path else set()
 
     def array(self, tensor: TensorProto) -> Array:
         dtype = dtype_of(tensor.data_type)
@@ -89,7 +106,7 @@ def _require_all_data(tensor: TensorProto, dtype: DType) -> None:
 def read(model: onnx.ModelProto | str | os.PathLike[str]) -> Source:
     """External data stays on disk until it is used."""
     if isinstance(model, onnx.ModelProto):
-        return _checked(Source(model))
+        return Source(model)
     try:
         data = Path(model).read_bytes()
     except OSError as error:
@@ -105,15 +122,7 @@ def read(model: onnx.ModelProto | str | os.PathLike[str]) -> Source:
                 f"expected at most {limits.NESTING.most} {limits.NESTING.unit}, got more"
             ) from None
         raise FileError("expected an ONNX model, got a truncated file or another format") from None
-    return _checked(Source(parsed, Path(model)))
-
-
-def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {plain_domain(entry.domain): entry.version for entry in owner.opset_import}
-
-
-def plain_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
+    return Source(parsed, Path(model))
 
 
 def dtype_of(code: int) -> DType:
@@ -121,9 +130,3 @@ def dtype_of(code: int) -> DType:
         name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
         raise UnsupportedError(f"with the element type {name}")
     return _DTYPES[code]
-
-
-def _checked(source: Source) -> Source:
-    Counter(source).graph(source.model.graph)
-    require_sound(source.model)
-    return source

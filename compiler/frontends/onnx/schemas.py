@@ -8,26 +8,24 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import NodeProto, TypeProto, helper
 
-from pullback.compiler.frontends.onnx.reading import plain_domain
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 
 OpSchema: TypeAlias = Any
 """onnx's own class, whose stubs lack all that concerns functions."""
 
-_FIRST_RIGHT_BODIES = {"Attention": (1, 23)}
-"""Earlier releases of onnx get grouped heads, softcap or causal masks wrong."""
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {plain_domain(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def plain_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
 
 
 def schema_of(node: NodeProto, opset: int) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(node.op_type, opset, plain_domain(node.domain))
-    except onnx.defs.SchemaError:
-        return None
-
-
-def has_body(schema: OpSchema) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)
+    key = node.op_type, opset, plain_domain(node.domain)
+    return onnx.defs.get_schema(*key) if onnx.defs.has(*key) else None
 
 
 def check_node(
@@ -37,7 +35,7 @@ def check_node(
     # ONNX cannot check these apart from their surroundings: outer names, or a folder.
     if any(a.HasField("g") or a.t.external_data for a in node.attribute):
         return
-    types = {name: _type(x) for name, x in zip(node.input, inputs, strict=True) if x is not None}
+    types = {name: _type(x) for name, x in zip(node.input, inputs, strict=True) if name}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:
         onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
@@ -47,22 +45,26 @@ def check_node(
         raise kind(f"ONNX refuses it on ({got}): {error}") from None
 
 
+def body_versions(schema: OpSchema) -> list[int]:
+    """The opsets in which ONNX writes the operator as a function of others. There may be none."""
+    return list(schema.function_opset_versions or schema.context_dependent_function_opset_versions)
+
+
 def body_of(
     schema: OpSchema, node: NodeProto, inputs: Sequence[Tensor | None], opset: int
 ) -> onnx.FunctionProto:
-    least = _FIRST_RIGHT_BODIES.get(node.op_type, (0, 0))
-    if tuple(map(int, onnx.__version__.split(".")[:2])) < least:
+    # Earlier releases get grouped heads, softcap or causal masks wrong.
+    if node.op_type == "Attention" and tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 23):
         raise UnsupportedError(
-            f"under onnx {onnx.__version__}, which defines it wrongly; "
-            f"install onnx>={least[0]}.{least[1]}"
+            f"under onnx {onnx.__version__}, which defines it wrongly; install onnx>=1.23"
         )
+    versions = body_versions(schema)
+    best = max((version for version in versions if version <= opset), default=min(versions))
     if schema.has_function:
-        data = schema.get_function_with_opset_version(_best(schema.function_opset_versions, opset))
+        data = schema.get_function_with_opset_version(best)
     else:
         data = schema.get_context_dependent_function_with_opset_version(
-            _best(schema.context_dependent_function_opset_versions, opset),
-            node.SerializeToString(),
-            [(TypeProto() if x is None else _type(x)).SerializeToString() for x in inputs],
+            best, node.SerializeToString(), [_type(x).SerializeToString() for x in inputs]
         )
     if not data:
         raise UnsupportedError("in a form for which ONNX gives no definition")
@@ -70,10 +72,8 @@ def body_of(
     return body
 
 
-def _best(versions: Sequence[int], opset: int) -> int:
-    return max((version for version in versions if version <= opset), default=min(versions))
-
-
-def _type(x: Tensor) -> TypeProto:
+def _type(x: Tensor | None) -> TypeProto:
+    if x is None:
+        return TypeProto()
     shape = [size if isinstance(size, int) else None for size in x.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)

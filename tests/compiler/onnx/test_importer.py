@@ -110,6 +110,23 @@ def test_local_functions_nest_and_take_attributes_and_optional_inputs():
     np.testing.assert_array_equal(got, [[-1, 2], [-2, 1]])
 
 
+def test_a_functions_subgraphs_see_its_attributes_and_lack_its_absent_inputs():
+    model = model_of(
+        """(float[2] x) => (y) { y = local.F<slope=0.5>(x, yes) }
+        <domain: "local", opset_import: ["": 20]>
+        F <slope> (x, c, top) => (y) {
+            y = If(c) <
+                then_branch = a () => (t) {
+                    s = LeakyRelu<alpha: float = @slope>(x)  t = Clip(s, , top)
+                },
+                else_branch = b () => (e) { e = Neg(x) }
+            >
+        }""",
+        yes=True,
+    )
+    np.testing.assert_array_equal(imported(model)(x=np.float32([-8, 2])), [[-4, 2]])
+
+
 def test_a_branch_that_is_not_taken_neither_fails_nor_spoils_the_gradient():
     model = model_of("""(float[2] x, int64 i, bool c) => (y) {
         y = If(c) <

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count
-from typing import TYPE_CHECKING
 
 from pullback import ops
-from pullback.compiler.frontends.onnx.counting import keeps_its_condition
-from pullback.compiler.frontends.onnx.rules.table import rule
+from pullback.compiler.frontends.onnx.rules.site import Site, Subgraph
+from pullback.compiler.frontends.onnx.rules.table import only, rule
 from pullback.ir import Node, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, rewrite
-
-if TYPE_CHECKING:
-    from pullback.compiler.frontends.onnx.translate import Site, Subgraph
 
 MOST_STEPS = 1024
 
@@ -65,7 +61,7 @@ def _loop(
     body: Subgraph,
     site: Site,
 ) -> list[Tensor]:
-    (last,) = limit if isinstance(limit, list) else [limit]
+    last = only(limit)
     flag, rows = as_tensor(True) if goes_on is None else goes_on, []
     if isinstance(last, int) and last > 0 and _never_breaks(goes_on, body, site):
         body.expect(len(steps(last)))
@@ -84,12 +80,17 @@ def _loop(
 
 
 def _never_breaks(goes_on: Tensor | None, body: Subgraph, site: Site) -> bool:
+    """Whether the body passes on a true condition as it came, as that of a `for` does."""
     if goes_on is None:
         return True
-    return keeps_its_condition(body.graph) and bool(site.known(goes_on.reshape(()), "condition"))
+    same = {x.name for x in body.graph.input[1:2]}
+    for node in body.graph.node:
+        if node.op_type in ("Identity", "Cast") and not same.isdisjoint(node.input):
+            same.update(node.output)
+    return body.graph.output[0].name in same and site.known(goes_on.reshape(()), "condition")
 
 
-@rule("Scan")
+@rule("Scan", since=9)
 def _scan(
     *inputs: Tensor,
     body: Subgraph,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.agreement import resized, shaped
-from pullback.compiler.frontends.onnx.rules.table import rule
+from pullback.compiler.frontends.onnx.rules.table import only, rule
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Size, Tensor, iota, sizes, types
 from pullback.ir.errors import OutOfRangeError, UnsupportedError
@@ -94,7 +96,7 @@ def _scatter(table: Tensor, values: Tensor, index: Tensor, batch: int, reduction
 
 @rule("OneHot", known="depth", settings="values")
 def _one_hot(index: Tensor, depth: Size | list[Size], values: Tensor, *, axis: int) -> Tensor:
-    (count,) = depth if isinstance(depth, list) else [depth]
+    count = only(depth)
     count = int(count) if isinstance(count, float) else count
     at = index.astype(INT64)
     is_hot = ops.where(at < 0, at + count, at)[..., None] == iota(count)
@@ -102,9 +104,9 @@ def _one_hot(index: Tensor, depth: Size | list[Size], values: Tensor, *, axis: i
 
 
 @rule("TopK", known="k")
-def _top_k(x: Tensor, k: list[Size], *, axis: int, largest: int, sorted: int) -> list[Tensor]:
+def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     rows = ops.moveaxis(x, axis, -1)
-    order = resized(ops.argsort(rows, -1, bool(largest))[..., : k[0]], -1, k[0])
+    order = resized(ops.argsort(rows, -1, bool(largest))[..., : only(k)], -1, only(k))
     return [ops.moveaxis(y, -1, axis) for y in (ops.gather(rows, order, x.ndim - 1), order)]
 
 

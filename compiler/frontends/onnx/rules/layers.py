@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.reading import dtype_of
 from pullback.compiler.frontends.onnx.rules.agreement import aligned, resized, shaped
 from pullback.compiler.frontends.onnx.rules.reduction import log_softmax, norm
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
-from pullback.ir import DType, Shape, Tensor, full, types
+from pullback.ir import DType, Shape, Tensor, full, sizes, types
 from pullback.ops.normalization import batch_axes, standardize
-
-if TYPE_CHECKING:
-    from pullback.compiler.frontends.onnx.translate import Site
 
 # No class has this number, so it ignores none.
 _NO_CLASS = -(2**62)
@@ -31,7 +29,14 @@ def _batch_normalization(
     epsilon: float,
     momentum: float,
     training_mode: int = 0,
+    spatial: int = 1,
+    is_test: int = 1,
 ) -> list[Tensor]:
+    """Before opset 14, a node trains if it has further outputs, and those are refused."""
+    if not spatial:
+        rows = x.reshape(x.shape[0], sizes.product(x.shape[1:]))
+        cells = (v.reshape(v.size) for v in (scale, bias, mean, variance))
+        return [_batch_normalization(rows, *cells, epsilon=epsilon, momentum=0)[0].reshape(x.shape)]
     x = resized(x, 1, scale.shape[0])
     scale, bias = scale.astype(x.dtype), bias.astype(x.dtype)
     if not training_mode:
@@ -97,29 +102,28 @@ def _negative_log_likelihood(
 
 @rule("SoftmaxCrossEntropyLoss", settings="weight")
 def _softmax_cross_entropy(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    *,
-    reduction: str,
-    ignore_index: int = _NO_CLASS,
+    logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
 ) -> list[Tensor]:
     scores = log_softmax(logits, 1)
-    loss = _negative_log_likelihood(
-        scores, target, weight, reduction=reduction, ignore_index=ignore_index
-    )
-    return [loss, scores]
+    return [_negative_log_likelihood(scores, target, weight, **options), scores]
 
 
 # Random numbers follow the graph's `random_key`. ONNX gives `seed` no generator to be the seed of.
 @rule("Dropout", known="ratio training")
 def _dropout(
-    x: Tensor, ratio: float | None = None, training: bool = False, *, seed: int = 0, site: Site
+    x: Tensor,
+    ratio: float | None = None,
+    training: bool = False,
+    *,
+    is_test: int = 1,
+    seed: int = 0,
+    site: Site,
 ) -> list[Tensor]:
-    if not training or ratio == 0:
-        return [x, full(x.shape, True)]
-    factors = ops.dropout(ops.ones_like(x), site.draw(), 0.5 if ratio is None else ratio)
-    return [x * factors, factors != 0]
+    mask = full(x.shape, True)
+    if (training or not is_test) and ratio != 0:
+        factors = ops.dropout(ops.ones_like(x), site.draw(), 0.5 if ratio is None else ratio)
+        x, mask = x * factors, factors != 0
+    return [x, mask.astype(x.dtype) if site.opset < 10 else mask]
 
 
 @rule("RandomUniform RandomUniformLike")

@@ -4,42 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.reading import dtype_of
 from pullback.compiler.frontends.onnx.rules.agreement import aligned, resized, shaped, simplest
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
 from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Array, Size, Tensor, as_tensor, full, iota, sizes, types
+from pullback.ir import Array, Operand, Size, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
-from pullback.ir.errors import ArgumentError
+from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import FLOAT32, INT64
-
-if TYPE_CHECKING:
-    from pullback.compiler.frontends.onnx.translate import Site
 
 # No axis is this long, so a bound beyond it means "to the end", whatever a named size turns out.
 _ENDLESS = 2**31 - 1
 
 
 @rule("Constant")
-def _constant(
-    *,
-    value: Array | None = None,
-    value_int: int | None = None,
-    value_ints: list[int] | None = None,
-    value_float: float | None = None,
-    value_floats: list[float] | None = None,
-) -> Tensor:
-    if value is not None:
-        return as_tensor(value)
-    if value_int is not None or value_ints is not None:
-        return as_tensor(np.array(value_ints if value_int is None else value_int, INT64))
-    return as_tensor(np.array(value_floats if value_float is None else value_float, FLOAT32))
+def _constant(**attributes: Any) -> Tensor:
+    ((name, value),) = attributes.items()
+    if name not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
+        raise UnsupportedError(f"with the attribute {name}")
+    return as_tensor(value, None if name == "value" else INT64 if "int" in name else FLOAT32)
 
 
 @rule("ConstantOfShape", known="shape")
@@ -127,7 +117,7 @@ def _expand(x: Tensor, shape: list[Size]) -> Tensor:
     return x.broadcast_to(types.broadcast_shapes(x.shape, like.shape))
 
 
-@rule("Tile", known="repeats")
+@rule("Tile", since=6, known="repeats")
 def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
     pairs = list(zip(repeats, x.shape, strict=True))
     copies = x.reshape(*((1, size) for size in x.shape)).broadcast_to(n for p in pairs for n in p)
@@ -135,7 +125,7 @@ def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
 
 
 @rule("Concat")
-def _concat(*pieces: Tensor, axis: int) -> Tensor:
+def _concat(*pieces: Tensor, axis: int = 1) -> Tensor:
     axis = types.normalize_axis(axis, pieces[0].ndim)
     common = tuple(map(simplest, zip(*(x.shape for x in pieces), strict=True)))
     return ops.concat([shaped(x, put(common, axis, x.shape[axis])) for x in pieces], axis)
@@ -170,11 +160,8 @@ def _slice(
         first, stop = _position(start, length), _position(end, length)
         if step < 0:
             # Unlike Python, ONNX starts at element 0 when the start lies before it.
-            x, first, stop = (
-                ops.flip(x, axis),
-                length - 1 - sizes.maximum(first, 0),
-                length - 1 - stop,
-            )
+            first, stop = length - 1 - sizes.maximum(first, 0), length - 1 - stop
+            x = ops.flip(x, axis)
         first, stop = sizes.maximum(first, 0), sizes.minimum(stop, length)
         count = sizes.maximum(sizes.ceil_divide(stop - first, abs(step)), 0)
         firsts, strides[axis], shape = put(firsts, axis, first), abs(step), put(shape, axis, count)
@@ -187,11 +174,11 @@ def _position(bound: Size, length: Size) -> Size:
     return sizes.from_start(bound, length)
 
 
-@rule("Pad", known="pads axes", settings="value")
+@rule("Pad", since=2, known="pads axes", settings="value")
 def _pad(
     x: Tensor,
     pads: list[Size],
-    value: Tensor | None = None,
+    value: Operand | None = None,
     axes: list[int] | None = None,
     *,
     mode: str,
@@ -203,8 +190,9 @@ def _pad(
         for axis, (before, after) in enumerate(widths):
             x = x if before == after == 0 else _continued(x, axis, before, after, mode)
         return x
-    if value is None or (fill := splat_value(value.node)) is not None:
-        return ops.pad(x, widths, 0 if value is None else fill or 0)
+    value = as_tensor(0 if value is None else value, x.dtype)
+    if (fill := splat_value(value.node)) is not None:
+        return ops.pad(x, widths, fill or 0)
     return ops.where(ops.pad(full(x.shape, True), widths), ops.pad(x, widths), value.reshape(()))
 
 

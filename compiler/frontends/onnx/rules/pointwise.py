@@ -14,10 +14,11 @@ from functools import reduce
 from pullback import ops
 from pullback.compiler.frontends.onnx.reading import dtype_of
 from pullback.compiler.frontends.onnx.rules.agreement import aligned
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import choose, rule
 from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Tensor
-from pullback.ir.tensor import broadcast
+from pullback.ir import Operand, Tensor, types
+from pullback.ir.errors import ShapeError
 from pullback.ir.types import FLOAT64
 from pullback.ops import hyperbolic
 from pullback.ops.pointwise import mish, prelu
@@ -28,10 +29,6 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.type.is_float:
         return a / b
     return a // b + (((a < 0) != (b < 0)) & (a % b != 0)).astype(a.dtype)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    return -ops.log_sigmoid(-x)
 
 
 def _asin(x: Tensor) -> Tensor:
@@ -67,7 +64,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sign": ops.sign,
     "Sin": ops.sin,
     "Sinh": hyperbolic.sinh,
-    "Softplus": _softplus,
+    "Softplus": lambda x: -ops.log_sigmoid(-x),
     "Sqrt": ops.sqrt,
     "Tan": lambda x: ops.sin(x) / ops.cos(x),
     "Tanh": ops.tanh,
@@ -87,32 +84,48 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Min": ops.minimum,
     "Mul": operator.mul,
     "Or BitwiseOr": operator.or_,
-    "PRelu": prelu,
     "Sub": operator.sub,
     "Xor BitwiseXor": operator.xor,
 }
 
 
-def _folded(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    return lambda *operands: reduce(function, aligned(*operands))
+@rule(_UNARY)
+def _unary(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
-for _name, _unary in _UNARY.items():
-    rule(_name)(_unary)
-for _name, _binary in _BINARY.items():
-    rule(_name)(_folded(_binary))
+@rule(_BINARY)
+def _binary(function: Callable[[Tensor, Tensor], Tensor], *operands: Tensor, **old: int) -> Tensor:
+    return reduce(function, _operands(*operands, **old))
+
+
+def _operands(
+    a: Tensor, *others: Tensor, broadcast: int = 0, axis: int | None = None
+) -> list[Tensor]:
+    """Before opset 7, the second one's first axis meets `axis` of the first."""
+    if broadcast and axis is not None and (b := others[0]).size != 1:
+        if (later := a.ndim - types.normalize_axis(axis, a.ndim) - b.ndim) < 0:
+            raise ShapeError(f"expected {b.type} to fit into {a.type} from axis {axis}")
+        others = (b.reshape(b.shape, [1] * later),)
+    return aligned(a, *others)
+
+
+@rule("PRelu")
+def _prelu(x: Tensor, slope: Tensor, *, site: Site) -> Tensor:
+    is_per_channel = site.opset < 7 and slope.ndim == 1 < x.ndim
+    return prelu(*_operands(x, slope, broadcast=is_per_channel, axis=1))
 
 
 @rule("Mean")
 def _mean(*operands: Tensor) -> Tensor:
-    return reduce(operator.add, aligned(*operands)) / len(operands)
+    return _binary(operator.add, *operands) / len(operands)
 
 
 @rule("Pow", settings="exponent")
-def _pow(base: Tensor, exponent: Tensor) -> Tensor:
-    base, exponent = aligned(base, exponent)
+def _pow(base: Tensor, exponent: Tensor, **old: int) -> Tensor:
+    base, exponent = _operands(base, exponent, **old)
     if (power := splat_value(exponent.node)) and power in (1, 2, 3, 4):
-        return broadcast(base, exponent)[0] ** int(power)
+        return base.broadcast_to(types.broadcast_shapes(base.shape, exponent.shape)) ** int(power)
     if base.type.is_float:
         return base ** exponent.astype(base.dtype)
     real = base.astype(FLOAT64) ** exponent.astype(FLOAT64)
@@ -155,9 +168,9 @@ def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = 
     return x.astype(like.dtype)
 
 
-@rule("Clip", settings="low high")
-def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return ops.clip(x, *(limit if limit is None else limit.reshape(()) for limit in (low, high)))
+@rule("Clip", settings="min max")
+def _clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    return ops.clip(x, *(v.reshape(()) if isinstance(v, Tensor) else v for v in (min, max)))
 
 
 @rule("LeakyRelu")
@@ -188,7 +201,7 @@ def _gelu(x: Tensor, *, approximate: str) -> Tensor:
 @rule("DequantizeLinear", settings="scale")
 def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
     def along_axis(values: Tensor) -> Tensor:
-        later = 0 if values.size == 1 else x.ndim - 1 - axis % x.ndim
-        return values.reshape([values.size] * (values.size != 1), [1] * later).astype(scale.dtype)
+        shape = () if values.size == 1 else (values.size, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return values.reshape(shape).astype(scale.dtype)
 
     return (x.astype(scale.dtype) - (0 if zero is None else along_axis(zero))) * along_axis(scale)

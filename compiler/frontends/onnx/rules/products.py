@@ -28,6 +28,7 @@ def _gemm(
     beta: float,
     transA: int,
     transB: int,
+    broadcast: int = 0,
 ) -> Tensor:
     a = ops.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
     y = _scaled(_matmul(a, b.T if transB else b), alpha)
@@ -44,11 +45,11 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 @rule("Einsum")
 def _einsum(*operands: Tensor, equation: str) -> Tensor:
     terms, result = _spelled_out(equation.replace(" ", ""), [x.ndim for x in operands])
-    wide: dict[str, list[Size]] = {}
+    found: dict[str, list[Size]] = {}
     for term, x in zip(terms, operands, strict=True):
         for label, size in zip(term, x.shape, strict=True):
-            wide.setdefault(label, []).extend([size] * (size != 1))
-    extents = {label: simplest(found or [1]) for label, found in wide.items()}
+            found.setdefault(label, []).append(size)
+    extents = {label: simplest([n for n in own if n != 1] or [1]) for label, own in found.items()}
     factors = []
     for term, x in zip(terms, operands, strict=True):
         pairs = zip(term, x.shape, strict=True)

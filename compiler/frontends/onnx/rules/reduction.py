@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.pointwise import divide
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
 from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
+from pullback.ops.pointwise import Unary
 from pullback.ops.reduction import reverse_order, softmax_cotangent
 from pullback.ops.scan import running_product, whole_product
 
@@ -52,45 +54,38 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 }
 
 
-def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor]) -> None:
-    @rule(name, known="axes")
-    def _(
-        x: Tensor, axes: Axes | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
-    ) -> Tensor:
-        listed = types.normalize_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
-        y = reduce(x, listed).astype(x.dtype)
-        return y if keepdims else y.reshape(n for a, n in enumerate(x.shape) if a not in listed)
+@rule(_REDUCTIONS, known="axes")
+def _reduce(
+    function: Callable[[Tensor, Axes], Tensor],
+    x: Tensor,
+    axes: Axes | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
+) -> Tensor:
+    listed = types.normalize_axes(axes or (() if noop_with_empty_axes else None), x.ndim)
+    y = function(x, listed).astype(x.dtype)
+    return y if keepdims else y.reshape(n for a, n in enumerate(x.shape) if a not in listed)
 
 
-for _name, _reduce in _REDUCTIONS.items():
-    _reduction(_name, _reduce)
-
-
-@rule("ArgMax")
-def _arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+@rule({"ArgMax": as_tensor, "ArgMin": reverse_order})
+def _arg_max(
+    merit: Unary, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Tensor:
     if select_last_index:
-        return x.shape[axis] - 1 - ops.argmax(ops.flip(x, axis), axis, bool(keepdims))
-    return ops.argmax(x, axis, bool(keepdims))
+        return x.shape[axis] - 1 - ops.argmax(ops.flip(merit(x), axis), axis, bool(keepdims))
+    return ops.argmax(merit(x), axis, bool(keepdims))
 
 
-@rule("ArgMin")
-def _arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    opposite = reverse_order(x)
-    return _arg_max(opposite, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
-
-
-def _running(name: str, scan: Callable[[Tensor], Tensor], identity: int) -> None:
-    @rule(name, known="axis")
-    def _(x: Tensor, axis: int | list[int], *, exclusive: int, reverse: int) -> Tensor:
-        (at,) = types.normalize_axes(axis, x.ndim)
-        rows = ops.moveaxis(ops.flip(x, at) if reverse else x, at, -1)
-        totals = scan(ops.pad(rows, [(1, -1)], identity) if exclusive else rows)
-        y = ops.moveaxis(totals, -1, at).astype(x.dtype)
-        return ops.flip(y, at) if reverse else y
-
-
-_running("CumSum", ops.cumsum, 0)
-_running("CumProd", running_product, 1)
+@rule({"CumSum": (ops.cumsum, 0), "CumProd": (running_product, 1)}, known="axis")
+def _running(
+    kind: tuple[Unary, int], x: Tensor, axis: Axes, *, exclusive: int, reverse: int
+) -> Tensor:
+    (scan, identity), (at,) = kind, types.normalize_axes(axis, x.ndim)
+    rows = ops.moveaxis(ops.flip(x, at) if reverse else x, at, -1)
+    totals = scan(ops.pad(rows, [(1, -1)], identity) if exclusive else rows)
+    y = ops.moveaxis(totals, -1, at).astype(x.dtype)
+    return ops.flip(y, at) if reverse else y
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
@@ -138,17 +133,11 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return ops.moveaxis(is_first, -1, axis).astype(x.dtype)
 
 
-def _along_an_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
-    @rule(name, since=13)
-    def _(x: Tensor, *, axis: int) -> Tensor:
+@rule({"Softmax": _softmax, "LogSoftmax": log_softmax, "Hardmax": _hardmax})
+def _along(
+    function: Callable[[Tensor, int], Tensor], x: Tensor, *, axis: int, site: Site
+) -> Tensor:
+    if site.opset >= 13:
         return function(x, axis)
-
-    @rule(name)
-    def _over_all_later_axes(x: Tensor, *, axis: int) -> Tensor:
-        rows = x.reshape(x.shape[:axis], sizes.product(x.shape[axis:]))
-        return function(rows, -1).reshape(x.shape)
-
-
-_along_an_axis("Softmax", _softmax)
-_along_an_axis("LogSoftmax", log_softmax)
-_along_an_axis("Hardmax", _hardmax)
+    # Earlier, it was over all axes from that one on.
+    return function(x.reshape(x.shape[:axis], sizes.product(x.shape[axis:])), -1).reshape(x.shape)

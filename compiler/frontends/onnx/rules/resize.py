@@ -6,16 +6,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING
+from functools import partial
 
 from pullback import ops
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import choose, rule
 from pullback.ir import Size, Tensor, as_tensor, iota, types
-from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.types import FLOAT64, INT64
-
-if TYPE_CHECKING:
-    from pullback.compiler.frontends.onnx.translate import Site
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
@@ -60,7 +58,7 @@ class _Axis:
         return min(float(self.scale or int(self.new) / int(self.old)), 1)
 
 
-@rule("Resize", known="roi scales sizes")
+@rule("Resize", since=11, known="roi scales sizes")
 def _resize(
     x: Tensor,
     roi: list[float] | None = None,
@@ -70,9 +68,9 @@ def _resize(
     mode: str,
     coordinate_transformation_mode: str,
     nearest_mode: str,
-    cubic_coeff_a: float,
-    exclude_outside: int,
-    extrapolation_value: float,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
     antialias: int = 0,
     axes: list[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
@@ -83,7 +81,7 @@ def _resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     limits = roi if crops and roi else [0.0] * len(listed) + [1.0] * len(listed)
     regions = zip(limits, limits[len(listed) :], strict=False)
-    is_outside = as_tensor(False)
+    is_outside, tabulate = as_tensor(False), site.shared.folder.tabulate
     for axis, plan, region in zip(listed, plans, regions, strict=True):
         if plan.new == plan.old and plan.scale in (1, None) and region == (0, 1):
             continue
@@ -91,22 +89,37 @@ def _resize(
         rows, rest = ops.moveaxis(x, axis, 0), [1] * (x.ndim - 1)
         if mode == "nearest":
             cells = choose("nearest_mode", nearest_mode, _ROUNDINGS)(at).astype(INT64)
-            rows = ops.gather(rows, site.precomputed(ops.clip(cells, 0, plan.old - 1)))
+            rows = ops.gather(rows, tabulate(ops.clip(cells, 0, plan.old - 1)))
         else:
             stretch = plan.shrinkage if antialias else 1
             cells, weights = _taps(at, mode, cubic_coeff_a, stretch)
             if exclude_outside:
                 weights = ops.where((cells >= 0) & (cells < plan.old), weights, 0)
-            shares = site.precomputed((weights / weights.sum(1, True)).astype(x.dtype))
+            shares = tabulate((weights / weights.sum(1, True)).astype(x.dtype))
             # A cell of −1 reads zero, where a weight of zero would let a NaN through.
             cells = ops.where(weights == 0, -1, ops.clip(cells, 0, plan.old - 1))
-            taps = ops.gather(rows, site.precomputed(cells))
+            taps = ops.gather(rows, tabulate(cells))
             rows = (taps * shares.reshape(shares.shape, rest)).sum(1)
         x = ops.moveaxis(rows, 0, axis)
         is_outside |= ((at < 0) | (at > plan.old - 1)).reshape(plan.new, rest[axis:])
     if mode != "nearest" and not x.type.is_float:
         raise UnsupportedError(f"of integers in the mode {mode}")
     return ops.where(is_outside, extrapolation_value, x).astype(x.dtype) if crops else x
+
+
+@rule("Resize Upsample", known="scales")
+def _upsample(
+    x: Tensor, scales: list[float] | None = None, *, mode: str, site: Site, **first: float
+) -> Tensor:
+    """Before opset 11 the nearest cell is the one before, or in shrinking the one after."""
+    scales = [1, 1, first["height_scale"], first["width_scale"]] if scales is None else scales
+    if len(scales) != x.ndim:
+        raise ShapeError(f"expected a scale for each axis of {x.type}, got {scales}")
+    mode = choose("mode", mode, {"nearest": mode, "linear": mode, "bilinear": "linear"})
+    newer = partial(_resize, mode=mode, coordinate_transformation_mode="asymmetric", site=site)
+    for axis, scale in enumerate(scales):
+        x = newer(x, scales=[scale], axes=[axis], nearest_mode="ceil" if scale < 1 else "floor")
+    return x
 
 
 def _plans(

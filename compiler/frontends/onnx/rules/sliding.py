@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.agreement import resized, shaped
 from pullback.compiler.frontends.onnx.rules.movement import pairs_of
 from pullback.compiler.frontends.onnx.rules.reduction import norm, root
+from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
 from pullback.ir import Shape, Size, Tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, UnsupportedError
-
-if TYPE_CHECKING:
-    from pullback.compiler.frontends.onnx.translate import Site
 
 
 @dataclass(frozen=True)
