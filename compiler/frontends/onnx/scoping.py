@@ -78,4 +78,4 @@ def instantiate(
                 node.attribute.append(passed[reference.ref_attr_name])
                 node.attribute[-1].name = reference.name
             node.attribute.remove(reference)
-    return function.node
+    return list(function.node)

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.reading import dtype_of
@@ -95,7 +96,7 @@ def _unary(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 @rule(_BINARY)
-def _binary(function: Callable[[Tensor, Tensor], Tensor], *operands: Tensor, **old: int) -> Tensor:
+def _binary(function: Callable[[Tensor, Tensor], Tensor], *operands: Tensor, **old: Any) -> Tensor:
     return reduce(function, _operands(*operands, **old))
 
 

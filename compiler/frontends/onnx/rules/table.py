@@ -13,7 +13,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError
@@ -73,7 +73,7 @@ def choose(attribute: str, value: str, choices: Mapping[str, T]) -> T:
     return choices[value]
 
 
-def only(value: T | list[T]) -> T:
+def only(value: Any) -> Any:
     """A known input that may be a scalar or a vector of one."""
     (number,) = value if isinstance(value, list) else [value]
     return number
