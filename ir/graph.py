@@ -6,7 +6,7 @@ import operator
 import re
 import threading
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,8 +25,11 @@ Cotangents: TypeAlias = "Sequence[Tensor | None]"
 T = TypeVar("T", bound=Hashable)
 
 
-class Primitive(ABC):
-    """An operation together with its attributes. Subclasses are frozen dataclasses."""
+class Primitive:
+    """An operation together with its attributes. Subclasses are frozen dataclasses.
+
+    It is no `ABC`, whose `isinstance` would slow every pass that matches on primitives.
+    """
 
     @property
     def name(self) -> str:
@@ -136,9 +139,10 @@ class Graph:
 
     def apply(self, arguments: Sequence[Node]) -> tuple[Node, ...]:
         """The outputs, computed from `arguments` in place of the inputs."""
-        expected, got = ([str(node.type) for node in side] for side in (self.inputs, arguments))
-        if expected != got:
-            raise ShapeError(f"expected the inputs ({', '.join(expected)}), got ({', '.join(got)})")
+        types = [[node.type for node in side] for side in (self.inputs, arguments)]
+        if types[0] != types[1]:
+            expected, got = (", ".join(map(str, side)) for side in types)
+            raise ShapeError(f"expected the inputs ({expected}), got ({got})")
         return replace(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
 
     def rewrite(self, rule: Callable[[Node], Node]) -> Graph:
@@ -172,7 +176,7 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
 
 def ancestry(roots: Iterable[Node]) -> list[Node]:
     """`roots` and all that they are computed from, each node after its inputs."""
-    nodes = postorder(roots, lambda node: node.inputs)
+    nodes = postorder(roots, operator.attrgetter("inputs"))
     # Every pass starts here, so none does its work on a graph that is too large.
     limits.NODES.require(len(nodes), "the graph")
     return nodes
@@ -180,21 +184,25 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
     """Rebuild from the leaves up. `rule` sees each node once its inputs are rewritten."""
-    done: dict[Node, Node] = {}
-    for node in ancestry(roots):
-        inputs = tuple(done[source] for source in node.inputs)
-        with attributed_to(node.origin):
-            done[node] = rule(node if inputs == node.inputs else Node(node.op, *inputs))
-    return tuple(done[root] for root in roots)
+    return _rebuild(roots, ancestry(roots), {}, rule)
 
 
 def replace(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
     """Rebuild `roots` with some nodes swapped for others, all at once."""
-    done = dict(replacements)
-    for node in postorder(roots, lambda node: () if node in replacements else node.inputs):
-        if node not in done:
-            with attributed_to(node.origin):
-                done[node] = Node(node.op, *(done[source] for source in node.inputs))
+    nodes = postorder(roots, lambda node: () if node in replacements else node.inputs)
+    return _rebuild(roots, nodes, dict(replacements), lambda node: node)
+
+
+def _rebuild(
+    roots: Sequence[Node], nodes: list[Node], done: dict[Node, Node], rule: Callable[[Node], Node]
+) -> tuple[Node, ...]:
+    outer = _origin.get()
+    with attributed_to(outer):
+        for node in nodes:
+            if node not in done:
+                _origin.set(node.origin or outer)
+                inputs = tuple(map(done.__getitem__, node.inputs))
+                done[node] = rule(node if inputs == node.inputs else Node(node.op, *inputs))
     return tuple(done[root] for root in roots)
 
 

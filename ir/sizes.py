@@ -1,8 +1,8 @@
 """Named sizes: integer expressions over names that are known only at call time.
 
 A size is a plain `int` or a `Symbolic` polynomial whose variables are *atoms*: names, floor
-quotients, minima and maxima. Polynomials are kept in a normal form, so sizes that are equal by
-algebra compare equal:
+quotients, minima and maxima. Polynomials are kept in a normal form and interned, so sizes that are
+equal by algebra are one object, and what is computed about one is remembered:
 
     >>> n = named("n")
     >>> (n * 64) // 16 == 4 * n
@@ -14,6 +14,7 @@ and the extent lets most divisions cancel: with `j < 4`, `(4*i + j) // 4` is `i`
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 from pullback.ir.errors import ArgumentError, TracingError
-from pullback.ir.interning import Interned
+from pullback.ir.interning import Interned, interning, memoized
 from pullback.ir.lazy import cached_property
 
 Size: TypeAlias = "int | Symbolic"
@@ -39,10 +40,10 @@ class Atom(metaclass=Interned):
         """The least and greatest value, infinite where unknown."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def names(self) -> frozenset[Name]:
         """The names that the value depends on."""
-        raise NotImplementedError
+        return frozenset().union(*map(names_in, self.parts))
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Size:
         """This atom, rebuilt with `change` applied to the sizes inside it."""
@@ -64,7 +65,8 @@ class Atom(metaclass=Interned):
     def sort_key(self) -> str:
         return self.render(str)
 
-    @cached_property
+    @property
+    @memoized  # Held by the atom, the size would keep its own key in the interning table alive.
     def size(self) -> Symbolic:
         return Symbolic({(self,): 1})
 
@@ -114,10 +116,6 @@ class Quotient(Atom):
             high if math.isinf(high) else high // self.divisor,
         )
 
-    @cached_property
-    def names(self) -> frozenset[Name]:
-        return names_in(self.dividend) | names_in(self.divisor)
-
     @property
     def parts(self) -> tuple[Size, ...]:
         return self.dividend, self.divisor
@@ -150,10 +148,6 @@ class Extremum(Atom):
         left, right = bounds(self.left), bounds(self.right)
         return pick(left[0], right[0]), pick(left[1], right[1])
 
-    @cached_property
-    def names(self) -> frozenset[Name]:
-        return names_in(self.left) | names_in(self.right)
-
     @property
     def parts(self) -> tuple[Size, ...]:
         return self.left, self.right
@@ -174,12 +168,11 @@ class Symbolic:
 
     __array_ufunc__ = None
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = terms
+    terms: Mapping[Monomial, int]
+    """Sorted, with the constant last."""
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
+    def __new__(cls, terms: Mapping[Monomial, int]) -> Symbolic:
+        return _polynomial(frozenset(terms.items()))
 
     @cached_property
     def all_atoms(self) -> tuple[Atom, ...]:
@@ -187,42 +180,26 @@ class Symbolic:
         found: list[Atom] = []
         for atom in atoms_in(self):
             found.append(atom)
-            found += (
-                x for part in atom.parts if isinstance(part, Symbolic) for x in part.all_atoms
-            )
+            for part in atom.parts:
+                found += part.all_atoms if isinstance(part, Symbolic) else ()
         return tuple(found)
 
     @cached_property
     def names(self) -> frozenset[Name]:
-        return frozenset().union(*(atom.names for atom in atoms_in(self)))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self.terms == other.terms
-
-    def __hash__(self) -> int:
-        return self._hash
+        return frozenset().union(*[atom.names for atom in atoms_in(self)])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbolic, (self.terms,)
 
+    @memoized
     def __repr__(self) -> str:
-        return render(self, lambda atom: atom.sort_key)
+        return render(self, _sort_key)
 
     def __add__(self, other: Size) -> Size:
-        return total([self, other]) if isinstance(other, _SIZES) else NotImplemented
+        return _add(self, other, 1) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
-            if other in (0, 1):
-                return self if other else 0
-            return Symbolic({monomial: c * other for monomial, c in self.terms.items()})
-        if not isinstance(other, Symbolic):
-            return NotImplemented
-        return _collect(
-            (_sorted(left + right), a * b)
-            for left, a in self.terms.items()
-            for right, b in other.terms.items()
-        )
+        return _multiply(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -231,10 +208,10 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, _SIZES) else NotImplemented
+        return _add(self, other, -1) if isinstance(other, _SIZES) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _add(other, self, -1) if isinstance(other, int) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
         return floor_divide(self, other) if isinstance(other, _SIZES) else NotImplemented
@@ -257,6 +234,39 @@ class Symbolic:
 
 
 _SIZES = (int, Symbolic)
+_sort_key = operator.attrgetter("sort_key")
+
+
+@interning
+def _polynomial(terms: frozenset[tuple[Monomial, int]]) -> Symbolic:
+    size = object.__new__(Symbolic)
+    size.terms = dict(sorted(terms, key=lambda term: _rank(term[0])))
+    return size
+
+
+@memoized
+def _rank(monomial: Monomial) -> tuple[bool, list[str]]:
+    return not monomial, list(map(_sort_key, monomial))
+
+
+@memoized
+def _add(a: Size, b: Size, scale: int) -> Size:
+    """a + scale·b."""
+    sums = dict(terms_of(a))
+    for monomial, coefficient in terms_of(b).items():
+        sums[monomial] = sums.get(monomial, 0) + scale * coefficient
+    return _from_terms(sums)
+
+
+@memoized
+def _multiply(a: Symbolic, b: Size) -> Size:
+    if isinstance(b, int):
+        return _add(0, a, b)
+    return _collect(
+        (tuple(sorted(left + right, key=_sort_key)), m * n)
+        for left, m in a.terms.items()
+        for right, n in b.terms.items()
+    )
 
 
 def named(text: str) -> Symbolic:
@@ -274,13 +284,14 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
 
 
 def atoms_in(size: Size) -> Iterator[Atom]:
-    return (atom for monomial in terms_of(size) for atom in monomial)
+    return itertools.chain.from_iterable(terms_of(size))
 
 
 def names_in(size: Size) -> frozenset[Name]:
     return size.names if isinstance(size, Symbolic) else frozenset()
 
 
+@memoized
 def as_atom(size: Size) -> Atom | None:
     """The atom, if `size` is nothing more than one."""
     atom = next(atoms_in(size), None)
@@ -288,18 +299,11 @@ def as_atom(size: Size) -> Atom | None:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    sums: dict[Monomial, int] = {}
-    for size in sizes:
-        for monomial, coefficient in terms_of(size).items():
-            sums[monomial] = sums.get(monomial, 0) + coefficient
-    return _from_terms(sums)
+    return _collect([term for size in sizes for term in terms_of(size).items()])
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)
 
 
 def ceil_divide(dividend: Size, divisor: Size) -> Size:
@@ -324,6 +328,7 @@ def from_start(index: Size, length: Size) -> Size:
     return index + is_negative * length
 
 
+@memoized
 def bounds(size: Size) -> Interval:
     """The least and greatest value, by interval arithmetic."""
     low: float = 0
@@ -336,6 +341,7 @@ def bounds(size: Size) -> Interval:
     return low, high
 
 
+@memoized
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved."""
     gap = b - a
@@ -350,6 +356,7 @@ def at_most(a: Size, b: Size) -> bool:
     return False
 
 
+@memoized
 def slope(size: Size, name: Name) -> Size | None:
     """How much `size` grows when `name` grows by one, or None if it is not linear in `name`."""
     terms = []
@@ -363,10 +370,12 @@ def slope(size: Size, name: Name) -> Size | None:
 
 
 def map_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
-    return total(
-        product(map(change, monomial)) * coefficient
-        for monomial, coefficient in terms_of(size).items()
-    )
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms_of(size).items():
+        value = change(monomial[0]) if len(monomial) == 1 else product(map(change, monomial))
+        for factors, scale in terms_of(value).items():
+            sums[factors] = sums.get(factors, 0) + scale * coefficient
+    return _from_terms(sums)
 
 
 def substitute(size: Size, values: Mapping[Name, Size]) -> Size:
@@ -404,6 +413,7 @@ def render(size: Size, show_atom: Callable[[Atom], str]) -> str:
     return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
 
 
+@memoized
 def floor_divide(dividend: Size, divisor: Size) -> Size:
     """`dividend // divisor` for a divisor that is not negative. Dividing by zero gives zero."""
     if divisor == 0:
@@ -423,7 +433,7 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
 
 def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """A pair with `dividend == whole * divisor + rest`, where `rest` has no multiple left."""
-    lead = max(terms_of(divisor), key=lambda m: (len(m), [atom.sort_key for atom in m]))
+    lead = max(terms_of(divisor), key=lambda m: (len(m), *map(_sort_key, m)))
     scale = terms_of(divisor)[lead]
     whole: Size = 0
     rest = dividend
@@ -465,12 +475,6 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _sorted(monomial: Monomial) -> Monomial:
-    if len(monomial) < 2:
-        return monomial
-    return tuple(sorted(monomial, key=lambda atom: atom.sort_key))
-
-
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
@@ -481,4 +485,4 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
 def _from_terms(sums: dict[Monomial, int]) -> Size:
     if not all(sums.values()):
         sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
-    return Symbolic(sums) if any(sums) else sums.get((), 0)
+    return _polynomial(frozenset(sums.items())) if any(sums) else sums.get((), 0)

@@ -255,6 +255,9 @@ def iota(count: Size) -> Tensor:
 
 def promote(*operands: Operand, to_float: bool = False) -> list[Tensor]:
     """Tensors of one dtype. A number adopts the dtype of the tensors beside it if it can."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if len(tensors) == len(operands) and len({x.dtype for x in tensors}) == 1 and not to_float:
+        return tensors
     weak = [dtype for dtype in map(_weak_dtype, operands) if dtype is not None]
     strong = [as_tensor(x).dtype for x in operands if _weak_dtype(x) is None]
     dtype = reduce(types.promote, strong or weak)
@@ -266,7 +269,7 @@ def promote(*operands: Operand, to_float: bool = False) -> list[Tensor]:
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
     shape = types.broadcast_shapes(*(x.shape for x in tensors))
-    return [x.broadcast_to(shape) for x in tensors]
+    return [x if x.shape == shape else x.broadcast_to(shape) for x in tensors]
 
 
 def elementwise(function: str, *operands: Operand) -> Tensor:

@@ -19,7 +19,7 @@ from pullback.ir.graph import Graph, Node, Primitive, postorder
 
 def format_graph(graph: Graph) -> str:
     """The graph, after the functions that it calls."""
-    functions = postorder(_callees(graph), lambda function: _callees(function.body))
+    functions = postorder(p.callees(graph), lambda function: p.callees(function.body))
     titles: dict[p.Function, str] = {}
     texts: dict[tuple[str, str], str] = {}
     for function in functions:
@@ -30,10 +30,6 @@ def format_graph(graph: Graph) -> str:
         titles[function] = texts.setdefault(key, title)
     blocks = [f"function {title}{text}" for (_, text), title in texts.items()]
     return "\n\n".join([*blocks, "graph" + _format_body(graph, titles)])
-
-
-def _callees(graph: Graph) -> list[p.Function]:
-    return [node.op.function for node in graph.nodes if isinstance(node.op, p.Call)]
 
 
 def _format_body(graph: Graph, titles: dict[p.Function, str]) -> str:
@@ -58,9 +54,8 @@ def _attributes(op: Primitive, titles: dict[p.Function, str]) -> list[str]:
         case p.Input(label) | p.Check(label):
             return [repr(label)]
         case p.Call(function, output):
-            return [f"@{titles[function]}"] + [f"output={output}"] * (
-                len(function.body.outputs) > 1
-            )
+            is_single = len(function.body.outputs) == 1
+            return [f"@{titles[function]}", *([] if is_single else [f"output={output}"])]
         case p.Contract():
             return [f"'{op}'"]
         case p.Elementwise() | p.Cast():

@@ -39,8 +39,9 @@ class TensorType:
     dtype: DType
 
     def __post_init__(self) -> None:
-        if any(isinstance(size, int) and size < 0 for size in self.shape):
-            raise ShapeError(f"sizes cannot be negative, got shape {list(self.shape)}")
+        for size in self.shape:
+            if isinstance(size, int) and size < 0:
+                raise ShapeError(f"sizes cannot be negative, got shape {list(self.shape)}")
         limits.RANK.require(len(self.shape), "a tensor")
 
     @property
@@ -63,18 +64,23 @@ class TensorType:
         return f"{self.dtype}{list(self.shape)}"
 
 
+_CANONICAL = {dtype: dtype for dtype in DTYPES}
+
+
 def as_dtype(dtype: DTypeLike) -> DType:
     try:
-        return DTYPES[DTYPES.index(np.dtype(dtype))]
-    except (TypeError, ValueError):
+        return _CANONICAL[np.dtype(dtype)]
+    except (KeyError, TypeError, ValueError):
         expected = ", ".join(map(str, DTYPES))
         raise DTypeError(f"expected a dtype among {expected}; got {dtype}") from None
 
 
 def as_size(size: object) -> Size:
-    if not isinstance(size, int | np.integer | sizes.Symbolic):
+    if isinstance(size, sizes.Symbolic):
+        return size
+    if not isinstance(size, (int, np.integer)):
         raise ShapeError(f"expected an integer or a named size, got {size!r}")
-    return size if isinstance(size, sizes.Symbolic) else int(size)
+    return int(size)
 
 
 def as_shape(shape: Size | Iterable[Size]) -> Shape:
@@ -112,6 +118,8 @@ def normalize_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ..
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """numpy's rule. A named size never counts as 1."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank = max(map(len, shapes))
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterator
 
 from pullback.ir import limits, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, VerificationError
-from pullback.ir.graph import Graph, Node
+from pullback.ir.graph import Graph, Primitive, postorder
 
 
 def size_names(graph: Graph) -> list[str]:
@@ -21,50 +19,37 @@ def size_names(graph: Graph) -> list[str]:
 def verify(graph: Graph) -> None:
     """Raise unless the graph is closed, well typed, and uses only sizes that its inputs bind."""
     bound = set(size_names(graph))
-    pending = [("the graph", graph)]
-    seen: set[p.Function] = set()
-    while pending:
-        where, current = pending.pop()
-        for fault in _faults(current, bound):
+    functions = postorder(p.callees(graph), lambda function: p.callees(function.body))
+    for where, body in [("the graph", graph), *((f.name, f.body) for f in functions)]:
+        if fault := _first_fault(body, bound):
             raise VerificationError(f"in {where}: {fault}")
-        for node in current.nodes:
-            if isinstance(node.op, p.Call) and node.op.function not in seen:
-                seen.add(node.op.function)
-                pending.append((node.op.function.name, node.op.function.body))
 
 
-def _faults(graph: Graph, bound: set[str]) -> Iterator[str]:
+def _first_fault(graph: Graph, bound: set[str]) -> str | None:
     inputs = set(graph.inputs)
     if len(inputs) != len(graph.inputs):
-        yield "an input is listed twice"
-    for node in graph.inputs:
-        if not isinstance(node.op, p.Input):
-            yield f"{node} is listed as an input, but is computed"
-    for node in (*graph.inputs, *graph.nodes):
+        return "an input is listed twice"
+    for node in graph.numbers:
+        if not isinstance(node.op, p.Input) and node in inputs:
+            return f"{node} is listed as an input, but is computed"
         if isinstance(node.op, p.Input) and node not in inputs:
-            yield f"the tensor '{node.op.label}' ({node.type}) belongs to another trace"
-        if free := set(_names((node.type, node.op))) - bound:
-            yield f"{node} uses the size {min(free)}, which is not an axis of any input"
-        yield from _type_faults(node)
+            return f"the tensor '{node.op.label}' ({node.type}) belongs to another trace"
+        if free := _names((node.shape, node.op)) - bound:
+            return f"{node} uses the size {min(free)}, which is not an axis of any input"
+        try:
+            if (inferred := node.op.infer([source.type for source in node.inputs])) != node.type:
+                return f"{node} should have the type {inferred}"
+        except PullbackError as error:
+            return str(error)
         # The strides of an empty tensor must not overflow either.
         fixed = math.prod(size or 1 for size in node.shape if isinstance(size, int))
         limits.ELEMENTS.require(fixed, node)
+    return None
 
 
-def _type_faults(node: Node) -> Iterator[str]:
-    try:
-        if (inferred := node.op.infer([source.type for source in node.inputs])) != node.type:
-            yield f"{node} should have the type {inferred}"
-    except PullbackError as error:
-        yield str(error)
-
-
-def _names(value: object) -> Iterator[str]:
+def _names(value: object) -> set[str]:
     if isinstance(value, sizes.Symbolic):
-        yield from (name.text for name in value.names)
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _names(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, p.Function):
-        for field in dataclasses.fields(value):
-            yield from _names(getattr(value, field.name))
+        return {name.text for name in value.names}
+    if isinstance(value, Primitive | p.Slide):
+        value = tuple(vars(value).values())
+    return set().union(*map(_names, value)) if isinstance(value, tuple) else set()

@@ -53,6 +53,10 @@ class Call(Primitive):
         raise VerificationError("a call is differentiated for all of its outputs at once")
 
 
+def callees(graph: Graph) -> list[Function]:
+    return [node.op.function for node in graph.nodes if isinstance(node.op, Call)]
+
+
 @dataclass(frozen=True)
 class Check(Primitive):
     """(x, ok) to x. If `ok` is false anywhere, the run raises `error` and changes no state.

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import re
 import traceback
-from pathlib import Path
 
 import torch
 
-_HERE = Path(__file__).parent
-_LIBRARIES = (str(Path(torch.__file__).parent), str(_HERE), "<")
+# One by one, since in a checkout the user's code may lie beside pullback's folders.
+_PACKAGES = ["torch", "pullback", *(f"pullback.{x}" for x in ("ir", "ops", "backends", "compiler"))]
+_LIBRARIES = (*(importlib.import_module(name).__path__[0] + os.sep for name in _PACKAGES), "<")
 
 
 def module_of(node: torch.fx.Node) -> str:

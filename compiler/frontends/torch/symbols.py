@@ -19,6 +19,8 @@ from pullback.ir.errors import UnsupportedError
 Symbols = Mapping[Any, Any]
 """What each of torch's sympy symbols stands for: a size, or a float."""
 
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in types.DTYPES}
+
 
 def _quotient(a: Size, b: Size) -> Size:
     """Python's, but for a divisor of zero, which another guard then rules out."""
@@ -68,11 +70,10 @@ _CONNECTIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
-    name = str(fake.dtype).removeprefix("torch.")
-    if name not in map(str, types.DTYPES) or fake.layout != torch.strided:
+    if fake.dtype not in _DTYPES or fake.layout != torch.strided:
         raise UnsupportedError(f"with a result of {fake.dtype} in the layout {fake.layout}")
     shape = (n if isinstance(n, int) else size_of(n.node.expr, symbols) for n in fake.shape)
-    return TensorType(tuple(shape), types.as_dtype(name))
+    return TensorType(tuple(shape), _DTYPES[fake.dtype])
 
 
 def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Any:
