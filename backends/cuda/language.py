@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from pullback.backends.gpu import Gpu
-
-INCLUDE = Path(__file__).with_name("include")
-"""Stands in for the two headers of CUDA's toolkit that TVM's source includes."""
 
 _PRELUDE = """\
 #define HELPER static __device__ __forceinline__
@@ -28,11 +23,13 @@ HELPER void atomic_maximum_int64(long long* at, long long value) { atomicMax(at,
 """
 
 # One description serves every architecture, so the simulator runs the source that a GPU gets.
+# The numbers are an A100's, where each processor is close to one half of the level-2 cache.
 NVIDIA = Gpu(
     target={"kind": "cuda", "arch": "sm_80"},
     prelude=_PRELUDE,
     processors=108,
     warp=32,
+    cache_bytes=20 << 20,
     atomics=(
         "atomic_store",
         *(f"atomic_add_{dtype}" for dtype in ("float32", "float64", "int32", "int64")),

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pullback.backends import cache
-from pullback.backends.cuda.language import INCLUDE
 from pullback.ir.errors import UnsupportedError, VerificationError
 
 # The plan fuses multiply-adds itself, so that a value has the same bits wherever it is recomputed.
@@ -51,7 +50,7 @@ def compile_cubin(source: str, architecture: str) -> Cubin:
 def _compile(source: str, options: list[str]) -> bytes:
     """The assembler's report, a zero byte, and the cubin."""
     nvrtc = _library()
-    flags = [option.encode() for option in (*options, f"--include-path={INCLUDE}")]
+    flags = [option.encode() for option in options]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

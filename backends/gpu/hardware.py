@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pullback.backends.gpu.threads import THREAD
 from pullback.ir.kernels import Estimator
+from pullback.ir.sizes import Name
 
 # Threads for each processor, enough that some are always ready while others wait for memory.
 _RESIDENT_THREADS = 1024
@@ -27,6 +29,8 @@ class Gpu:
     atomics: tuple[str, ...] = ()
     """Functions such as `atomic_add_float32(address, value)` or `atomic_maximum_int32`. Without
     `atomic_store`, threads that write one value to one element use plain stores."""
+    cache_bytes: int = 4 << 20
+    """Of the cache that all processors share."""
 
     @property
     def capacity(self) -> int:
@@ -41,3 +45,5 @@ class Context(Estimator):
         super().__init__(typical_sizes)
         self.gpu = gpu
         self.threads = gpu.threads
+        self.thread = Name(THREAD, gpu.threads).size
+        """This thread's number within its block."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pullback.backends.common.arena import Arena
 from pullback.backends.common.progress import tracked
@@ -17,6 +17,7 @@ from pullback.ir.errors import ShapeError
 from pullback.ir.kernels import Buffer
 from pullback.ir.lazy import cached_property
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 MOST_BLOCKS = (1 << 31) - 1
@@ -73,11 +74,18 @@ class LaunchList:
     def written(self) -> frozenset[Buffer]:
         return frozenset(buffer for launch in self.launches for buffer in launch.writes)
 
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The arguments, the constants, and then the temporaries."""
+        return *self.arguments, *self.constants, *self.arena.offsets
+
+    @cached_property
+    def codes(self) -> list[Code]:
+        return list(dict.fromkeys(launch.code for launch in self.launches))
+
     def built(self, build: Callable[[Code], T]) -> dict[Code, T]:
         """`build` of each distinct kernel, several at a time."""
-        codes = list(dict.fromkeys(launch.code for launch in self.launches))
-        with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-            return dict(zip(codes, tracked(pool.map(build, codes), len(codes)), strict=True))
+        return dict(zip(self.codes, build_all(build, self.codes), strict=True))
 
     def admits(self, values: Sequence[int]) -> bool:
         pairs = zip(self.size_names, values, strict=True)
@@ -86,13 +94,11 @@ class LaunchList:
     def call(self, values: Sequence[int]) -> Call:
         """What to launch for these sizes. It heeds `torch.use_deterministic_algorithms`."""
         torch = sys.modules.get("torch")
-        call: Call = self._calls(
-            tuple(values), torch is not None and torch.are_deterministic_algorithms_enabled()
-        )
-        return call
+        is_deterministic = torch is not None and torch.are_deterministic_algorithms_enabled()
+        return self._calls(tuple(values), is_deterministic)
 
     @cached_property
-    def _calls(self) -> Any:
+    def _calls(self) -> Callable[[tuple[int, ...], bool], Call]:
         return lru_cache(_MOST_CALLS)(self._evaluate)
 
     def _evaluate(self, values: tuple[int, ...], is_deterministic: bool) -> Call:
@@ -105,11 +111,16 @@ class LaunchList:
                     f"{launch.code.symbol}: expected at most {MOST_BLOCKS} blocks of threads, "
                     f"got {blocks} for the sizes {bound}"
                 )
-        buffers = (*self.arguments, *self.constants, *self.arena.offsets)
         return Call(
             values,
             tuple((launch, blocks) for launch, blocks in grids if blocks > 0),
-            {b: sizes.evaluate(b.count, bound) * b.dtype.itemsize for b in buffers},
+            {b: sizes.evaluate(b.count, bound) * b.dtype.itemsize for b in self.buffers},
             {b: sizes.evaluate(offset, bound) for b, offset in self.arena.offsets.items()},
             sizes.evaluate(self.arena.size, bound),
         )
+
+
+def build_all(build: Callable[[S], T], sources: Sequence[S]) -> list[T]:
+    """Several at a time, since compilers run without the interpreter's lock."""
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+        return tracked(pool.map(build, sources), len(sources))

@@ -1,121 +1,146 @@
 """From a plan to its launch list: schedule each distinct kernel, and fetch or write its source.
 
-The host never waits for a guard. Every kernel behind one reads the verdict itself and, if a check
-has failed, does nothing. So a stage is a fixed list of launches, which a driver can replay.
+The host never waits for an assertion. Every kernel behind one reads the error flag itself and, if
+that is set, does nothing. So a stage is a fixed list of launches, which a driver can replay.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import importlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from pullback.backends import cache
-from pullback.backends.cache import cache_key
 from pullback.backends.common.arena import plan_arena
-from pullback.backends.cpu.report import describe_kernel
-from pullback.backends.gpu import threads
+from pullback.backends.common.report import describe_kernel
 from pullback.backends.gpu.hardware import Context, Gpu
 from pullback.backends.gpu.launches import Code, Launch, LaunchList
+from pullback.backends.gpu.printer import format_program
 from pullback.backends.gpu.schedule import schedule
+from pullback.backends.gpu.threads import ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
+from pullback.ir import dump
 from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Store, scalars
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.types import INT64
 
-_VERDICT = Buffer("verdict", INT64, 1)
+_ERROR_FLAG = Buffer("error_flag", INT64, 1)
 
 
 @dataclass(frozen=True)
 class _Scheduled:
-    canonical: Canonical
-    routines: list[tuple[threads.Routine, Code]]
-    widths: Widths
+    """One use of a kernel. Equal kernels share their programs."""
+
+    description: str
+    programs: Sequence[ThreadProgram]
+    buffers: Mapping[Buffer, Buffer]
+    """What the programs' parameters stand for."""
 
 
 def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
     context = Context(gpu, plan.typical_sizes)
-    distinct: dict[tuple[str, bool], _Scheduled] = {}
-    launches, lines = [], []
-    for number, (kernel, verdict) in enumerate(_with_verdicts(plan.steps), start=1):
+    kernels = dump.run_pass("schedule", _scheduled, plan, context, show=_listing)
+    launches = dump.run_pass(
+        "generate_code", _launch_list, plan, kernels, context, has_ceilings, show=None
+    )
+    if dump.is_on():
+        for number, launch in enumerate(launches.launches, start=1):
+            text = f"// {launch.description}\n{launch.code.source}"
+            dump.write(f"code/{number:03}-{launch.code.symbol}.txt", text)
+    return launches
+
+
+def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
+    distinct: dict[str, tuple[Canonical, list[ThreadProgram]]] = {}
+    guarded = functools.cache(_guarded)
+    kernels = []
+    for kernel, flag in _with_error_flags(plan.steps):
         canonical = canonicalize(kernel)
-        key = canonical.signature, verdict is not None
-        if key not in distinct:
-            distinct[key] = _schedule(canonical, verdict is not None, has_ceilings, context)
-        found = distinct[key]
-        actual = dict(zip(found.canonical.originals, canonical.originals.values(), strict=True))
-        actual |= {_VERDICT: verdict} if verdict else {}
-        what = describe_kernel(kernel)
-        lines.append(f"{number:5}. {what}" + " unless a check failed" * key[1])
-        for routine, code in found.routines:
-            for own in (buffer for buffer in routine.buffers if buffer not in actual):
-                actual[own] = dataclasses.replace(own)
-            used, written = (tuple(actual[b] for b in x) for x in (routine.buffers, routine.writes))
-            about = f"{what}; {routine.summary}"
-            launches.append(
-                Launch(code, routine.blocks, used, written, routine.is_deterministic, about)
-            )
-            choice = ", for determinism" * bool(routine.is_deterministic)
-            lines.append(f"         schedule: {routine.blocks} blocks, {routine.summary}{choice}")
+        if canonical.signature not in distinct:
+            programs = [x for x in schedule(canonical.kernel, context) if x.blocks != 0]
+            distinct[canonical.signature] = canonical, programs
+        first, programs = distinct[canonical.signature]
+        # Each use gets its own copy of the schedule's temporaries.
+        buffers = {x: replace(x) for program in programs for x in program.parameters}
+        buffers |= zip(first.originals, canonical.originals.values(), strict=True)
+        description = describe_kernel(kernel)
+        if flag is not None:
+            description += " unless a check failed"
+            programs, buffers[_ERROR_FLAG] = list(map(guarded, programs)), flag
+        kernels.append(_Scheduled(description, programs, buffers))
+    return kernels
+
+
+def _with_error_flags(steps: Sequence[Kernel | Guard]) -> Iterator[tuple[Kernel, Buffer | None]]:
+    """Each kernel, and the scalar that must be negative for it to run."""
+    flags: list[Buffer] = []
+    for step in steps:
+        if not isinstance(step, Guard):
+            yield step, next(iter(flags), None)
+        elif len(flags := flags + step.reads) > 1:
+            loads: list[scalars.Scalar] = [Load(flag, 0, ()) for flag in flags]
+            worst = functools.reduce(functools.partial(scalars.apply, "maximum"), loads)
+            flags = [replace(_ERROR_FLAG)]
+            yield MapReduce((), (Store(flags[0], 0, worst),)), None
+
+
+def _guarded(program: ThreadProgram) -> ThreadProgram:
+    is_clear = -1 - scalars.as_index(Load(_ERROR_FLAG, 0, ()))
+    return replace(program, body=(when([is_clear], *program.body),))
+
+
+def _launch_list(
+    plan: Plan, kernels: Sequence[_Scheduled], context: Context, has_ceilings: bool
+) -> LaunchList:
+    ceilings: dict[str, int] = {}
+
+    @functools.cache
+    def code(program: ThreadProgram) -> Code:
+        counts = [program.blocks, *(buffer.count for buffer in program.parameters)]
+        widths = Widths.fitting(counts, plan.typical_sizes) if has_ceilings else Widths({})
+        ceilings.update({x: min(n, ceilings.get(x, n)) for x, n in widths.ceilings.items()})
+        return _code(program, widths, context)
+
+    launches, lines = [], ["kernels:"]
+    for number, kernel in enumerate(kernels, start=1):
+        lines.append(f"{number:5}. {kernel.description}")
+        for x in kernel.programs:
+            used = tuple(kernel.buffers[buffer] for buffer in x.parameters)
+            written = tuple(kernel.buffers[buffer] for buffer in x.writes)
+            about = f"{kernel.description}; {x.summary}"
+            launches.append(Launch(code(x), x.blocks, used, written, x.is_deterministic, about))
+            choice = ", for determinism" if x.is_deterministic else ""
+            lines.append(f"         schedule: {x.blocks} blocks, {x.summary}{choice}")
 
     external = {*plan.arguments, *plan.constants}
     arena = plan_arena([[b for b in launch.buffers if b not in external] for launch in launches])
-    # In descending order, so that the lowest ceiling of each name is the one that stays.
-    ceilings = sorted(
-        (x for s in distinct.values() for x in s.widths.ceilings.items()), reverse=True
-    )
     typical = "".join(f" at {name} = {n}" for name, n in plan.typical_sizes.items())
-    memory = f"{len(arena.offsets)} temporaries in an arena of {context.size(arena.size):,} bytes"
-    description = "\n".join(
-        [
-            "kernels:",
-            *lines,
-            f"{len(launches)} launches of {gpu.threads} threads a block",
-            f"memory: {memory}{typical}",
-        ]
-    )
-    names = tuple(plan.typical_sizes)
-    return LaunchList(
-        tuple(launches), names, plan.arguments, plan.constants, arena, dict(ceilings), description
-    )
+    lines += [
+        f"{len(launches)} launches of {context.threads} threads a block",
+        f"memory: {len(arena.offsets)} temporaries in an arena of "
+        f"{context.size(arena.size):,} bytes{typical}",
+    ]
+    names, text = tuple(plan.typical_sizes), "\n".join(lines)
+    return LaunchList(tuple(launches), names, plan.arguments, plan.constants, arena, ceilings, text)
 
 
-def _with_verdicts(steps: Sequence[Kernel | Guard]) -> Iterator[tuple[Kernel, Buffer | None]]:
-    """Each kernel, and the scalar that must be negative for it to run."""
-    verdicts: list[Buffer] = []
-    for step in steps:
-        if not isinstance(step, Guard):
-            yield step, next(iter(verdicts), None)
-        elif len(verdicts := verdicts + step.reads) > 1:
-            loads: list[scalars.Scalar] = [Load(verdict, 0, ()) for verdict in verdicts]
-            worst = functools.reduce(functools.partial(scalars.apply, "maximum"), loads)
-            verdicts = [dataclasses.replace(_VERDICT)]
-            yield MapReduce((), (Store(verdicts[0], 0, worst),)), None
+def _code(program: ThreadProgram, widths: Widths, context: Context) -> Code:
+    symbol, names, gpu = f"pullback_{program.family}", list(context.typical_sizes), context.gpu
+
+    def generate() -> bytes:
+        # Importing TVM takes a second, which a warm cache need not spend.
+        from pullback.backends.gpu.codegen import kernel_source
+
+        return kernel_source(symbol, program, names, widths, gpu).encode()
+
+    types = [(type(x).__name__, x.name, x.dtype.name, x.count) for x in program.buffers]
+    key = cache.cache_key(program, types, names, widths.ceilings, gpu)
+    return Code(symbol, cache.cached(key, generate).decode(), gpu.threads)
 
 
-def _schedule(
-    canonical: Canonical, is_guarded: bool, has_ceilings: bool, context: Context
-) -> _Scheduled:
-    routines = [r for r in schedule(canonical.kernel, context) if r.blocks != 0]
-    if is_guarded:
-        passed = [-1 - scalars.as_index(Load(_VERDICT, 0, ()))]
-        routines = [dataclasses.replace(r, body=(threads.when(passed, *r.body),)) for r in routines]
-    counts = [count for r in routines for count in (r.blocks, *(b.count for b in r.buffers))]
-    widths = Widths.fitting(counts, context.typical_sizes) if has_ceilings else Widths({})
-    setting = canonical.signature, is_guarded, widths.ceilings, context.gpu, context.typical_sizes
-
-    def code(number: int, routine: threads.Routine) -> Code:
-        symbol = f"pullback_{routine.family}"
-
-        def write() -> bytes:
-            # Importing TVM takes a second, which a warm cache need not spend.
-            codegen = importlib.import_module("pullback.backends.gpu.codegen.source")
-            names = list(context.typical_sizes)
-            return str(codegen.kernel_source(symbol, routine, names, widths, context.gpu)).encode()
-
-        source = cache.cached(cache_key(setting, number), write)
-        return Code(symbol, source.decode(), context.threads)
-
-    return _Scheduled(canonical, [(r, code(i, r)) for i, r in enumerate(routines)], widths)
+def _listing(kernels: Sequence[_Scheduled]) -> str:
+    parts = []
+    for kernel in kernels:
+        programs = (format_program(program, kernel.buffers) for program in kernel.programs)
+        parts.append("\n".join([f"// {kernel.description}", *programs]))
+    return "\n\n".join(parts)

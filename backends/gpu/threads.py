@@ -11,13 +11,21 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.ir import DType, Size
-from pullback.ir.kernels import Buffer, Scalar, Store, scalars
+from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, unflatten, volume
 from pullback.ir.kernels.scalars import NEVER, Conditions
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 BLOCK, THREAD = "%block", "%thread"
+
+
+class Shared(Buffer):
+    """An array of a constant length that all threads of a block see."""
+
+
+class Registers(Buffer):
+    """An array of a constant length, of which each thread has its own."""
 
 
 @dataclass(frozen=True)
@@ -57,44 +65,44 @@ Statement: TypeAlias = Define | Assign | Loop | When | Barrier
 Body: TypeAlias = tuple[Statement, ...]
 
 
-@dataclass(frozen=True)
-class Routine:
-    """One launch. Its body tells threads apart by the names `BLOCK` and `THREAD`."""
+@dataclass(frozen=True, eq=False)
+class ThreadProgram:
+    """What one launch runs. Its body tells threads apart by the names `BLOCK` and `THREAD`."""
 
     family: str
     blocks: Size
     body: Body
     summary: str
-    shared: tuple[Buffer, ...] = ()
-    registers: tuple[Buffer, ...] = ()
     is_deterministic: bool | None = None
     """Unless None, it runs only in calls that ask for determinism, or only in the others."""
 
     @cached_property
-    def writes(self) -> list[Buffer]:
-        stores = (store for s in walk(self.body) if isinstance(s, Assign) for store in s.stores)
-        return self._global(store.buffer for store in stores)
+    def stores(self) -> list[Store]:
+        return [store for s in _walk(self.body) if isinstance(s, Assign) for store in s.stores]
 
     @cached_property
     def buffers(self) -> list[Buffer]:
-        """What it touches in global memory."""
-        roots: list[Scalar] = []
-        for statement in walk(self.body):
-            if isinstance(statement, Assign):
-                roots += [root for store in statement.stores for root in store.roots]
-            elif isinstance(statement, When):
-                roots += [value for c in statement.conditions for value in scalars.data_in(c)]
-        return self._global([*(load.buffer for load in scalars.loads_in(roots)), *self.writes])
+        tests = [c for s in _walk(self.body) if isinstance(s, When) for c in s.conditions]
+        roots = [value for test in tests for value in scalars.data_in(test)]
+        roots += [root for store in self.stores for root in store.roots]
+        accesses: list[Load | Store] = [*scalars.loads_in(roots), *self.stores]
+        return list(dict.fromkeys(access.buffer for access in accesses))
 
-    def _global(self, buffers: Iterable[Buffer]) -> list[Buffer]:
-        return [b for b in dict.fromkeys(buffers) if b not in (*self.shared, *self.registers)]
+    @cached_property
+    def parameters(self) -> list[Buffer]:
+        """The buffers that lie in global memory."""
+        return [x for x in self.buffers if not isinstance(x, Shared | Registers)]
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return [x for x in self.parameters if any(store.buffer is x for store in self.stores)]
 
 
-def walk(body: Body) -> Iterator[Statement]:
+def _walk(body: Body) -> Iterator[Statement]:
     for statement in body:
         yield statement
         if isinstance(statement, Loop | When):
-            yield from walk(statement.body)
+            yield from _walk(statement.body)
 
 
 def assign(buffer: Buffer, index: Size, value: Scalar, combine: str | None = None) -> Assign:

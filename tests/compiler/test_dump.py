@@ -41,7 +41,7 @@ def test_a_gpus_source_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("PULLBACK_DUMP", str(tmp_path / "new"))
     compiled("cuda:sm_80")
     folder = tmp_path / "new" / "000-cuda-sm_80"
-    assert passes_in(folder)[3:] == [*LOWERING, "schedule", "load", "all"]
+    assert passes_in(folder)[3:] == [*LOWERING, "schedule", "generate_code", "load", "all"]
     assert "__global__" in (folder / "code" / "001-pullback_reduce.txt").read_text()
 
 

@@ -13,7 +13,7 @@ import re
 import numpy as np
 
 from pullback.backends.cuda.driver import PROTOTYPES
-from pullback.backends.cuda.sim.kernels import SimulatedKernel
+from pullback.backends.cuda.sim.kernels import compile_kernels
 from pullback.backends.gpu import Code
 
 OUT_OF_MEMORY, _NOT_READY = 2, 600
@@ -29,7 +29,7 @@ class RecordingDriver:
         self.calls, self.mistakes, self.contexts = [], [], []
         self.failures = {}
         """The status that a function is to return, by its name."""
-        self.memory = {}
+        self.memory, self._kernels = {}, {}
         self._objects, self._handles, self._pending = {}, itertools.count(1000), []
         for name, prototype in PROTOTYPES.items():
             # A cubin holds zero bytes, so it must not be read as a string.
@@ -152,13 +152,21 @@ class RecordingDriver:
         source, name = self._objects[module], symbol.decode()
         threads, parameters = re.search(rf"bounds__\((\d+).*? {name}\((.*?)\)", source).groups()
         are_pointers = ["*" in parameter for parameter in parameters.split(",")]
-        kernel = SimulatedKernel(Code(name, source, int(threads)), len(are_pointers), False)
-        self._new(out, (kernel, int(threads), are_pointers))
+        code = Code(name, source, int(threads))
+        self._kernels.setdefault(code, None)
+        self._new(out, (code, are_pointers))
+
+    def _kernel(self, code):
+        """All that have been loaded are compiled together."""
+        if self._kernels[code] is None:
+            self._kernels |= compile_kernels([x for x, y in self._kernels.items() if not y], False)
+        return self._kernels[code]
 
     def _bound(self, function, grid, block, arguments):
         """The arguments are read now, as the driver does."""
-        kernel, threads, are_pointers = self._objects[function]
-        assert (tuple(grid[1:]), tuple(block)) == ((1, 1), (threads, 1, 1))
+        code, are_pointers = self._objects[function]
+        kernel = self._kernel(code)
+        assert (tuple(grid[1:]), tuple(block)) == ((1, 1), (code.threads, 1, 1))
         words = [ctypes.c_uint64.from_address(arguments[i]).value for i in range(len(are_pointers))]
         for address in itertools.compress(words, are_pointers):
             assert not address or self._ordinal_at(address) == self.contexts[-1]

@@ -11,13 +11,13 @@ import numpy as np
 
 from pullback.backends.contract import Executable
 from pullback.backends.cuda.language import NVIDIA
-from pullback.backends.cuda.sim.kernels import Region, SimulatedKernel, toolchain
+from pullback.backends.cuda.sim.kernels import Region, compile_kernels, toolchain
 from pullback.backends.gpu import Call, Gpu, GpuBackend, Launch, LaunchList
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels import Buffer
 
 # Unused bytes around each buffer of a checked launch, so that an overrun hits no other.
-_MOAT = 1 << 12
+_RED_ZONE = 1 << 12
 
 
 class SimulatedBackend(GpuBackend):
@@ -41,19 +41,18 @@ class SimulatedBackend(GpuBackend):
 class _SimulatedStage(Executable):
     def __init__(self, launches: LaunchList, is_checked: bool) -> None:
         self._launches, self._is_checked = launches, is_checked
-        counts = {x.code: len(launches.size_names) + len(x.buffers) for x in launches.launches}
-        self._kernels = launches.built(lambda x: SimulatedKernel(x, counts[x], is_checked))
-        self._constants = {
-            buffer: np.array(x, order="C") for buffer, x in launches.constants.items()
-        }
+        self._kernels = compile_kernels(launches.codes, is_checked)
+        self._constants = [np.array(x, order="C") for x in launches.constants.values()]
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         call = self._launches.call(sizes)
         # All ones is a NaN, which shows in the results if a temporary is read before it is written.
         arena = np.full(call.arena_length, 0xFF, np.uint8)
-        places = dict(zip(self._launches.arguments, addresses, strict=True))
-        places |= {buffer: array.ctypes.data for buffer, array in self._constants.items()}
-        places |= {buffer: arena.ctypes.data + offset for buffer, offset in call.offsets.items()}
+        constants = (array.ctypes.data for array in self._constants)
+        temporaries = (arena.ctypes.data + offset for offset in call.offsets.values())
+        places = dict(
+            zip(self._launches.buffers, [*addresses, *constants, *temporaries], strict=True)
+        )
         for launch, blocks in call.launches:
             if self._is_checked:
                 self._check(launch, blocks, call, places)
@@ -68,8 +67,8 @@ class _SimulatedStage(Executable):
             stop = min(places[x] + lengths[x] for x in (a, b))
             if a is not b and max(places[a], places[b]) < stop:
                 raise VerificationError(f"cuda-sim: {a} is written, but overlaps {b}")
-        copies = {x: np.empty(lengths[x] + 2 * _MOAT, np.uint8) for x in launch.buffers}
-        starts = {buffer: copy.ctypes.data + _MOAT for buffer, copy in copies.items()}
+        copies = {x: np.empty(lengths[x] + 2 * _RED_ZONE, np.uint8) for x in launch.buffers}
+        starts = {buffer: copy.ctypes.data + _RED_ZONE for buffer, copy in copies.items()}
         for buffer, start in starts.items():
             ctypes.memmove(start, places[buffer], lengths[buffer])
         regions = [Region(x.name.encode(), starts[x], lengths[x], x.dtype.itemsize) for x in starts]
@@ -78,5 +77,5 @@ class _SimulatedStage(Executable):
             ctypes.memmove(places[buffer], starts[buffer], lengths[buffer])
 
     def explain(self) -> str:
-        checking = ", checking for races and overruns" * self._is_checked
+        checking = ", checking for races and overruns" if self._is_checked else ""
         return f"target: CUDA, simulated on the CPU{checking}\n{self._launches.description}"

@@ -14,14 +14,15 @@ struct Index { int x; };
 #define blockIdx Index{sim_block()}
 #define threadIdx Index{sim_thread()}
 #define __syncthreads() sim_barrier(__LINE__)
-#define __CUDACC_RTC__
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __restrict__
-// Blocks run one after the other, so one copy of shared memory serves them all.
-#define __shared__ static __attribute__((section("shared")))
+// Blocks run one after the other, so one copy of a kernel's shared memory serves them all.
+#define TEXT(key) #key
+#define SECTION(key) __attribute__((section("shared_" TEXT(key))))
+#define __shared__ static SECTION(KEY)
 #define alignas(bytes) __attribute__((aligned(bytes)))
 #define UNWATCHED __attribute__((no_sanitize("thread")))
 
@@ -51,13 +52,21 @@ template <class T> UNWATCHED void atomicMax(T* at, T value) {
   if (*at < value) *at = value;
 }
 
-// A kernel's argument: a size or an address.
-struct Word {
-  long long bits;
-  template <class T> UNWATCHED operator T() const { return (T)bits; }
-};
+// Each argument of a kernel is a word: a size or an address.
+template <int...> struct Numbers {};
+template <class... A, int... I>
+UNWATCHED void unpack(void (*kernel)(A...), const long long* words, Numbers<I...>) {
+  kernel((A)words[I]...);
+}
+template <class... A> Numbers<__integer_pack(int(sizeof...(A)))...> numbers_of(void (*)(A...));
+template <auto kernel> UNWATCHED void enter(const long long* words) {
+  unpack(kernel, words, decltype(numbers_of(kernel)){});
+}
 
-// The linker marks the ends of the section, provided that it exists.
-[[gnu::used]] __shared__ char anchor;
-extern "C" [[gnu::visibility("hidden")]] char __start_shared[], __stop_shared[];
-extern "C" { char* shared_memory[] = {__start_shared, __stop_shared}; }
+// The entry and the ends of the shared memory, which the linker marks provided that there is any.
+#define EXPORT(kernel, key)                                                                    \
+  [[gnu::used]] __shared__ char anchor;                                                        \
+  extern "C" [[gnu::visibility("hidden")]] char __start_shared_##key[], __stop_shared_##key[]; \
+  extern "C" {                                                                                 \
+  void* table_##key[] = {(void*)enter<kernel>, __start_shared_##key, __stop_shared_##key};     \
+  }

@@ -1,4 +1,8 @@
-"""Compiling one kernel's CUDA source with the host's g++, and launching it."""
+"""Compiling CUDA source with the host's g++, and launching it.
+
+Starting g++ takes longer than compiling most kernels, so several new ones share a library. The
+cache has an entry for each library, and one for each kernel that names its library.
+"""
 
 from __future__ import annotations
 
@@ -9,21 +13,23 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from pullback.backends import cache
-from pullback.backends.cuda.language import INCLUDE
-from pullback.backends.gpu import Code
+from pullback.backends.gpu.launches import Code, build_all
 from pullback.ir.errors import UnsupportedError, VerificationError
 
 _HERE = Path(__file__).parent
-_COMMON = ("-std=c++17", "-fPIC", "-fno-exceptions", "-pipe", "-w")
-_KERNEL = ("-O1", "-march=native", "-ffp-contract=off", "-fno-math-errno", f"-I{INCLUDE}")
+_COMMON = ("-std=c++17", "-shared", "-fPIC", "-fno-exceptions", "-pipe", "-w")
+# Without the standard libraries, which would include the sanitizers' own.
+_KERNEL = ("-O1", "-ffp-contract=off", "-fno-math-errno", "-nostdlib", "-Wl,-Bsymbolic")
 _WATCHING = ("-fsanitize=thread,bounds", "--param=tsan-instrument-func-entry-exit=0")
 # A fortified longjmp refuses to switch stacks.
 _RUNTIME = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition")
-_RUNTIME_NAME = "libpullback_sim.so"
+# Kernels find the runtime by this name, and the maths library through it.
+_RUNTIME_LINKING = ("-Wl,-soname,libpullback_sim.so,--no-as-needed", "-lm")
+_KERNELS_PER_LIBRARY = 16
 
 # The runtime has one set of fibers.
 _running = threading.RLock()
@@ -41,28 +47,59 @@ class Region(ctypes.Structure):
 
 
 class SimulatedKernel:
-    def __init__(self, code: Code, argument_count: int, is_checked: bool) -> None:
+    def __init__(self, code: Code, library: ctypes.CDLL, name: str, is_checked: bool) -> None:
         self.code, self._is_checked = code, is_checked
-        words = ", ".join(f"words[{i}]" for i in range(argument_count))
-        entry = f'extern "C" UNWATCHED void enter(const Word* words) {{ {code.symbol}({words}); }}'
-        source = "\n".join([(_HERE / "device.h").read_text(), code.source, entry])
-        with _running:
-            self._runtime, image = _runtime()
-        library = _load(_build(source, (*_KERNEL, *_WATCHING * is_checked), beside=image))
-        start, stop = (ctypes.c_uint64 * 2).in_dll(library, "shared_memory")
-        self._entry, self._shared = library.enter, Region(b"shared_bytes", start, stop - start, 1)
+        self._entry, start, stop = (ctypes.c_uint64 * 3).in_dll(library, f"table_{name}")
+        self._shared = Region(b"shared_bytes", start, stop - start, 1)
 
     def launch(self, blocks: int, words: Sequence[int], regions: Sequence[Region] = ()) -> None:
         """`words` are the arguments. A checked kernel may touch nothing outside `regions`."""
         memory = (Region * (len(regions) + 1))(self._shared, *regions)
         arguments = (ctypes.c_uint64 * len(words))(*words)
-        grid = blocks, self.code.threads
+        entry, grid = ctypes.c_void_p(self._entry), (blocks, self.code.threads)
         with _running:
-            report = self._runtime.sim_launch(
-                self._entry, arguments, *grid, memory, len(memory), self._is_checked
-            )
+            report = _runtime()[0](entry, arguments, *grid, memory, len(memory), self._is_checked)
         if report:
             raise VerificationError(f"cuda-sim: in {self.code.symbol}, {report.decode()}")
+
+
+def compile_kernels(codes: Collection[Code], is_checked: bool) -> dict[Code, SimulatedKernel]:
+    with _running:
+        _, runtime = _runtime()
+    # Only this of the processor's features matters, and asking for them all is slow.
+    fma = ["-mfma"] if "__FMA__" in toolchain() else []
+    options = [*_KERNEL, *fma, *(_WATCHING if is_checked else ())]
+    header = (_HERE / "device.h").read_text()
+    setting = _digest(header, options)
+    keys = {code: _digest(setting, code.source) for code in codes}
+
+    def build(batch: Sequence[Code]) -> bytes:
+        kernels = {keys[x]: _NAMESPACED.format(key=keys[x], code=x) for x in batch}
+        image = _build("\n".join([header, *kernels.values()]), options, runtime)
+        cache.write(library := _digest(*kernels), image)
+        for key in kernels:
+            cache.write(key, library.encode())
+        return image
+
+    images = {}
+    for code, key in keys.items():
+        if (library := cache.read(key)) and (image := cache.read(library.decode())):
+            images[code] = image
+    new = [code for code in keys if code not in images]
+    batches = [new[i : i + _KERNELS_PER_LIBRARY] for i in range(0, len(new), _KERNELS_PER_LIBRARY)]
+    for batch, image in zip(batches, build_all(build, batches), strict=True):
+        images |= dict.fromkeys(batch, image)
+    return {x: SimulatedKernel(x, _load(images[x]), keys[x], is_checked) for x in keys}
+
+
+_NAMESPACED = """\
+#define KEY {key}
+#define {code.symbol} kernel_{key}
+namespace space_{key} {{
+{code.source}
+EXPORT({code.symbol}, {key})
+}}
+"""
 
 
 @functools.cache
@@ -74,30 +111,27 @@ def toolchain() -> str:
 
 
 @functools.cache
-def _runtime() -> tuple[ctypes.CDLL, bytes]:
-    image = _build((_HERE / "runtime.cc").read_text(), _RUNTIME)
-    library = _load(image)
-    library.sim_launch.restype = ctypes.c_char_p
-    return library, image
+def _runtime() -> tuple[ctypes._NamedFuncPointer, bytes]:
+    """Its function that launches a kernel, and its image."""
+    source, options = (_HERE / "runtime.cc").read_text(), (*_RUNTIME, *_RUNTIME_LINKING)
+    image = cache.cached(_digest(source, options), lambda: _build(source, options))
+    launch = _load(image).sim_launch
+    launch.restype = ctypes.c_char_p
+    return launch, image
 
 
-def _build(source: str, options: Sequence[str], beside: bytes | None = None) -> bytes:
-    """The runtime, or else a kernel that is linked to the runtime `beside` it."""
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr((parts, _COMMON, toolchain())).encode()).hexdigest()
 
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            code, library, runtime = (Path(folder, x) for x in ("code.o", "code.so", "runtime.so"))
-            # In two steps, or the options would bring in the sanitizers' libraries.
-            _run(*_COMMON, *options, "-c", "-o", code, "-xc++", "-", source=source)
-            if beside is None:
-                _run("-shared", "-o", library, code, f"-Wl,-soname,{_RUNTIME_NAME}")
-            else:
-                runtime.write_bytes(beside)
-                _run("-shared", "-nostdlib", "-Wl,-Bsymbolic", "-o", library, code, runtime, "-lm")
-            return library.read_bytes()
 
-    key = hashlib.sha256(repr((source, _COMMON, options, toolchain())).encode()).hexdigest()
-    return cache.cached(key, build)
+def _build(source: str, options: Sequence[str], runtime: bytes | None = None) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        library, beside = Path(folder, "code.so"), Path(folder, "runtime.so")
+        if runtime is not None:
+            beside.write_bytes(runtime)
+            options = [*options, "-xnone", str(beside)]
+        _run("-xc++", "-", *_COMMON, *options, "-o", str(library), source=source)
+        return library.read_bytes()
 
 
 @functools.cache
@@ -108,7 +142,7 @@ def _load(image: bytes) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
 
 
-def _run(*arguments: str | Path, source: str = "") -> str:
+def _run(*arguments: str, source: str = "") -> str:
     done = subprocess.run(["g++", *arguments], input=source, capture_output=True, text=True)
     if done.returncode:
         raise VerificationError(f"cuda-sim: g++ refused a kernel:\n{done.stderr}")

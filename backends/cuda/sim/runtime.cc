@@ -136,6 +136,7 @@ const Region& nearest_region(const char* at) {
 // Returns whether an unordered thread has accessed the element in the same way.
 bool watch(void* address, Access access) {
   char* at = static_cast<char*>(address);
+  if (at >= fibers[thread].stack && at < fibers[thread].stack + STACK_BYTES) return false;
   for (int r = 0; r < region_count; r++) {
     const Region& region = regions[r];
     if (at < region.start || at >= region.start + region.length) continue;
@@ -149,7 +150,6 @@ bool watch(void* address, Access access) {
     cell[access].join();
     return is_contended;
   }
-  if (at >= fibers[thread].stack && at < fibers[thread].stack + STACK_BYTES) return false;
   const Region& region = nearest_region(at);
   fail("overruns: it %s %s[%ld], but there are %ld elements", VERBS[access], region.name,
        long((at - region.start) / region.itemsize), long(region.length / region.itemsize));

@@ -19,56 +19,34 @@ from collections.abc import Sequence
 
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
-from pullback.backends.gpu.schedule import grid
-from pullback.backends.gpu.schedule.tiling import (
-    VECTOR,
-    Matrices,
-    Side,
-    Tiling,
-    as_matrices,
-    choose_tiling,
-)
-from pullback.backends.gpu.threads import (
-    Assign,
-    Barrier,
-    Body,
-    Define,
-    Loop,
-    Routine,
-    assign,
-    at,
-    unrolled,
-    when,
-)
+from pullback.backends.gpu.schedule import grid, tiling
+from pullback.backends.gpu.schedule.tiling import VECTOR, BlockTile, Matrices, Side
+from pullback.backends.gpu.threads import Body, Loop, Registers, ThreadProgram, assign, at, unrolled
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer, Contraction, Load, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels import Contraction, Load, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent, volume
 from pullback.ir.sizes import Name
 
 
-def schedule_contraction(kernel: Contraction, context: Context) -> list[Routine]:
-    matrices = as_matrices(kernel, context)
-    tiling = choose_tiling(matrices, [r for store in kernel.stores for r in store.roots], context)
-    part = Name("%part", tiling.parts)
-    if tiling.parts == 1:
-        return [_product(matrices, tiling, part, kernel.stores, context)]
+def schedule_contraction(kernel: Contraction, context: Context) -> list[ThreadProgram]:
+    matrices = tiling.as_matrices(kernel, context)
+    tile = tiling.choose_tile(matrices, [r for s in kernel.stores for r in s.roots], context)
+    part = Name("%part", tile.parts)
+    if tile.parts == 1:
+        return [_product(matrices, tile, part, kernel.stores, context)]
 
     dtype = matrices.rows.value.dtype
     axes = (*matrices.batch, *matrices.rows.axes, *matrices.columns.axes)
-    partial = Buffer("partial", dtype, volume([part, *axes]))
-    index = flat_index([a.size for a in (part, *axes)], list(map(extent, (part, *axes))))
-    total = Buffer("total", dtype, 1)
-    blocks, point = grid.one_thread_each(volume(axes), context)
-    body = at(
-        axes,
-        point,
+    partial, total = grid.temporary("partial", dtype, [part, *axes]), Registers("total", dtype, 1)
+    store = Store(partial.buffer, partial.index, scalars.Product(dtype))
+    body = (
         assign(total, 0, scalars.literal(0, dtype)),
-        Loop(part, (assign(total, 0, Load(partial, index, ()), "add"),)),
+        Loop(part, (assign(total, 0, partial, "add"),)),
         _epilogue(kernel.stores, Load(total, 0, ())),
     )
     return [
-        _product(matrices, tiling, part, [Store(partial, index, scalars.Product(dtype))], context),
-        Routine("epilogue", blocks, (body,), "the sum of the parts", registers=(total,)),
+        _product(matrices, tile, part, [store], context),
+        grid.over_threads("epilogue", "the sum of the parts", axes, context, *body),
     ]
 
 
@@ -79,14 +57,15 @@ class _Operand:
     coalesce, but next to each other in the tile, so that one instruction reads several.
     """
 
-    def __init__(self, name: str, side: Side, count: int, tiling: Tiling, thread: Size) -> None:
-        self.side, self._width, self._pitch = side, tiling.side, tiling.pitch(count)
+    def __init__(self, name: str, side: Side, count: int, tile: BlockTile, thread: Size) -> None:
+        self.side, self._width, self._pitch = side, tile.side, tile.pitch(count)
         self.element = Name(f"%{name}", count)
-        self.tile = Name(f"%{name}_tile", sizes.ceil_divide(volume(side.axes), count * tiling.side))
-        self.shared = Buffer(f"{name}_tiles", side.value.dtype, 2 * tiling.side * self._pitch)
-        self.fetched = Buffer(f"{name}_fetched", side.value.dtype, count)
-        self.factors = Buffer(f"{name}_factors", side.value.dtype, count)
-        fast, slow = thread % tiling.side, thread // tiling.side
+        self.tile = Name(f"%{name}_tile", sizes.ceil_divide(volume(side.axes), count * tile.side))
+        dtype = side.value.dtype
+        self.shared = threads.Shared(f"{name}_tiles", dtype, 2 * tile.side * self._pitch)
+        self.fetched = Registers(f"{name}_fetched", dtype, count)
+        self.factors = Registers(f"{name}_factors", dtype, count)
+        fast, slow = thread % tile.side, thread // tile.side
         self._term, self._lane = (fast, slow) if side.is_sum_contiguous else (slow, fast)
 
     def point(self, lane: Size) -> Size:
@@ -123,16 +102,16 @@ class _Operand:
 
 
 def _product(
-    matrices: Matrices, tiling: Tiling, part: Name, stores: Sequence[Store], context: Context
-) -> Routine:
-    thread, summed = grid.thread_number(context), matrices.summed
-    rows = _Operand("row", matrices.rows, tiling.rows, tiling, thread)
-    columns = _Operand("column", matrices.columns, tiling.columns, tiling, thread)
-    y, x = thread // tiling.side, thread % tiling.side
-    sums = Buffer("sums", matrices.rows.value.dtype, tiling.rows * tiling.columns)
-    own = Load(sums, rows.element.size * tiling.columns + columns.element.size, ())
-    step = Name("%step", sizes.ceil_divide(volume(summed), tiling.side * tiling.parts))
-    first, half, term = part.size * extent(step), step.size % 2, Name("%inner", tiling.side)
+    matrices: Matrices, tile: BlockTile, part: Name, stores: Sequence[Store], context: Context
+) -> ThreadProgram:
+    thread, summed = context.thread, matrices.summed
+    rows = _Operand("row", matrices.rows, tile.rows, tile, thread)
+    columns = _Operand("column", matrices.columns, tile.columns, tile, thread)
+    y, x = thread // tile.side, thread % tile.side
+    sums = Registers("sums", matrices.rows.value.dtype, tile.rows * tile.columns)
+    own = Load(sums, rows.element.size * tile.columns + columns.element.size, ())
+    step = Name("%step", sizes.ceil_divide(volume(summed), tile.side * tile.parts))
+    first, half, term = part.size * extent(step), step.size % 2, Name("%inner", tile.side)
 
     def fetch(step: Size) -> Body:
         return (*rows.fetch(summed, step), *columns.fetch(summed, step))
@@ -147,21 +126,16 @@ def _product(
         columns.read(half, term.size, x),
         update_sums(scalars.apply("fma", *factors, own)),
     )
-    pipeline = Loop(
-        step,
-        (rows.stash(half), columns.stash(half), Barrier(), *fetch(first + step.size + 1), multiply),
-    )
+    stash = rows.stash(half), columns.stash(half), threads.Barrier()
+    pipeline = Loop(step, (*stash, *fetch(first + step.size + 1), multiply))
     row = unrolled(columns.element, at(columns.side.axes, columns.point(x), _epilogue(stores, own)))
-    outer = (part, *matrices.batch, rows.tile, columns.tile)
     body = (
-        grid.block_digits(outer),
         update_sums(scalars.literal(0, sums.dtype)),
-        when([volume(summed) - 1], *fetch(first), pipeline),
+        threads.when([volume(summed) - 1], *fetch(first), pipeline),
         unrolled(rows.element, at(rows.side.axes, rows.point(y), row)),
     )
-    registers = (sums, rows.fetched, rows.factors, columns.fetched, columns.factors)
-    shared = (rows.shared, columns.shared)
-    return Routine("contraction", volume(outer), body, str(tiling), shared, registers)
+    outer = (part, *matrices.batch, rows.tile, columns.tile)
+    return grid.over_blocks("contraction", str(tile), outer, *body)
 
 
 def _clamped(name: str, axes: Sequence[Name], point: Size) -> Body:
@@ -169,12 +143,12 @@ def _clamped(name: str, axes: Sequence[Name], point: Size) -> Body:
     if sizes.at_most(point, volume(axes) - 1):
         return (threads.digits(axes, point),)
     inside = Name(name, volume(axes))
-    last = Define({inside: sizes.minimum(point, volume(axes) - 1)})
+    last = threads.Define({inside: sizes.minimum(point, volume(axes) - 1)})
     return last, threads.digits(axes, inside.size)
 
 
-def _epilogue(stores: Sequence[Store], product: Scalar) -> Assign:
+def _epilogue(stores: Sequence[Store], product: Scalar) -> threads.Assign:
     rewriter = scalars.Rewriter(
         on_scalar=lambda s: product if isinstance(s, scalars.Product) else s
     )
-    return Assign(tuple(store.rewritten(rewriter) for store in stores))
+    return threads.Assign(tuple(store.rewritten(rewriter) for store in stores))

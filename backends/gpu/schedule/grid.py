@@ -6,27 +6,39 @@ from collections.abc import Sequence
 
 from pullback.backends.common import axes as ax
 from pullback.backends.gpu.hardware import Context
-from pullback.backends.gpu.threads import BLOCK, THREAD, Define, digits
-from pullback.ir import Size, sizes
-from pullback.ir.kernels import MapReduce, Scalar, scalars
+from pullback.backends.gpu.threads import BLOCK, Statement, ThreadProgram, at, digits, unrolled
+from pullback.ir import DType, sizes
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, scalars
 from pullback.ir.kernels.axes import refined
-from pullback.ir.kernels.indexing import volume
+from pullback.ir.kernels.indexing import extent, flat_index, volume
 from pullback.ir.sizes import Name
 
 
-def thread_number(context: Context) -> Size:
-    return Name(THREAD, context.threads).size
-
-
-def block_digits(axes: Sequence[Name]) -> Define:
+def over_blocks(family: str, summary: str, axes: Sequence[Name], *body: Statement) -> ThreadProgram:
     """One block for each point of the axes."""
-    return digits(axes, Name(BLOCK, volume(axes)).size)
+    blocks = volume(axes)
+    return ThreadProgram(family, blocks, (digits(axes, Name(BLOCK, blocks).size), *body), summary)
 
 
-def one_thread_each(points: Size, context: Context) -> tuple[Size, Size]:
-    """How many blocks that takes, and this thread's point. It may lie past the last."""
-    blocks = sizes.ceil_divide(points, context.threads)
-    return blocks, Name(BLOCK, blocks).size * context.threads + thread_number(context)
+def over_threads(
+    family: str,
+    summary: str,
+    axes: Sequence[Name],
+    context: Context,
+    *body: Statement,
+    each: int = 1,
+) -> ThreadProgram:
+    """Neighbouring threads take neighbouring points of the axes, `each` times over."""
+    block = Name("%stretch", sizes.ceil_divide(volume(axes), each * context.threads))
+    turn = Name("%turn", each)
+    point = (block.size * each + turn.size) * context.threads + context.thread
+    return over_blocks(family, summary, [block], unrolled(turn, at(axes, point, *body)))
+
+
+def temporary(name: str, dtype: DType, axes: Sequence[Name]) -> Load:
+    """This point's element of a new buffer that has one for each point of the axes."""
+    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
+    return Load(Buffer(name, dtype, volume(axes)), index, ())
 
 
 def normalized(kernel: MapReduce, context: Context) -> MapReduce:
@@ -39,6 +51,6 @@ def weight(roots: Sequence[Scalar]) -> int:
     return len(scalars.subexpressions(roots))
 
 
-def power_of_two(wanted: float, most: int) -> int:
-    """The greatest that exceeds neither number, and at least 1."""
-    return 1 << max(int(min(wanted, most)).bit_length() - 1, 0)
+def power_of_two(*limits: float) -> int:
+    """The greatest that exceeds none of the limits, and at least 1."""
+    return 1 << max(int(min(limits)).bit_length() - 1, 0)

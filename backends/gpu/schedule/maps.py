@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
-from pullback.backends.gpu.threads import Assign, Barrier, Loop, Routine, at, unrolled
+from pullback.backends.gpu.threads import Assign, Barrier, Loop, Shared, ThreadProgram, at, unrolled
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import axes_in, extent, volume
+from pullback.ir.kernels import Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.sizes import Name
 
 # Several points for each thread keep more loads in flight.
@@ -25,28 +25,18 @@ _TILE = 32
 _PITCH = _TILE + 1
 
 
-def schedule_map(kernel: MapReduce, context: Context) -> Routine:
+def schedule_map(kernel: MapReduce, context: Context) -> ThreadProgram:
     stores = tuple(dataclasses.replace(store, combine=None) for store in kernel.stores)
     kernel = grid.normalized(MapReduce(kernel.axes, stores), context)
-    return _transposing(kernel, context) or _straight(kernel, context)
-
-
-def _straight(kernel: MapReduce, context: Context) -> Routine:
+    if transposing := _transposing(kernel, context):
+        return transposing
     spare = context.volume(kernel.axes) / context.gpu.capacity
-    each = grid.power_of_two(
-        min(spare, _LARGEST_UNROLLED / grid.weight(kernel.roots)), _MOST_POINTS
-    )
-    block = Name("%stretch", sizes.ceil_divide(volume(kernel.axes), each * context.threads))
-    turn = Name("%turn", each)
-    point = (block.size * each + turn.size) * context.threads + grid.thread_number(context)
-    body = (
-        grid.block_digits([block]),
-        unrolled(turn, at(kernel.axes, point, Assign(kernel.stores))),
-    )
-    return Routine("map", extent(block), body, f"{each} for each thread")
+    each = grid.power_of_two(spare, _LARGEST_UNROLLED / grid.weight(kernel.roots), _MOST_POINTS)
+    summary = f"{each} for each thread"
+    return grid.over_threads("map", summary, kernel.axes, context, Assign(kernel.stores), each=each)
 
 
-def _transposing(kernel: MapReduce, context: Context) -> Routine | None:
+def _transposing(kernel: MapReduce, context: Context) -> ThreadProgram | None:
     along = _contiguous_axis(kernel.stores[0].index, kernel.axes, context)
     crossing = {
         load: axis
@@ -59,10 +49,10 @@ def _transposing(kernel: MapReduce, context: Context) -> Routine | None:
         return None
     room = context.gpu.shared_bytes // (_TILE * _PITCH * 8)
     staged = [load for load, axis in crossing.items() if axis == across][:room]
-    tiles = {x: Buffer(f"tile{i}", x.dtype, _TILE * _PITCH) for i, x in enumerate(staged)}
+    tiles = {x: Shared(f"tile{i}", x.dtype, _TILE * _PITCH) for i, x in enumerate(staged)}
     corners = {a: Name(f"{a.text}o", sizes.ceil_divide(extent(a), _TILE)) for a in (across, along)}
     outer = [*(axis for axis in kernel.axes if axis not in corners), *corners.values()]
-    turn, thread = Name("%turn", _TILE * _TILE // context.threads), grid.thread_number(context)
+    turn, thread = Name("%turn", _TILE * _TILE // context.threads), context.thread
     row, column = (turn.size * context.threads + thread) // _TILE, thread % _TILE
 
     def sweep(slow: Name, fast: Name, stores: Sequence[Store]) -> Loop:
@@ -71,14 +61,10 @@ def _transposing(kernel: MapReduce, context: Context) -> Routine | None:
 
     turned: dict[Scalar, Scalar] = {x: Load(t, column * _PITCH + row, ()) for x, t in tiles.items()}
     rewriter = scalars.Rewriter(on_scalar=lambda scalar: turned.get(scalar, scalar))
-    body = (
-        grid.block_digits(outer),
-        sweep(along, across, [Store(t, row * _PITCH + column, x) for x, t in tiles.items()]),
-        Barrier(),
-        sweep(across, along, kernel.rewritten(rewriter).stores),
-    )
+    stash = sweep(along, across, [Store(t, row * _PITCH + column, x) for x, t in tiles.items()])
+    finish = sweep(across, along, kernel.rewritten(rewriter).stores)
     summary = f"transposing tiles of {_TILE}×{_TILE}"
-    return Routine("transpose", volume(outer), body, summary, tuple(tiles.values()))
+    return grid.over_blocks("transpose", summary, outer, stash, Barrier(), finish)
 
 
 def _contiguous_axis(index: Size, axes: Sequence[Name], context: Context) -> Name | None:

@@ -7,17 +7,16 @@ few to fill the GPU, several blocks each take a part of the terms, and a second 
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
-from pullback.backends.gpu.threads import Assign, Barrier, Loop, Routine, Statement, at, when
+from pullback.backends.gpu.threads import Assign, Loop, Registers, ThreadProgram, at, when
 from pullback.ir import Size, sizes, types
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels import Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent, volume
 from pullback.ir.sizes import Name
 
 # Threads that read neighbouring elements together.
@@ -30,125 +29,129 @@ _MOST_TERMS = 256
 
 
 @dataclass(frozen=True)
-class _Team:
-    """The threads that share a result: `lanes` of them, `spacing` apart."""
+class _Lanes:
+    """The threads that share a result: `count` of them, `spacing` apart."""
 
-    lanes: int
+    count: int
     spacing: int
 
 
-def schedule_reduction(kernel: MapReduce, context: Context, level: int = 0) -> list[Routine]:
+class Accumulators:
+    """A register for each combining store, in which a thread folds its terms over `axes`."""
+
+    def __init__(self, stores: Sequence[Store], axes: Sequence[Name]) -> None:
+        starts, folds = [], []
+        self.totals: list[tuple[Load, Store]] = []
+        """Each register, and the store of its value."""
+        for i, store in enumerate(stores):
+            if store.combine:
+                dtype, outer = store.buffer.dtype, _free_of(store.when, axes)
+                total = Load(Registers(f"total{i}", dtype, 1), 0, ())
+                identity = types.lowest(dtype) if store.combine == "maximum" else 0
+                starts.append(Store(total.buffer, 0, scalars.literal(identity, dtype)))
+                self.totals.append((total, replace(store, value=total, when=outer)))
+                inner = tuple(c for c in store.when if c not in outer)
+                store = replace(store, buffer=total.buffer, index=0, when=inner)
+            folds.append(store)
+        self.start, self.fold = Assign(tuple(starts)), Assign(tuple(folds))
+
+
+def schedule_reduction(kernel: MapReduce, context: Context, level: int = 0) -> list[ThreadProgram]:
     kernel = grid.normalized(kernel, context)
     reduced = kernel.reduced
     kept = [axis for axis in kernel.axes if axis not in reduced]
     is_bounded = isinstance(volume(reduced), int)
     results = context.volume(kept)
     terms = max(context.volume(reduced), 1 if is_bounded else _COALESCED * _TERMS_PER_LANE)
-    team = _choose_team(kernel.axes[-1] in reduced, results, terms, context)
-    share = grid.power_of_two(
-        max(results * terms / context.gpu.capacity, _FEWEST_TERMS), _MOST_TERMS
-    )
+    lanes = _choose_lanes(kernel.axes[-1] in reduced, results, terms, context)
+    share = max(results * terms / context.gpu.capacity, _FEWEST_TERMS)
+    span = grid.power_of_two(share, _MOST_TERMS) * lanes.count
     # The first level cuts even a typically short sum if nothing bounds its length.
-    if terms <= 2 * share * team.lanes and (is_bounded or level > 0):
-        return [_routine(kernel, team, Name("%part", 1), volume(reduced), kernel.stores, context)]
+    if terms <= 2 * span and (is_bounded or level > 0):
+        return [_level(kernel.stores, kept, reduced, lanes, Name("%part", 1), 0, context)]
 
-    part = Name(f"%part{level}", sizes.ceil_divide(volume(reduced), share * team.lanes))
-    index = flat_index([a.size for a in (part, *kept)], list(map(extent, (part, *kept))))
+    part = Name(f"%part{level}", sizes.ceil_divide(volume(reduced), span))
     first, second = [], []
-    for store in kernel.stores:
+    for i, store in enumerate(kernel.stores):
         if store.combine:
-            partial = Buffer(f"{store.buffer}.partial", store.buffer.dtype, volume([part, *kept]))
-            outer = _free_of(store.when, reduced)
-            second.append(dataclasses.replace(store, value=Load(partial, index, ()), when=outer))
-            store = dataclasses.replace(store, buffer=partial, index=index)
+            partial = grid.temporary(f"partial{level}_{i}", store.buffer.dtype, [part, *kept])
+            second.append(replace(store, value=partial, when=_free_of(store.when, reduced)))
+            store = replace(store, buffer=partial.buffer, index=partial.index)
         first.append(store)
     return [
-        _routine(kernel, team, part, share * team.lanes, first, context),
+        _level(first, kept, reduced, lanes, part, span, context),
         *schedule_reduction(MapReduce((part, *kept), tuple(second)), context, level + 1),
     ]
 
 
-def _choose_team(is_sum_contiguous: bool, results: int, terms: int, context: Context) -> _Team:
+def _choose_lanes(is_sum_contiguous: bool, results: int, terms: int, context: Context) -> _Lanes:
     useful = min(terms / _TERMS_PER_LANE, max(context.gpu.capacity / results, terms / _MOST_TERMS))
     if is_sum_contiguous:
-        return _Team(grid.power_of_two(max(useful, min(terms / 2, _COALESCED)), context.threads), 1)
+        wanted = max(useful, min(terms / 2, _COALESCED))
+        return _Lanes(grid.power_of_two(wanted, context.threads), 1)
     neighbours = grid.power_of_two(2 * results - 1, _COALESCED)
-    lanes = grid.power_of_two(useful, context.threads // neighbours)
-    return _Team(lanes, context.threads // lanes)
+    count = grid.power_of_two(useful, context.threads // neighbours)
+    return _Lanes(count, context.threads // count)
 
 
-def _routine(
-    kernel: MapReduce,
-    team: _Team,
-    part: Name,
-    span: Size,
+def _level(
     stores: Sequence[Store],
+    kept: Sequence[Name],
+    reduced: Sequence[Name],
+    lanes: _Lanes,
+    part: Name,
+    span: int,
     context: Context,
-) -> Routine:
-    """Each block folds `span` terms of a few results, and leaves them as `stores` say."""
-    reduced, thread = kernel.reduced, grid.thread_number(context)
-    kept = [axis for axis in kernel.axes if axis not in reduced]
-    width = context.threads // team.lanes
+) -> ThreadProgram:
+    """Each block folds one part of a few results: `span` terms, or all if it is the only part."""
+    thread, width = context.thread, context.threads // lanes.count
     group = Name("%group", sizes.ceil_divide(volume(kept), width))
-    lane = thread // team.spacing % team.lanes
-    result = group.size * width + (thread // team.lanes if team.spacing == 1 else thread % width)
-    start = part.size * span
-    left = sizes.minimum(volume(reduced) - start, span) if extent(part) != 1 else volume(reduced)
-    step = Name("%step", sizes.ceil_divide(left - lane, team.lanes))
-
-    totals = {s: Buffer(f"total{i}", s.buffer.dtype, 1) for i, s in enumerate(stores) if s.combine}
-    folds = [dataclasses.replace(s, buffer=totals[s], index=0) if s.combine else s for s in stores]
-    finished = [
-        Store(s.buffer, s.index, Load(total, 0, ()), when=_free_of(s.when, reduced))
-        for s, total in totals.items()
-    ]
-    combines = {total: store.combine for store, total in totals.items()}
-    is_shared = team.lanes > 1 and team.lanes * team.spacing > context.gpu.warp
-    slots = {t: Buffer(f"{t}.slots", t.dtype, context.threads) for t in combines if is_shared}
-    term = threads.digits(reduced, start + step.size * team.lanes + lane)
-    body = (
-        grid.block_digits([part, group]),
-        Assign(tuple(Store(total, 0, identity(s)) for s, total in totals.items())),
-        at(kept, result, Loop(step, (term, Assign(tuple(folds))))),
-        *_tree(combines, slots, team, lane, context),
-        when([-lane], at(kept, result, Assign(tuple(finished)))),
+    lane = thread // lanes.spacing % lanes.count
+    result = group.size * width + (thread // lanes.count if lanes.spacing == 1 else thread % width)
+    start, terms, summary = (
+        part.size * span,
+        volume(reduced),
+        f"{lanes.count} lanes for each result",
     )
-    summary = f"{team.lanes} lanes for each result" + f", {span} terms a part" * (extent(part) != 1)
-    blocks = volume([part, group])
-    return Routine("reduce", blocks, body, summary, tuple(slots.values()), tuple(combines))
+    if extent(part) != 1:
+        terms, summary = sizes.minimum(terms - start, span), f"{summary}, {span} terms a part"
+    step = Name("%step", sizes.ceil_divide(terms - lane, lanes.count))
+    term = threads.digits(reduced, start + step.size * lanes.count + lane)
+    sums = Accumulators(stores, reduced)
+    finish = Assign(tuple(replace(store, combine=None) for _, store in sums.totals))
+    body = (
+        sums.start,
+        at(kept, result, Loop(step, (term, sums.fold))),
+        *_tree(sums, lanes, lane, context),
+        when([-lane], at(kept, result, finish)),
+    )
+    return grid.over_blocks("reduce", summary, [part, group], *body)
 
 
 def _tree(
-    combines: dict[Buffer, str | None],
-    slots: dict[Buffer, Buffer],
-    team: _Team,
-    lane: Size,
-    context: Context,
-) -> Iterator[Statement]:
+    sums: Accumulators, lanes: _Lanes, lane: Size, context: Context
+) -> Iterator[threads.Statement]:
     """The upper half of the lanes hands its totals to the lower half, until one lane is left."""
-    thread = grid.thread_number(context)
+    thread = context.thread
+    slots = {
+        x: threads.Shared(f"{x.buffer}_slots", x.dtype, context.threads) for x, _ in sums.totals
+    }
 
-    def joining(values: Sequence[Scalar]) -> Assign:
-        pairs = zip(combines.items(), values, strict=True)
-        return Assign(tuple(Store(total, 0, value, combine) for (total, combine), value in pairs))
+    def combining(values: Iterable[Scalar]) -> Assign:
+        pairs = zip(sums.totals, values, strict=True)
+        return Assign(tuple(Store(x.buffer, 0, value, s.combine) for (x, s), value in pairs))
 
-    for half in (team.lanes >> i for i in range(1, team.lanes.bit_length())):
-        distance = half * team.spacing
+    for half in (lanes.count >> i for i in range(1, lanes.count.bit_length())):
+        distance = half * lanes.spacing
         if distance < context.gpu.warp:
-            yield joining([threads.shuffle_down(Load(t, 0, ()), distance) for t in combines])
+            yield combining(threads.shuffle_down(total, distance) for total in slots)
             continue
         # No slot is written twice, so one barrier for each round is enough.
-        handed = Assign(tuple(Store(slots[t], thread, Load(t, 0, ())) for t in combines))
+        handed = Assign(tuple(Store(slot, thread, total) for total, slot in slots.items()))
         yield when(scalars.in_range(lane - half, half), handed)
-        yield Barrier()
-        yield when(
-            [half - 1 - lane], joining([Load(slots[t], thread + distance, ()) for t in combines])
-        )
-
-
-def identity(store: Store) -> Scalar:
-    dtype = store.buffer.dtype
-    return scalars.literal(types.lowest(dtype) if store.combine == "maximum" else 0, dtype)
+        yield threads.Barrier()
+        received = (Load(slot, thread + distance, ()) for slot in slots.values())
+        yield when([half - 1 - lane], combining(received))
 
 
 def _free_of(conditions: scalars.Conditions, axes: Sequence[Name]) -> scalars.Conditions:

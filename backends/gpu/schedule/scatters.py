@@ -13,10 +13,10 @@ from pullback.backends.common import axes as ax
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
-from pullback.backends.gpu.schedule.reductions import identity
-from pullback.backends.gpu.threads import Assign, Body, Loop, Routine, at, when
+from pullback.backends.gpu.schedule.reductions import Accumulators
+from pullback.backends.gpu.threads import Assign, Body, Loop, ThreadProgram, when
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scatter, Store, scalars
+from pullback.ir.kernels import MapReduce, Scatter, scalars
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
@@ -26,16 +26,15 @@ _MOST_TERMS = 256
 _OWNERS = (1, 7, 31, 127)
 
 
-def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
+def schedule_scatter(kernel: Scatter, context: Context) -> list[ThreadProgram]:
     order = ax.in_memory_order(MapReduce(kernel.axes, kernel.stores), context).axes
     kernel = dataclasses.replace(kernel, axes=order)
     needed = {threads.atomic_function(s.combine, s.buffer.dtype) for s in kernel.stores}
     has_atomics = needed <= set(context.gpu.atomics)
     if not any(store.combine for store in kernel.stores):
         # Points that overwrite one element agree on its value, so their order does not matter.
-        blocks, point = grid.one_thread_each(volume(order), context)
-        body = at(order, point, Assign(kernel.stores, has_atomics))
-        return [Routine("scatter", blocks, (body,), "overwriting")]
+        overwrite = Assign(kernel.stores, has_atomics)
+        return [grid.over_threads("scatter", "overwriting", order, context, overwrite)]
     if not has_atomics or not all(store.combine for store in kernel.stores):
         return [_in_order(kernel, context)]
     if all(store.buffer.dtype.kind != "f" for store in kernel.stores):
@@ -46,7 +45,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     ]
 
 
-def _with_atomics(kernel: Scatter, context: Context) -> Routine:
+def _with_atomics(kernel: Scatter, context: Context) -> ThreadProgram:
     placing = {
         name for s in kernel.stores for i in (s.index, *s.when) for name in sizes.names_in(i)
     }
@@ -54,21 +53,13 @@ def _with_atomics(kernel: Scatter, context: Context) -> Routine:
     if not sizes.at_most(volume(summed), _MOST_TERMS):
         summed = []
     spread = [axis for axis in kernel.axes if axis not in summed]
-    totals = {s: Buffer(f"total{i}", s.buffer.dtype, 1) for i, s in enumerate(kernel.stores)}
-    sums = [dataclasses.replace(s, value=Load(total, 0, ())) for s, total in totals.items()]
-    folds = Assign(tuple(Store(total, 0, s.value, s.combine) for s, total in totals.items()))
-    blocks, point = grid.one_thread_each(volume(spread), context)
-    body = at(
-        spread,
-        point,
-        Assign(tuple(Store(total, 0, identity(s)) for s, total in totals.items())),
-        *_nested(summed, (folds,)),
-        Assign(tuple(sums), is_atomic=True),
-    )
-    return Routine("scatter", blocks, (body,), "atomics", registers=tuple(totals.values()))
+    sums = Accumulators(kernel.stores, summed)
+    finish = Assign(tuple(store for _, store in sums.totals), is_atomic=True)
+    body = sums.start, *_nested(summed, (sums.fold,)), finish
+    return grid.over_threads("scatter", "atomics", spread, context, *body)
 
 
-def _in_order(kernel: Scatter, context: Context) -> Routine:
+def _in_order(kernel: Scatter, context: Context) -> ThreadProgram:
     """Few free axes would mean few threads, so the rows are dealt out among several owners."""
     free = [axis for axis in kernel.axes if axis not in kernel.colliding]
     store, *others = kernel.stores
@@ -79,9 +70,8 @@ def _in_order(kernel: Scatter, context: Context) -> Routine:
     if count > 1:
         is_own = scalars.in_range(_row(store.index, kernel.colliding) % count - owner.size, 1)
         update = (when(store.when, when(is_own, *update)),)
-    blocks, point = grid.one_thread_each(volume([owner, *free]), context)
-    body = at([owner, *free], point, *_nested(kernel.colliding, update))
-    return Routine("scatter", blocks, (body,), f"in order, {count} owners of the rows")
+    summary, body = f"in order, {count} owners of the rows", _nested(kernel.colliding, update)
+    return grid.over_threads("scatter", summary, [owner, *free], context, *body)
 
 
 def _row(index: Size, colliding: Sequence[Name]) -> Size:

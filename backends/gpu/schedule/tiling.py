@@ -52,7 +52,7 @@ class Matrices:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BlockTile:
     """A block is a square of threads, and takes as many terms at a time as the square is wide."""
 
     side: int
@@ -68,7 +68,7 @@ class Tiling:
 
     def __str__(self) -> str:
         tile = f"{self.side * self.rows}×{self.side * self.columns}"
-        split = f", the sum in {self.parts} parts" * (self.parts > 1)
+        split = f", the sum in {self.parts} parts" if self.parts > 1 else ""
         return f"tiles of {tile}, {self.rows}×{self.columns} in registers{split}"
 
 
@@ -109,8 +109,8 @@ def as_matrices(kernel: Contraction, context: Context) -> Matrices:
     return Matrices(tuple(batch), rows, columns, tuple(summed))
 
 
-def choose_tiling(matrices: Matrices, epilogue: Sequence[Scalar], context: Context) -> Tiling:
-    """Of the tilings that fit, the one that a simple model of the GPU finishes first."""
+def choose_tile(matrices: Matrices, epilogue: Sequence[Scalar], context: Context) -> BlockTile:
+    """Of the tiles that fit, the one that a simple model of the GPU finishes first."""
     side, itemsize = math.isqrt(context.threads), matrices.rows.value.dtype.itemsize
     sides = matrices.rows, matrices.columns
     loads = [max(len(scalars.loads_in([s.value])), 1) for s in sides]
@@ -122,10 +122,10 @@ def choose_tiling(matrices: Matrices, epilogue: Sequence[Scalar], context: Conte
 
     is_bounded = isinstance(volume([*matrices.batch, *sides[0].axes, *sides[1].axes]), int)
 
-    def tiles(t: Tiling) -> int:
+    def tiles(t: BlockTile) -> int:
         return batch * math.ceil(m / (side * t.rows)) * math.ceil(n / (side * t.columns))
 
-    def fits(t: Tiling) -> bool:
+    def fits(t: BlockTile) -> bool:
         shared = 2 * side * (t.pitch(t.rows) + t.pitch(t.columns)) * itemsize
         # Each part takes a copy of the result, which must then be small.
         is_lean = t.parts == 1 or (
@@ -133,13 +133,14 @@ def choose_tiling(matrices: Matrices, epilogue: Sequence[Scalar], context: Conte
         )
         return is_lean and t.rows * t.columns <= most and shared <= context.gpu.shared_bytes
 
-    def time(t: Tiling) -> float:
+    def time(t: BlockTile) -> float:
         waves = math.ceil(tiles(t) * t.parts / context.gpu.processors)
         step = t.rows * t.columns + _FETCH_TIME * (t.rows * loads[0] + t.columns * loads[1])
         # Filling the pipeline and the epilogue take about a step each.
         steps = math.ceil(k / (side * t.parts)) + 2
-        joining = _LAUNCH_TIME + t.parts * batch * m * n / _PARTIAL_SUMS_PER_UNIT
-        return steps * max(waves * step, _MEMORY_LATENCY + step) + joining * (t.parts > 1)
+        second_kernel = _LAUNCH_TIME + t.parts * batch * m * n / _PARTIAL_SUMS_PER_UNIT
+        product = steps * max(waves * step, _MEMORY_LATENCY + step)
+        return product + second_kernel if t.parts > 1 else product
 
-    choices = (Tiling(side, *choice) for choice in itertools.product(heights, widths, _PARTS))
+    choices = (BlockTile(side, *choice) for choice in itertools.product(heights, widths, _PARTS))
     return min(filter(fits, choices), key=time)

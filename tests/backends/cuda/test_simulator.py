@@ -37,12 +37,12 @@ def test_a_planted_fault_is_reported(monkeypatch, subject, pattern, fault, repor
     def run(target):
         return program_for(function, types_of(arrays), target)(*arrays)[0]
 
-    def sabotaged(code, *options):
-        source = re.sub(pattern, fault, code.source)
-        return kernels.SimulatedKernel(dataclasses.replace(code, source=source), *options)
+    def sabotaged(codes, is_checked):
+        faulty = [dataclasses.replace(x, source=re.sub(pattern, fault, x.source)) for x in codes]
+        return dict(zip(codes, kernels.compile_kernels(faulty, is_checked).values(), strict=True))
 
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "SimulatedKernel", sabotaged)
+        patch.setattr(backend, "compile_kernels", sabotaged)
         with pytest.raises(pb.VerificationError, match=report):
             run("cuda-sim:check")
     # The sound kernel is clean, and a launch that was given up leaves nothing behind.

@@ -9,12 +9,13 @@ import torch
 
 import pullback as pb
 from pullback import ir, ops
+from pullback.backends import KernelBackend
 from pullback.backends.cuda import CudaBackend
 from pullback.backends.cuda.language import NVIDIA
 from pullback.backends.cuda.sim import SimulatedBackend
 from pullback.backends.gpu import widths
-from pullback.backends.gpu.schedule import contraction
-from pullback.backends.gpu.schedule.tiling import Tiling
+from pullback.backends.gpu.schedule import tiling
+from pullback.backends.gpu.schedule.tiling import BlockTile
 from pullback.compiler import driver
 from pullback.ir.kernels import Buffer, Load, Plan, Scatter, Store, scalars
 from pullback.ir.sizes import Name
@@ -23,11 +24,17 @@ N = ir.named("n")
 PLAIN = dataclasses.replace(NVIDIA, processors=1, threads=64, warp=1, atomics=())
 
 
+class Forgetful(SimulatedBackend):
+    """It keeps no stages, since tests here change how they are scheduled."""
+
+    recall = KernelBackend.recall
+
+
 def compiled(function, *inputs, gpu=NVIDIA, typical=32, dtype="float64"):
     """Each input is a shape, or a shape with its own dtype in front."""
     pairs = [x if isinstance(x[0], str) else (dtype, *x) for x in inputs]
     types = {f"x{i}": ir.TensorType(x[1:], np.dtype(x[0])) for i, x in enumerate(pairs)}
-    with mock.patch.object(driver, "backend_for", return_value=SimulatedBackend(True, gpu)):
+    with mock.patch.object(driver, "backend_for", return_value=Forgetful(True, gpu)):
         return driver.compile_graph(ir.trace(function, types), typical_sizes={"n": typical})
 
 
@@ -43,25 +50,25 @@ def determinism():
 
 
 @pytest.mark.parametrize(
-    ("equation", "tiling"),
+    ("equation", "tile"),
     [
-        ("bmk,bkn->bmn", Tiling(16, 8, 8, 1)),
-        ("bkm,bnk->bnm", Tiling(16, 8, 2, 2)),
-        ("mbk,nbk->mbn", Tiling(16, 1, 4, 16)),
-        ("kbm,kbn->nmb", Tiling(8, 4, 8, 4)),
+        ("bmk,bkn->bmn", BlockTile(16, 8, 8, 1)),
+        ("bkm,bnk->bnm", BlockTile(16, 8, 2, 2)),
+        ("mbk,nbk->mbn", BlockTile(16, 1, 4, 16)),
+        ("kbm,kbn->nmb", BlockTile(8, 4, 8, 4)),
     ],
     ids=str,
 )
-def test_a_contraction_in_any_tiling(monkeypatch, equation, tiling):
-    monkeypatch.setattr(contraction, "choose_tiling", lambda *_: tiling)
+def test_a_contraction_in_any_tile(monkeypatch, equation, tile):
+    monkeypatch.setattr(tiling, "choose_tile", lambda *_: tile)
     labels = equation.partition("->")[0].split(",")
 
     def shapes(k):
         return [tuple({"b": 2, "m": 131, "n": 139, "k": k}[x] for x in side) for side in labels]
 
-    gpu = NVIDIA if tiling.side == 16 else PLAIN
+    gpu = NVIDIA if tile.side == 16 else PLAIN
     program = compiled(lambda a, b: ops.relu(ops.einsum(equation, a, b)), *shapes(N), gpu=gpu)
-    assert str(tiling) in program.explain()
+    assert str(tile) in program.explain()
     for k in (0, 1, 16, 75):
         a, b = (uniform(*shape) for shape in shapes(k))
         # A term past the end must be zero, and not the last one times zero.

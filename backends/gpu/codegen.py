@@ -1,17 +1,16 @@
-"""Spell out a routine, statement by statement."""
+"""Spell out the program of a launch's threads in TVM's tensor IR, and on as source code."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from pullback.backends.gpu import threads
-from pullback.backends.gpu.codegen.builder import KernelBuilder
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.widths import Widths
 from pullback.backends.tir import functions
 from pullback.backends.tir.builder import Pointer, Value, constant, integer
+from pullback.backends.tir.gpu_builder import GpuBuilder
 from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
@@ -19,18 +18,19 @@ from pullback.ir.types import BOOL, INT32, INT64, as_dtype
 
 
 def kernel_source(
-    symbol: str, routine: threads.Routine, size_names: Sequence[str], widths: Widths, gpu: Gpu
+    symbol: str, program: threads.ThreadProgram, size_names: Sequence[str], widths: Widths, gpu: Gpu
 ) -> str:
     """`symbol(sizes…, buffers…)`, where each size is an int64."""
-    b = KernelBuilder(gpu)
+    b = GpuBuilder()
     names = {name: b.integer_parameter() for name in size_names}
     names |= {threads.BLOCK: b.block_number, threads.THREAD: b.thread_number}
-    pointers = {buffer: b.pointer_parameter(buffer.dtype) for buffer in routine.buffers}
-    for scope, arrays in (("shared", routine.shared), ("local", routine.registers)):
-        for x in arrays:
-            pointers[x] = b.array(re.sub(r"\W", "_", x.name), x.dtype, int(x.count), scope)
-    _Emitter(b, pointers, widths, names).emit(routine.body)
-    return b.source(symbol)
+    pointers = {buffer: b.pointer_parameter(buffer.dtype) for buffer in program.parameters}
+    for x in program.buffers:
+        if x not in pointers:
+            scope = "shared" if isinstance(x, threads.Shared) else "local"
+            pointers[x] = b.array(x.name, x.dtype, int(x.count), scope)
+    _Emitter(b, pointers, widths, names).emit(program.body)
+    return f"{gpu.prelude}\n{b.source(symbol, gpu.target, gpu.threads)}"
 
 
 class _Emitter:
@@ -38,7 +38,7 @@ class _Emitter:
 
     def __init__(
         self,
-        builder: KernelBuilder,
+        builder: GpuBuilder,
         pointers: Mapping[Buffer, Pointer],
         widths: Widths,
         names: Mapping[str, Value],
@@ -77,18 +77,14 @@ class _Emitter:
         for store, index, value, mask in ready:
             pointer, dtype = self.pointers[store.buffer], store.buffer.dtype
             with b.block() as writing:
+                if store.combine and not is_atomic:
+                    held = functions.cast(b, b.load(pointer, index), dtype)
+                    value = functions.apply(b, store.combine, held, value)
+                value = b.cast(value, pointer.dtype)
                 if is_atomic:
-                    b.atomic(
-                        threads.atomic_function(store.combine, dtype),
-                        pointer,
-                        index,
-                        b.cast(value, pointer.dtype),
-                    )
+                    b.atomic(threads.atomic_function(store.combine, dtype), pointer, index, value)
                 else:
-                    if store.combine:
-                        held = functions.cast(b, b.load(pointer, index), dtype)
-                        value = functions.apply(b, store.combine, held, value)
-                    b.store(pointer, index, b.cast(value, pointer.dtype))
+                    b.store(pointer, index, value)
             b.only_where(mask, writing)
 
     def value(self, scalar: Scalar) -> Value:
@@ -144,7 +140,9 @@ class _Emitter:
             node, parts = "Add", [sizes.Symbolic({m: c}) if m else c for m, c in terms]
         else:
             ((monomial, scale),) = size.terms.items()
-            node, parts = "Mul", [*(atom.size for atom in monomial), *[scale] * (scale != 1)]
+            node, parts = "Mul", [atom.size for atom in monomial]
+            if scale != 1:
+                parts.append(scale)
         values = [self.size_as(part, dtype) for part in parts]
         return reduce(lambda x, y: self.b.operation(node, x, y), values)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.tir.builder import BYTE, Builder, Pointer, Value, integer
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, as_dtype
@@ -21,15 +20,21 @@ from pullback.ir.types import BOOL, INT32, as_dtype
 _C_NAMES = {"fmuladd": "fma", "nearbyint": "rint"}
 _KERNEL_CALLING_CONVENTION = 2
 _WIDEST_ACCESS = 16
+# All that kernels use of TVM's own preamble, which includes headers of CUDA's toolkit.
+_CUDA_TYPES = """\
+typedef signed char int8_t; typedef unsigned char uint8_t, uchar;
+typedef short int16_t; typedef unsigned short uint16_t, ushort;
+typedef int int32_t; typedef unsigned int uint32_t, uint;
+typedef long long int64_t; typedef unsigned long long uint64_t;
+"""
 _environment = threading.Lock()
 
 
-class KernelBuilder(Builder):
+class GpuBuilder(Builder):
     inlines_maths = False
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._gpu = gpu
         self.block_number, self.thread_number = (_variable(x, INT32) for x in ("block", "thread"))
 
     def pointer_parameter(self, dtype: DType) -> Pointer:
@@ -116,17 +121,17 @@ class KernelBuilder(Builder):
         start = integer(0, count.dtype)
         self._statements.append(tirx.For(counter.expr, start.expr, count.expr, kind, _joined(body)))
 
-    def source(self, symbol: str) -> str:
+    def source(self, symbol: str, language: Mapping[str, str], threads: int) -> str:
         """The finished kernel, which takes the parameters in the order they were made."""
         body, most_blocks = _joined(self._statements), np.iinfo(INT32).max
         indices = {
-            "threadIdx.x": (self.thread_number, self._gpu.threads),
+            "threadIdx.x": (self.thread_number, threads),
             "blockIdx.x": (self.block_number, most_blocks),
         }
         for tag, (number, count) in indices.items():
             axis = tirx.IterVar(tvm.ir.Range(0, count), number.expr, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", integer(count, INT32).expr, body)
-        target = tvm.target.Target(dict(self._gpu.target))
+        target = tvm.target.Target(dict(language))
         function = tirx.PrimFunc(self._parameters, body).with_attr(
             {
                 "global_symbol": symbol,
@@ -141,7 +146,10 @@ class KernelBuilder(Builder):
         )
         with _source_only():
             module = tvm.target.codegen.build_module(tvm.IRModule({symbol: function}), target)
-        return f"{self._gpu.prelude}\n{module.inspect_source()}"
+        source = str(module.inspect_source())
+        if language["kind"] == "cuda":
+            return _CUDA_TYPES + source[source.rindex('extern "C" __global__') :]
+        return source
 
 
 @contextmanager
