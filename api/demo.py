@@ -10,8 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
-import onnxruntime
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -22,7 +20,6 @@ from torch.nn.functional import cross_entropy
 
 from pullback.backends.runtime.threads import thread_count
 from pullback.export import export_gradient
-from pullback.ir.errors import VerificationError
 from pullback.training import train_step
 
 Batch: TypeAlias = tuple[torch.Tensor, torch.Tensor]
@@ -30,8 +27,6 @@ Step: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 EPOCHS = 12
 BATCH_SIZE = 64
-# The export may be this many times as far from float64 as eager float32 is, or within the floor.
-ERROR_MULTIPLE, ERROR_FLOOR = 10, 1e-3
 
 
 def run(output: Path | None = None) -> None:
@@ -70,14 +65,10 @@ def run(output: Path | None = None) -> None:
     )
 
     with tempfile.TemporaryDirectory() as scratch, console.status("Exporting the gradient graph"):
-        path = output or Path(scratch, "digits_grad.onnx")
-        export_gradient(model, cross_entropy, example, path)
-        error = _check_export(path, model, test)
-    console.print(
-        f"ONNX gradient graph: matches autograd in onnxruntime, relative error {error:.1e}"
-        + (f"; saved as {output}" if output else ""),
-        markup=False,
-    )
+        # This raises unless the graph gives autograd's gradients for the held-out digits.
+        export_gradient(model, cross_entropy, test, output or Path(scratch, "digits_grad.onnx"))
+    saved = f"; saved as {output}" if output else ""
+    console.print(f"ONNX gradient graph: matches autograd in onnxruntime{saved}", markup=False)
 
 
 def _digits() -> tuple[Batch, Batch]:
@@ -117,16 +108,14 @@ def _train(
     x, y = data
     shuffle = torch.Generator().manual_seed(0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
-    seconds = []
+    seconds, starts = [], list(range(BATCH_SIZE, len(x), BATCH_SIZE))
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("epochs, loss {task.fields[loss]:.4f}")
     # Redrawing from a thread would take a core from the steps that are being timed.
     with Progress(f"{label:12}", *columns, console=console, auto_refresh=False) as progress:
         task = progress.add_task(label, total=EPOCHS, loss=float("nan"))
         for _ in range(EPOCHS):
             losses = []
-            for chosen in torch.randperm(len(x), generator=shuffle).tensor_split(
-                list(range(BATCH_SIZE, len(x), BATCH_SIZE))
-            ):
+            for chosen in torch.randperm(len(x), generator=shuffle).tensor_split(starts):
                 batch = x[chosen], y[chosen]
                 start = time.perf_counter()
                 losses.append(step(*batch).item())
@@ -140,27 +129,3 @@ def _accuracy(model: nn.Module, data: Batch) -> float:
     with torch.no_grad():
         predictions = copy.deepcopy(model).eval()(data[0]).argmax(1)
     return float((predictions == data[1]).float().mean())
-
-
-def _check_export(path: Path, model: nn.Module, data: Batch) -> float:
-    """The relative L2 distance of onnxruntime's gradients from autograd's in float64."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # It warns of every initializer that can be overridden.
-    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), data, strict=True)}
-    grads = session.run([f"{name}_grad" for name, _ in model.named_parameters()], feed)
-    exported = torch.from_numpy(np.concatenate([grad.ravel() for grad in grads]))
-    exact, eager = (_gradient(model, data, dtype) for dtype in (torch.float64, torch.float32))
-    error, eager_error = (float(torch.dist(g, exact) / exact.norm()) for g in (exported, eager))
-    if not error <= (allowed := max(ERROR_MULTIPLE * eager_error, ERROR_FLOOR)):
-        raise VerificationError(
-            f"{path}: expected gradients within {allowed:.1e} of autograd's, got {error:.1e}"
-        )
-    return error
-
-
-def _gradient(model: nn.Module, data: Batch, dtype: torch.dtype) -> torch.Tensor:
-    model = copy.deepcopy(model).to(dtype)
-    loss = cross_entropy(model(data[0].to(dtype)), data[1])
-    grads = torch.autograd.grad(loss, list(model.parameters()))
-    return torch.cat([grad.flatten() for grad in grads]).double()

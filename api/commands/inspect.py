@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
 def _lines(bundle: Bundle, is_full: bool) -> Iterator[str]:
     interface, state = bundle.interface, bundle.state
     kind = "training step" if interface.kind == "step" else "function"
-    yield f"a {'private ' * bool(interface.privacy)}{kind} for {bundle.code.target}"
+    yield f"a {'private ' if interface.privacy else ''}{kind} for {bundle.code.target}"
     for role in (Role.INPUT, Role.OUTPUT):
         yield f"{role}s:"
         yield from (f"  {port.name}: {port.type}" for port in interface.having(role))

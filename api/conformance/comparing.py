@@ -63,7 +63,8 @@ def require_same(
         if least_scale is not None:
             floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
         is_right = np.asarray(np.isclose(actual, expected, tolerance, floor, equal_nan=True))
-    for position in map(tuple, np.argwhere(~is_right)[:1].tolist()):
+    if not is_right.all():
+        position = tuple(np.argwhere(~is_right)[0].tolist())
         raise VerificationError(
             f"{what} at {list(position)} of {list(expected.shape)}: expected {expected[position]}, "
             f"got {actual[position]} ({np.count_nonzero(~is_right)} elements differ)"

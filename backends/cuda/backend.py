@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Self
 
 from pullback.backends.cuda import driver, nvrtc
+from pullback.backends.cuda.image import Image
 from pullback.backends.cuda.language import NVIDIA
-from pullback.backends.cuda.launcher import CudaStage, Image
+from pullback.backends.cuda.launcher import CudaStage
 from pullback.backends.gpu import GpuBackend, LaunchList
 from pullback.ir.errors import UnsupportedError
 

@@ -1,37 +1,25 @@
 """Run cubins on the current stream. This needs the driver, but neither TVM nor NVRTC nor torch.
 
 Tensors on the GPU are used where they lie. Whatever is in the host's memory, such as a learning
-rate or the verdict of a check, travels in one copy each way. Only the way back waits for the GPU.
+rate or an error flag, travels in one copy each way. Only the way back waits for the GPU.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from pullback.backends.common.arena import round_up
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cuda import driver
-from pullback.backends.cuda.memory import ALIGNMENT, Memory, Parcel
-from pullback.backends.cuda.nvrtc import Cubin
+from pullback.backends.cuda.image import Image, restore, store
+from pullback.backends.cuda.memory import ALIGNMENT, Allocation, Transfer
 from pullback.backends.cuda.queue import Queue
-from pullback.backends.gpu import Call, Code, LaunchList
-from pullback.ir.errors import ArgumentError
+from pullback.backends.gpu import Call
+from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.kernels import Buffer
-
-
-@dataclass(frozen=True)
-class Image:
-    """A compiled stage. It is plain data, and all that a launch needs."""
-
-    architecture: str
-    nvrtc: tuple[int, int]
-    """The version that built the cubins."""
-    launches: LaunchList
-    cubins: Mapping[Code, Cubin]
 
 
 class CudaStage(Executable):
@@ -48,7 +36,7 @@ class CudaStage(Executable):
         places = {buffer: address for buffer, address in pairs if call.lengths[buffer]}
         ordinals = self._ordinals(places)
         device = _one_device(ordinals)
-        host = {buffer: at for buffer, at in places.items() if ordinals[buffer] is None}
+        host = [buffer for buffer in places if ordinals[buffer] is None]
         stream = device.current_stream()
         with device.lock:
             if (device, stream) not in self._loaded:
@@ -86,9 +74,24 @@ class CudaStage(Executable):
         )
 
     def stored(self) -> StoredCode:
-        from pullback.backends.cuda.storage import store
-
         return store(self.image)
+
+
+class RestoredStage(CudaStage):
+    """From a file, which holds only the code with 32-bit indices."""
+
+    def __init__(self, code: StoredCode) -> None:
+        super().__init__(restore(code))
+        driver.current_device().require(self.image.architecture, self.image.nvrtc)
+
+    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        if not (launches := self.image.launches).admits(sizes):
+            given = dict(zip(launches.size_names, sizes, strict=True))
+            raise ShapeError(
+                f"cuda: expected sizes up to {launches.ceilings}, for which the saved code's "
+                f"32-bit indices suffice; got {given}"
+            )
+        super().run(addresses, sizes)
 
 
 # Stages on one stream run one after the other, so they share their working memory. The stage that
@@ -105,41 +108,36 @@ class _Loaded:
         functions = {
             code: device.function(x.image, code.symbol) for code, x in image.cubins.items()
         }
-        self.workspace = Memory(device, stream, 0)
+        self._queue = Queue(device, image.launches, functions)
+        self.workspace = Allocation(device, stream, 0)
 
         arrays = {b: np.array(x, order="C") for b, x in image.launches.constants.items()}
-        parcel = Parcel(
-            {b: x.ctypes.data for b, x in arrays.items()}, {b: x.nbytes for b, x in arrays.items()}
-        )
-        self._constants = Memory(device, stream, parcel.length)
-        constants = {b: self._constants.address + at for b, at in parcel.offsets.items()}
-        self._queue = Queue(device, image.launches, functions, constants)
+        upload = Transfer({b: (x.ctypes.data, x.nbytes) for b, x in arrays.items()})
+        self._memory = Allocation(device, stream, upload.length)
         with device.entered():
-            parcel.send(device, self._constants.address, stream)
+            self._constants = upload.send(device, self._memory.address, stream).values()
 
-    def run(self, call: Call, places: Mapping[Buffer, int], host: Mapping[Buffer, int]) -> None:
+    def run(self, call: Call, places: Mapping[Buffer, int], host: Sequence[Buffer]) -> None:
         device, stream, written = self._device, self._stream, self._launches.written
         order = sorted(host, key=written.__contains__)
-        parcel = Parcel({buffer: host[buffer] for buffer in order}, call.lengths)
+        transfer = Transfer({buffer: (places[buffer], call.lengths[buffer]) for buffer in order})
         arena_length = round_up(call.arena_length, ALIGNMENT)
-        workspace = self._workspace_of(arena_length + parcel.length)
-        staging = workspace.address + arena_length
-        places = {**places, **{b: staging + at for b, at in parcel.offsets.items()}}
-        arguments = [places.get(buffer, 0) for buffer in self._launches.arguments]
+        arena = self._workspace_of(arena_length + transfer.length).address
         with device.entered():
-            parcel.send(device, staging, stream)
-            self._queue.run(call, arguments, workspace.address, stream)
+            places = {**places, **transfer.send(device, arena + arena_length, stream)}
+            arguments = [places.get(buffer, 0) for buffer in self._launches.arguments]
+            self._queue.run(call, [*arguments, *self._constants], arena, stream)
             if returning := [buffer for buffer in order if buffer in written]:
-                parcel.fetch(returning, device, staging, stream)
+                transfer.fetch(returning, device, arena + arena_length, stream)
 
-    def _workspace_of(self, length: int) -> Memory:
+    def _workspace_of(self, length: int) -> Allocation:
         key = self._device, self._stream
         owner = _workspaces[key]() if key in _workspaces else None
         if owner is not None:
             if owner.workspace.length >= length:
                 return owner.workspace
-            owner.workspace = Memory(*key, 0)  # frees the old memory first
-        self.workspace = Memory(*key, length)
+            owner.workspace = Allocation(*key, 0)  # frees the old memory first
+        self.workspace = Allocation(*key, length)
         _workspaces[key] = weakref.ref(self)
         return self.workspace
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_void_p
+from typing import Any
 
 import numpy as np
 
 from pullback.backends.cuda.driver import Device, KernelNode
 from pullback.backends.gpu import Call, Code, Launch, LaunchList
 from pullback.ir import Array
-from pullback.ir.kernels import Buffer
 
 # With fewer launches than this, a graph saves nothing.
 SHORTEST_GRAPH = 4
@@ -27,29 +26,17 @@ class Queue:
     least recently used. So sizes that are drawn at random, as Poisson batches' are, rebuild none.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        launches: LaunchList,
-        functions: Mapping[Code, int],
-        constants: Mapping[Buffer, int],
-    ) -> None:
-        self._device = device
+    def __init__(self, device: Device, launches: LaunchList, functions: Mapping[Code, int]) -> None:
+        self._device, self._functions = device, functions
         count = len(launches.size_names)
-        groups = launches.arguments, launches.arena.offsets, constants
-        position = {buffer: count + i for i, buffer in enumerate(itertools.chain(*groups))}
+        position = {buffer: count + i for i, buffer in enumerate(launches.buffers)}
         self._words = np.zeros(count + len(position), np.uint64)
-        starts = list(itertools.accumulate(map(len, groups[:-1]), initial=count))
-        self._sizes, self._arguments, self._temporaries, fixed = np.split(self._words, starts)
-        fixed[:] = list(constants.values())
         start, itemsize = self._words.ctypes.data, self._words.itemsize
-        self._nodes: dict[Launch, KernelNode] = {}
+        self._arguments: dict[Launch, Any] = {}
         self._users: list[list[Launch]] = [[] for _ in self._words]
         for launch in launches.launches:
             used = [*range(count), *(position[buffer] for buffer in launch.buffers)]
-            arguments = (c_void_p * len(used))(*(start + i * itemsize for i in used))
-            grid, block = (0, 1, 1), (launch.code.threads, 1, 1)
-            self._nodes[launch] = KernelNode(functions[launch.code], grid, block, 0, arguments)
+            self._arguments[launch] = (c_void_p * len(used))(*(start + i * itemsize for i in used))
             for i in used:
                 self._users[i].append(launch)
         self._seen: weakref.WeakSet[Call] = weakref.WeakSet()
@@ -57,15 +44,16 @@ class Queue:
         self._graphs: dict[Call, _Graph] = {}
         """The least recently used first."""
 
-    def run(self, call: Call, arguments: Sequence[int], arena: int, stream: int) -> None:
-        self._sizes[:], self._arguments[:] = call.sizes, arguments
-        self._temporaries[:] = list(call.offsets.values())
-        self._temporaries += arena
+    def run(self, call: Call, addresses: Sequence[int], arena: int, stream: int) -> None:
+        """`addresses` are those of the arguments, and then of the constants."""
+        self._words[:] = [*call.sizes, *addresses, *call.offsets.values()]
+        self._words[len(call.sizes) + len(addresses) :] += arena
         graph = self._graphs.pop(call, None)
         if graph is None and self._deserves_a_graph(call):
             if len(self._graphs) == MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            graph = _Graph(self._device, self._nodes_for(call), self._words)
+            nodes = {launch: self._node(launch, blocks) for launch, blocks in call.launches}
+            graph = _Graph(self._device, nodes, self._words)
         self._seen.add(call)
         self._latest = [call, *self._latest[:1]]
         if graph is None:
@@ -81,18 +69,15 @@ class Queue:
             return call in self._seen
         return self._latest == [call, call]
 
-    def _nodes_for(self, call: Call) -> dict[Launch, KernelNode]:
-        nodes = {}
-        for launch, blocks in call.launches:
-            nodes[launch] = KernelNode.from_buffer_copy(self._nodes[launch])
-            nodes[launch].grid[0] = blocks
-        return nodes
+    def _node(self, launch: Launch, blocks: int) -> KernelNode:
+        grid, block = (blocks, 1, 1), (launch.code.threads, 1, 1)
+        return KernelNode(self._functions[launch.code], grid, block, 0, self._arguments[launch])
 
     def _launch_each(self, call: Call, stream: int) -> None:
         driver = self._device.driver
         for launch, blocks in call.launches:
-            node, shape = self._nodes[launch], (blocks, 1, 1, launch.code.threads, 1, 1)
-            driver("cuLaunchKernel", node.function, *shape, 0, stream, node.arguments, None)
+            kernel, shape = self._functions[launch.code], (blocks, 1, 1, launch.code.threads, 1, 1)
+            driver("cuLaunchKernel", kernel, *shape, 0, stream, self._arguments[launch], None)
 
     def _replay(self, graph: _Graph, stream: int) -> None:
         driver = self._device.driver

@@ -136,12 +136,10 @@ def _overlap(
     """The points of a lattice that lie within `lengths`: their positions, and their numbers."""
     sparse, dense = [], []
     for start, step, count, length in zip(starts, steps, counts, lengths, strict=True):
-        inside = [i for i in range(count) if 0 <= start + i * step < length]
-        first, last = (inside[0], inside[-1]) if inside else (0, -1)
-        sparse.append(
-            slice(start + first * step, start + last * step + 1, step) if inside else slice(0)
-        )
-        dense.append(slice(first, last + 1))
+        first = max(-(start // step), 0)
+        stop = max(min(count, -((start - length) // step)), first)
+        sparse.append(slice(start + first * step, start + stop * step, step))
+        dense.append(slice(first, stop))
     return tuple(sparse), tuple(dense)
 
 

@@ -60,7 +60,7 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
 
     _, version, length, digest = _HEADER.unpack(take("header", _HEADER.size))
     if not 1 <= version <= VERSION:
-        advice = ", which needs a newer pullback" * (version > VERSION)
+        advice = ", which needs a newer pullback" if version > VERSION else ""
         raise FileError(f"expected format version {VERSION}, got version {version}{advice}")
     manifest = json.loads(take("manifest", length, digest.hex()))
     sections = {x["name"]: take(x["name"], x["length"], x["sha256"]) for x in manifest["sections"]}

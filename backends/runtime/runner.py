@@ -24,7 +24,7 @@ from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, Unsupporte
 
 _LOADERS = {
     "cpu": "pullback.backends.runtime.native:LibraryStage",
-    "cuda": "pullback.backends.cuda.storage:RestoredStage",
+    "cuda": "pullback.backends.cuda.launcher:RestoredStage",
 }
 
 

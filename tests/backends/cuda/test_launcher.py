@@ -14,7 +14,7 @@ from torch import nn
 import pullback as pb
 from pullback import ir, ops
 from pullback.backends import backend_for
-from pullback.backends.cuda import CudaBackend, driver, nvrtc, queue, storage
+from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc, queue
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.compiler.driver import compile_graph
 from pullback.conformance import CHECKS
@@ -284,7 +284,7 @@ def test_a_saved_step_needs_only_the_driver(gpu, tmp_path, monkeypatch):
     assert_close(model.state_dict(), twins.eager_model.state_dict())
 
     with pytest.raises(pb.ShapeError, match="32-bit indices"):
-        storage.RestoredStage(read_bundle(path).code).run([], [2**31])
+        launcher.RestoredStage(read_bundle(path).code).run([], [2**31])
     monkeypatch.setattr(driver.current_device(), "architecture", "sm_90")
     with pytest.raises(pb.UnsupportedError, match=f"{path}: cuda: expected a GPU that runs sm_80"):
         pb.load(path)

@@ -1,37 +1,44 @@
-"""An image as a section of a file, and back. Running it again needs only the driver."""
+"""A compiled stage as plain data, and as a section of a file. Running it needs only the driver."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from pullback.backends.common.arena import Arena
 from pullback.backends.contract import StoredCode
-from pullback.backends.cuda import driver
-from pullback.backends.cuda.launcher import CudaStage, Image
 from pullback.backends.cuda.nvrtc import Cubin
 from pullback.backends.gpu import Code, Launch, LaunchList
 from pullback.backends.runtime.bundle import packed
 from pullback.backends.runtime.encoding import decode_size, encode_size
-from pullback.ir.errors import ShapeError
 from pullback.ir.kernels import Buffer
 from pullback.ir.types import as_dtype
+
+
+@dataclass(frozen=True)
+class Image:
+    architecture: str
+    nvrtc: tuple[int, int]
+    """The version that built the cubins."""
+    launches: LaunchList
+    cubins: Mapping[Code, Cubin]
 
 
 def store(image: Image) -> StoredCode:
     """Buffers and kernels go by their numbers. The cubins and constants are a safetensors file."""
     launches = image.launches
-    buffers = dict.fromkeys([*launches.arguments, *launches.constants, *launches.arena.offsets])
-    number = {buffer: i for i, buffer in enumerate(buffers)}
+    number = {buffer: i for i, buffer in enumerate(launches.buffers)}
     kernel = {code: i for i, code in enumerate(image.cubins)}
     details = {
         "architecture": image.architecture,
         "nvrtc": image.nvrtc,
         "sizes": launches.size_names,
         "ceilings": launches.ceilings,
-        "buffers": [[b.name, b.dtype.name, encode_size(b.count)] for b in buffers],
+        "buffers": [[b.name, b.dtype.name, encode_size(b.count)] for b in number],
         "arguments": [number[b] for b in launches.arguments],
         "constants": [number[b] for b in launches.constants],
         "offsets": [[number[b], encode_size(at)] for b, at in launches.arena.offsets.items()],
@@ -57,22 +64,7 @@ def store(image: Image) -> StoredCode:
     return StoredCode(f"cuda:{image.architecture}", details, packed(tensors))
 
 
-class RestoredStage(CudaStage):
-    def __init__(self, code: StoredCode) -> None:
-        super().__init__(_restore(code))
-        driver.current_device().require(self.image.architecture, self.image.nvrtc)
-
-    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        if not (launches := self.image.launches).admits(sizes):
-            given = dict(zip(launches.size_names, sizes, strict=True))
-            raise ShapeError(
-                f"cuda: expected sizes up to {launches.ceilings}, for which the saved code's "
-                f"32-bit indices suffice; got {given}"
-            )
-        super().run(addresses, sizes)
-
-
-def _restore(code: StoredCode) -> Image:
+def restore(code: StoredCode) -> Image:
     details, tensors = code.details, safetensors.numpy.load(code.content)
     buffers = [Buffer(name, as_dtype(t), decode_size(n)) for name, t, n in details["buffers"]]
     # Sources are not stored, but they are what tells kernels apart.
@@ -85,24 +77,18 @@ def _restore(code: StoredCode) -> Image:
     def numbered(numbers: Iterable[int]) -> tuple[Buffer, ...]:
         return tuple(buffers[i] for i in numbers)
 
+    def launch(x: Mapping[str, Any]) -> Launch:
+        used, written = numbered(x["buffers"]), numbered(x["writes"])
+        blocks = decode_size(x["blocks"])
+        return Launch(kernels[x["kernel"]], blocks, used, written, x["is_deterministic"])
+
+    offsets = {buffers[i]: decode_size(at) for i, at in details["offsets"]}
     launches = LaunchList(
-        tuple(
-            Launch(
-                kernels[x["kernel"]],
-                decode_size(x["blocks"]),
-                numbered(x["buffers"]),
-                numbered(x["writes"]),
-                x["is_deterministic"],
-            )
-            for x in details["launches"]
-        ),
+        tuple(map(launch, details["launches"])),
         tuple(details["sizes"]),
         numbered(details["arguments"]),
         {buffers[i]: tensors[f"constant {i}"] for i in details["constants"]},
-        Arena(
-            {buffers[i]: decode_size(at) for i, at in details["offsets"]},
-            decode_size(details["arena"]),
-        ),
+        Arena(offsets, decode_size(details["arena"])),
         details["ceilings"],
         description="",
     )
