@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping
 
 from pullback.backends.gpu import threads
-from pullback.ir.kernels import Buffer, MapReduce
-from pullback.ir.kernels.printer import format_axes, format_conditions, format_size, format_step
+from pullback.ir.kernels import Buffer
+from pullback.ir.kernels.printer import (
+    format_axes,
+    format_block,
+    format_conditions,
+    format_size,
+    format_stores,
+)
 
 
 def format_program(program: threads.ThreadProgram, arguments: Mapping[Buffer, Buffer]) -> str:
@@ -25,9 +30,7 @@ def _lines(body: threads.Body) -> list[str]:
             case threads.Define(values):
                 lines += [f"{format_size(x.size)} = {format_size(at)}" for x, at in values.items()]
             case threads.Assign(stores, is_atomic):
-                text = textwrap.dedent(
-                    "\n".join(format_step(MapReduce((), stores)).splitlines()[1:-1])
-                )
+                text = format_stores(stores)
                 lines.append(format_block("atomic", [text]) if is_atomic else text)
             case threads.Loop(axis, inner, is_unrolled):
                 word = "unroll" if is_unrolled else "for"
@@ -39,7 +42,3 @@ def _lines(body: threads.Body) -> list[str]:
             case threads.Barrier():
                 lines.append("barrier")
     return lines
-
-
-def format_block(header: str, body: list[str]) -> str:
-    return "\n".join([f"{header} {{", *(textwrap.indent(x, "  ") for x in body), "}"])
