@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from random import Random
+from typing import Protocol, Self, TypeVar
 
 import torch
 
@@ -17,6 +19,13 @@ _WARM_UP_ROUNDS = 2
 FEWEST_ROUNDS = 11
 # A short call is repeated, so that the timer and a cold cache do not decide the result.
 _SHORTEST_SAMPLE = 0.02
+
+
+class Peers(enum.Enum):
+    NONE = enum.auto()
+    EAGER = enum.auto()
+    ALL = enum.auto()
+    """With `torch.compile`."""
 
 
 class WrongPeerError(AssertionError):
@@ -47,15 +56,53 @@ class Contest:
     """Callables that do less, and are timed alongside to show what the rest costs."""
 
 
+class Shape(Protocol):
+    """All that defines a workload. It can be pickled, and `str` describes it."""
+
+    @property
+    def size(self) -> float:
+        """In proportion to the arithmetic, among shapes of its kind."""
+
+    def varied(self, random: Random) -> Self:
+        """One of its kind, with each length, width and rank drawn by `near`."""
+
+    def contest(self, peers: Peers) -> Contest: ...
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
-    build: Callable[[bool], Contest]
-    """Takes whether `torch.compile` is among the peers."""
+    shape: Shape
 
     @property
     def family(self) -> str:
         return self.name.partition(".")[0]
+
+    @property
+    def group(self) -> str:
+        """Those that share a geometric mean."""
+        return f"{self.family}, drawn" if "~" in self.name else self.family
+
+    def drawn(self, seed: int, number: int) -> Workload:
+        """Another of about this size. It does not depend on what else is drawn."""
+        name = f"{self.name}~{number}"
+        random = Random(f"{name} {seed}")
+        while True:
+            shape = self.shape.varied(random)
+            if 2 / 3 <= shape.size / self.shape.size <= 3 / 2:
+                return Workload(name, shape)
+
+
+def near(random: Random, length: int) -> int:
+    """An odd number, from about half of `length` to twice it. 1 stays 1."""
+    return int(length * 2 ** random.uniform(-1, 1)) | 1
+
+
+def formats(peers: Peers, x: torch.Tensor) -> dict[str, torch.memory_format]:
+    """The memory formats in which to give x, by the ending of a contestant's name."""
+    if peers is Peers.NONE or x.ndim != 4:
+        return {"": torch.contiguous_format}
+    return {"": torch.contiguous_format, ", channels-last": torch.channels_last}
 
 
 def wrong(contestant: str, how: str) -> AssertionError:

@@ -3,48 +3,65 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from random import Random
 
 import torch
 
 import pullback as pb
-from benchmarks.contest import Contest, Workload
-from benchmarks.operators import operator_contest
+from benchmarks.contest import near
+from benchmarks.operators import Operation, Operator
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Convolution(Operation):
     batch: int
     channels: int
     filters: int
-    side: int
+    image: tuple[int, int]
     taps: int = 3
     stride: int = 1
     groups: int = 1
     needs_input_gradient: bool = True
 
-    def __call__(self, with_torch_compile: bool) -> Contest:
-        torch.manual_seed(0)
-        x = torch.randn(self.batch, self.channels, self.side, self.side)
+    REFORMATTED = (0, 1)
+
+    def __str__(self) -> str:
+        height, width = self.image
+        parts = [f"{self.batch}×{self.channels}×{height}×{width} → {self.filters}"]
+        parts.append(f"{self.taps}×{self.taps}")
+        if self.stride > 1:
+            parts.append(f"stride {self.stride}")
+        if self.groups > 1:
+            parts.append(f"{self.groups} groups")
+        if not self.needs_input_gradient:
+            parts.append("no input gradient")
+        return ", ".join(parts)
+
+    @property
+    def size(self) -> float:
+        return self.batch * self.channels * self.filters * math.prod(self.image) / self.groups
+
+    def varied(self, random: Random) -> Convolution:
+        groups = near(random, self.groups)
+        return replace(
+            self,
+            batch=near(random, self.batch),
+            channels=groups * near(random, self.channels // self.groups),
+            filters=groups * near(random, self.filters // self.groups),
+            image=tuple(near(random, length) for length in self.image),
+            groups=groups,
+        )
+
+    def inputs(self) -> list[torch.Tensor]:
+        x = torch.randn(self.batch, self.channels, *self.image)
         weight = torch.randn(self.filters, self.channels // self.groups, self.taps, self.taps)
         bias = torch.randn(self.filters, requires_grad=True)
-        inputs = [x.requires_grad_(self.needs_input_gradient), weight.requires_grad_(), bias]
+        return [x.requires_grad_(self.needs_input_gradient), weight.requires_grad_(), bias]
+
+    def operators(self) -> tuple[Operator, Operator]:
         options = {"stride": self.stride, "padding": self.taps // 2, "groups": self.groups}
-        ours, theirs = (
+        return tuple(
             functools.partial(conv, **options) for conv in (pb.nn.functional.conv2d, torch.conv2d)
         )
-        return operator_contest(ours, theirs, inputs, with_torch_compile, reformatted=[0, 1])
-
-
-WORKLOADS = [
-    Workload("conv.56", Geometry(32, 64, 64, 56)),
-    Workload("conv.14", Geometry(32, 256, 256, 14)),
-    Workload("conv.stride2", Geometry(32, 64, 128, 56, stride=2)),
-    Workload("conv.1x1", Geometry(32, 256, 64, 56, taps=1)),
-    Workload("conv.stem", Geometry(16, 3, 64, 224, 7, 2, needs_input_gradient=False)),
-    Workload("conv.grouped", Geometry(16, 128, 128, 56, groups=32)),
-    Workload("conv.depthwise", Geometry(16, 144, 144, 56, groups=144)),
-    Workload("odd.conv", Geometry(7, 37, 53, 45)),
-    Workload("odd.conv.single", Geometry(1, 96, 80, 33)),
-    Workload("odd.conv.5x5", Geometry(5, 24, 40, 61, taps=5, stride=2)),
-]

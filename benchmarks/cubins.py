@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from unittest import mock
 
-from benchmarks.contest import Workload
+from benchmarks.contest import Peers, Workload
 from pullback.backends import Executable
 from pullback.backends.cuda import CudaBackend, nvrtc
 from pullback.backends.gpu import Code, LaunchList
@@ -56,6 +56,6 @@ def _kernels_of(workload: Workload) -> list[Code]:
         mock.patch.object(driver, "backend_for", return_value=recorder),
         mock.patch.object(Program, "launch"),
     ):
-        for run in workload.build(False).ours.values():
+        for run in workload.shape.contest(Peers.EAGER).ours.values():
             run()
     return list(recorder.codes)

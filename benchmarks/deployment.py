@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -14,9 +16,9 @@ from torch.nn.functional import cross_entropy
 
 import pullback as pb
 from benchmarks.contest import median_seconds
-from benchmarks.steps import WORKLOADS
+from benchmarks.steps import sgd
 from benchmarks.tables import table
-from pullback.backends.runtime.bundle import read_bundle
+from benchmarks.workloads import LISTED
 
 _LOAD = """
 import sys, time, pullback
@@ -31,12 +33,13 @@ def report() -> Iterator[str]:
 
 
 def _rows() -> Iterator[tuple[str, str]]:
-    model, optimizer, batch = next(w for w in WORKLOADS if w.name == "step.resnet18").build.parts()
-    step, arrays = pb.train_step(model, cross_entropy, optimizer, batch), [x.numpy() for x in batch]
+    model, *batch = LISTED["step.resnet18"].parts()
+    step = pb.train_step(model, cross_entropy, sgd(model), batch)
+    arrays = [x.numpy() for x in batch]
     with tempfile.TemporaryDirectory() as folder:
         step.save(path := Path(folder, "step.pbk"))
         yield "The file, with weights and momentum", f"{path.stat().st_size / 1e6:.0f} MB"
-        yield "Its code", f"{len(read_bundle(path).code.content) / 1e6:.2f} MB"
+        yield "Its code", f"{_code_bytes(path) / 1e6:.2f} MB"
         loads = [subprocess.check_output([sys.executable, "-c", _LOAD, path]) for _ in range(5)]
         yield "`pb.load` in a new process", f"{statistics.median(map(float, loads)):.2f} s"
         loaded = pb.load(path)
@@ -46,3 +49,11 @@ def _rows() -> Iterator[tuple[str, str]]:
         "Its time ÷ the original step's",
         f"{seconds['loaded'] / seconds['own']:.2f}",
     )
+
+
+def _code_bytes(path: Path) -> int:
+    """As docs/file-format.md has it."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<12xI32x", file.read(48))
+        sections = json.loads(file.read(length))["sections"]
+    return next(section["length"] for section in sections if section["name"] == "code")

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import gc
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks import privacy, sampling, steps
+from benchmarks.contest import Peers
 from benchmarks.isolation import in_a_new_process, resident_megabytes
 from benchmarks.tables import table
+from benchmarks.workloads import LISTED
 
-BUILDERS = {w.name: w.build for part in (sampling, steps, privacy) for w in part.WORKLOADS}
-BUILDERS["deform.56, 10× the batch"] = dataclasses.replace(BUILDERS["deform.56"], batch=40)
+SHAPES = LISTED | {"deform.56, 10× the batch": replace(LISTED["deform.56"], batch=40)}
 PEERS = {
     "step.resnet18": "eager",
     "step.encoder": "eager",
@@ -41,7 +41,7 @@ def _row(name: str) -> list[str]:
 
 def peak_megabytes(name: str, side: str) -> float:
     """How far the resident set rises in three calls, above weights, state and code."""
-    contest = BUILDERS[name](False)
+    contest = SHAPES[name].contest(Peers.EAGER)
     run = {**contest.ours, **contest.peers}[side]
     # pullback keeps its working memory with the calling thread, and so frees it when that ends.
     warm_up = threading.Thread(target=run)

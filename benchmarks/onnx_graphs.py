@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +23,6 @@ from torch import nn
 import pullback as pb
 from benchmarks.contest import Run, median_seconds
 from benchmarks.tables import table
-from pullback.compiler.frontends.onnx.reading import read
-from pullback.onnx.gradient import differentiate, export_gradient_model
 
 Feed = Mapping[str, np.ndarray]
 
@@ -71,16 +71,19 @@ def _minilm(folder: Path) -> tuple[Path, Feed]:
 def _from_onnx(build: Callable[[Path], tuple[Path, Feed]]) -> Callable[[Path], list[str]]:
     def row(folder: Path) -> list[str]:
         path, feed = build(folder)
-        model = differentiate(read(path))
-        export_gradient_model(model, folder / "grad.onnx", check=False)
+        command = "pullback", "grad", path, "-o", folder / "grad.onnx", "--no-check"
+        subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
         frozen, gradient = onnx.load(path), onnx.load(folder / "grad.onnx")
-        forward, (output,) = _with_inputs(frozen, list(model.variables)), model.forward.outputs
+        output, *gradients = (x.name for x in gradient.graph.output)
+        names = [name.removesuffix("_grad") for name in gradients]
+        forward = _with_inputs(frozen, names)
         seed = torch.randn(_runner(frozen, feed)()[0].shape).numpy()
         ours = _runner(gradient, {**feed, f"{output}_grad": seed})
         runs = {"forward": _runner(forward, feed), "frozen": _runner(frozen, feed), "ours": ours}
         try:
-            rival = _onnx_ad(forward, list(model.variables))
-            weights = {name: model.forward.values[name] for name in model.variables}
+            rival = _onnx_ad(forward, names)
+            stored = {x.name: x for x in frozen.graph.initializer}
+            weights = {name: onnx.numpy_helper.to_array(stored[name]) for name in names}
             rivals_feed = {**feed, **weights, f"adj_{output}": seed[..., None]}
             runs["rival"] = _runner(rival, rivals_feed)
             # Its embeddings' gradients are ScatterND, whose threads race in onnxruntime.

@@ -2,27 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import abc
+from collections.abc import Callable, Collection
+from typing import ClassVar
 
 import torch
 
-from benchmarks.contest import Contest, Work, wrong
+from benchmarks.contest import Contest, Peers, Work, formats, wrong
 
 Operator = Callable[..., torch.Tensor]
 
-FORMATS = {"": torch.contiguous_format, ", channels-last": torch.channels_last}
 # Of the largest value in a result.
 TOLERANCE = 1e-4
 
 
-def operator_contest(
+class Operation(abc.ABC):
+    REFORMATTED: ClassVar[Collection[int]] = (0,)
+    """The inputs that are given in each memory format, as the result's gradient is."""
+
+    @abc.abstractmethod
+    def inputs(self) -> list[torch.Tensor]: ...
+
+    @abc.abstractmethod
+    def operators(self) -> tuple[Operator, Operator]:
+        """pullback's and its peer's."""
+
+    def contest(self, peers: Peers) -> Contest:
+        torch.manual_seed(0)
+        return _contest(*self.operators(), self.inputs(), peers, self.REFORMATTED)
+
+
+def _contest(
     ours: Operator,
     theirs: Operator,
-    inputs: Sequence[torch.Tensor],
-    with_torch_compile: bool,
+    inputs: list[torch.Tensor],
+    peers: Peers,
     reformatted: Collection[int],
 ) -> Contest:
-    """The `reformatted` inputs and the result's gradient are given in each memory format."""
     cotangent = torch.randn(theirs(*inputs).shape)
 
     def contestant(
@@ -42,22 +58,26 @@ def operator_contest(
 
         return run
 
-    rivals = {"eager": theirs}
-    if with_torch_compile:
+    def entrants(operators: dict[str, Operator]) -> dict[str, Callable[[], list[torch.Tensor]]]:
+        return {
+            name + label: contestant(operator, memory)
+            for name, operator in operators.items()
+            for label, memory in formats(peers, inputs[0]).items()
+        }
+
+    mine = entrants({"pullback": ours})
+    rivals = {} if peers is Peers.NONE else entrants({"eager": theirs})
+    if peers is Peers.ALL:
         torch.compiler.reset()
-        rivals["torch.compile"] = torch.compile(theirs, dynamic=False)
-    mine, peers = (
-        {name + label: contestant(f, m) for name, f in side.items() for label, m in FORMATS.items()}
-        for side in ({"pullback": ours}, rivals)
-    )
+        rivals |= entrants({"torch.compile": torch.compile(theirs, dynamic=False)})
 
     def compare() -> None:
         exact = contestant(theirs, torch.contiguous_format, torch.float64)()
-        for name, run in (mine | peers).items():
+        for name, run in (mine | rivals).items():
             for got, expected in zip(run(), exact, strict=True):
                 error = float((got - expected).abs().max() / expected.abs().max())
                 if not error <= TOLERANCE:
                     raise wrong(name, f"{error:.1e} of the largest value")
 
     traffic = 2 * cotangent.nbytes + sum(x.nbytes * (1 + x.requires_grad) for x in inputs)
-    return Contest(mine, peers, compare, Work(peers["eager"], traffic))
+    return Contest(mine, rivals, compare, Work(rivals["eager"], traffic) if rivals else None)

@@ -14,18 +14,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-import torchvision
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import pullback as pb
-from benchmarks.contest import Contest, Run, Workload
-from benchmarks.steps import ERROR_FLOOR, ERROR_MULTIPLE, cnn, sgd, work_of_a_step
+from benchmarks.contest import Contest, Peers, Run, formats
+from benchmarks.steps import (
+    ERROR_FLOOR,
+    ERROR_MULTIPLE,
+    Training,
+    sgd,
+    with_pullback,
+    work_of_a_step,
+)
 
 LIMIT, NOISE = 1.0, 1.0
 MODES = ("hooks", "ew", "functorch", "ghost")
-FORMATS = {"": torch.contiguous_format, ", channels-last": torch.channels_last}
 
 
 @dataclass(frozen=True)
@@ -35,27 +40,23 @@ class Entrant:
     """Its gradient without the noise. Leaves the weights as they are."""
 
 
-@dataclass(frozen=True)
-class PrivateTraining:
-    model: Callable[[], nn.Module]
-    shape: tuple[int, ...]
+class PrivateTraining(Training):
+    def contest(self, peers: Peers) -> Contest:
+        model, x, y = self.parts()
 
-    def __call__(self, with_torch_compile: bool) -> Contest:
-        torch.manual_seed(0)
-        model, x, y = self.model(), torch.randn(self.shape), torch.randint(10, self.shape[:1])
+        def entrants(kinds: dict[str, Callable[..., Entrant]]) -> dict[str, Entrant]:
+            return {
+                name + label: enter(
+                    copy.deepcopy(model).to(memory_format=memory),
+                    x.contiguous(memory_format=memory),
+                    y,
+                )
+                for name, enter in kinds.items()
+                for label, memory in formats(peers, x).items()
+            }
 
-        def laid_out(label: str) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
-            memory = {"memory_format": FORMATS[label]}
-            return copy.deepcopy(model).to(**memory), x.contiguous(**memory), y
-
-        labels = list(FORMATS) if x.ndim == 4 else [""]
-        ours = {f"pullback{label}": _pullback(*laid_out(label)) for label in labels}
-        rivals = {
-            name + label: enter(*laid_out(label))
-            for name, enter in _peers(with_torch_compile).items()
-            for label in labels
-        }
-        peers = {name: entrant.run for name, entrant in rivals.items()}
+        ours, rivals = entrants({"pullback": _pullback}), entrants(_rivals(peers))
+        remaining = {name: entrant.run for name, entrant in rivals.items()}
 
         def compare() -> None:
             """Peers fail or err in some modes and formats, which then leave the contest."""
@@ -73,13 +74,16 @@ class PrivateTraining:
                     if name in ours:
                         raise
                     print(f"without {name}: {str(failure).splitlines()[0]:.80}", file=sys.stderr)
-                    del peers[name]
+                    del remaining[name]
+            if rivals and not remaining:
+                raise AssertionError("every peer has failed")
 
-        twin = copy.deepcopy(model)
-        plain = pb.train_step(twin, cross_entropy, sgd(twin), (x, y), target=x.device.type)
+        baselines = {}
+        if peers is not Peers.NONE:
+            twin = copy.deepcopy(model)
+            baselines["its plain step"] = with_pullback(twin, sgd(twin), x, y)
         runs = {name: entrant.run for name, entrant in ours.items()}
-        work = work_of_a_step(model, x, y)
-        return Contest(runs, peers, compare, work, {"its plain step": lambda: plain(x, y)})
+        return Contest(runs, remaining, compare, work_of_a_step(model, x, y), baselines)
 
 
 def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
@@ -94,13 +98,15 @@ def _pullback(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> Entrant:
     return Entrant(lambda: step(x, y), lambda: first_gradient(len(x)) - first_gradient(0))
 
 
-def _peers(with_torch_compile: bool) -> dict[str, Callable[..., Entrant]]:
+def _rivals(peers: Peers) -> dict[str, Callable[..., Entrant]]:
+    if peers is Peers.NONE:
+        return {}
     if importlib.util.find_spec("opacus"):
         return {f"Opacus {mode}": functools.partial(_opacus, mode=mode) for mode in MODES}
-    peers = {"torch.func": functools.partial(_torch_func, is_compiled=False)}
-    if with_torch_compile:
-        peers["torch.compile"] = functools.partial(_torch_func, is_compiled=True)
-    return peers
+    rivals = {"torch.func": functools.partial(_torch_func, is_compiled=False)}
+    if peers is Peers.ALL:
+        rivals["torch.compile"] = functools.partial(_torch_func, is_compiled=True)
+    return rivals
 
 
 def _torch_func(model: nn.Module, x: torch.Tensor, y: torch.Tensor, is_compiled: bool) -> Entrant:
@@ -194,13 +200,3 @@ def _looped(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     return torch.cat([x.flatten() for x in tensors]).double()
-
-
-def resnet18() -> nn.Module:
-    return torchvision.models.resnet18(num_classes=10, norm_layer=lambda n: nn.GroupNorm(32, n))
-
-
-WORKLOADS = [
-    Workload("private.cnn", PrivateTraining(cnn, (128, 3, 32, 32))),
-    Workload("private.resnet18", PrivateTraining(resnet18, (32, 3, 32, 32))),
-]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import subprocess
 import tempfile
@@ -16,12 +17,11 @@ import torch
 import torchvision  # noqa: F401 (registers deform_conv2d)
 from torch.utils.flop_counter import FlopCounterMode
 
-from pullback.backends.cpu.machine import this_machine
-
 # Enough independent sums to hide the latency of two or four multiply-add units.
 _CHAINS, _TRIPS = 12, 20_000_000
 _SPIN = """
-typedef float vector __attribute__((vector_size(BYTES)));
+typedef float vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+const int lanes = sizeof(vector) / sizeof(float);
 float spin(float a, float b) {
     vector x[CHAINS], total = {0};
     for (int k = 0; k < CHAINS; k++) x[k] = total + (float)k;
@@ -29,7 +29,7 @@ float spin(float a, float b) {
         _Pragma("GCC unroll 16") for (int k = 0; k < CHAINS; k++) x[k] = x[k] * a + b;
     for (int k = 0; k < CHAINS; k++) total += x[k];
     float sum = 0;
-    for (int lane = 0; lane < BYTES / 4; lane++) sum += total[lane];
+    for (int lane = 0; lane < lanes; lane++) sum += total[lane];
     return sum;
 }
 """
@@ -41,6 +41,7 @@ class Roofline:
     bytes_per_second: float
 
     @classmethod
+    @functools.cache
     def measured(cls) -> Roofline:
         x = torch.zeros(1 << 27)
         return cls(_peak(), 2 * x.nbytes / _best_seconds(lambda: x.add_(1)))
@@ -57,17 +58,18 @@ class Roofline:
 
 
 def _peak() -> float:
-    width, threads = this_machine().vector_bytes, torch.get_num_threads()
+    threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        sizes = f"-DBYTES={width}", f"-DCHAINS={_CHAINS}", f"-DTRIPS={_TRIPS}"
+        sizes = f"-DCHAINS={_CHAINS}", f"-DTRIPS={_TRIPS}"
         flags = "-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", *sizes
         command = ["cc", *flags, "-xc", "-", "-o", f"{folder}/spin.so"]
         subprocess.run(command, input=_SPIN, text=True, check=True)
-        spin = ctypes.CDLL(f"{folder}/spin.so").spin
+        library = ctypes.CDLL(f"{folder}/spin.so")
+    spin, lanes = library.spin, ctypes.c_int.in_dll(library, "lanes").value
     spin.argtypes = [ctypes.c_float] * 2
     with ThreadPoolExecutor(threads) as pool:
         seconds = _best_seconds(lambda: list(pool.map(spin, [0.5] * threads, [1.0] * threads)))
-    return threads * 2 * _CHAINS * _TRIPS * (width // 4) / seconds
+    return threads * 2 * _CHAINS * _TRIPS * lanes / seconds
 
 
 def _best_seconds(run: Callable[[], object]) -> float:

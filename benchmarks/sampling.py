@@ -3,78 +3,96 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from random import Random
 
 import torch
 import torchvision
 from torch.nn import functional
 
 import pullback as pb
-from benchmarks.contest import Contest, Workload
-from benchmarks.operators import operator_contest
+from benchmarks.contest import near
+from benchmarks.operators import Operation, Operator
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(Operation):
     batch: int
     channels: int
-    side: int
+    image: tuple[int, int]
     needs_input_gradient: bool = True
 
-    def __call__(self, with_torch_compile: bool) -> Contest:
-        torch.manual_seed(0)
-        x = torch.randn(self.batch, self.channels, self.side, self.side)
+    def __str__(self) -> str:
+        shape = "×".join(map(str, (self.batch, self.channels, *self.image)))
+        return shape if self.needs_input_gradient else f"{shape}, no input gradient"
+
+    @property
+    def size(self) -> float:
+        return self.batch * self.channels * math.prod(self.image)
+
+    def varied(self, random: Random) -> Grid:
+        batch, channels, *image = (
+            near(random, length) for length in (self.batch, self.channels, *self.image)
+        )
+        return replace(self, batch=batch, channels=channels, image=tuple(image))
+
+    def inputs(self) -> list[torch.Tensor]:
+        x = torch.randn(self.batch, self.channels, *self.image)
         theta = torch.eye(2, 3) + 0.1 * torch.randn(self.batch, 2, 3)
         grid = functional.affine_grid(theta, list(x.shape), align_corners=False)
-        pixels = (grid + 1) * self.side / 2 - 0.5 + 0.25 * torch.randn_like(grid)
-        grid = (_off_the_kinks(pixels) + 0.5) * 2 / self.side - 1
-        ours, theirs = (
+        lengths = torch.tensor(self.image[::-1])  # A grid has x before y.
+        pixels = (grid + 1) * lengths / 2 - 0.5 + 0.25 * torch.randn_like(grid)
+        grid = (_off_the_kinks(pixels) + 0.5) * 2 / lengths - 1
+        return [x.requires_grad_(self.needs_input_gradient), grid.requires_grad_()]
+
+    def operators(self) -> tuple[Operator, Operator]:
+        return tuple(
             functools.partial(module.grid_sample, align_corners=False)
             for module in (pb.nn.functional, functional)
         )
-        inputs = [x.requires_grad_(self.needs_input_gradient), grid.requires_grad_()]
-        return operator_contest(ours, theirs, inputs, with_torch_compile, reformatted=[0])
 
 
 @dataclass(frozen=True)
-class Deformable:
+class Deformable(Operation):
+    """3×3 with a mask, and with as many filters as channels."""
+
     batch: int
     channels: int
-    side: int
+    image: tuple[int, int]
     groups: int = 1
 
-    def __call__(self, with_torch_compile: bool) -> Contest:
-        torch.manual_seed(0)
-        batch, channels, places = self.batch, self.channels, (self.side, self.side)
-        inputs = [
-            torch.randn(batch, channels, *places),
-            _off_the_kinks(torch.randn(batch, 18 * self.groups, *places)),
-            torch.randn(channels, channels // self.groups, 3, 3),
-            torch.randn(channels),
-            torch.rand(batch, 9 * self.groups, *places),
-        ]
+    def __str__(self) -> str:
+        shape = "×".join(map(str, (self.batch, self.channels, *self.image)))
+        return shape if self.groups == 1 else f"{shape}, {self.groups} groups"
 
-        def padded(conv: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @property
+    def size(self) -> float:
+        return self.batch * self.channels**2 * math.prod(self.image) / self.groups
+
+    def varied(self, random: Random) -> Deformable:
+        groups = near(random, self.groups)
+        channels = groups * near(random, self.channels // self.groups)
+        image = tuple(near(random, length) for length in self.image)
+        return Deformable(near(random, self.batch), channels, image, groups)
+
+    def inputs(self) -> list[torch.Tensor]:
+        inputs = [
+            torch.randn(self.batch, self.channels, *self.image),
+            _off_the_kinks(torch.randn(self.batch, 18 * self.groups, *self.image)),
+            torch.randn(self.channels, self.channels // self.groups, 3, 3),
+            torch.randn(self.channels),
+            torch.rand(self.batch, 9 * self.groups, *self.image),
+        ]
+        return [x.requires_grad_() for x in inputs]
+
+    def operators(self) -> tuple[Operator, Operator]:
+        def padded(conv: Operator) -> Operator:
             return lambda *tensors: conv(*tensors[:4], padding=1, mask=tensors[4])
 
-        ours, theirs = padded(pb.nn.functional.deform_conv2d), padded(torchvision.ops.deform_conv2d)
-        inputs = [x.requires_grad_() for x in inputs]
-        return operator_contest(ours, theirs, inputs, with_torch_compile, reformatted=[0])
+        return padded(pb.nn.functional.deform_conv2d), padded(torchvision.ops.deform_conv2d)
 
 
 def _off_the_kinks(pixels: torch.Tensor) -> torch.Tensor:
     """The slope jumps at whole numbers, where rounding would decide a comparison of gradients."""
     return pixels.floor() + (pixels - pixels.floor()).clamp(0.001, 0.999)
-
-
-WORKLOADS = [
-    Workload("grid.features", Grid(8, 32, 128)),
-    Workload("grid.image", Grid(16, 3, 256)),
-    Workload("grid.grid_only", Grid(16, 3, 256, needs_input_gradient=False)),
-    Workload("deform.56", Deformable(4, 64, 56)),
-    Workload("deform.groups", Deformable(2, 256, 28, groups=4)),
-    Workload("odd.grid.single", Grid(1, 19, 151)),
-    Workload("odd.grid.grey", Grid(63, 1, 29)),
-    Workload("odd.deform.single", Deformable(1, 27, 41)),
-]

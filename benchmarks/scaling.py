@@ -6,15 +6,13 @@ import statistics
 import time
 import timeit
 from collections.abc import Iterator
+from dataclasses import replace
 from unittest import mock
 
-from torch.nn.functional import cross_entropy
-
-import pullback as pb
-from benchmarks import embeddings, steps
-from benchmarks.contest import Run, median_seconds
+from benchmarks.contest import Peers, Run, Shape, median_seconds
 from benchmarks.isolation import in_a_new_process, resident_megabytes
 from benchmarks.tables import table
+from benchmarks.workloads import LISTED
 from pullback.backends.runtime import threads
 
 
@@ -25,21 +23,21 @@ def report() -> Iterator[str]:
 def _rows() -> Iterator[tuple[str, str]]:
     yield "Python's part of step.mlp", f"{1e6 * _overhead():.0f} µs"
     yield "Growth of the resident set in 10,000 steps of it", f"{in_a_new_process(growth):.2f} MB"
-    bags = {count: embeddings.Bags(count)(False).ours["pullback"] for count in (512, 5120)}
+    listed = LISTED["tt.11M"]
+    bags = {n: _warm(replace(listed, count=n * listed.count)) for n in (1, 10)}
     few, many = median_seconds(bags, 4).values()
     yield "tt.11M with 10× the look-ups", f"{many / few:.1f}× the time"
 
 
-def _mlp_step() -> Run:
-    model, optimizer, batch = steps.WORKLOADS[0].build.parts()
-    step = pb.train_step(model, cross_entropy, optimizer, batch)
-    step(*batch)
-    return lambda: step(*batch)
+def _warm(shape: Shape) -> Run:
+    run = shape.contest(Peers.NONE).ours["pullback"]
+    run()
+    return run
 
 
 def _overhead() -> float:
     """The median of a call's time, less that of its native function."""
-    step, launch, native = _mlp_step(), threads.run_on_threads, []
+    step, launch, native = _warm(LISTED["step.mlp"]), threads.run_on_threads, []
 
     def timed(function: int, argument: int, count: int) -> None:
         start = time.perf_counter()
@@ -52,7 +50,7 @@ def _overhead() -> float:
 
 
 def growth() -> float:
-    step = _mlp_step()
+    step = _warm(LISTED["step.mlp"])
     for _ in range(100):
         step()
     before = resident_megabytes()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +20,14 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[
 
 def _line(cells: Iterable[object]) -> str:
     return f"| {' | '.join(map(str, cells))} |"
+
+
+def geometric_means(ratios: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Of the ratios in each group."""
+    groups = defaultdict(list)
+    for group, ratio in ratios:
+        groups[group].append(ratio)
+    return {group: statistics.geometric_mean(each) for group, each in groups.items()}
 
 
 def publish(section: str, lines: Sequence[str]) -> None:

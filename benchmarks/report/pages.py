@@ -98,7 +98,7 @@ def _races(results: Mapping[str, speed.Result]) -> Iterator[str]:
     yield "A ratio is the fastest peer's median time over ours, both in float32 without TF32.\n"
     yield from table(speed.COLUMNS[:-1], (result.cells[:-1] for result in results.values()))
     yield ""
-    yield from speed.summary(list(results.values()), speed.TARGETS["cuda"])
+    yield from speed.summary(list(results.values()))
 
 
 def _threads(results: Mapping[str, Scaling]) -> Iterator[str]:

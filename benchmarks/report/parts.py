@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from benchmarks import speed
+from benchmarks.contest import Peers
 from benchmarks.report import checks, timings
 from benchmarks.report.supervisor import Case
+from benchmarks.workloads import LISTED, SMALL
 from pullback.conformance import CHECKS
 
 # One of each family. They come before the others.
@@ -32,15 +33,16 @@ def chosen(patterns: Sequence[str], target: str) -> list[Case]:
 def _cases(target: str) -> Iterator[Case]:
     if target == "cuda":
         leading = LEADING
-        others = [workload.name for workload in speed.WORKLOADS if workload.name not in LEADING]
+        others = [name for name in LISTED if name not in LEADING]
         # Whole networks compile longest, and would otherwise end long after the rest.
         others.sort(key=lambda name: not name.startswith(("private.", "step.")))
     else:
-        leading, others = [workload.name for workload in timings.SMALL], []
+        leading, others = list(SMALL), []
 
     def races(part: str, names: Sequence[str]) -> Iterator[Case]:
+        peers = Peers.ALL if part == "inductor" else Peers.EAGER
         for name in names:
-            yield Case(part, name, partial(timings.race, name, target, part == "inductor"), 240)
+            yield Case(part, name, partial(timings.race, name, target, peers), 240)
 
     def kernels(names: Sequence[str]) -> Iterator[Case]:
         for name in names:

@@ -9,32 +9,23 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from benchmarks import convolutions, embeddings, privacy, sampling, speed, steps
-from benchmarks.contest import Contest, Run, Workload, WrongPeerError, median_seconds
+from benchmarks import speed
+from benchmarks.contest import Contest, Peers, Run, Workload, WrongPeerError, median_seconds
 from benchmarks.report.worker import Skip, wait_for_turn
+from benchmarks.workloads import LISTED, SMALL
 from pullback.backends import backend_for
 from pullback.backends.cuda.sim.kernels import SimulatedKernel
 from pullback.backends.gpu import Launch
 from pullback.backends.gpu.backend import GpuStage
 from pullback.compiler import driver
 
-# One of each family, of a size that the simulator gets through.
-SMALL = [
-    Workload("conv.small", convolutions.Geometry(2, 8, 8, 9)),
-    Workload("grid.small", sampling.Grid(2, 4, 9)),
-    Workload("deform.small", sampling.Deformable(1, 8, 6)),
-    Workload("tt.small", embeddings.Bags(4)),
-    Workload("step.small", steps.Training(steps.mlp, partial(torch.randn, 4, 784), 10)),
-    Workload("private.small", privacy.PrivateTraining(steps.mlp, (4, 784))),
-]
-_WORKLOADS = {workload.name: workload for workload in (*speed.WORKLOADS, *SMALL)}
+_WORKLOADS = {name: Workload(name, shape) for name, shape in (LISTED | SMALL).items()}
 THREAD_COUNTS = (1, 2, 4, 8, 16)
 _PROFILED_CALLS = 5
 # On one thread, a call may take seconds.
@@ -64,18 +55,18 @@ class Scaling:
     on_all_threads: speed.Result
 
 
-def race(name: str, target: str, with_torch_compile: bool) -> speed.Result:
-    contest = _contest(name, target, with_torch_compile)
+def race(name: str, target: str, peers: Peers) -> speed.Result:
+    contest = _contest(name, target, peers)
     _compare(contest)
     for run in contest.baselines.values():
         run()
     _take_turn()
-    return speed.timed(name, contest, budget=0.5)
+    return speed.timed(_WORKLOADS[name], contest, budget=0.5)
 
 
 def kernels(name: str, target: str) -> Kernels:
     """From CUPTI's trace, which slows all later launches. So this is no part of the race."""
-    contest = _contest(name, target, with_torch_compile=False)
+    contest = _contest(name, target, Peers.EAGER)
     ours = next(iter(contest.ours.values()))
     peers = dict(itertools.islice(contest.peers.items(), 1))
     # These compile, and start the profiler.
@@ -95,7 +86,7 @@ def kernels(name: str, target: str) -> Kernels:
 def threads(name: str) -> Scaling:
     if importlib.util.find_spec("tvm_ffi_orcjit") is None:
         raise Skip("the cpu target needs the linker's archive")
-    contest = _contest(name, "cpu", with_torch_compile=False)
+    contest = _contest(name, "cpu", Peers.EAGER)
     _compare(contest)
     *fewer, most = (count for count in THREAD_COUNTS if count <= len(os.sched_getaffinity(0)))
     ours, seconds = next(iter(contest.ours.values())), {}
@@ -104,18 +95,18 @@ def threads(name: str) -> Scaling:
         torch.set_num_threads(count)
         seconds |= median_seconds({count: ours}, 0.3, _ROUNDS_ON_THREADS)
     torch.set_num_threads(most)
-    result = speed.timed(name, contest, 0.5, _ROUNDS_ON_THREADS)
+    result = speed.timed(_WORKLOADS[name], contest, 0.5, _ROUNDS_ON_THREADS)
     return Scaling(seconds | {most: result.ours[0]}, result)
 
 
-def _contest(name: str, target: str, with_torch_compile: bool) -> Contest:
+def _contest(name: str, target: str, peers: Peers) -> Contest:
     device = backend_for(target).device_type
     # Workloads follow their tensors, which in a rehearsal lie on the CPU.
     driver.backend_for = lambda asked: backend_for(target if asked == device else asked)
     speed.prepare_peers()
     torch.backends.cudnn.deterministic = True  # until the turn
     with torch.device(device):
-        return _WORKLOADS[name].build(with_torch_compile)
+        return _WORKLOADS[name].shape.contest(peers)
 
 
 def _compare(contest: Contest) -> None:

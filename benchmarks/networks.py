@@ -1,0 +1,212 @@
+"""The models that steps train. `str` gives the shape of an example, and then the model's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Protocol, Self
+
+import torch
+import torchvision
+from torch import nn
+
+from benchmarks.contest import near
+
+Examples = tuple[torch.Tensor, torch.Tensor]
+
+
+class Network(Protocol):
+    @property
+    def size(self) -> float:
+        """In proportion to the arithmetic for one example."""
+
+    def varied(self, random: Random) -> Self: ...
+
+    def model(self) -> nn.Module: ...
+
+    def examples(self, count: int) -> Examples:
+        """Random inputs and classes."""
+
+
+@dataclass(frozen=True)
+class Mlp:
+    widths: tuple[int, ...] = (784, 256, 256, 10)
+
+    def __str__(self) -> str:
+        return " → ".join(map(str, self.widths))
+
+    @property
+    def size(self) -> float:
+        return sum(a * b for a, b in itertools.pairwise(self.widths))
+
+    def varied(self, random: Random) -> Mlp:
+        return Mlp(tuple(near(random, width) for width in self.widths))
+
+    def model(self) -> nn.Module:
+        layers = []
+        for widths in itertools.pairwise(self.widths):
+            layers += [nn.Linear(*widths), nn.ReLU()]
+        return nn.Sequential(*layers[:-1])
+
+    def examples(self, count: int) -> Examples:
+        return torch.randn(count, self.widths[0]), torch.randint(self.widths[-1], (count,))
+
+
+@dataclass(frozen=True)
+class _Classifier:
+    """Of colour images. A published network keeps its widths when it is varied."""
+
+    image: tuple[int, int]
+    classes: int
+
+    def __str__(self) -> str:
+        return f"3×{self.image[0]}×{self.image[1]} → {self.classes}"
+
+    @property
+    def size(self) -> float:
+        return math.prod(self.image)
+
+    def varied(self, random: Random) -> Self:
+        image = tuple(near(random, length) for length in self.image)
+        return replace(self, image=image, classes=near(random, self.classes))
+
+    def examples(self, count: int) -> Examples:
+        return torch.randn(count, 3, *self.image), torch.randint(self.classes, (count,))
+
+
+@dataclass(frozen=True)
+class ResNet18(_Classifier):
+    has_group_norm: bool = False
+
+    def model(self) -> nn.Module:
+        norm = functools.partial(nn.GroupNorm, 32) if self.has_group_norm else nn.BatchNorm2d
+        return torchvision.models.resnet18(num_classes=self.classes, norm_layer=norm)
+
+
+class MobileNetV2(_Classifier):
+    def model(self) -> nn.Module:
+        # Without dropout, so that all contestants compute the same gradient.
+        return torchvision.models.mobilenet_v2(num_classes=self.classes, dropout=0.0)
+
+
+@dataclass(frozen=True)
+class Cnn(_Classifier):
+    """For each width, a block of 3×3 convolution, group norm, ReLU and pooling."""
+
+    widths: tuple[int, ...] = (32, 64, 128, 128)
+    groups: int = 8
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, widths {'·'.join(map(str, self.widths))}"
+
+    @property
+    def size(self) -> float:
+        pairs = itertools.pairwise((3, *self.widths))
+        return super().size * sum(a * b / 4**depth for depth, (a, b) in enumerate(pairs))
+
+    def varied(self, random: Random) -> Cnn:
+        groups = near(random, self.groups)
+        widths = tuple(groups * near(random, width // self.groups) for width in self.widths)
+        return replace(super().varied(random), widths=widths, groups=groups)
+
+    def model(self) -> nn.Module:
+        blocks = [
+            nn.Sequential(
+                nn.Conv2d(narrow, wide, 3, padding=1),
+                nn.GroupNorm(self.groups, wide),
+                nn.ReLU(),
+                nn.AvgPool2d(2),
+            )
+            for narrow, wide in itertools.pairwise((3, *self.widths))
+        ]
+        places = math.prod(length >> len(blocks) for length in self.image)
+        head = nn.Linear(self.widths[-1] * places, self.classes)
+        return nn.Sequential(*blocks, nn.Flatten(), head)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """An embedding and transformer layers, whose mean over the tokens is classified."""
+
+    tokens: int = 128
+    depth: int = 4
+    width: int = 256
+    heads: int = 4
+    inner: int = 1024
+    vocabulary: int = 8192
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens} tokens of {self.vocabulary}, {self.depth} layers of width "
+            f"{self.width}, {self.heads} heads, {self.inner} inner"
+        )
+
+    @property
+    def size(self) -> float:
+        return self.depth * self.tokens * self.width * (2 * self.width + self.inner + self.tokens)
+
+    def varied(self, random: Random) -> Self:
+        heads = near(random, self.heads)
+        return replace(
+            self,
+            tokens=near(random, self.tokens),
+            width=heads * near(random, self.width // self.heads),
+            heads=heads,
+            inner=near(random, self.inner),
+            vocabulary=near(random, self.vocabulary),
+        )
+
+    def model(self) -> nn.Module:
+        return _EncoderModel(self)
+
+    def examples(self, count: int) -> Examples:
+        return torch.randint(self.vocabulary, (count, self.tokens)), torch.randint(10, (count,))
+
+    def layers(self, norm_first: bool) -> list[nn.Module]:
+        sizes = self.width, self.heads, self.inner
+        return [
+            nn.TransformerEncoderLayer(*sizes, 0.0, "gelu", batch_first=True, norm_first=norm_first)
+            for _ in range(self.depth)
+        ]
+
+
+class Decoder(Encoder):
+    """As GPT-2: learned positions, causal attention, norms first, and a class for each token."""
+
+    def model(self) -> nn.Module:
+        return _DecoderModel(self)
+
+    def examples(self, count: int) -> Examples:
+        return tuple(torch.randint(self.vocabulary, (count, self.tokens)) for _ in range(2))
+
+
+class _EncoderModel(nn.Module):
+    def __init__(self, shape: Encoder) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
+        self.layers = nn.Sequential(*shape.layers(norm_first=False))
+        self.head = nn.Linear(shape.width, 10)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.embedding(tokens)).mean(1))
+
+
+class _DecoderModel(nn.Module):
+    def __init__(self, shape: Decoder) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(shape.vocabulary, shape.width)
+        self.positions = nn.Parameter(torch.randn(shape.tokens, shape.width))
+        self.layers = nn.ModuleList(shape.layers(norm_first=True))
+        self.norm = nn.LayerNorm(shape.width)
+        self.head = nn.Linear(shape.width, shape.vocabulary, bias=False)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(shape.tokens))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens) + self.positions
+        for layer in self.layers:
+            x = layer(x, self.mask, is_causal=True)
+        # cross_entropy has the classes on axis 1.
+        return self.head(self.norm(x)).transpose(1, 2)
