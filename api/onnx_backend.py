@@ -7,33 +7,101 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper
 from onnx.backend import base
 
-from pullback.compiler.frontends.onnx.reading import read
-from pullback.ir.errors import PullbackError, UnsupportedError
-from pullback.onnx.session import Session
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.frontends.onnx.importer import ImportedModel, import_model
+from pullback.compiler.frontends.onnx.reading import Source, read
+from pullback.compiler.frontends.onnx.schemas import tensor_type
+from pullback.compiler.frontends.onnx.translate import NeedsExampleError
+from pullback.compiler.program import Program
+from pullback.ir import Array, Graph
+from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
+from pullback.ir.lazy import cached_property
+from pullback.onnx.export import fits
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 Model = onnx.ModelProto | str | os.PathLike[str]
 
+MOST_VARIANTS = 16
+
 
 class PreparedModel(base.BackendRep):
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._outputs = base.namedtupledict("Outputs", session.output_names)
+    """Compiled once for all sizes if it can be, and else for each call's own."""
+
+    def __init__(self, source: Source, target: str) -> None:
+        self._source, self._target = source, target
+        graph = source.model.graph
+        self._stored = {x.name for x in graph.initializer} & {x.name for x in graph.input}
+        self._required = [x.name for x in graph.input if x.name not in self._stored]
+        self._outputs = base.namedtupledict("Outputs", [y.name for y in graph.output])
+        self._general: _Variant | None = None
+        self._special: list[_Variant] = []
+        """Each for one shape of the inputs, and for those values that other shapes depend on."""
+        with contextlib.suppress(NeedsExampleError):
+            self._general = _Variant(import_model(source), target)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are in the model's order, or by name. So are the results, in one tuple."""
-        if isinstance(inputs, np.ndarray):
-            inputs = [inputs]
-        return self._outputs(*self._session.run(inputs))
+        results = self._run(self._named([inputs] if isinstance(inputs, np.ndarray) else inputs))
+        return self._outputs(*(results[y.name] for y in self._source.model.graph.output))
+
+    def _run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        if self._general and self._general.suits(feed):
+            # Sizes of one name may differ after all, or one be 1 and broadcast.
+            with contextlib.suppress(ShapeError):
+                return self._general.run(feed)
+        variant = next((known for known in self._special if known.suits(feed)), None)
+        if variant is None:
+            variant = _Variant(import_model(self._source, example=feed), self._target)
+            self._special = [variant, *self._special][:MOST_VARIANTS]
+        return variant.run(feed)
+
+    def _named(self, inputs: Sequence[ArrayLike] | Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping):
+            if len(inputs) != len(self._required):
+                raise ArgumentError(f"expected the inputs {self._required}, got {len(inputs)}")
+            inputs = dict(zip(self._required, inputs, strict=True))
+        if set(inputs) - self._stored != set(self._required):
+            raise ArgumentError(f"expected the inputs {self._required}, got {list(inputs)}")
+        return {name: np.asarray(value) for name, value in inputs.items()}
+
+
+class _Variant:
+    def __init__(self, model: ImportedModel, target: str) -> None:
+        if model.random_nodes:
+            raise UnsupportedError(
+                f"cannot run {', '.join(model.random_nodes)}: it draws random numbers, and "
+                "ONNX's Backend API passes no key for them"
+            )
+        self._model, self._target = model, target
+        self._inputs = {**model.inputs, **model.initializers}
+
+    @cached_property
+    def _program(self) -> Program:
+        sides = self._inputs.values(), self._model.outputs.values()
+        return compile_graph(Graph(*(tuple(x.node for x in side) for side in sides)), self._target)
+
+    def suits(self, feed: Mapping[str, Array]) -> bool:
+        values = {**self._model.values, **feed}
+        return all(
+            np.array_equal(values[name], value) for name, value in self._model.fixed.items()
+        ) and all(fits(feed[name], x.type) for name, x in self._model.inputs.items())
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        values = {**self._model.values, **feed}
+        results = self._program(*(values[name] for name in self._inputs))
+        return dict(zip(self._model.outputs, results, strict=True))
 
 
 class Backend(base.Backend):
@@ -47,7 +115,7 @@ class Backend(base.Backend):
     ) -> PreparedModel:
         if not cls.supports_device(device):
             raise UnsupportedError(f"expected the device CPU, got {device!r}")
-        return PreparedModel(Session(read(model), target))
+        return PreparedModel(read(model), target)
 
     @classmethod
     def is_compatible(cls, model: Model, device: str = "CPU", **kwargs: Any) -> bool:
@@ -67,17 +135,9 @@ class Backend(base.Backend):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
-        graph = helper.make_graph(
-            [node],
-            node.op_type,
-            [
-                helper.make_tensor_value_info(
-                    name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-                )
-                for name, x in feed.items()
-            ],
-            [helper.make_empty_tensor_value_info(name) for name in node.output if name],
-        )
+        fed = [helper.make_value_info(name, tensor_type(x)) for name, x in feed.items()]
+        results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        graph = helper.make_graph([node], node.op_type, fed, results)
         opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
         return cls.run_model(model, feed, device, **kwargs)

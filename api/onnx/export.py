@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import importlib
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from pullback.backends.runtime.files import drafting
+from pullback import ops
+from pullback.backends.runtime.files import AnyPath, drafting, require_writable
+from pullback.backends.runtime.stamps import add_stamp, require_stamped_or_new
 from pullback.compiler.export.lowering import lower
-from pullback.compiler.export.lowering.preconditions import preconditions
+from pullback.compiler.export.preconditions import preconditions
 from pullback.compiler.export.standard import DEFAULT_OPSET, OLDEST_OPSET
 from pullback.compiler.training.domain import Condition
 from pullback.ir import Array, Graph, Node, TensorType, verify
@@ -32,7 +33,7 @@ class MissingPackageError(PullbackError, ImportError):
 
 def export_graph(
     graph: Graph,
-    path: str | os.PathLike[str],
+    path: AnyPath,
     *,
     input_names: Sequence[str],
     output_names: Sequence[str],
@@ -55,7 +56,7 @@ def export_graph(
     _require("onnx")
     if example is not None:
         _require("onnxruntime")
-    from pullback.compiler.export.serialize import require_destination, serialize
+    from pullback.compiler.export.serialize import data_file, serialize
 
     verify(graph)
     _check_opset(opset)
@@ -69,16 +70,25 @@ def export_graph(
     given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
     _check_arrays("example", given, inputs)
     require_destination(path, defaults)
-    lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, condition))
+    zero = None if condition is None else ops.check(0, condition.ok, condition.message)
+    lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, zero))
     with drafting(path) as draft:
         serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
+        if data_file(draft).exists():
+            add_stamp(data_file(draft))
         if example is not None:
             values = {name: (given if name in given else defaults)[name] for name in input_names}
-            run, oracle = (
-                partial(run_in_onnxruntime, draft, given),
-                oracle or ReferenceOracle(graph),
-            )
-            check_results(run, values, oracle, precision_of(graph), successors)
+            run, truth = partial(run_in_onnxruntime, draft, given), oracle or ReferenceOracle(graph)
+            check_results(run, values, truth, precision_of(graph), successors)
+
+
+def require_destination(path: AnyPath, arrays: Mapping[str, Array]) -> None:
+    """Raise now what writing a model with these tensors would raise after the work."""
+    from pullback.compiler.export.serialize import data_file, fit_inline
+
+    require_writable(path)
+    if not fit_inline(arrays):
+        require_stamped_or_new(data_file(path))
 
 
 def _require(package: str) -> None:

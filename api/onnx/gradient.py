@@ -11,7 +11,6 @@ from itertools import count
 import numpy as np
 
 from pullback import ops
-from pullback.compiler.export.serialize import require_destination
 from pullback.compiler.export.standard import DEFAULT_OPSET
 from pullback.compiler.frontends.onnx.importer import ImportedModel, import_model
 from pullback.compiler.frontends.onnx.reading import Source
@@ -21,7 +20,7 @@ from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.graph import replace
 from pullback.onnx.examples import make_up_inputs
-from pullback.onnx.export import export_graph
+from pullback.onnx.export import export_graph, require_destination
 from pullback.onnx.source_check import check_derivative, check_import
 
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from pullback.backends.runtime.files import AnyPath, require_writable
-from pullback.backends.runtime.stamps import add_stamp, require_stamped_or_new
-from pullback.compiler.export.lowering.named_sizes import size_text
+from pullback.compiler.export.named_sizes import size_text
 from pullback.compiler.export.standard import Standard
 from pullback.ir import Array, Graph, Node, TensorType
 from pullback.ir import primitives as p
@@ -64,34 +62,25 @@ def serialize(
         raise VerificationError(f"export: the ONNX checker refuses the graph: {error}") from error
 
 
-def data_file(path: AnyPath) -> Path:
+def data_file(path: str | os.PathLike[str]) -> Path:
     """Where a model that is written to `path` would keep its external data."""
     return Path(f"{os.path.realpath(path)}.data")
 
 
-def require_destination(path: AnyPath, arrays: Mapping[str, Array]) -> None:
-    """Raise now what writing a model with these tensors would raise after the work."""
-    require_writable(path)
-    if not _fit_inline(arrays):
-        require_stamped_or_new(data_file(path))
-
-
-def _fit_inline(arrays: Mapping[str, Array]) -> bool:
+def fit_inline(arrays: Mapping[str, Array]) -> bool:
     return sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES
 
 
 def _tensors(arrays: Mapping[str, Array], path: Path) -> list[onnx.TensorProto]:
-    if _fit_inline(arrays):
+    if fit_inline(arrays):
         return [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     with data_file(path).open("wb") as file:
-        tensors = [
+        return [
             numpy_helper.from_array(array, name)
             if array.nbytes < _LEAST_EXTERNAL_BYTES
             else _external(array, name, file)
             for name, array in arrays.items()
         ]
-    add_stamp(data_file(path))
-    return tensors
 
 
 def _external(array: Array, name: str, file: BinaryIO) -> onnx.TensorProto:
@@ -99,15 +88,11 @@ def _external(array: Array, name: str, file: BinaryIO) -> onnx.TensorProto:
     file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
     place = {"location": Path(file.name).name, "offset": file.tell(), "length": array.nbytes}
     file.write(np.ascontiguousarray(array).data)
-    return onnx.TensorProto(
-        name=name,
-        dims=array.shape,
-        data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-        data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[
-            onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()
-        ],
-    )
+    tensor = onnx.TensorProto(name=name, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL)
+    tensor.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
 
 
 def _value_names(
@@ -117,12 +102,9 @@ def _value_names(
     for node, name in zip(graph.outputs, output_names, strict=True):
         if isinstance(node.op, Standard):
             names.setdefault(node, name)
-    fresh = _fresh_names(taken={*input_names, *output_names})
+    taken = {*input_names, *output_names}
+    fresh = (name for number in count() if (name := f"v{number}") not in taken)
     return names | {node: next(fresh) for node in graph.nodes if node not in names}
-
-
-def _fresh_names(taken: Collection[str]) -> Iterator[str]:
-    return (name for number in count() if (name := f"v{number}") not in taken)
 
 
 def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
@@ -137,11 +119,10 @@ def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
     # Runtimes want node names to be unique, and two checks may have one message.
     title = f"{op.title} ({names[node]})" if op.title else None
     unused = [f"{names[node]}.unused{i}" for i in range(op.output)]
-    proto = helper.make_node(op.op_type, inputs, [*unused, names[node]], title)
-    for key, value in op.attributes:
-        plain = helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
-        proto.attribute.append(helper.make_attribute(key, plain))
-    return proto
+    attributes: dict[str, Any] = dict(op.attributes)
+    if op.op_type == "Cast":
+        attributes["to"] = helper.np_dtype_to_tensor_dtype(node.dtype)
+    return helper.make_node(op.op_type, inputs, [*unused, names[node]], title, **attributes)
 
 
 def _exists(op: Standard, opset: int) -> bool:

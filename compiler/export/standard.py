@@ -10,10 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
-from pullback.ir import DType, Node, Primitive, Shape, Size, Tensor, TensorType, as_tensor
-from pullback.ir import primitives as p
+from pullback.ir import DType, Primitive, Size, Tensor, TensorType
 from pullback.ir.errors import VerificationError
 from pullback.ir.graph import Cotangents
 from pullback.ir.types import INT32, INT64
@@ -21,7 +18,7 @@ from pullback.ir.types import INT32, INT64
 DEFAULT_OPSET = 20
 OLDEST_OPSET = 14
 
-Attribute: TypeAlias = int | float | str | DType | tuple[int, ...]
+Attribute: TypeAlias = int | float | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,10 @@ class Standard(Primitive):
 
     op_type: str
     type: TensorType
-    attributes: tuple[tuple[str, Attribute], ...] = ()
-    title: str = ""
+    attributes: tuple[tuple[str, Attribute], ...]
+    title: str
     """The node's name, which runtimes quote when it fails."""
-    output: int = 0
+    output: int
     """Which of the operator's outputs this is. The earlier ones go unused."""
 
     @property
@@ -47,21 +44,13 @@ class Standard(Primitive):
         raise VerificationError("a graph is differentiated before it is lowered to ONNX")
 
 
-@dataclass(frozen=True)
-class SizeVector(p.Leaf):
-    """Sizes as an int64 vector, which is how ONNX takes shapes, bounds and padding."""
-
-    sizes: Shape
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return TensorType((len(self.sizes),), INT64)
-
-
 def standard(
     op_type: str,
     *inputs: Tensor,
     shape: Iterable[Size] | None = None,
     dtype: DType | None = None,
+    title: str = "",
+    output: int = 0,
     **attributes: Attribute,
 ) -> Tensor:
     """Apply an ONNX operator. Unless told otherwise, the result is typed like the first input."""
@@ -69,14 +58,7 @@ def standard(
     type = TensorType(
         first.shape if shape is None else tuple(shape), first.dtype if dtype is None else dtype
     )
-    return first.apply(Standard(op_type, type, tuple(attributes.items())), *rest)
-
-
-def vector(sizes: Iterable[Size]) -> Tensor:
-    listed = tuple(sizes)
-    if all(isinstance(size, int) for size in listed):
-        return as_tensor(np.array(listed, INT64))
-    return Tensor(Node(SizeVector(listed)))
+    return first.apply(Standard(op_type, type, tuple(attributes.items()), title, output), *rest)
 
 
 def widened(x: Tensor) -> Tensor:

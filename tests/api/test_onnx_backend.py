@@ -12,7 +12,6 @@ from onnx_node_cases import node_cases, refusal_of
 from onnx_running import random_array
 
 import pullback as pb
-from pullback.onnx import session
 
 PROMISED = {
     *("Conv", "ConvTranspose", "GridSample", "DeformConv", "AffineGrid"),
@@ -69,13 +68,13 @@ def test_onnxs_own_tests_of_the_gradient_operator():
 
 @pytest.fixture
 def compilations(monkeypatch):
-    graphs, compile_graph = [], session.compile_graph
+    graphs, compile_graph = [], pb.onnx_backend.compile_graph
 
     def counted(graph, target):
         graphs.append(graph)
         return compile_graph(graph, target)
 
-    monkeypatch.setattr(session, "compile_graph", counted)
+    monkeypatch.setattr(pb.onnx_backend, "compile_graph", counted)
     return graphs
 
 

@@ -39,8 +39,7 @@ def _past_the_checks(graph):
     """The nodes, less those that hold an input back until its axes are found to agree."""
     verdicts, checked = set(), set()
     for node in graph.node:
-        is_sum = node.op_type == "Add" and verdicts.issuperset(node.input)
-        if node.name.startswith("expected axis") or is_sum:
+        if node.name.startswith("expected axis"):
             verdicts.update(node.output)
         elif not verdicts.isdisjoint(node.input):
             checked.update(node.output)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import NodeProto, TypeProto, helper
 
-from pullback.ir import Tensor
+from pullback.ir import Array, Tensor
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 
 OpSchema: TypeAlias = Any
@@ -35,7 +35,7 @@ def check_node(
     # ONNX cannot check these apart from their surroundings: outer names, or a folder.
     if any(a.HasField("g") or a.t.external_data for a in node.attribute):
         return
-    types = {name: _type(x) for name, x in zip(node.input, inputs, strict=True) if name}
+    types = {name: tensor_type(x) for name, x in zip(node.input, inputs, strict=True) if name}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:
         onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
@@ -64,7 +64,7 @@ def body_of(
         data = schema.get_function_with_opset_version(best)
     else:
         data = schema.get_context_dependent_function_with_opset_version(
-            best, node.SerializeToString(), [_type(x).SerializeToString() for x in inputs]
+            best, node.SerializeToString(), [tensor_type(x).SerializeToString() for x in inputs]
         )
     if not data:
         raise UnsupportedError("in a form for which ONNX gives no definition")
@@ -72,7 +72,7 @@ def body_of(
     return body
 
 
-def _type(x: Tensor | None) -> TypeProto:
+def tensor_type(x: Tensor | Array | None) -> TypeProto:
     if x is None:
         return TypeProto()
     shape = [size if isinstance(size, int) else None for size in x.shape]

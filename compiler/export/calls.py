@@ -79,7 +79,6 @@ def _grid_sample(
         # Four half-widths out, no tap meets the image any more.
         ops.clip(is_lost.select(0, grid), -4, 4),
         shape=(*x.shape[:2], *grid.shape[1:-1]),
-        mode="linear",
         padding_mode=padding_mode,
         align_corners=int(align_corners),
     )

@@ -11,11 +11,9 @@ are these three forms again, so gradients of any order are covered.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from pullback.compiler.export.lowering.products import Labelled, among, factors, merged_shape
-from pullback.compiler.export.lowering.windows import crop, with_pads_attribute
-from pullback.compiler.export.standard import Attribute, standard
+from pullback.compiler.export.products import Labelled, among, factors, merged_shape
+from pullback.compiler.export.standard import standard
+from pullback.compiler.export.windows import crop, steps_of, with_pads_attribute
 from pullback.ir import Node, Size, Tensor
 from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
@@ -44,7 +42,7 @@ def _conv(windows: Labelled, kernel: Labelled, result: str) -> Node | None:
         return None
     lead, positions, taps = _split(windows.labels, rank)
     x = Tensor(windows.tensor.node.inputs[0])
-    strides, dilations = _steps(window.slides)
+    strides, dilations = steps_of(window.slides)
     kept = among(positions + taps, result)
     summed = among(positions + taps, kernel.labels)
     if (kept, summed) == (positions, taps):
@@ -96,55 +94,34 @@ def _conv_transpose(
     (group,) = merged_shape([groups], extents)
     if not isinstance(group, int):
         return None
-    counts = merged_shape(positions, extents)
-    geometry, lengths, starts = _transposed_geometry(unwindow, counts)
-    layout = [batch, groups + outer]
+    axes = map(
+        _transposed_axis, unwindow.slides, merged_shape(positions, extents), unwindow.lengths
+    )
+    befores, afters, remainders, lengths, starts = zip(*axes, strict=True)
+    layout, (strides, dilations) = [batch, groups + outer], steps_of(unwindow.slides)
     y = standard(
         "ConvTranspose",
         image.merged([batch, groups + inner, *positions]),
         kernel.merged([groups + inner, outer, *taps]),
         shape=[*merged_shape(layout, extents), *lengths],
-        dtype=FLOAT32,
         group=group,
-        **geometry,
+        strides=strides,
+        dilations=dilations,
+        pads=befores + afters,
+        output_padding=remainders,
     )
     extents |= dict(zip(positions, unwindow.lengths, strict=True))
     y = crop(y, starts, unwindow.lengths)
     return Labelled.split(y, [*layout, *positions], extents).merged(lead + positions).node
 
 
-def _transposed_geometry(
-    unwindow: p.Unwindow, counts: Sequence[Size]
-) -> tuple[dict[str, Attribute], list[Size], list[Size]]:
-    """ConvTranspose's attributes, the lengths it gives, and where the wanted part starts."""
-    axes: list[tuple[int, int, int]] = []
-    lengths: list[Size] = []
-    starts: list[Size] = []
-    for slide, count, length in zip(unwindow.slides, counts, unwindow.lengths, strict=True):
-        before, after = _exact_padding(slide, count, length)
-        # Cells that no window reaches are `output_padding`, which must stay below the stride.
-        if (
-            isinstance(before, int)
-            and before >= 0
-            and isinstance(after, int)
-            and -after < slide.stride
-        ):
-            axes.append((before, max(after, 0), max(-after, 0)))
-            lengths.append(length)
-            starts.append(0)
-        else:
-            axes.append((0, 0, 0))
-            lengths.append(before + length + after)
-            starts.append(before)
-    befores, afters, remainders = zip(*axes, strict=True)
-    strides, dilations = _steps(unwindow.slides)
-    geometry: dict[str, Attribute] = {
-        "strides": strides,
-        "dilations": dilations,
-        "pads": befores + afters,
-        "output_padding": remainders,
-    }
-    return geometry, lengths, starts
+def _transposed_axis(slide: p.Slide, count: Size, length: Size) -> tuple[int, int, int, Size, Size]:
+    """Both pads, the output padding, the length that they give, and the wanted part's start."""
+    before, after = _exact_padding(slide, count, length)
+    # Cells that no window reaches are `output_padding`, which must stay below the stride.
+    if isinstance(before, int) and isinstance(after, int) and before >= 0 and -after < slide.stride:
+        return before, max(after, 0), max(-after, 0), length, 0
+    return 0, 0, 0, before + length + after, before
 
 
 def _exact_padding(slide: p.Slide, count: Size, length: Size) -> tuple[Size, Size]:
@@ -165,7 +142,3 @@ def _channel_roles(image: str, kernel: str, result: str, spatial: str) -> tuple[
 def _split(labels: str, rank: int) -> tuple[str, str, str]:
     """The labels of windows: leading axes, positions and taps."""
     return labels[: -2 * rank], labels[-2 * rank : -rank], labels[-rank:]
-
-
-def _steps(slides: Sequence[p.Slide]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(slide.stride for slide in slides), tuple(slide.dilation for slide in slides)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pullback.compiler.export.standard import standard, vector
+from pullback.compiler.export.named_sizes import vector
+from pullback.compiler.export.standard import standard
 from pullback.ir import Node, Shape, Size, Tensor, TensorType, as_tensor, types
 from pullback.ir import primitives as p
 from pullback.ir.types import INT64
@@ -24,7 +25,7 @@ def lower_movement(node: Node) -> Node:
                 and np.can_cast(x.dtype, dtype)
             ):
                 return as_tensor(const.value, dtype).node
-            return standard("Cast", x, dtype=dtype, to=dtype).node
+            return standard("Cast", x, dtype=dtype).node
         case p.Reshape(), [x]:
             return _reshape(x, shape).node
         case p.Transpose(order), [x]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.compiler.export.standard import standard, vector, widened
+from pullback.compiler.export.named_sizes import vector
+from pullback.compiler.export.standard import standard, widened
 from pullback.ir import Node, Shape, Size, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 

@@ -10,10 +10,11 @@ A sum that is not divided keeps its plain form: multiplying an average back woul
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from pullback.compiler.export.lowering.indexed import add_at
-from pullback.compiler.export.lowering.windows import with_pads_attribute
-from pullback.compiler.export.standard import Attribute, Standard, standard
+from pullback.compiler.export.indexed import scatter
+from pullback.compiler.export.standard import standard
+from pullback.compiler.export.windows import steps_of, with_pads_attribute
 from pullback.compiler.passes.simplify import simplify, splat_value
 from pullback.ir import Graph, Node, Tensor, TensorType, placeholder, sizes, types
 from pullback.ir import primitives as p
@@ -24,7 +25,7 @@ from pullback.ops.pooling import _to_first_maximum
 
 def recognise_pooling(node: Node, opset: int) -> Node:
     if isinstance(node.op, p.Max) and node.type.is_float and (window := _window_under(node)):
-        return _max_pool(node, window).reshape(node.shape).node
+        return _max_pool(Tensor(node.inputs[0].inputs[0]), window).reshape(node.shape).node
     if node.op == p.Elementwise("divide") and node.dtype == FLOAT32:
         total, divisor = node.inputs
         if isinstance(total.op, p.Reshape):
@@ -36,7 +37,7 @@ def recognise_pooling(node: Node, opset: int) -> Node:
             and (opset >= 19 or all(slide.dilation == 1 for slide in window.slides))
         ):
             images, geometry = _images(Tensor(total.inputs[0].inputs[0]), window, implied_fill=0)
-            average = _pool("AveragePool", images, total, {**geometry, "count_include_pad": 1})
+            average = standard("AveragePool", images, count_include_pad=1, **geometry)
             return average.reshape(node.shape).node
     return node
 
@@ -85,9 +86,8 @@ def _to_maxima(grads: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Node | 
     # MaxPool may skip a NaN, which should win.
     contenders = x.map("isnan").select(math.inf, x)
     images, geometry = _images(contenders, p.Window(slides, -math.inf), implied_fill=-math.inf)
-    type = TensorType(images.shape[:2] + grads.shape[-len(slides) :], INT64)
-    cells = images.apply(Standard("MaxPool", type, tuple(geometry.items()), output=1))
-    flat = add_at(grads.reshape(grads.size), cells.reshape(grads.size), x.size, axis=0)
+    cells = standard("MaxPool", images, dtype=INT64, output=1, **geometry)
+    flat = scatter(grads.reshape(grads.size), cells.reshape(grads.size), x.size)
     return flat.reshape(x.shape).node
 
 
@@ -101,38 +101,28 @@ def _window_under(reduction: Node) -> p.Window | None:
     return windows.op if reduction.shape == pooled else None
 
 
-def _max_pool(reduction: Node, window: p.Window) -> Tensor:
+def _max_pool(x: Tensor, window: p.Window) -> Tensor:
     """MaxPool may skip a NaN, and answer −∞ with the lowest finite number.
 
     So a second one pools each cell's kind: 0 for −∞, 1 for any other number, 2 for NaN.
     """
-    x, geometry = _images(Tensor(reduction.inputs[0].inputs[0]), window, implied_fill=-math.inf)
-    kinds = (x > -math.inf).astype(FLOAT32) + 2 * x.map("isnan").astype(FLOAT32)
-    peak, kind = (_pool("MaxPool", images, reduction, geometry) for images in (x, kinds))
+    images, geometry = _images(x, window, implied_fill=-math.inf)
+    kinds = (images > -math.inf).astype(FLOAT32) + 2 * images.map("isnan").astype(FLOAT32)
+    peak, kind = (standard("MaxPool", y, **geometry) for y in (images, kinds))
     return (kind == 1).select(peak, (kind == 2).select(math.nan, -math.inf))
 
 
-def _images(
-    x: Tensor, window: p.Window, implied_fill: float
-) -> tuple[Tensor, dict[str, Attribute]]:
-    """The pooled tensor as `[N, C, *lengths]`, and the operator's attributes."""
+def _images(x: Tensor, window: p.Window, implied_fill: float) -> tuple[Tensor, dict[str, Any]]:
+    """The pooled tensor as `[N, C, *lengths]`, and the result's shape and the attributes."""
     slides = window.slides
-    lead = x.shape[: -len(slides)]
+    lead, lengths = x.shape[: -len(slides)], x.shape[-len(slides) :]
     # Only N may be empty.
     if len(lead) != 2 or not isinstance(lead[1], int):
-        x = x.reshape(sizes.product(lead), 1, x.shape[len(lead) :])
-    taps = tuple(slide.size for slide in slides)
+        x = x.reshape(sizes.product(lead), 1, lengths)
+    taps, (strides, dilations) = tuple(slide.size for slide in slides), steps_of(slides)
     paddings = [slide.padding for slide in slides]
     x, pads = with_pads_attribute(x, paddings, window.fill, implied_fill, limits=taps)
-    return x, {
-        "kernel_shape": taps,
-        "strides": tuple(slide.stride for slide in slides),
-        "dilations": tuple(slide.dilation for slide in slides),
-        "pads": pads,
-    }
-
-
-def _pool(op_type: str, images: Tensor, reduction: Node, geometry: dict[str, Attribute]) -> Tensor:
-    rank = images.ndim - 2
-    shape = images.shape[:2] + reduction.shape[-2 * rank : -rank]
-    return standard(op_type, images, shape=shape, dtype=images.dtype, **geometry)
+    shape = (*x.shape[:2], *map(p.Slide.positions, slides, lengths))
+    geometry = {"shape": shape, "kernel_shape": taps, "strides": strides, "pads": pads}
+    # AveragePool has had dilations only since opset 19.
+    return x, geometry if set(dilations) == {1} else geometry | {"dilations": dilations}

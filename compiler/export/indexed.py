@@ -6,10 +6,8 @@ one is an error, so such indices are redirected first. That same error is how a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from pullback import ops
-from pullback.compiler.export.standard import Standard, standard
+from pullback.compiler.export.standard import standard
 from pullback.ir import Node, Size, Tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.primitives.movement import put
@@ -21,31 +19,35 @@ def lower_indexed(node: Node) -> Node:
         case p.Gather(batch), [table, index]:
             return _gather(table, index, batch).node
         case p.Scatter(batch, rows), [values, index]:
-            combine = add_at if isinstance(node.op, p.ScatterAdd) else _max_at
-            return _scatter(combine, values, index, batch, rows).reshape(node.shape).node
+            # The batch axes merge into the rows. Strays land on a spare last row.
+            rest, spare = values.shape[index.ndim :], sizes.product(index.shape[:batch]) * rows
+            valid, row = _flat_rows(index, batch, rows)
+            places = valid.select(row, spare).reshape(index.size, [1] * len(rest))
+            combine = scatter if isinstance(node.op, p.ScatterAdd) else _scatter_max
+            table = combine(values.reshape(index.size, rest), places, spare + 1)
+            return table[:spare].reshape(node.shape).node
         case p.Check(message), [x, ok]:
             return _check(x, ok, message).node
     return node
 
 
-def add_at(values: Tensor, index: Tensor, length: Size, axis: int) -> Tensor:
-    """Add `values` into `length` zeros along `axis`. `index` broadcasts, and is in range.
+def scatter(values: Tensor, index: Tensor, length: Size, axis: int = 0, how: str = "add") -> Tensor:
+    """Combine `values` into `length` cells along `axis`. `index` broadcasts, and is in range.
 
     Never ScatterND: in onnxruntime its threads race on duplicate indices.
     """
-    zeros = full(put(values.shape, axis, length), 0, values.dtype)
+    start = 0 if how == "add" else types.lowest(values.dtype)
+    table = full(put(values.shape, axis, length), start, values.dtype)
     places = index.broadcast_to(values.shape)
-    return standard("ScatterElements", zeros, places, values, axis=axis, reduction="add")
+    return standard("ScatterElements", table, places, values, axis=axis, reduction=how)
 
 
-def _max_at(values: Tensor, index: Tensor, length: Size, axis: int) -> Tensor:
-    floor = full(put(values.shape, axis, length), types.lowest(values.dtype), values.dtype)
-    places = index.broadcast_to(values.shape)
-    peaks = standard("ScatterElements", floor, places, values, axis=axis, reduction="max")
+def _scatter_max(values: Tensor, index: Tensor, length: Size) -> Tensor:
+    peaks = scatter(values, index, length, how="max")
     if not values.type.is_float:
         return peaks
     # The maximum may skip a NaN, and a sum never does.
-    witness = add_at(abs(values), index, length, axis)
+    witness = scatter(abs(values), index, length)
     return ops.isnan(witness).select(witness, peaks)
 
 
@@ -58,17 +60,6 @@ def _gather(table: Tensor, index: Tensor, batch: int) -> Tensor:
         flat = ops.pad(flat, [(0, 1), *[(0, 0)] * len(rest)])
     values = standard("Gather", flat, valid.select(row, 0), shape=index.shape + rest)
     return valid.reshape(index.shape, [1] * len(rest)).select(values, full((), 0, table.dtype))
-
-
-def _scatter(
-    combine: Callable[..., Tensor], values: Tensor, index: Tensor, batch: int, rows: Size
-) -> Tensor:
-    """The table, with its batch axes merged into the rows. Strays land on a spare last row."""
-    rest = values.shape[index.ndim :]
-    spare = sizes.product(index.shape[:batch]) * rows
-    valid, row = _flat_rows(index, batch, rows)
-    places = valid.select(row, spare).reshape(index.size, [1] * len(rest))
-    return combine(values.reshape(index.size, rest), places, spare + 1, axis=0)[:spare]
 
 
 def _flat_rows(index: Tensor, batch: int, rows: Size) -> tuple[Tensor, Tensor]:
@@ -84,5 +75,5 @@ def _flat_rows(index: Tensor, batch: int, rows: Size) -> tuple[Tensor, Tensor]:
 
 def _check(x: Tensor, ok: Tensor, message: str) -> Tensor:
     """`[x][0]` if all is ok, and otherwise `[x][1]`, which fails in a node named `message`."""
-    failed = ((~ok).astype(INT32).max() > 0).astype(INT64)
-    return x.reshape(1, x.shape).apply(Standard("Gather", x.type, title=message), failed)
+    failed = ((~ok).astype(INT32).max() > 0 if ok.ndim else ~ok).astype(INT64)
+    return standard("Gather", x.reshape(1, x.shape), failed, shape=x.shape, title=message)

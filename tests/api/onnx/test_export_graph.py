@@ -9,8 +9,7 @@ import pytest
 from onnx_running import OnnxFile, assert_same_arrays, names_of, random_array, traced
 
 from pullback import ops
-from pullback.compiler.export import serialize
-from pullback.compiler.export.lowering import pointwise
+from pullback.compiler.export import pointwise, serialize
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import errors, named
 from pullback.onnx import export_graph

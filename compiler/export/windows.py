@@ -10,8 +10,9 @@ import math
 from collections.abc import Sequence
 
 from pullback import ops
-from pullback.compiler.export.lowering.indexed import add_at
-from pullback.compiler.export.standard import standard, vector
+from pullback.compiler.export.indexed import scatter
+from pullback.compiler.export.named_sizes import vector
+from pullback.compiler.export.standard import standard
 from pullback.ir import Node, Shape, Size, Tensor, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
@@ -34,6 +35,11 @@ def crop(x: Tensor, starts: Sequence[Size], lengths: Sequence[Size]) -> Tensor:
     """A box of the last axes. What lies outside x is zero."""
     lead = x.ndim - len(starts)
     return x.apply(p.Slice((*[0] * lead, *starts), (1,) * x.ndim, (*x.shape[:lead], *lengths)))
+
+
+def steps_of(slides: Sequence[p.Slide]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The strides and the dilations."""
+    return tuple(slide.stride for slide in slides), tuple(slide.dilation for slide in slides)
 
 
 def with_pads_attribute(
@@ -71,18 +77,19 @@ def _overlap_add(windows: Tensor, slides: Sequence[p.Slide], padded: Shape, opse
     images, positions, taps = map(sizes.product, (lead, own[:rank], own[rank:]))
     # Col2Im needs no index per element, but onnxruntime's is float32 only, and wrong in 3-D.
     if opset >= 18 and windows.dtype == FLOAT32 and rank == 2 and sizes.at_most(1, positions):
+        strides, dilations = steps_of(slides)
         sums = standard(
             "Col2Im",
             windows.reshape(images, positions, taps).transpose(0, 2, 1),
             vector(padded),
             vector(own[rank:]),
             shape=(images, 1, *padded),
-            strides=tuple(slide.stride for slide in slides),
-            dilations=tuple(slide.dilation for slide in slides),
+            strides=strides,
+            dilations=dilations,
         )
     else:
         cells = _cells(slides, padded, own).reshape(1, positions * taps)
-        sums = add_at(windows.reshape(images, positions * taps), cells, sizes.product(padded), 1)
+        sums = scatter(windows.reshape(images, positions * taps), cells, sizes.product(padded), 1)
     return sums.reshape(lead, padded)
 
 

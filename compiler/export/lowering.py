@@ -1,0 +1,56 @@
+"""From the IR's primitives to ONNX's operators, by rewriting one family after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from pullback.compiler.export.calls import lower_calls
+from pullback.compiler.export.convolutions import recognise_convolution
+from pullback.compiler.export.indexed import lower_indexed
+from pullback.compiler.export.lattices import lower_lattice
+from pullback.compiler.export.movement import lower_movement
+from pullback.compiler.export.named_sizes import measure_inputs
+from pullback.compiler.export.pointwise import (
+    expand_function,
+    lower_pointwise,
+    spell_out_random,
+)
+from pullback.compiler.export.pooling import recognise_pooling, recognise_pooling_gradient
+from pullback.compiler.export.preconditions import Preconditions, enforce
+from pullback.compiler.export.products import absorb_transposes, lower_product
+from pullback.compiler.export.reductions import lower_reduction
+from pullback.compiler.export.tidy import drop_empty, shorten_chain
+from pullback.compiler.export.windows import lower_window
+from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.passes.tallies import spell_out_tally
+from pullback.ir import Graph, Node
+
+
+def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
+    """The same function, made of inputs, constants and `Standard` operators alone."""
+    # A rule may build any primitive that a later rule lowers. Structure is recognised first, while
+    # the windows are still there to be seen.
+    rules: list[Callable[[Node], Node]] = [
+        spell_out_tally,
+        drop_empty,
+        recognise_convolution,
+        recognise_pooling_gradient,
+        partial(recognise_pooling, opset=opset),
+        partial(lower_window, opset=opset),
+        spell_out_random,
+        lower_indexed,
+        expand_function,
+        partial(lower_reduction, opset=opset),
+        lower_product,
+        lower_lattice,
+        shorten_chain,
+        lower_pointwise,
+        shorten_chain,
+        lower_movement,
+    ]
+    graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
+    graph = absorb_transposes(simplify(lower_calls(graph, opset)))
+    for rule in rules:
+        graph = graph.rewrite(rule)
+    return enforce(measure_inputs(graph), list(required))
