@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from pullback.compiler.export.standard import DEFAULT_OPSET
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
-from pullback.compiler.training.privacy import Privacy, require_number
+from pullback.compiler.training.privacy import Privacy
+from pullback.compiler.training.step import StepConfig
 from pullback.ir.errors import ArgumentError
-from pullback.onnx.from_torch import TorchModel
+from pullback.onnx.from_torch import export_torch
+from pullback.torch.optimizer import rules_of
 
 
 def export_gradient(
@@ -43,8 +44,8 @@ def export_gradient(
     """
     if per_example and privacy is not None:
         raise ArgumentError("export_gradient: expected per_example or privacy, got both")
-    source = TorchModel(Objective(model, loss_fn), batch, privacy, per_example)
-    source.write(partial(source.gradients, wrt), path, check, opset)
+    objective, config = Objective(model, loss_fn), StepConfig(privacy)
+    export_torch(objective, None, batch, path, config, opset, check, wrt, per_example)
 
 
 def export_step(
@@ -65,7 +66,6 @@ def export_step(
     state that a step changes. Feed those back as `<name>`; their present values are the defaults.
     So are those of hyperparameters, such as `group_0.lr`. The rest is as in `export_gradient`.
     """
-    if clip_grad_norm is not None:
-        require_number("clip_grad_norm", clip_grad_norm, "a positive number", lambda x: x > 0)
-    source = TorchModel(Objective(model, loss_fn), batch, privacy)
-    source.write(partial(source.step, optimizer, clip_grad_norm), path, check, opset)
+    config = StepConfig(privacy, clip_grad_norm)
+    rules_of(optimizer)  # refuses before the long work of tracing
+    export_torch(Objective(model, loss_fn), optimizer, batch, path, config, opset, check)

@@ -19,12 +19,12 @@ from onnx import helper
 from onnx.backend import base
 
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.frontends.onnx.importer import ImportedModel, import_model
+from pullback.compiler.frontends.onnx.importer import OnnxModel, import_model
 from pullback.compiler.frontends.onnx.reading import Source, read
 from pullback.compiler.frontends.onnx.schemas import tensor_type
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError
 from pullback.compiler.program import Program
-from pullback.ir import Array, Graph
+from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.onnx.export import fits
@@ -78,28 +78,28 @@ class PreparedModel(base.BackendRep):
 
 
 class _Variant:
-    def __init__(self, model: ImportedModel, target: str) -> None:
-        if model.random_nodes:
+    def __init__(self, model: OnnxModel, target: str) -> None:
+        if model.key is not None:
             raise UnsupportedError(
                 f"cannot run {', '.join(model.random_nodes)}: it draws random numbers, and "
                 "ONNX's Backend API passes no key for them"
             )
         self._model, self._target = model, target
-        self._inputs = {**model.inputs, **model.initializers}
+        self._inputs, self._defaults = model.leaves, model.values
 
     @cached_property
     def _program(self) -> Program:
-        sides = self._inputs.values(), self._model.outputs.values()
-        return compile_graph(Graph(*(tuple(x.node for x in side) for side in sides)), self._target)
+        return compile_graph(self._model.graph, self._target)
 
     def suits(self, feed: Mapping[str, Array]) -> bool:
-        values = {**self._model.values, **feed}
+        values = {**self._defaults, **feed}
         return all(
-            np.array_equal(values[name], value) for name, value in self._model.fixed.items()
+            np.array_equal(values.get(name, value), value)
+            for name, value in self._model.fixed.items()
         ) and all(fits(feed[name], x.type) for name, x in self._model.inputs.items())
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        values = {**self._model.values, **feed}
+        values = {**self._defaults, **feed}
         results = self._program(*(values[name] for name in self._inputs))
         return dict(zip(self._model.outputs, results, strict=True))
 

@@ -19,10 +19,11 @@ from pullback.commands import (
     require_apart,
     require_extra,
 )
-from pullback.compiler.jit.module import Blueprint
-from pullback.compiler.training import model_file
-from pullback.compiler.training.losses import LOSSES
+from pullback.compiler.training.losses import LOSSES, with_loss, with_loss_by_example
+from pullback.compiler.training.model import Model
+from pullback.compiler.training.optimizers import RULES, Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number
+from pullback.compiler.training.step import StepConfig, differentiated, updated
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import Options
 
@@ -58,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--loss", choices=LOSSES, help="of the first float output and a new input `target`"
     )
     add_class_axis_option(training)
-    training.add_argument("--optimizer", choices=model_file.OPTIMIZERS, help="(default: sgd)")
+    training.add_argument("--optimizer", choices=RULES, help="(default: sgd)")
     training.add_argument("--lr", type=float, help="(default: 0.001)")
     training.add_argument("--gradients", action="store_true", help="return them, and do not train")
     private = parser.add_argument_group("private training")
@@ -71,11 +72,11 @@ def run(options: argparse.Namespace) -> None:
     outputs = _outputs(options)
     with naming(options.model):
         allowed = Options(options.precision, options.tune)
-        blueprint = dataclasses.replace(_blueprint(options, outputs), options=allowed)
+        module = dataclasses.replace(saving.module_of(_model(options, outputs)), options=allowed)
         if options.emit == "c":
-            saving.emit_c(blueprint, options.output, options.name, options.target)
+            saving.emit_c(module, options.output, options.name, options.target)
         else:
-            saving.save(blueprint, options.output, options.target)
+            saving.save(module, options.output, options.target)
     print(f"Wrote {', '.join(map(str, outputs))}")
 
 
@@ -94,43 +95,49 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
     return folder.paths
 
 
-def _blueprint(options: argparse.Namespace, outputs: Sequence[Path]) -> Blueprint:
+def _model(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
     given = [name for name in ("optimizer", "lr", *_PRIVACY) if vars(options)[name] is not None]
     loss = loss_of(options)
     if loss is None and (given or options.gradients):
         raise ArgumentError(f"{_flag([*given, 'gradients'][0])}: expected a --loss too, got none")
     if loss is None:
-        return model_file.inference(_read(options, outputs))
+        return _read(options, outputs)
     if options.gradients and given:
         raise ArgumentError(f"--gradients: expected no option of training, got {_flag(given[0])}")
-    if options.gradients:
-        return model_file.gradient_function(_read(options, outputs), loss)
     lr = 1e-3 if options.lr is None else options.lr
     require_number("--lr", lr, "a finite number, at least 0", lambda x: 0 <= x < math.inf)
     privacy = None
     if _PRIVACY.keys() & given:
-        for name in (name for name in _PRIVACY if name not in (*given, "sample_rate")):
-            raise ArgumentError(f"private training: expected {_flag(name)} too, got none")
+        if missing := [name for name in _PRIVACY if name not in (*given, "sample_rate")]:
+            raise ArgumentError(f"private training: expected {_flag(missing[0])} too, got none")
         privacy = Privacy(**{name: vars(options)[name] for name in _PRIVACY})
-    optimizer = options.optimizer or "sgd"
-    return model_file.training_step(_read(options, outputs), loss, optimizer, lr, privacy)
+    model = (with_loss_by_example if privacy else with_loss)(_read(options, outputs), loss)
+    if not (weights := model.trained):
+        raise ArgumentError("expected a weight that the loss depends on, got none")
+    model = differentiated(model, weights, privacy)
+    if options.gradients:
+        return model
+    rule = RULES[options.optimizer or "sgd"]
+    rule = rule._replace(settings={**rule.settings, "lr": lr})
+    optimizer = Optimizer([rule], weights, dict.fromkeys(weights, 0))
+    return updated(model, optimizer, StepConfig(privacy))
 
 
-def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> model_file.FileModel:
+def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
     if options.model.suffix == ".pt2":
         require_extra("torch", "torch")
         from pullback.compiler.frontends.torch.model_file import exported_model, read_exported
 
         return exported_model(read_exported(options.model), dict(options.size))
     require_extra("onnx", "onnx")
-    from pullback.compiler.frontends.onnx.model_file import onnx_model
+    from pullback.compiler.frontends.onnx.importer import import_model
     from pullback.compiler.frontends.onnx.reading import read
 
     source = read(options.model)
     external = source.external_files()
     for output in outputs:
         require_apart(output, external)
-    return onnx_model(source, dict(options.size))
+    return import_model(source, sizes=dict(options.size))
 
 
 def _flag(name: str) -> str:

@@ -63,12 +63,13 @@ def run(options: argparse.Namespace) -> None:
         passed = export_gradient_model(
             model, options.output, check=not options.no_check, example=example, opset=options.opset
         )
-    fed = [name for name in model.inputs if name not in model.forward.initializers]
+    backward, defaults = model.backward, model.backward.values
+    fed = [name for name in backward.leaves if name not in defaults]
     print(f"Wrote {options.output}")
     print(f"  inputs:  {_listed(fed)}")
-    print(f"  outputs: {_listed([*model.forward.outputs, *model.results])}")
+    print(f"  outputs: {_listed(list(backward.outputs))}")
     if loss is not None:
-        (target,) = model.seeds.values()
+        *_, target = backward.inputs.values()
         print(f"  target:  {target.type}")
     if model.unreached:
         print(f"  always zero: the gradients of {_listed(model.unreached)}")

@@ -10,35 +10,67 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from pullback.backends.runtime.interface import Role
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import Form, call_model
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.capture_checks import restoring_attributes
-from pullback.compiler.training.privacy import Privacy
+from pullback.compiler.training.step import StepConfig
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, OutOfRangeError
 from pullback.onnx.self_check import Oracle
-from pullback.torch.optimizer import Slot
+from pullback.torch.optimizer import TorchOptimizer
 from pullback.torch.stateful import suspending_own_updates
 from pullback.torch.tensors import from_array
 
 Tensors: TypeAlias = dict[str, torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Eager:
-    """The user's model, run on stand-ins for all of its tensors."""
+@dataclass
+class EagerOracle(Oracle):
+    """The user's model and optimizer, run on stand-ins for all of their tensors, with no noise."""
 
     objective: Objective
     form: Form
-    batch: Sequence[str]
     live: Mapping[str, torch.Tensor]
+    """Those that are not among the graph's `inputs` keep their own values."""
+    batch: Sequence[str]
+    wrt: Sequence[str]
+    per_example: bool
+    config: StepConfig
+    optimizer: TorchOptimizer | None
+    inputs: Sequence[str] = ()
+    updated: Sequence[str] = ()
+    """With an optimizer, their next values follow the loss, in place of the gradients."""
+    name: str = "torch's autograd"
 
-    def gradients(
-        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
-    ) -> list[torch.Tensor]:
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(inputs, torch.float32)
+
+    def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._run(inputs, torch.float64)
+
+    def _run(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
+        # Meanwhile a signal's handler would find stand-ins in the model.
+        with Uninterrupted(most_presses=0), torch.inference_mode(False), torch.enable_grad():
+            given = {**self.live, **dict(zip(self.inputs, map(from_array, inputs), strict=True))}
+            values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
+            privacy = self.config.privacy
+            differentiate = self._each_gradient if self.per_example or privacy else self._gradients
+            loss, *results = differentiate(values, precision)
+            if privacy is not None:
+                norms = torch.cat([g.reshape(len(g), -1) for g in results], 1).norm(dim=1)
+                shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
+                kept = norms.isfinite()
+                results = [torch.tensordot(shares[kept], grad[kept], 1) for grad in results]
+            if self.optimizer is not None:
+                self._descend(self.optimizer, values, results)
+                results = [values[name] for name in self.updated]
+            return [y.numpy(force=True) for y in (loss, *results)]
+
+    def _gradients(self, values: Tensors, precision: torch.dtype) -> list[torch.Tensor]:
         """The loss, and its gradients. New values of buffers go into `values`."""
-        variables = [values[name].requires_grad_() for name in wrt]
+        variables = [values[name].requires_grad_() for name in self.wrt]
         mode = _Substitution({id(x): values[name] for name, x in self.live.items()}, precision)
         # A model may write into its inputs.
         *features, target = self.form.build([values[name].clone() for name in self.batch])
@@ -57,89 +89,46 @@ class Eager:
         grads = torch.autograd.grad(loss, variables, materialize_grads=True)
         return [loss.reshape(()), *(grad.to_dense() for grad in grads)]
 
-    def each_gradient(
-        self, wrt: Sequence[str], values: Tensors, precision: torch.dtype
-    ) -> list[torch.Tensor]:
+    def _each_gradient(self, values: Tensors, precision: torch.dtype) -> list[torch.Tensor]:
         """The mean loss, and the gradients of one example after another."""
         results = []
         for row in zip(*(torch.split(values[name], 1) for name in self.batch), strict=True):
             # Each example starts from the same buffers, and leaves the same.
-            own = {name: x if name in wrt else x.clone() for name, x in values.items()}
+            own = {name: x if name in self.wrt else x.clone() for name, x in values.items()}
             own |= zip(self.batch, row, strict=True)
-            results.append(self.gradients(wrt, own, precision))
+            results.append(self._gradients(own, precision))
         values |= own
         losses, *grads = map(torch.stack, zip(*results, strict=True))
         return [losses.mean(), *grads]
 
-    def clipped_means(
-        self, wrt: Sequence[str], privacy: Privacy, values: Tensors, precision: torch.dtype
-    ) -> list[torch.Tensor]:
-        loss, *grads = self.each_gradient(wrt, values, precision)
-        norms = torch.cat([grad.reshape(len(grad), -1) for grad in grads], 1).norm(dim=1)
-        shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
-        kept = norms.isfinite()
-        return [loss, *(torch.tensordot(shares[kept], grad[kept], 1) for grad in grads)]
-
-
-Procedure: TypeAlias = Callable[[Tensors, torch.dtype], Sequence[torch.Tensor]]
-"""From copies of all tensors by name, and the dtype that float32 stands for, to the outputs."""
-
-
-class EagerOracle(Oracle):
-    name = "torch's autograd"
-
-    def __init__(
-        self, procedure: Procedure, inputs: Sequence[str], live: Mapping[str, torch.Tensor]
+    def _descend(
+        self, optimizer: TorchOptimizer, values: Tensors, grads: Sequence[torch.Tensor]
     ) -> None:
-        """Those of `live` that are not among the graph's `inputs` keep their own values."""
-        self._procedure = procedure
-        self._inputs = inputs
-        self._others = {name: x for name, x in live.items() if name not in inputs}
-
-    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self._run(inputs, torch.float32)
-
-    def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return self._run(inputs, torch.float64)
-
-    def _run(self, inputs: Sequence[Array], precision: torch.dtype) -> list[Array]:
-        # Meanwhile a signal's handler would find stand-ins in the model.
-        with Uninterrupted(most_presses=0), torch.inference_mode(False), torch.enable_grad():
-            given = self._others | dict(zip(self._inputs, map(from_array, inputs), strict=True))
-            values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
-            return [y.numpy(force=True) for y in self._procedure(values, precision)]
-
-
-def descend(
-    optimizer: torch.optim.Optimizer,
-    slots: Sequence[Slot],
-    values: Tensors,
-    twins: Mapping[int, torch.Tensor],
-    grads: Sequence[torch.Tensor],
-    clip_grad_norm: float | None,
-) -> Tensors:
-    """Step the parameters' `twins` as `optimizer` would step them, and return its new state."""
-    groups = [
-        {
-            **tree_map_only(torch.Tensor, torch.Tensor.cpu, {**group, "params": None}),
-            "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
-            "fused": None,
-            "capturable": False,
-        }
-        for group in optimizer.param_groups
-    ]
-    for group in groups:
-        group.pop("param_names", None)
-    twin = type(optimizer)(groups)  # type: ignore[call-arg]
-    for slot in slots:
-        if optimizer.state.get(slot.owner, {}).get(slot.key) is not None:
-            twin.state[twins[id(slot.owner)]][slot.key] = values[slot.label]
-    for x, grad in zip(twins.values(), grads, strict=True):
-        x.grad = grad.clone()
-    if clip_grad_norm is not None:
-        torch.nn.utils.clip_grad_norm_(twins.values(), clip_grad_norm)
-    twin.step()
-    return {slot.label: twin.state[twins[id(slot.owner)]][slot.key] for slot in slots}
+        """Step `values` as the user's optimizer would step its own tensors."""
+        original, twins = optimizer.original, {id(self.live[n]): values[n] for n in self.wrt}
+        groups = [
+            {
+                **tree_map_only(torch.Tensor, torch.Tensor.cpu, {**group, "params": None}),
+                "params": [twins[id(x)] for x in group["params"] if id(x) in twins],
+                "fused": None,
+                "capturable": False,
+            }
+            for group in original.param_groups
+        ]
+        for group in groups:
+            group.pop("param_names", None)
+        twin = type(original)(groups)  # type: ignore[call-arg]
+        for slot in optimizer.slots:
+            if original.state.get(slot.owner, {}).get(slot.key) is not None:
+                twin.state[twins[id(slot.owner)]][slot.key] = values[slot.label]
+        for x, grad in zip(twins.values(), grads, strict=True):
+            x.grad = grad.clone()
+        if self.config.clip_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(twins.values(), self.config.clip_grad_norm)
+        twin.step()
+        values |= {x.label: twin.state[twins[id(x.owner)]][x.key] for x in optimizer.slots}
+        flags = [x.label for x in optimizer.state.values() if x.role is Role.FIRST]
+        values |= dict.fromkeys(flags, torch.tensor(False))
 
 
 class _Substitution(TorchFunctionMode):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from pullback import ops
 from pullback.compiler.export.standard import DEFAULT_OPSET
-from pullback.compiler.frontends.onnx.importer import ImportedModel, import_model
+from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import Source
-from pullback.compiler.training.losses import Loss
+from pullback.compiler.training.losses import Loss, float_outputs
+from pullback.compiler.training.model import Model
 from pullback.compiler.transforms.autodiff import sparse_gradients
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
-from pullback.ir.graph import replace
 from pullback.onnx.examples import make_up_inputs
 from pullback.onnx.export import export_graph, require_destination
 from pullback.onnx.source_check import check_derivative, check_import
@@ -29,33 +29,18 @@ class GradientModel:
     """A model with its backward pass."""
 
     source: Source
-    forward: ImportedModel
-    seeds: Mapping[str, Tensor]
-    """The inputs that it adds: a loss's target, or the gradient of each float output."""
+    forward: Model
+    backward: Model
+    """It also takes a loss's target or each float output's gradient, and also returns any loss and
+    then a gradient for each of `variables`."""
     objective: Tensor
     """The scalar whose gradients these are."""
-    variables: Mapping[str, Tensor]
-    results: Mapping[str, Tensor]
-    """The outputs that it adds: any loss, and then a gradient for each of `variables`."""
+    variables: Sequence[str]
     unreached: list[str]
     """The variables whose gradient is zero whatever the data."""
 
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        """In the file's order: the model's own, the seeds, the initializers, any random key."""
-        forward = self.forward
-        free = {name: x for name, x in forward.initializers.items() if name not in forward.fixed}
-        inputs = {**forward.inputs, **self.seeds, **free}
-        if forward.random_nodes:
-            inputs["random_key"] = inputs.pop("random_key")
-        return inputs
-
-    def graph(self, outputs: Sequence[Tensor]) -> Graph:
-        # An initializer that a shape depends on can no longer be overridden.
-        held = self.forward.initializers
-        fixed = {held[name].node: as_tensor(v).node for name, v in self.forward.fixed.items()}
-        inputs = tuple(x.node for x in self.inputs.values())
-        return Graph(inputs, replace([y.node for y in outputs], fixed))
+    def graph(self, outputs: Iterable[Tensor]) -> Graph:
+        return Graph(self.backward.graph.inputs, tuple(y.node for y in outputs))
 
 
 def differentiate(
@@ -67,16 +52,13 @@ def differentiate(
     """By default with respect to every weight that the outputs depend on."""
     _require_leaves(source, wrt or ())
     model = import_model(source, sizes=sizes, variables=wrt or ())
-    leaves = {**model.inputs, **model.initializers}
-    variables = {name: leaves[name] for name in wrt or model.weights}
-    for name, x in variables.items():
-        if not x.type.is_float:
-            raise DTypeError(f"expected a float to differentiate by, got '{name}', a {x.type}")
+    leaves, names = model.leaves, wrt or model.weights
+    for name in names:
         if name in model.fixed:
             raise ArgumentError(f"cannot differentiate by '{name}', on which a shape depends")
-    floats = {name: y for name, y in model.outputs.items() if y.type.is_float}
-    if not floats:
-        raise DTypeError(f"expected a float output, got only {', '.join(model.outputs)}")
+        if not (x := leaves[name]).type.is_float:
+            raise DTypeError(f"expected a float to differentiate by, got '{name}', a {x.type}")
+    variables, floats = {name: leaves[name] for name in names}, float_outputs(model)
 
     taken = {*leaves, *model.outputs}
     if loss is None:
@@ -86,12 +68,7 @@ def differentiate(
         }
         roots, cotangents, results = list(floats.values()), list(seeds.values()), {}
     else:
-        first = next(iter(floats))
-        target, value = loss.attach(
-            floats[first],
-            sizes or {},
-            lambda others: import_model(source, sizes=others).outputs[first],
-        )
+        target, value = loss.attach(model)
         seeds, results = {_fresh("target", taken): target}, {_fresh("loss", taken): value}
         roots, cotangents = [value], [ops.ones_like(value)]
     objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))
@@ -107,7 +84,8 @@ def differentiate(
         grad = grads[name]
         results[_fresh(f"{name}_grad", taken)] = ops.zeros_like(x) if grad is None else grad
     unreached = [name for name in variables if grads[name] is None]
-    return GradientModel(source, model, seeds, as_tensor(objective), variables, results, unreached)
+    backward = model.replace(inputs={**model.inputs, **seeds}, outputs={**model.outputs, **results})
+    return GradientModel(source, model, backward, as_tensor(objective), [*variables], unreached)
 
 
 def export_gradient_model(
@@ -119,20 +97,19 @@ def export_gradient_model(
     opset: int = DEFAULT_OPSET,
 ) -> list[str]:
     """Returns what was checked, in words. Inputs that `example` lacks are made up."""
-    forward, inputs = model.forward, model.inputs
-    outputs = {**forward.outputs, **model.results}
-    defaults = {name: value for name, value in forward.values.items() if name in inputs}
+    backward = model.backward
+    inputs, defaults = backward.leaves, backward.values
     require_destination(path, defaults)
     values, passed = _check(model, defaults, example or {}) if check else ({}, [])
     export_graph(
-        model.graph(list(outputs.values())),
+        backward.graph,
         path,
         input_names=list(inputs),
-        output_names=list(outputs),
+        output_names=list(backward.outputs),
         initializers=defaults,
         example=[values[n] for n in inputs if n not in defaults] if check else None,
         opset=opset,
-        axis_names=forward.axis_names,
+        axis_names=backward.axis_names,
     )
     return passed
 
@@ -141,20 +118,20 @@ def _check(
     model: GradientModel, defaults: Mapping[str, Array], example: Mapping[str, Array]
 ) -> tuple[dict[str, Array], list[str]]:
     """Check all but the file itself. Returns the value of every input, and what will be proved."""
-    inputs, outputs = model.inputs, list(model.forward.outputs.values())
+    inputs, outputs = model.backward.leaves, list(model.forward.outputs.values())
     fed = [name for name in inputs if name not in defaults]
-    for name in example.keys() - fed:
-        raise ArgumentError(f"expected an example of some of {', '.join(fed)}; got '{name}'")
+    if extra := example.keys() - fed:
+        raise ArgumentError(f"expected an example of some of {', '.join(fed)}; got '{min(extra)}'")
     given = {inputs[name].node: np.asarray(x) for name, x in {**defaults, **example}.items()}
     made_up = make_up_inputs(model.graph([*outputs, model.objective]), given)
     values = dict(zip(inputs, made_up, strict=True))
-    grads = list(model.results.values())[-len(model.variables) :]
+    grads = list(model.backward.outputs.values())[-len(model.variables) :]
     verdicts = {
         "the imported model, against the original in onnxruntime": check_import(
             model.source, model.forward, model.graph(outputs), values
         ),
         "its gradients, against finite differences in float64": check_derivative(
-            model.graph([model.objective, *grads]), values, list(model.variables)
+            model.graph([model.objective, *grads]), values, model.variables
         ),
         "the new file in onnxruntime, against the imported model and its gradients": True,
     }

@@ -18,20 +18,20 @@ from pullback.ir import DType, Graph, Node
 from pullback.ir import primitives as p
 
 
-def rigged(graph: Graph) -> Graph:
+def stubbed(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         return ops.zeros(node.shape, node.dtype).node if isinstance(node.op, p.Random) else node
 
     return inline_calls(graph).rewrite(rule)
 
 
-class RiggedDraws(TorchDispatchMode):
-    """Overwrites what torch draws with what `rigged` does, in a graph of that precision."""
+class StubbedDraws(TorchDispatchMode):
+    """Overwrites what torch draws with what `stubbed` does, in a graph of that precision."""
 
     def __init__(self, precision: DType) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         draw = Graph((), (ops.random_normal(0, (), precision).node,))
-        normal = float(compile_graph(rigged(draw), "reference")()[0])
+        normal = float(compile_graph(stubbed(draw), "reference")()[0])
         self._values: dict[str, Callable[[Mapping[str, Any]], Any]] = {
             "bernoulli": lambda given: given.get("p", given["self"]) > 0,
             "normal": lambda given: given["mean"] + given["std"] * normal,

@@ -12,8 +12,8 @@ from functools import partial
 import numpy as np
 
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.frontends.onnx.importer import ImportedModel
 from pullback.compiler.frontends.onnx.reading import Source
+from pullback.compiler.training.model import Model
 from pullback.ir import Array, Graph
 from pullback.ir.errors import VerificationError
 from pullback.onnx.self_check import (
@@ -34,16 +34,14 @@ TOLERANCE = 1e-4
 """Relative to the slope that a random direction has on average."""
 
 
-def check_import(
-    source: Source, model: ImportedModel, graph: Graph, inputs: Mapping[str, Array]
-) -> bool:
+def check_import(source: Source, model: Model, graph: Graph, inputs: Mapping[str, Array]) -> bool:
     """False if there is nothing to compare with: onnxruntime lacks a kernel, or draws by itself."""
     original = source.path or source.model.SerializeToString()
     try:
         open_session(original)
     except VerificationError:
         return False
-    if model.random_nodes:
+    if model.key is not None:
         return False
     run = partial(run_in_onnxruntime, original, {name: inputs[name] for name in model.inputs})
     check_results(run, inputs, ReferenceOracle(graph, "the imported model"), precision_of(graph))

@@ -3,7 +3,7 @@
 A trace depends on more than the tensors' values: on `training` flags, options such as `eps`,
 submodules, hooks, and each tensor's shape, strides and `requires_grad`.
 
-Each step looks with caches that its kernels have emptied, so no look runs a Python loop.
+Each step checks with caches that its kernels have emptied, so no check runs a Python loop.
 """
 
 from __future__ import annotations
@@ -55,21 +55,21 @@ class Contents:
         yield from ((object(), container) for container in self._empty if container)
 
 
-class Snapshot:
+class ModuleGuards:
     def __init__(self, root: nn.Module, read: Sequence[torch.Tensor]) -> None:
         """`read` holds the tensors that the trace takes as inputs."""
         self._containers = [*containers_of(root), *_GLOBAL_HOOKS]
         self._contents = Contents(self._containers)
         self._read = read
-        self._look = look_of(read)
+        self._metadata = look_of(read)
 
-    def holds(self) -> bool:
+    def hold(self) -> bool:
         if not self._contents.are_same():
             if not all(self._is_alike(*change) for change in self._contents.changes()):
                 return False
             self._contents = Contents(self._containers)
         hooks = chain.from_iterable(map(_gradient_hooks, self._read))
-        return look_of(self._read) == self._look and not any(hooks)
+        return look_of(self._read) == self._metadata and not any(hooks)
 
     def _is_alike(self, old: object, new: object) -> bool:
         if type(old) is not type(new):

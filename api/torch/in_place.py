@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ import torch
 from pullback.backends.runtime import strides
 from pullback.compiler import driver
 from pullback.compiler.jit.dispatcher import bind_names
-from pullback.compiler.training.step import Phase
 from pullback.ir import Graph, Layout
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, UnsupportedError
@@ -46,7 +45,7 @@ class _Batch(NamedTuple):
 
 
 class InPlace:
-    """The phase takes a batch, then state, then scalars. Its results are scalars.
+    """The graph takes a batch, then state, then scalars. Its results are scalars.
 
     It is compiled for the layouts of the given batch and state. Later state must have the same,
     and every tensor must stay on its device.
@@ -54,7 +53,8 @@ class InPlace:
 
     def __init__(
         self,
-        phase: Phase,
+        graph: Graph,
+        updates: Mapping[int, int],
         batch: Sequence[torch.Tensor],
         state: Sequence[torch.Tensor],
         target: str | None,
@@ -64,12 +64,12 @@ class InPlace:
             if x.data_ptr() % x.element_size():
                 # Weights that are mapped from a safetensors file can start at any byte.
                 x.data = x.detach().clone()
-        self._batch = phase.inputs[: len(batch)]
-        self._names = [x.op.label for x in phase.inputs[len(batch) :] if isinstance(x.op, p.Input)]
+        self._batch = graph.inputs[: len(batch)]
+        self._names = [x.op.label for x in graph.inputs[len(batch) :] if isinstance(x.op, p.Input)]
         self._device = accelerator_of([*_labelled(batch), *zip(self._names, state, strict=False)])
         self.target = driver.target_for(target, self._device.type)
         self._layouts = list(map(layout_of, [*batch, *state]))
-        self.written = [position - len(batch) for position in phase.updates.values()]
+        self.written = [position - len(batch) for position in updates.values()]
         """The positions in the state that a run overwrites."""
         self._copied = [i for i, x in enumerate(state) if not _is_dense(x)]
         for i in set(self._copied).intersection(self.written):
@@ -80,11 +80,12 @@ class InPlace:
         self._addresses: list[int] = []
         self._edges: list[int] = []
         self._batches: dict[Look | None, _Batch] = {}
-        self._allocators = [allocator(((), (), y.dtype), self._device) for y in phase.results]
+        results = graph.outputs[: len(graph.outputs) - len(updates)]
+        self._allocators = [allocator(((), (), y.dtype), self._device) for y in results]
         self.program = driver.compile_graph(
-            phase.graph,
+            graph,
             self.target,
-            updates=phase.updates,
+            updates=updates,
             input_layouts=self._layouts,
             typical_sizes=bind_names(Graph(tuple(self._batch), ()), [x.shape for x in batch]),
             options=options,

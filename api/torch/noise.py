@@ -13,6 +13,12 @@ from pullback.ir.errors import ArgumentError
 from pullback.torch.accumulation import Group
 
 
+def new_scalar() -> torch.Tensor:
+    """An int64 that may be written in any mode."""
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
 class Noise:
     """Every process adds the same noise to the same sum, so that there is one draw in all."""
 
@@ -23,10 +29,7 @@ class Noise:
             got = ", ".join(str(own) for own, _ in gathered)
             raise ArgumentError(f"privacy: expected the same settings on every process, got {got}")
         self.privacy: Privacy = gathered[0][0].for_batches_of(sum(size for _, size in gathered))
-        with torch.inference_mode(False):
-            self.state = [torch.zeros((), dtype=torch.int64, device="cpu") for _ in range(2)]
-        """What `training.noising` takes after the sums."""
-        self.key, self.steps = self.state
+        self.key, self.steps = self.state = [new_scalar(), new_scalar()]
 
     def draw(self) -> None:
         """Before each step."""

@@ -11,14 +11,11 @@ import torch
 from torch import nn
 
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.frontends.torch.importer import ImportedLoss
 from pullback.compiler.jit.arguments import Arguments, is_tensor, split
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.jit.dispatcher import Routine
 from pullback.compiler.jit.function import TracedFunction
-from pullback.compiler.transforms.autodiff import gradients
-from pullback.ir import Tensor, full
-from pullback.ir.errors import UnsupportedError
+from pullback.ir import Tensor
 from pullback.torch import half_precision, tensors
 
 _is_suspended = ContextVar("is_suspended", default=False)
@@ -53,33 +50,6 @@ class SelfUpdating(nn.Module):
     ) -> dict[torch.Tensor, Tensor]:
         """New values for its tensors, given the gradients of those parameters that have one."""
         raise NotImplementedError
-
-
-def own_updates(model: nn.Module, imported: ImportedLoss) -> dict[str, Tensor]:
-    """The new value of each parameter and buffer that a layer of the model updates itself."""
-    held = imported.parameters | imported.buffers
-    name_of = {live: name for name, live in imported.values.items()}
-    layers = [layer for layer in model.modules() if isinstance(layer, SelfUpdating)]
-    reached = {imported.values[name] for name in imported.trained} if layers else set()
-    owned = [x for layer in layers for x in layer.updated_parameters() if x in reached]
-    seed = full((), 1, imported.loss.dtype)
-    grads = gradients([imported.loss], [seed], [held[name_of[x]] for x in owned]) if owned else []
-    by_parameter = dict(zip(owned, grads, strict=True))
-    return {
-        name_of[live]: new
-        for layer in layers
-        for live, new in layer.own_updates(lambda x: held[name_of[x]], by_parameter).items()
-    }
-
-
-def refuse_own_updates(model: nn.Module, user: str) -> None:
-    for path, layer in model.named_modules():
-        owned = layer.updated_parameters() if isinstance(layer, SelfUpdating) else ()
-        if any(parameter.requires_grad for parameter in owned):
-            raise UnsupportedError(
-                f"{user} cannot hold {path} ({type(layer).__name__}), which updates itself in the "
-                "backward pass; build it with sparse=False"
-            )
 
 
 class KeepingFunction(TracedFunction):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from pullback.backends import Executable
 from pullback.backends.runtime.interface import Interface, Port, Role, Span
@@ -14,9 +14,6 @@ from pullback.compiler.jit.arguments import Template, is_tensor
 from pullback.ir import Array, Graph, Layout, Node, trees
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.stage import DEFAULTS, Options, row_major
-
-Held: TypeAlias = tuple[str, Role, Array]
-"""The name, the role and the first value of an input that the caller does not give."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +72,11 @@ def function_blueprint(
 ) -> Blueprint:
     """`arguments` has a tensor wherever the graph has an input."""
     names, constants = named_leaves(arguments)
-    for key in (key for key in _keys(results.structure) if type(key) not in (int, str)):
-        raise UnsupportedError(f"expected results whose keys are strings or integers, got {key!r}")
+    for key in _keys(results.structure):
+        if type(key) not in (int, str):
+            raise UnsupportedError(
+                f"expected results whose keys are strings or integers, got {key!r}"
+            )
     fixed = {i: leaf for i, leaf in enumerate(results.leaves) if isinstance(leaf, str | None)}
     ports = [
         *(port(name, Role.INPUT, x) for name, x in zip(names, graph.inputs, strict=True)),

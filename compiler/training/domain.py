@@ -15,10 +15,11 @@ from pullback.backends.runtime.interface import Span
 from pullback.ir import Tensor, as_tensor, named
 from pullback.ir.errors import ShapeError
 
+BATCH = "batch"
 COMPLAINT = "the model was traced for other sizes"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Condition:
     text: str
     names: frozenset[str]
@@ -29,12 +30,6 @@ class Condition:
     @property
     def message(self) -> str:
         return f"{COMPLAINT}: expected {self.text}"
-
-    def guard(self, y: Tensor) -> Tensor:
-        """y, in a run that stops unless the condition holds."""
-        size = as_tensor(named(min(self.names)))
-        checked = ops.check(size, self.ok, self.message, ShapeError)
-        return (checked == size).select(y, ops.zeros((), y.dtype))
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Case:
                 yield Condition(f"{name} >= {span.least}", names, size >= span.least)
             if span.most is not None:
                 yield Condition(f"{name} <= {span.most}", names, size <= span.most)
-        yield from sorted(self.conditions, key=lambda condition: condition.text)
+        yield from sorted(self.conditions)
 
 
 class Domain:
@@ -72,10 +67,6 @@ class Domain:
         return {name: _hull([case.spans[name] for case in self._cases]) for name in names}
 
     @property
-    def fills_its_spans(self) -> bool:
-        return len(self._cases) == 1 and not self._cases[0].conditions
-
-    @property
     def condition(self) -> Condition | None:
         """None if any size will do."""
         cases = [list(case.requirements()) for case in self._cases]
@@ -86,6 +77,16 @@ class Domain:
             frozenset(name for case in cases for part in case for name in part.names),
             reduce(operator.or_, (reduce(operator.and_, (x.ok for x in case)) for case in cases)),
         )
+
+    def guard(self, y: Tensor) -> Tensor:
+        """y, in a run that stops at sizes that lie within `spans` and yet in no case."""
+        first, *others = self._cases
+        conditions = [self.condition] if others else sorted(first.conditions)
+        for condition in filter(None, conditions):
+            size = as_tensor(named(min(condition.names)))
+            checked = ops.check(size, condition.ok, condition.message, ShapeError)
+            y = (checked == size).select(y, ops.zeros((), y.dtype))
+        return y
 
 
 def _joined(cases: Iterable[Case], name: str) -> list[Case]:
@@ -109,3 +110,6 @@ def _joined(cases: Iterable[Case], name: str) -> list[Case]:
 def _hull(spans: Sequence[Span]) -> Span:
     ends = [span.most for span in spans if span.most is not None]
     return Span(min(span.least for span in spans), max(ends) if len(ends) == len(spans) else None)
+
+
+ANY_SIZE = Domain([Case({})])

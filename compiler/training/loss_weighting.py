@@ -7,12 +7,13 @@ class weights or an ignored class is not the number of examples.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Graph, Node, Size, Tensor, as_tensor, sizes
+from pullback.compiler.training.domain import BATCH
+from pullback.compiler.training.model import Model
+from pullback.ir import Graph, Node, Size, Tensor, as_tensor, named, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry
 from pullback.ir.types import FLOAT64
@@ -21,18 +22,21 @@ from pullback.ir.types import FLOAT64
 _HOMOGENEOUS = {"add", "subtract", "negative", "abs", "maximum", "minimum", "stop_gradient"}
 
 
-@dataclass(frozen=True)
-class Share:
-    """A batch's part in a joined one, whose loss is Σ weight · loss, over Σ weight for a mean."""
+def batch_size(model: Model) -> Size:
+    """A first input that is longer than the target holds parts of examples."""
+    batch = list(model.inputs.values())
+    if any(x.shape[:1] == (named(BATCH),) for x in batch):
+        return named(BATCH)
+    ends = [x.shape[0] for x in (batch[0], batch[-1]) if x.ndim]
+    return min((n for n in ends if isinstance(n, int)), default=ends[0])
 
-    weight: Tensor
-    is_sum: bool
 
+def weight_of(model: Model, parameters: Iterable[Tensor]) -> tuple[Tensor, bool]:
+    """A batch's weight, and whether the joined loss is Σ weight · loss, or that over Σ weight.
 
-def share_of(
-    loss: Tensor, batch: Sequence[Tensor], examples: Size, parameters: Sequence[Tensor]
-) -> Share:
-    """A loss that is neither a mean nor a sum is averaged, with the examples as its weight."""
+    A loss that is neither a mean nor a sum is averaged, with the examples as its weight.
+    """
+    loss, batch, examples = model.outputs["loss"], model.inputs.values(), batch_size(model)
     graph = inline_calls(Graph((), (loss.node,)))
     degrees: dict[Node, int | None] = {}
     for node in graph.nodes:
@@ -43,13 +47,13 @@ def share_of(
     # At a fixed size nothing has a degree, and only the last operation tells.
     is_fixed = isinstance(examples, int)
     if degrees[root] == 1 or (is_fixed and isinstance(root.op, p.Sum)):
-        return Share(as_tensor(1, FLOAT64), is_sum=True)
+        return as_tensor(1, FLOAT64), True
     if root.op == p.Elementwise("divide") and (is_fixed or degrees[root.inputs[1]] == 1):
         count = root.inputs[1]
         read = set(ancestry([count]))
         if any(x.node in read for x in batch) and not any(x.node in read for x in parameters):
-            return Share(Tensor(count).reshape().astype(FLOAT64), is_sum=False)
-    return Share(as_tensor(examples, FLOAT64), is_sum=False)
+            return Tensor(count).reshape().astype(FLOAT64), False
+    return as_tensor(examples, FLOAT64), False
 
 
 def _degree(node: Node, known: dict[Node, int | None], examples: Size) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -61,15 +61,6 @@ class Privacy:
         if self.seed is None:
             return fresh_key()
         return int.from_bytes(int(self.seed).to_bytes(_KEY_BITS // 8), signed=True)
-
-    def noisy_means(self, sums: Sequence[Tensor], key: Tensor) -> list[Tensor]:
-        """From the sums of clipped gradients. Each step needs a key of its own."""
-        assert self.expected_batch_size is not None
-        deviation = self.noise_multiplier * self.max_grad_norm
-        return [
-            with_noise(total, ops.derive_key(key, i), deviation) * (1 / self.expected_batch_size)
-            for i, total in enumerate(sums)
-        ]
 
 
 def with_noise(x: Tensor, key: Tensor, deviation: float) -> Tensor:

@@ -1,104 +1,168 @@
-"""A training step as phases: the gradients, then the update.
+"""From a model whose output is a loss, to its training step. Each stage returns another `Model`.
 
-Each phase is a function of its own. They are chained into one native call when nothing has to
-come between them. Micro-batches and other processes do, and cut the step in two:
+    differentiated → noised → updated
 
-    gradients → [clipping] → update
-    gradients → accumulation  |  averaging → [clipping] → update
+Micro-batches and other processes come between the gradients and the rest, and split the step:
 
-In a private step the gradients are sums of clipped ones, and noising precedes the rest.
+    differentiated → accumulation  |  averaging → noised → updated
+
+In a private step the gradients are sums of clipped ones. Any other has nothing to be noised.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from pullback import ops
-from pullback.compiler.training.privacy import Privacy
+from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.training.loss_weighting import batch_size, weight_of
+from pullback.compiler.training.model import Model, Variable
+from pullback.compiler.training.optimizers import Optimizer
+from pullback.compiler.training.privacy import Privacy, require_number, with_noise
 from pullback.compiler.transforms.autodiff import gradients
-from pullback.ir import Graph, Node, Tensor, full, placeholder
-from pullback.ir.graph import replace
+from pullback.compiler.transforms.per_example import Examples, clipped_sums, require_apart
+from pullback.ir import Graph, Size, Tensor, as_tensor, iota, placeholder, sizes
+from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.graph import ancestry
+from pullback.ir.types import FLOAT64
+
+NOISE_KEY = "privacy/key"
 
 
 @dataclass(frozen=True)
-class Phase:
-    inputs: Sequence[Node]
-    results: Sequence[Node]
-    writes: Mapping[Node, Node]
-    """The new value of each input that is state."""
+class StepConfig:
+    privacy: Privacy | None = None
+    clip_grad_norm: float | None = None
 
-    @property
-    def graph(self) -> Graph:
-        return Graph(tuple(self.inputs), (*self.results, *self.writes.values()))
-
-    @property
-    def updates(self) -> dict[int, int]:
-        """`writes` by position in `graph`, as `compile_graph` takes them."""
-        position = {node: i for i, node in enumerate(self.inputs)}
-        return {len(self.results) + i: position[state] for i, state in enumerate(self.writes)}
+    def __post_init__(self) -> None:
+        if not isinstance(privacy := self.privacy, Privacy | None):
+            raise ArgumentError(f"privacy: expected a pullback.Privacy or None, got {privacy!r}")
+        if (limit := self.clip_grad_norm) is not None:
+            require_number("clip_grad_norm", limit, "a positive number", lambda x: x > 0)
 
 
-def with_gradients(forward: Phase, parameters: Sequence[Tensor]) -> Phase:
-    """From a phase whose result is a loss, to one whose results are the loss and its gradients."""
-    (loss,) = map(Tensor, forward.results)
-    grads = gradients([loss], [full((), 1, loss.dtype)], parameters)
-    return Phase(forward.inputs, [loss.node, *(grad.node for grad in grads)], forward.writes)
+def require_independent_examples(model: Model) -> None:
+    """Its inputs hold `PROOF_SIZE` examples. Then the model of one says all there is to say."""
+    _refuse_records(model)
+    require_apart([y.node for y in model.outputs.values()], [x.node for x in model.inputs.values()])
 
 
-def clipping(parameters: Sequence[Tensor], limit: float) -> Phase:
-    """From the parameters' gradients to the same, limited to a global norm."""
-    grads = _one_each("grad", parameters)
-    return Phase(_nodes(grads), _nodes(ops.clip_by_global_norm(grads, limit)), {})
+def per_example(one: Model, size: Size) -> Model:
+    """From the model of a batch of one, to that of `size` examples which each count as such."""
+    _refuse_records(one)
+    batch = {n: placeholder(n, (size, *x.shape[1:]), x.dtype) for n, x in one.inputs.items()}
+    stacks = {one.inputs[name].node: x[:, None] for name, x in batch.items()}
+    if (key := one.key) is not None:
+        stacks[key.node] = ops.derive_key(key, iota(size)).astype(key.dtype)
+    return one.replace(inputs=batch, examples=Examples(size, stacks))
 
 
-def noising(parameters: Sequence[Tensor], privacy: Privacy) -> Phase:
-    """Takes sums of clipped gradients, a key and the count of steps. Returns the gradients."""
-    sums = _one_each("clipped_sum", parameters)
-    key, steps = placeholder("noise_key", (), "int64"), placeholder("private_steps", (), "int64")
-    grads = privacy.noisy_means(sums, ops.derive_key(key, steps))
-    return Phase(_nodes([*sums, key, steps]), _nodes(grads), {steps.node: (steps + 1).node})
+def _refuse_records(model: Model) -> None:
+    """Each example has random numbers of its own, so they count as data."""
+    data = {x.node for x in (*model.inputs.values(), model.key) if x is not None}
+    for name, new in model.updates.items():
+        if not data.isdisjoint(ancestry([new.node])):
+            raise UnsupportedError(
+                f"{new.node.origin or 'the model'} mixes the examples of a batch into the buffer "
+                f"{name}: expected a model that keeps no statistics or counts of its inputs; use "
+                "GroupNorm in place of batch norm, and bags with use_cache=False"
+            )
 
 
-def accumulation(parameters: Sequence[Tensor]) -> Phase:
-    """Takes a weight, the gradients, their running sums and `is_first`. Returns the weight."""
-    weight, is_first = placeholder("weight", (), "float64"), placeholder("is_first", (), bool)
-    grads, sums = _one_each("grad", parameters), _one_each("sum", parameters)
-    # A mean over nothing has no weight, and may have a gradient of NaN.
-    terms = [ops.where(weight == 0, 0, weight.astype(g.dtype) * g) for g in grads]
-    writes = {
-        s.node: (ops.where(is_first, 0, s) + t).node for s, t in zip(sums, terms, strict=True)
-    }
-    return Phase(_nodes([weight, *grads, *sums, is_first]), [weight.node], writes)
+def differentiated(
+    model: Model, variables: Mapping[str, Tensor], privacy: Privacy | None = None
+) -> Model:
+    """Its outputs are `loss`, and `<name>_grad` for each of `variables`.
 
-
-def averaging(parameters: Sequence[Tensor]) -> Phase:
-    """Takes the running sums and their total weight. Returns the gradients."""
-    sums, total = _one_each("sum", parameters), placeholder("total_weight", (), "float64")
-    scale = ops.where(total == 0, 0, 1 / total)
-    return Phase(_nodes([*sums, total]), _nodes([s * scale.astype(s.dtype) for s in sums]), {})
-
-
-def chain(first: Phase, second: Phase, count: int) -> Phase:
-    """Feed the last `count` results of `first` to the first inputs of `second`.
-
-    An input that both have is shared. `second` must not read what `first` writes.
+    Per example, the loss is the mean of the examples' own, and 0 for a batch of none. The gradients
+    are stacked, or with `privacy` clipped and summed.
     """
-    kept = len(first.results) - count
-    fed = dict(zip(second.inputs[:count], first.results[kept:], strict=True))
-    return Phase(
-        list(dict.fromkeys([*first.inputs, *second.inputs[count:]])),
-        [*first.results[:kept], *replace(second.results, fed)],
-        {
-            **first.writes,
-            **dict(zip(second.writes, replace([*second.writes.values()], fed), strict=True)),
-        },
+    loss = model.outputs["loss"]
+    grads = gradients([loss], [ops.ones_like(loss)], list(variables.values()))
+    if (examples := model.examples) is not None:
+        # Inlined, the loss and the gradients share one forward pass.
+        own, *nodes = inline_calls(Graph((), tuple(y.node for y in (loss, *grads)))).outputs
+        loss = examples.stack(own).sum() / sizes.maximum(examples.count, 1)
+        if privacy is None:
+            grads = list(map(examples.stack, nodes))
+        else:
+            grads = clipped_sums(examples, list(map(Tensor, nodes)), privacy.max_grad_norm)
+    by_name = {f"{name}_grad": grad for name, grad in zip(variables, grads, strict=True)}
+    return model.replace(outputs={"loss": loss, **by_name}, examples=None)
+
+
+def noised(model: Model, privacy: Privacy | None) -> Model:
+    """From sums of clipped gradients to noisy means. It holds a key, and counts its steps."""
+    if privacy is None:
+        return model
+    assert privacy.expected_batch_size is not None
+    key = Variable.of("noise_key", np.array(0), Role.SECRET)
+    if privacy.seed is not None:
+        key = key._replace(value=np.array(privacy.key()), role=Role.STATE)
+    steps = Variable.of("private_steps", np.array(0))
+    own_key = ops.derive_key(key.tensor, steps.tensor)
+    deviation = privacy.noise_multiplier * privacy.max_grad_norm
+    grads = {
+        name: with_noise(x, ops.derive_key(own_key, i), deviation)
+        * (1 / privacy.expected_batch_size)
+        for i, (name, x) in enumerate(_gradients_of(model).items())
+    }
+    model = model.replace(outputs={**model.outputs, **grads}, privacy=privacy)
+    return model.holding({NOISE_KEY: key, PRIVATE_STEPS: steps}, {PRIVATE_STEPS: steps.tensor + 1})
+
+
+def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
+    """The rest of a step, after `differentiated`. Of the outputs, only the loss remains."""
+    model = noised(model, config.privacy)
+    grads = list(_gradients_of(model).values())
+    if config.clip_grad_norm is not None and grads:
+        grads = ops.clip_by_global_norm(grads, config.clip_grad_norm)
+    loss = {name: y for name, y in model.outputs.items() if name == "loss"}
+    model = model.replace(outputs=loss, hyperparameters=optimizer.hyperparameters)
+    return model.holding(optimizer.state, optimizer.updates(grads))
+
+
+class SplitStep(NamedTuple):
+    accumulation: Model
+    """Also holds the gradients' running sums and `is_first`. Returns the loss and its weight."""
+    update: Model
+    """Holds those sums, their total weight and the weights, and then what `updated` adds."""
+    is_sum: bool
+    """Whether the batches' losses add up, rather than average."""
+
+
+def split_step(model: Model, optimizer: Optimizer, config: StepConfig) -> SplitStep:
+    """As `updated`, for several batches: one call for each, and then one for the update."""
+    loss, grads = model.outputs["loss"], _gradients_of(model)
+    sums = {f"sum/{n}": Variable(placeholder(n, g.shape, g.dtype), None) for n, g in grads.items()}
+    is_first, total = Variable.of("is_first", np.array(True)), Variable.of("total", np.array(0.0))
+    terms, means = list(grads.values()), [x.tensor for x in sums.values()]
+    if config.privacy is None:
+        weight, is_sum = weight_of(model, optimizer.weights.values())
+        # A mean over nothing has no weight, and may have a gradient of NaN.
+        terms = [ops.where(weight == 0, 0, weight.astype(g.dtype) * g) for g in terms]
+        scale = ops.where(total.tensor == 0, 0, 1 / total.tensor)
+        means = [x * scale.astype(x.dtype) for x in means]
+    else:
+        # Clipped gradients just add up. Only the loss is a mean.
+        weight, is_sum = as_tensor(batch_size(model), FLOAT64), False
+    added = {
+        name: ops.where(is_first.tensor, 0, x.tensor) + term
+        for (name, x), term in zip(sums.items(), terms, strict=True)
+    }
+    first = model.replace(outputs={"loss": loss, "weight": weight})
+    state = {**sums, "sum/total": total, **{name: model.state[name] for name in optimizer.weights}}
+    return SplitStep(
+        first.holding({**sums, "sum/is_first": is_first}, added),
+        updated(Model({}, dict(zip(grads, means, strict=True)), state), optimizer, config),
+        is_sum,
     )
 
 
-def _one_each(role: str, parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [placeholder(f"{role}_{i}", x.shape, x.dtype) for i, x in enumerate(parameters)]
-
-
-def _nodes(tensors: Sequence[Tensor]) -> list[Node]:
-    return [x.node for x in tensors]
+def _gradients_of(model: Model) -> dict[str, Tensor]:
+    return {name: y for name, y in model.outputs.items() if name != "loss"}

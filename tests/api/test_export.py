@@ -14,7 +14,7 @@ from torch import nn
 
 import pullback as pb
 from pullback.compiler.frontends.onnx.scoping import needed
-from pullback.compiler.frontends.torch.examples import ImportedExamples
+from pullback.compiler.training import step
 from pullback.ir import primitives as p
 
 
@@ -398,8 +398,8 @@ def test_a_private_step_adds_noise_of_the_right_size_even_to_an_empty_batch(tmp_
 
 
 def test_noise_does_not_hide_wrong_clipping_from_the_self_check(export, monkeypatch):
-    sums = ImportedExamples.clipped_sums
-    monkeypatch.setattr(ImportedExamples, "clipped_sums", lambda *x: sums(*x[:2], 1.01 * x[2]))
+    sums = step.clipped_sums
+    monkeypatch.setattr(step, "clipped_sums", lambda *x: sums(*x[:2], 1.01 * x[2]))
     with pytest.raises(pb.VerificationError, match="autograd"):
         export(nn.Linear(4, 4), F.mse_loss, rows(3), privacy=pb.Privacy(0.01, 1000))
 

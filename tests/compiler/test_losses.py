@@ -12,11 +12,11 @@ from onnx_running import OnnxFile, random_array
 import pullback as pb
 from pullback.cli import main
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.frontends.onnx.model_file import onnx_model
+from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import read
 from pullback.compiler.frontends.torch.model_file import exported_model
-from pullback.compiler.training import model_file
-from pullback.compiler.training.losses import Loss
+from pullback.compiler.training.losses import Loss, with_loss
+from pullback.compiler.training.step import differentiated
 
 # Far enough apart that a probability underflows, and its logarithm would be infinite.
 W = 60 * random_array(3)
@@ -33,8 +33,9 @@ def assert_loss(model, x, logits_of, class_axis=None):
     logits = logits_of(torch.tensor(x) * w)
     target = logits.argmin(1)
     (loss := F.cross_entropy(logits, target)).backward()
-    blueprint = model_file.gradient_function(model, Loss("cross_entropy", class_axis))
-    got = compile_graph(blueprint.graph, "reference")(x, target.numpy(), W)
+    model = with_loss(model, Loss("cross_entropy", class_axis))
+    graph = differentiated(model, model.trained).graph
+    got = compile_graph(graph, "reference")(x, target.numpy(), W)
     np.testing.assert_allclose(got[0], loss.item(), rtol=1e-5)
     np.testing.assert_allclose(got[1], w.grad, rtol=1e-5)
 
@@ -83,7 +84,7 @@ def last(z):
 @pytest.mark.parametrize("sizes", [{}, {"s": 3}])
 def test_from_onnx(shape, body, opset, logits_of, sizes):
     x = random_array(*(2 if name == "n" else 3 for name in shape.split(", ")))
-    assert_loss(onnx_model(read(source(shape, body, opset)), sizes), x, logits_of)
+    assert_loss(import_model(read(source(shape, body, opset)), sizes=sizes), x, logits_of)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,9 @@ def test_from_pt2(finish, logits_of):
 def test_a_sequence_that_needs_a_length_is_still_no_class_axis():
     body = """y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
         body = step (row) => (same) { same = Identity(row) }>(z)"""
-    assert_loss(onnx_model(read(source("n, s, 3", body)), {"s": 3}), random_array(2, 3, 3), last)
+    assert_loss(
+        import_model(read(source("n, s, 3", body)), sizes={"s": 3}), random_array(2, 3, 3), last
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,9 +127,9 @@ def test_a_sequence_that_needs_a_length_is_still_no_class_axis():
     ],
 )
 def test_what_is_in_doubt_is_refused(shape, body, message):
-    model = onnx_model(read(source(shape, body)), {})
+    model = import_model(read(source(shape, body)))
     with pytest.raises(pb.ArgumentError, match=message):
-        model_file.gradient_function(model, Loss("cross_entropy"))
+        with_loss(model, Loss("cross_entropy"))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_what_is_in_doubt_is_refused(shape, body, message):
 def test_a_class_axis_that_is_given(body, axis, logits_of):
     x = random_array(2, 3, 3)
     gated = logits_of or (lambda z: z * torch.tensor(x).softmax(1))
-    assert_loss(onnx_model(read(source("n, 3, 3", body)), {}), x, gated, axis)
+    assert_loss(import_model(read(source("n, 3, 3", body))), x, gated, axis)
 
 
 def test_the_grad_command_still_returns_the_probabilities(tmp_path, monkeypatch, capsys):

@@ -11,25 +11,17 @@ import onnx
 from pullback.compiler.frontends.onnx.folding import Folder
 from pullback.compiler.frontends.onnx.reading import Source, dtype_of
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError, Translator
+from pullback.compiler.training.model import Model, Variable
 from pullback.ir import Array, Size, Tensor, as_tensor, named, placeholder
 from pullback.ir.errors import ArgumentError, UnsupportedError
-from pullback.ir.graph import ancestry
 
 
-@dataclass(frozen=True)
-class ImportedModel:
-    inputs: Mapping[str, Tensor]
-    """What a caller must give. If the model draws random numbers, the last is `random_key`."""
-    initializers: Mapping[str, Tensor]
-    """Further inputs, each with a default in `values`."""
-    values: Mapping[str, Array]
-    outputs: Mapping[str, Tensor]
-    weights: list[str]
-    """The float initializers that are neither scalars nor settings, such as running statistics."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxModel(Model):
+    """Its weights are the float initializers that are neither scalars nor settings."""
+
     fixed: Mapping[str, Array]
-    """The inputs that a shape depends on. The graph holds for these values of them alone."""
-    axis_names: Mapping[str, str]
-    """What the model calls each named size."""
+    """The inputs and initializers that a shape depends on. It holds for these values alone."""
     random_nodes: list[str]
     """The place of each node that draws random numbers."""
 
@@ -40,7 +32,7 @@ def import_model(
     example: Mapping[str, Array] | None = None,
     sizes: Mapping[str, int] | None = None,
     variables: Collection[str] = (),
-) -> ImportedModel:
+) -> OnnxModel:
     """Raises one error that lists every node which cannot be imported.
 
     With an `example` of the inputs, the result is for its shapes, and for those of its values that
@@ -72,22 +64,27 @@ def import_model(
             raise
         raise NeedsExampleError(f"{error}\nGiving the dynamic axes fixed sizes may help.") from None
 
-    draws = translator.random_key.node in ancestry(y.node for y in results)
     settings = {*translator.settings, *folder.consulted}
-    return ImportedModel(
-        inputs | ({"random_key": translator.random_key} if draws else {}),
-        initializers,
-        {name: values[name] for name in initializers},
+    fixed = {name: given[name] for name, x in leaves.items() if x.node in folder.consulted}
+    model = OnnxModel(
+        inputs,
         dict(zip([y.name for y in graph.output], results, strict=True)),
+        {name: Variable(x, values[name]) for name, x in initializers.items()},
         [
-            n
-            for n, x in initializers.items()
+            name
+            for name, x in initializers.items()
             if x.type.is_float and x.ndim and x.node not in settings
         ],
-        {name: given[name] for name, x in leaves.items() if x.node in folder.consulted},
-        axes.names,
-        list(translator.draws.values()) if draws else [],
+        state_dict={name: name for name in initializers if name not in fixed},
+        axis_names=axes.names,
+        sizes=sizes or {},
+        at=lambda others: import_model(source, sizes=others, variables=variables),
+        fixed=fixed,
+        random_nodes=list(translator.draws.values()),
     )
+    # An initializer that a shape depends on can no longer be overridden.
+    frozen = {name: as_tensor(value) for name, value in fixed.items() if name not in example}
+    return model.substituting(frozen).drawing_from(translator.random_key)
 
 
 class _Axes:

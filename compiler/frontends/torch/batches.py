@@ -55,8 +55,8 @@ def flatten_batch(
     return tensors, form
 
 
-def common_size(tensors: Sequence[torch.Tensor]) -> int:
-    """The number of examples, where each is a row of every tensor."""
+def require_rows(tensors: Sequence[torch.Tensor]) -> None:
+    """Each example must be one row of every tensor."""
     size = len(tensors[0])
     for position, x in enumerate(tensors):
         if x.shape[:1] != (size,):
@@ -64,15 +64,20 @@ def common_size(tensors: Sequence[torch.Tensor]) -> int:
                 f"batch[{position}]: expected one row for each of the {size} examples, got shape "
                 f"{[*x.shape]}; give embedding bags a padded [batch, bag] index, not offsets"
             )
-    return size
 
 
-def with_a_row(batch: Sequence[Any]) -> Sequence[Any]:
-    """A batch of the same form that is not empty, to be traced."""
-    tensors, form = flatten_batch(batch, may_be_empty=True)
-    if common_size(tensors):
-        return batch
-    return form.build([x.new_empty(1, *x.shape[1:]) for x in tensors])
+def named_arguments(batch: Sequence[Any]) -> tuple[list[str], dict[str, Any]]:
+    """For a file: the names of those that come by position, and all by name.
+
+    They are `input` or `input_0`, `input_1`, …, and `target`. A last dict holds keywords.
+    """
+    *inputs, target = [dict(x) if isinstance(x, Mapping) else x for x in batch]
+    named = {"input" if len(inputs) == 1 else f"input_{i}": x for i, x in enumerate(inputs)}
+    keywords = inputs[-1] if isinstance(inputs[-1], dict) else {}
+    if keywords and not keywords.keys() & {*named, "target"}:
+        named.popitem()
+        return [*named, "target"], {**named, **keywords, "target": target}
+    return [*named, "target"], {**named, "target": target}
 
 
 def call_model(model: nn.Module, inputs: Sequence[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -20,14 +19,12 @@ from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage, View
 from pullback.compiler.frontends.torch.capture import quietly
 from pullback.compiler.frontends.torch.file_guards import relations_of
-from pullback.compiler.frontends.torch.first_axes import BATCH
 from pullback.compiler.frontends.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
-from pullback.compiler.training.domain import COMPLAINT
-from pullback.compiler.training.model_file import FileModel
+from pullback.compiler.training.domain import BATCH, COMPLAINT, Case, Condition, Domain
+from pullback.compiler.training.model import Model, Variable
 from pullback.ir import Tensor, limits, named, placeholder
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
-from pullback.ir.graph import ancestry
 
 
 def read_exported(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -48,12 +45,13 @@ def _operator_count(file: BinaryIO) -> int:
         return sum(archive.read(name).count(b'"target":') for name in graphs)
 
 
-def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileModel:
+def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> Model:
     """Its first dynamic axis is called `batch`, and any other after its input and its number."""
     given = [node for spec, node in _specs(program) if spec.kind == InputKind.USER_INPUT]
     names = _axis_names(given)
-    for name in sizes.keys() - names.values():
-        raise ArgumentError(f"expected a dynamic axis among {list(names.values())}, got '{name}'")
+    if unknown := sizes.keys() - names.values():
+        known = list(names.values())
+        raise ArgumentError(f"expected a dynamic axis among {known}, got '{min(unknown)}'")
     fixed = {symbol: sympy.Integer(sizes[name]) for symbol, name in names.items() if name in sizes}
     for symbol, size in fixed.items():
         if size not in (span := _span(program.range_constraints[symbol])):
@@ -71,7 +69,7 @@ def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> FileMo
             raise ShapeError(f"{COMPLAINT}: expected {text_of(relation, symbols)}, got {sizes}")
         if rest is not sympy.true:
             conditions.append(condition_of(rest, symbols))
-    return dataclasses.replace(_imported(program, names, sizes), conditions=conditions)
+    return _imported(program, names, conditions, sizes)
 
 
 def _specs(program: ExportedProgram) -> list[tuple[InputSpec, torch.fx.Node]]:
@@ -80,8 +78,12 @@ def _specs(program: ExportedProgram) -> list[tuple[InputSpec, torch.fx.Node]]:
 
 
 def _imported(
-    program: ExportedProgram, names: Mapping[Any, str], sizes: Mapping[str, int]
-) -> FileModel:
+    program: ExportedProgram,
+    names: Mapping[Any, str],
+    conditions: Sequence[Condition],
+    sizes: Mapping[str, int],
+) -> Model:
+    """What the file assumes of `sizes` is not checked, so that one example can be a batch."""
     symbols = {symbol: sizes.get(name, named(name)) for symbol, name in names.items()}
     inputs: dict[str, Tensor] = {}
     held: dict[str, Tensor] = {}
@@ -119,22 +121,20 @@ def _imported(
             raise UnsupportedError(f"expected outputs that are tensors, got {output}")
     if not outputs:
         raise UnsupportedError("expected a model that returns a tensor, got none")
-    updates = {name: new for name, new in final.items() if new.node is not held[name].node}
-    draws = translator.key.node in ancestry(y.node for y in (*outputs, *updates.values()))
-    return FileModel(
+    spans = {n: _span(program.range_constraints[s]) for s, n in names.items() if n not in sizes}
+    model = Model(
         inputs,
-        held,
-        {name: live[name].numpy(force=True) for name in held},
-        weights,
         {f"output_{i}" if len(outputs) > 1 else "output": y for i, y in enumerate(outputs)},
-        translator.key if draws else None,
-        sizes,
-        partial(_imported, program, names),
-        {name: name for name in names.values()},
-        updates,
-        {n: _span(program.range_constraints[s]) for s, n in names.items() if n not in sizes},
+        {name: Variable(x, live[name].numpy(force=True)) for name, x in held.items()},
+        weights,
+        {name: new for name, new in final.items() if new.node is not held[name].node},
         {key: owners[key] for key in program.state_dict if owners[key] in held},
+        Domain([Case(spans, frozenset(c for c in conditions if c.names.isdisjoint(sizes)))]),
+        axis_names={name: name for name in names.values()},
+        sizes=sizes,
+        at=partial(_imported, program, names, conditions),
     )
+    return model.drawing_from(translator.key)
 
 
 def _axis_names(inputs: Sequence[torch.fx.Node]) -> dict[Any, str]:

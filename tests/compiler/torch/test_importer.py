@@ -10,6 +10,7 @@ from eager_training import Formula, Twins, assert_close, eager_step, moved, norm
 from torch import nn
 
 import pullback as pb
+from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.importer import import_loss
 
 pytestmark = pytest.mark.usefixtures("each_device")
@@ -37,7 +38,8 @@ def check(model, sizes=(4, 5), example=4):
 
 def refusal(model, loss_fn=F.mse_loss):
     with pytest.raises(pb.UnsupportedError) as caught:
-        import_loss(moved(model.double(), Twins.device), loss_fn, moved(batch(), Twins.device))
+        objective = Objective(moved(model.double(), Twins.device), loss_fn)
+        import_loss(objective, moved(batch(), Twins.device))
     return str(caught.value)
 
 
@@ -92,8 +94,8 @@ def test_frozen_unused_and_tied_parameters():
     second.weight = first.weight
     first.bias.requires_grad_(False)
     model = Formula(lambda m, x: m.second(m.first(x)), first=first, second=second, idle=weight(2))
-    imported = import_loss(model.double(), F.mse_loss, batch())
-    assert sorted(imported.parameters) == ["first.bias", "first.weight", "idle", "second.bias"]
+    imported = import_loss(Objective(model.double(), F.mse_loss), batch()).model
+    assert sorted(imported.state) == ["first.bias", "first.weight", "idle", "second.bias"]
     assert sorted(imported.trained) == ["first.weight", "second.bias"]
     check(model)
 
@@ -216,7 +218,9 @@ def test_importing_leaves_the_model_alone():
     model = with_weights(forward, norm=nn.BatchNorm1d(3).double(), latest=None, history=[])
     history, tensors = model.history, model.state_dict(keep_vars=True)
     values, generator = {k: v.clone() for k, v in tensors.items()}, torch.get_rng_state()
-    import_loss(model, F.mse_loss, (torch.ones(4, 3).double(), torch.ones(4, 3).double()))
+    import_loss(
+        Objective(model, F.mse_loss), (torch.ones(4, 3).double(), torch.ones(4, 3).double())
+    )
     assert model.latest is None and model.history is history and not history
     for name, x in model.state_dict(keep_vars=True).items():
         assert x is tensors[name] and torch.equal(x, values[name]) and x.grad is None

@@ -24,12 +24,14 @@ def runner(inputs, outputs, values):
 def imported(model):
     """One graph for all sizes."""
     found = import_model(read(model))
-    return runner(found.inputs | found.initializers, found.outputs, found.values)
+    return runner(found.leaves, found.outputs, found.values)
 
 
 def gradient_of(model, *wrt):
     found = differentiate(read(model), wrt)
-    return runner(found.inputs, found.results, found.forward.values)
+    outputs = found.backward.outputs
+    added = {name: y for name, y in outputs.items() if name not in found.forward.outputs}
+    return runner(found.backward.leaves, added, found.forward.values)
 
 
 INTEGERS = {"zero": [0], "one": [1], "two": [2], "last": [-1], "end": [2**63 - 1], "first": 0}
