@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
+from pullback.ir.interning import memoized
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
@@ -25,7 +25,7 @@ class Slab:
         return (self.outer * length + position) * self.stride + self.inner
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized
 def slab_of(index: Size, when: Conditions, axis: Name) -> Slab | None:
     index, meanings = _bounded(index, when, axis)
     stride = sizes.slope(index, axis)

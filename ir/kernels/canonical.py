@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from pullback.ir.interning import memoized
 from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, scalars
-from pullback.ir.sizes import Name
+from pullback.ir.sizes import Name, Size
+from pullback.ir.types import DType
 
 
 @dataclass(frozen=True)
@@ -17,24 +20,42 @@ class Canonical:
     signature: str
     """Equal exactly when the kernels are, in any process. It holds none of the user's labels."""
 
+    def places(self, first: Canonical, used: Iterable[Buffer]) -> dict[Buffer, Buffer]:
+        """What the buffers in a schedule of an equal kernel stand for here.
+
+        Each use of a schedule gets temporaries of its own.
+        """
+        fresh = {buffer: dataclasses.replace(buffer) for buffer in used}
+        return fresh | dict(zip(first.originals, self.originals.values(), strict=True))
+
 
 def canonicalize(kernel: Kernel) -> Canonical:
-    buffers = {old: Buffer(f"b{i}", old.dtype, old.count) for i, old in enumerate(kernel.buffers)}
-
-    def renamed(scalar: Scalar) -> Scalar:
-        if isinstance(scalar, Load):
-            return Load(buffers[scalar.buffer], scalar.index, scalar.when)
-        return scalar
-
-    kernel = kernel.rewritten(scalars.Rewriter(on_scalar=renamed))
-    stores = tuple(dataclasses.replace(s, buffer=buffers[s.buffer]) for s in kernel.stores)
+    buffers = {old: _numbered(i, old.dtype, old.count) for i, old in enumerate(kernel.buffers)}
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
-    kernel = dataclasses.replace(kernel, stores=stores).reindexed(
-        list(axes.values()), {old: new.size for old, new in axes.items()}
-    )
+    kernel = kernel.rewritten(_Renaming({old: new.size for old, new in axes.items()}, buffers))
+    stores = tuple(dataclasses.replace(s, buffer=buffers[s.buffer]) for s in kernel.stores)
+    kernel = dataclasses.replace(kernel, axes=tuple(axes.values()), stores=stores)
     if isinstance(kernel, Scatter):
-        kernel = dataclasses.replace(
-            kernel, colliding=tuple(map(axes.__getitem__, kernel.colliding))
-        )
-    types = [(str(buffer.dtype), buffer.count) for buffer in buffers.values()]
+        kernel = dataclasses.replace(kernel, colliding=tuple(axes[x] for x in kernel.colliding))
+    types = [(buffer.dtype.name, buffer.count) for buffer in buffers.values()]
     return Canonical(kernel, {new: old for old, new in buffers.items()}, repr((kernel, types)))
+
+
+@memoized
+def _numbered(number: int, dtype: DType, count: Size) -> Buffer:
+    """Shared, so that equal kernels get the same interned expressions, with their digests."""
+    return Buffer(f"b{number}", dtype, count)
+
+
+class _Renaming(scalars.Substitution):
+    def __init__(self, axes: Mapping[Name, Size], buffers: Mapping[Buffer, Buffer]) -> None:
+        super().__init__(axes)
+        self._buffers = buffers
+
+    def may_change(self, names: frozenset[Name]) -> bool:
+        return True
+
+    def rebuilt(self, old: Scalar) -> Scalar:
+        if isinstance(old, Load):
+            return Load(self._buffers[old.buffer], self.size(old.index), self.conditions(old.when))
+        return super().rebuilt(old)

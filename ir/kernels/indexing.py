@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from pullback.ir import sizes
+from pullback.ir.interning import memoized
 from pullback.ir.kernels.scalars import Data
 from pullback.ir.sizes import Atom, Name, Size
 
@@ -23,9 +24,10 @@ def is_tiny(axis: Name) -> bool:
     return isinstance(length := extent(axis), int) and 0 < length <= _TINY_AXIS
 
 
-def axes_in(index: Size) -> set[Name]:
+@memoized
+def axes_in(index: Size) -> frozenset[Name]:
     """The loop axes, as opposed to the named sizes."""
-    return {name for name in sizes.names_in(index) if name.extent is not None}
+    return frozenset(name for name in sizes.names_in(index) if name.extent is not None)
 
 
 def volume(axes: Iterable[Name]) -> Size:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from pullback.ir import sizes
 from pullback.ir.graph import postorder
-from pullback.ir.interning import Interned
+from pullback.ir.interning import Interned, memoized
 from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
@@ -204,6 +204,7 @@ def conditions(candidates: Iterable[Size]) -> Conditions:
     return tuple(sorted(kept, key=str))
 
 
+@memoized
 def in_range(index: Size, length: Size) -> Conditions:
     return conditions([index, length - 1 - index])
 
@@ -240,11 +241,12 @@ def combined(function: str, a: Scalar, b: Scalar) -> Scalar:
     return apply(function, a, b)
 
 
-def data_in(index: Size) -> list[Scalar]:
+@memoized
+def data_in(index: Size) -> tuple[Scalar, ...]:
     """The values of the `Data` atoms in `index`, at any depth."""
     if isinstance(index, int):
-        return []
-    return [atom.value for atom in index.all_atoms if isinstance(atom, Data)]
+        return ()
+    return tuple(atom.value for atom in index.all_atoms if isinstance(atom, Data))
 
 
 def subexpressions(roots: Iterable[Scalar]) -> list[Scalar]:
@@ -272,14 +274,14 @@ class Rewriter:
 
     def scalar(self, old: Scalar) -> Scalar:
         if old not in self._done:
-            self._done[old] = self._on_scalar(self._rebuilt(old))
+            self._done[old] = self._on_scalar(self.rebuilt(old))
         return self._done[old]
 
     def conditions(self, old: Conditions) -> Conditions:
         new = tuple(map(self.size, old))
         return old if new == old else conditions(new)
 
-    def _rebuilt(self, old: Scalar) -> Scalar:
+    def rebuilt(self, old: Scalar) -> Scalar:
         match old:
             case IndexValue(index):
                 return index_value(self.size(index))
@@ -308,23 +310,31 @@ class Substitution(Rewriter):
 
     def __init__(self, values: Mapping[Name, Size]) -> None:
         super().__init__(self._substitute)
-        self._values = values
-        self._sizes: dict[Size, Size] = {name.size: value for name, value in values.items()}
+        self._values, self._pairs = values, tuple(values.items())
+
+    def may_change(self, names: frozenset[Name]) -> bool:
+        return not names.isdisjoint(self._values)
 
     def scalar(self, old: Scalar) -> Scalar:
-        return old if old.names.isdisjoint(self._values) else super().scalar(old)
+        return super().scalar(old) if self.may_change(old.names) else old
 
     def _substitute(self, size: Size) -> Size:
-        if sizes.names_in(size).isdisjoint(self._values):
+        if isinstance(size, int) or not self.may_change(size.names):
             return size
-        if size not in self._sizes:
-            self._sizes[size] = sizes.map_atoms(size, self._atom)
-        return self._sizes[size]
+        if not data_in(size):
+            return _substituted(size, self._pairs)
+        return sizes.map_atoms(size, self._atom)
 
     def _atom(self, atom: Atom) -> Size:
         if isinstance(atom, Name):
             return self._values.get(atom, atom.size)
         return self._through_atoms(atom.size)
+
+
+@memoized
+def _substituted(size: Size, values: tuple[tuple[Name, Size], ...]) -> Size:
+    """The blocks of a model repeat each other's indices."""
+    return sizes.substitute(size, dict(values))
 
 
 class MaskedSubstitution(Substitution):
