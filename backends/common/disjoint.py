@@ -1,4 +1,4 @@
-"""Proving that each point of an axis touches a slab of a buffer that no other point does."""
+"""Proving that each point of an axis touches a slice of a buffer that no other point does."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pullback.ir.sizes import Name
 
 
 @dataclass(frozen=True)
-class Slab:
+class Slice:
     """An index as `(outer · extent(axis) + axis) · stride + inner`, with inner in [0, stride)."""
 
     outer: Size
@@ -26,7 +26,7 @@ class Slab:
 
 
 @memoized
-def slab_of(index: Size, when: Conditions, axis: Name) -> Slab | None:
+def disjoint_slice(index: Size, when: Conditions, axis: Name) -> Slice | None:
     index, meanings = _bounded(index, when, axis)
     stride = sizes.slope(index, axis)
     if stride is None or stride == 0 or not sizes.at_most(0, stride):
@@ -40,7 +40,7 @@ def slab_of(index: Size, when: Conditions, axis: Name) -> Slab | None:
     inner = index - axis.size * stride - outer * period
     if not (sizes.at_most(0, inner) and sizes.at_most(inner, stride - 1)):
         return None
-    return Slab(sizes.substitute(outer, meanings), stride, sizes.substitute(inner, meanings))
+    return Slice(sizes.substitute(outer, meanings), stride, sizes.substitute(inner, meanings))
 
 
 def _bounded(index: Size, when: Conditions, axis: Name) -> tuple[Size, dict[Name, Size]]:

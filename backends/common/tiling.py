@@ -1,4 +1,4 @@
-"""Run neighbouring kernels a strip at a time, so that what passes between them stays in cache.
+"""Tile and fuse: run neighbouring kernels a strip at a time, so that their temporaries stay cached.
 
     columns[n, p, k] = dy · w               for each strip of n and p:
     dx = scatter(columns)            ->         columns[k] = dy · w
@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.backends.common.disjoint import Slab, slab_of
+from pullback.backends.common.disjoint import Slice, disjoint_slice
 from pullback.ir import Size
 from pullback.ir.kernels import (
     Buffer,
@@ -64,9 +64,9 @@ class Strips:
     is_elastic: bool
     """Whether strips of any other length give the same bits."""
     accumulated: frozenset[Buffer]
-    """Strips add to the same cells of these, and so must take their turns in order."""
+    """Strips add to the same cells of these, and so must do that in order."""
     overlap: int
-    """How many strips can be under way at once, if they take turns only at those buffers."""
+    """How many strips can be under way at once, if they wait for each other only at those buffers."""
     private: frozenset[Buffer]
 
     @cached_property
@@ -77,6 +77,10 @@ class Strips:
     def writes(self) -> list[Buffer]:
         return [b for step in self.steps for b in step.writes if b not in self.private]
 
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys([*self.reads, *self.writes]))
+
 
 Step: TypeAlias = Kernel | Guard | Strips
 Axes: TypeAlias = dict[int, Name]
@@ -84,18 +88,22 @@ Axes: TypeAlias = dict[int, Name]
 
 
 def in_strips(
-    steps: Sequence[Step], kept: Collection[Buffer], estimate: Estimator, room: int, level: int = 0
+    steps: Sequence[Step],
+    kept: Collection[Buffer],
+    estimate: Estimator,
+    budget: int,
+    level: int = 0,
 ) -> list[Step]:
-    """`kept` holds the buffers that must exist whole, and `room` is the bytes for one strip."""
+    """`kept` holds the buffers that must exist whole, and `budget` is the bytes for one strip."""
     generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
     flow = _Flow(steps, kept)
     seeds = [buffer for buffer in flow.users if flow.is_passed_on(buffer, level)]
     weights = {b: generous.size(b.count) * b.dtype.itemsize for b in seeds}
     for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
-        if weights[seed] < (_LARGE if level == 0 else 1) * room:
+        if weights[seed] < (_LARGE if level == 0 else 1) * budget:
             break
         for axes in flow.groups_around(seed, generous):
-            if (strips := _cut(flow, axes, generous, room, level)) is not None:
+            if (strips := _cut(flow, axes, generous, budget, level)) is not None:
                 flow = _Flow(flow.with_group(axes, strips), kept)
                 break
     return list(flow.steps)
@@ -169,7 +177,8 @@ class _Flow:
                     return None
                 for other in sharers:
                     found = _axis_with(self.kernel(other), buffer, extent(axis), stride)
-                    pending += [other] * (other not in axes)
+                    if other not in axes:
+                        pending.append(other)
                     if found is None or axes.setdefault(other, found) != found:
                         return None
         return axes if len(axes) == len(members) else None
@@ -178,7 +187,7 @@ class _Flow:
         """What the members wait for goes before them, and the rest of their span after."""
         needed, first = self._order.ancestry(members), min(members)
         others = [(i, step) for i, step in enumerate(self.steps) if i not in members]
-        early = {i for i, _ in others if i < first or needed >> i & 1}
+        early = {i for i, _ in others if i < first or i in needed}
         return [
             *(step for i, step in others if i in early),
             group,
@@ -194,13 +203,15 @@ def _can_cut(kernel: Kernel, axis: Name) -> bool:
     return not isinstance(kernel, MapReduce) or axis not in kernel.reduced
 
 
-def _slabs(kernel: Kernel, buffer: Buffer, axis: Name) -> dict[Load | Store, Slab | None]:
-    return {a: slab_of(a.index, a.when, axis) for a in accesses(kernel) if a.buffer is buffer}
+def _slices(kernel: Kernel, buffer: Buffer, axis: Name) -> dict[Load | Store, Slice | None]:
+    return {
+        a: disjoint_slice(a.index, a.when, axis) for a in accesses(kernel) if a.buffer is buffer
+    }
 
 
 def _stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
-    """The thickness of the buffer's slabs, if each point of `axis` keeps to its own."""
-    strides = {slab.stride if slab else None for slab in _slabs(kernel, buffer, axis).values()}
+    """The thickness of the buffer's slices, if each point of `axis` keeps to its own."""
+    strides = {own.stride if own else None for own in _slices(kernel, buffer, axis).values()}
     return strides.pop() if len(strides) == 1 else None
 
 
@@ -211,7 +222,7 @@ def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size)
     return next((axis for axis in alike if _stride(kernel, buffer, axis) == stride), None)
 
 
-def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) -> Strips | None:
+def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) -> Strips | None:
     """The group as strips, unless it is too short to be cut."""
     members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
     total = extent(members[0][1])
@@ -226,8 +237,8 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
     weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in passed)
     # Tables that are gathered from, or scattered to, need the cache as well.
     has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
-    fitting = room // (1 + has_tables) * count // weight
-    length = max(fitting, 1, *(_shortest(*member, estimate, room) for member in members))
+    fitting = budget // (1 + has_tables) * count // weight
+    length = max(fitting, 1, *(_shortest(*member, estimate, budget) for member in members))
     if 2 * length > count:
         return None
     if isinstance(total, int):
@@ -238,7 +249,7 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
     steps: list[Step] = [_on_strip(*member, small, start.size, span) for member in members]
     if length == 1 and level + 1 < len(LEVELS):
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
-        steps = in_strips(steps, set(flow.touched(axes)), inner, room, level + 1)
+        steps = in_strips(steps, set(flow.touched(axes)), inner, budget, level + 1)
     is_summed = any(axis not in kernel.axes for kernel, axis in members)
     ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
     whole = sum(_work(kernel, estimate) for kernel, _ in members)
@@ -251,7 +262,7 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, room: int, level: int) ->
         length,
         length > 1 and not is_summed,
         frozenset(buffer for kernel in ordered for buffer in kernel.writes),
-        # A contraction's whole result would pass from core to core with each turn.
+        # A contraction's whole result would pass from core to core with each strip.
         1 if is_summed else whole // longest,
         frozenset(small.values()),
     )
@@ -266,7 +277,7 @@ def _work(kernel: Kernel, estimate: Estimator) -> int:
     return estimate.volume(all_axes(kernel)) * max(operations, 1)
 
 
-def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int:
+def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, budget: int) -> int:
     """The fewest points of the axis at which the kernel keeps its speed."""
     walks = (a.index for a in accesses(kernel) if len(axes_in(a.index)) > 1)
     strides = (abs(estimate.stride(index, axis)) for index in walks)
@@ -274,7 +285,7 @@ def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, room: int) -> int
     if not isinstance(kernel, Contraction):
         return length
     if axis in kernel.summed:
-        is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * room
+        is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * budget
         depth = _FEWEST_ROWS // 4 if is_cached else _FEWEST_ROWS
         return max(length, -(-depth // estimate.volume(set(kernel.summed) - {axis})))
     for side in (kernel.left, kernel.right):
@@ -289,10 +300,10 @@ def _on_strip(
     kernel: Kernel, axis: Name, small: Mapping[Buffer, Buffer], start: Size, length: Size
 ) -> Kernel:
     places = {
-        access: (small[buffer], slab.within(axis.size - start, length))
+        access: (small[buffer], own.within(axis.size - start, length))
         for buffer in small.keys() & {*kernel.reads, *kernel.writes}
-        for access, slab in _slabs(kernel, buffer, axis).items()
-        if slab
+        for access, own in _slices(kernel, buffer, axis).items()
+        if own
     }
     kernel = redirected(kernel, places)
     if isinstance(kernel, Scatter) and axis in kernel.colliding:

@@ -75,7 +75,7 @@ class _Fuser:
 
     def place_next(self) -> None:
         position = len(self.groups)
-        step, earlier = self.steps[position], sorted(self.dependences.predecessors[position])
+        step, earlier = self.steps[position], sorted(self.dependences.predecessors(position))
         after = [self.groups[i] for i in earlier if not _are_pieces(self.steps[i], step)]
         group = self._joined(step, after) if isinstance(step, MapReduce) else None
         if group is None:

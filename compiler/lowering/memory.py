@@ -61,9 +61,9 @@ def reorder(plan: Plan) -> Plan:
     users, touched = dependences.users, dependences.touched
     followers: dict[int, list[int]] = defaultdict(list)
     waits: Counter[int] = Counter()
-    for position, earlier in enumerate(dependences.predecessors):
-        waits[position] = len(earlier)
-        for i in earlier:
+    for position in range(len(steps)):
+        for i in dependences.predecessors(position):
+            waits[position] += 1
             followers[i].append(position)
     left = Counter({buffer: len(positions) for buffer, positions in users.items()})
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
+from pullback.ir.graph import postorder
 from pullback.ir.kernels.plan import Guard
 from pullback.ir.kernels.scalars import Buffer
 from pullback.ir.lazy import cached_property
@@ -20,6 +21,9 @@ class Accessing(Protocol):
     @property
     def writes(self) -> Sequence[Buffer]: ...
 
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
+
 
 class Dependences:
     """Steps go by their positions. Two keep their order if one writes what the other touches.
@@ -29,48 +33,46 @@ class Dependences:
     """
 
     def __init__(self, steps: Sequence[Accessing], external: Collection[Buffer]) -> None:
-        self.touched = [list(dict.fromkeys([*step.reads, *step.writes])) for step in steps]
-        self.users: dict[Buffer, list[int]] = defaultdict(list)
-        self.readers: dict[Buffer, list[int]] = defaultdict(list)
-        self.writers: dict[Buffer, list[int]] = defaultdict(list)
-        self.predecessors: list[set[int]] = []
-        guards: list[int] = []
-        for position, step in enumerate(steps):
-            earlier = {i for buffer in step.reads for i in self.writers[buffer]}
-            earlier.update(i for buffer in step.writes for i in self.users[buffer])
-            if isinstance(step, Guard):
-                earlier.update(i for buffer in step.reports for i in self.writers[buffer])
-                guards.append(position)
-            elif any(buffer in external for buffer in step.writes):
-                earlier.update(guards)
-            self.predecessors.append(earlier)
-            for buffer in self.touched[position]:
-                self.users[buffer].append(position)
-            for buffer in step.reads:
-                self.readers[buffer].append(position)
-            for buffer in step.writes:
-                self.writers[buffer].append(position)
+        self._steps, self._external = steps, external
+        self._guards = [i for i, step in enumerate(steps) if isinstance(step, Guard)]
+        self._predecessors: dict[int, set[int]] = {}
+        self.touched = [step.buffers for step in steps]
+        self.users = _positions(self.touched)
+        self.writers = _positions(step.writes for step in steps)
 
-    def ancestry(self, positions: Iterable[int]) -> int:
-        """Those steps and all that must run before any of them, as a set of bits."""
-        return _union(self._ancestors[position] for position in positions)
+    @cached_property
+    def readers(self) -> dict[Buffer, list[int]]:
+        return _positions(step.reads for step in self._steps)
+
+    def predecessors(self, position: int) -> set[int]:
+        """The steps that this one directly waits for."""
+        if position not in self._predecessors:
+            step = self._steps[position]
+            awaited = [*step.reads, *step.reports] if isinstance(step, Guard) else step.reads
+            others = [i for buffer in awaited for i in self.writers[buffer]]
+            others += [i for buffer in step.writes for i in self.users[buffer]]
+            if any(buffer in self._external for buffer in step.writes):
+                others += self._guards
+            self._predecessors[position] = {i for i in others if i < position}
+        return self._predecessors[position]
+
+    def ancestry(self, positions: Collection[int]) -> set[int]:
+        """Those steps, and all behind the first of them that must run before another."""
+        first = min(positions)
+        return set(postorder(positions, lambda i: [j for j in self.predecessors(i) if j > first]))
 
     def between(self, positions: Collection[int]) -> set[int]:
         """Those steps, and all that must run after one of them and before another."""
-        chosen, needed = _union(1 << i for i in positions), self.ancestry(positions)
-        span = range(min(positions), max(positions) + 1)
-        return {i for i in span if needed >> i & 1 and self._ancestors[i] & chosen}
-
-    @cached_property
-    def _ancestors(self) -> list[int]:
-        found: list[int] = []
-        for position, earlier in enumerate(self.predecessors):
-            found.append(_union(found[i] for i in earlier) | 1 << position)
+        found = set(positions)
+        for position in sorted(self.ancestry(positions) - found):
+            if not found.isdisjoint(self.predecessors(position)):
+                found.add(position)
         return found
 
 
-def _union(sets: Iterable[int]) -> int:
-    bits = 0
-    for members in sets:
-        bits |= members
-    return bits
+def _positions(steps: Iterable[Sequence[Buffer]]) -> dict[Buffer, list[int]]:
+    found = defaultdict(list)
+    for position, buffers in enumerate(steps):
+        for buffer in buffers:
+            found[buffer].append(position)
+    return found

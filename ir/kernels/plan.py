@@ -73,7 +73,7 @@ class Loops:
     def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys([*self.reads, *self.writes]))
 
@@ -202,6 +202,10 @@ class Guard:
     def writes(self) -> list[Buffer]:
         return []
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return self.reads
+
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
 
@@ -218,7 +222,7 @@ class Plan:
 
     @property
     def temporaries(self) -> list[Buffer]:
-        touched = dict.fromkeys(x for step in self.steps for x in (*step.reads, *step.writes))
+        touched = dict.fromkeys(x for step in self.steps for x in step.buffers)
         outside = {*self.arguments, *self.constants}
         return [buffer for buffer in touched if buffer not in outside]
 

@@ -8,13 +8,13 @@ from pullback.ir.kernels.dependence import Dependences
 
 def step(writes, reads=""):
     """Each letter is a buffer."""
-    return SimpleNamespace(writes=list(writes), reads=list(reads))
+    return SimpleNamespace(writes=list(writes), reads=list(reads), buffers=[*reads, *writes])
 
 
 def test_a_write_waits_for_every_earlier_access_and_a_read_for_the_writes():
     steps = [step("a", "x"), step("b", "a"), step("c", "a"), step("a", "y"), step("d", "b")]
     found = Dependences(steps, external="xy")
-    assert found.predecessors == [set(), {0}, {0}, {0, 1, 2}, {1}]
+    assert list(map(found.predecessors, range(5))) == [set(), {0}, {0}, {0, 1, 2}, {1}]
     assert found.between({0, 4}) == {0, 1, 4}
     assert found.between({2, 4}) == {2, 4}
 
@@ -22,4 +22,4 @@ def test_a_write_waits_for_every_earlier_access_and_a_read_for_the_writes():
 def test_only_the_callers_memory_keeps_its_side_of_a_guard():
     steps = [step("p"), step("v"), step("t"), Guard(["p"], ["v"]), step("u"), step("w")]
     found = Dependences(steps, external="pvw")
-    assert found.predecessors[3:] == [{0, 1}, set(), {3}]
+    assert list(map(found.predecessors, range(3, 6))) == [{0, 1}, set(), {3}]
