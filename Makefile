@@ -6,7 +6,7 @@ TREE := build/lint
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 GRAPHS ?= 10000
 
-.PHONY: demo test test-models fuzz supported-operators lint bench gpu-pack
+.PHONY: demo test test-models fuzz supported-operators ops-reference lint bench gpu-pack
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/pullback demo $(ARGS)
@@ -27,6 +27,10 @@ test-models: $(VENV)/dev.stamp
 supported-operators: $(VENV)/dev.stamp
 	$(BIN)/python scripts/supported_operators.py $(ARGS)
 
+# Writes docs/ops.md.
+ops-reference: $(VENV)/dev.stamp
+	$(BIN)/python scripts/ops_reference.py
+
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -36,7 +40,7 @@ lint: $(VENV)/dev.stamp
 	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache
 
 # Without arguments, it rewrites the figures in docs/performance.md.
-# For example: make bench ARGS="conv step.mlp --eager-only"
+# For example: make bench ARGS="conv step.mlp --eager-only", or ARGS="tt --draw 3 --against ../old"
 bench: $(VENV)/dev.stamp
 	$(BIN)/python -m benchmarks $(if $(TARGET),--target $(TARGET)) $(ARGS)
 

@@ -66,7 +66,7 @@ class Strips:
     accumulated: frozenset[Buffer]
     """Strips add to the same cells of these, and so must do that in order."""
     overlap: int
-    """How many strips can be under way at once, if they wait for each other only at those buffers."""
+    """How many strips can be under way at once, if they wait only at those buffers."""
     private: frozenset[Buffer]
 
     @cached_property
