@@ -6,13 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 from pullback import saving
+from pullback.backends.runtime.calls import read_sizes
 from pullback.backends.runtime.files import AnyPath
-from pullback.compiler.jit.arguments import is_tensor, is_torch, split
-from pullback.compiler.jit.dispatcher import bind_names
+from pullback.compiler.jit.arguments import Arguments, is_torch
 from pullback.compiler.jit.dynamic_axes import DynamicAxes
-from pullback.compiler.jit.function import Specialization, TracedFunction
+from pullback.compiler.jit.function import Specialization
 from pullback.compiler.jit.module import Blueprint, function_blueprint
+from pullback.function import JitFunction, torch_adapter, type_of
 from pullback.ir import Composite, Tensor
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import DEFAULTS, Options, Precision
@@ -22,14 +25,17 @@ from pullback.onnx.examples import make_up_inputs
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-class CompiledFunction(TracedFunction):
+class CompiledFunction(JitFunction):
     """What `compile` returns. Call it as you would the function."""
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The graph, kernels, schedules and memory, for these arguments or the latest call's."""
-        if args or kwargs:
-            return self.prepare(args, kwargs).program.explain()
-        return self._latest("explain").routine.latest_program().explain()
+        found, tensors = self._example("explain", args, kwargs)
+        if any(map(is_torch, tensors)):
+            torch_adapter().compile_for(self, found.dispatcher, tensors)
+        elif tensors:
+            found.dispatcher.call_for(tensors)
+        return found.dispatcher.latest_program().explain()
 
     def export_onnx(
         self,
@@ -45,15 +51,14 @@ class CompiledFunction(TracedFunction):
         `output.0`, `output.key` and so on. Unless `check` is false, the file first runs in
         onnxruntime, on the arguments or on made-up ones, and is written only if it is right.
         """
-        found = self.specialize(args, kwargs) if args or kwargs else self._latest("export_onnx")
-        tensors, _ = split((args, kwargs), is_tensor)
+        found, tensors = self._example("export_onnx", args, kwargs)
         example = [x.numpy(force=True) if is_torch(x) else x for x in tensors]
         export_graph(
-            found.routine.graph,
+            found.dispatcher.graph,
             path,
-            input_names=found.routine.labels,
+            input_names=found.dispatcher.labels,
             output_names=found.results.paths("output"),
-            example=(example or make_up_inputs(found.routine.graph)) if check else None,
+            example=(example or make_up_inputs(found.dispatcher.graph)) if check else None,
             opset=opset,
         )
 
@@ -66,24 +71,31 @@ class CompiledFunction(TracedFunction):
         saving.emit_c(self._blueprint("emit_c", args, kwargs), folder, name, self.target or "cpu")
 
     def _blueprint(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Blueprint:
-        found = self.specialize(args, kwargs) if args or kwargs else self._latest(method)
-        graph = found.routine.graph
-        if args or kwargs:
-            tensors, _ = split((args, kwargs), is_tensor)
-            typical = bind_names(graph, [x.shape for x in tensors]) | self.typical_sizes
+        found, tensors = self._example(method, args, kwargs)
+        graph = found.dispatcher.graph
+        if tensors:
+            types = [x.type for x in graph.inputs]
+            typical = read_sizes(types, [x.shape for x in tensors]) | self.typical_sizes
         else:
-            typical = dict(found.routine.latest_program().stage.typical_sizes)
+            typical = dict(found.dispatcher.latest_program().stage.typical_sizes)
         args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
-        names = self._argument_names(max(len(args), len(self._parameters)))
+        names = self.argument_names(len(args))
         arguments = dict(zip(names, args, strict=False)) | kwargs
         return function_blueprint(graph, names, arguments, found.results, typical, self.options)
 
-    def _latest(self, method: str) -> Specialization:
+    def _example(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialization, list[Any]]:
+        """The trace for these arguments, and their tensors. Without any, the latest call's."""
+        if args or kwargs:
+            given = Arguments(args, kwargs)
+            tensors = [x if is_torch(x) else np.asarray(x) for x in given.tensors]
+            return self.specialize(given, tensors, type_of), tensors
         if self.latest is None:
             raise ArgumentError(
                 f"{self.name}.{method}: expected example arguments or an earlier call, got neither"
             )
-        return self.latest
+        return self.latest, []
 
     # Like a plain function, it is copied and pickled by reference.
     def __reduce__(self) -> str:

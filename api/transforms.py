@@ -15,8 +15,8 @@ import numpy as np
 
 from pullback.compiler.jit.arguments import is_present, is_tensor, is_torch, split
 from pullback.compiler.jit.derivatives import Trace
-from pullback.compiler.jit.function import TracedFunction, type_of
 from pullback.compiler.transforms.per_example import PROOF_SIZE, Examples, require_apart
+from pullback.function import JitFunction, type_of
 from pullback.ir import Tensor, full, trees, types
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 
@@ -105,9 +105,9 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 
     def pullback(cotangent: Any) -> Any:
         leaves = _leaves_like("vjp", "cotangent", cotangent, traced.primary_tree)
-        return TracedFunction(pull)(point, leaves)
+        return JitFunction(pull)(point, leaves)
 
-    value = TracedFunction(traced.value)(point)
+    value = JitFunction(traced.value)(point)
     return (value[0], pullback, value[1]) if has_aux else (value, pullback)
 
 
@@ -129,7 +129,7 @@ def jvp(
         return (value[0], tangent, value[1]) if has_aux else (value, tangent)
 
     leaves = _leaves_like("jvp", "tangent", tangents, traced.arguments.fill(inputs))
-    result: tuple[Any, ...] = TracedFunction(push)(traced.point, leaves)
+    result: tuple[Any, ...] = JitFunction(push)(traced.point, leaves)
     return result
 
 
@@ -213,7 +213,7 @@ def _on_any_arguments(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         chosen = _positions(user, argnums, len(args))
         lifted = [_with_arrays(x, (args, kwargs)) if i in chosen else x for i, x in enumerate(args)]
-        return TracedFunction(symbolic)(*lifted, **kwargs)
+        return JitFunction(symbolic)(*lifted, **kwargs)
 
     return differentiated
 

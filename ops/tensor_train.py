@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, Tensor, full
@@ -24,8 +24,6 @@ from pullback.ops.sorting import argsort
 
 # Look-ups are sorted once the largest core has this many elements, and so outgrows the cache.
 _LARGE_CORE = 1 << 17
-# From this rank on, computing a product takes longer than its round trip through memory.
-_RANK_WORTH_KEEPING = 32
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,11 @@ def tt_rows(
     cores: Sequence[Tensor],
     rows: Tensor,
     tables: Tensor | int = 0,
-    keep: Callable[[Tensor], Tensor] | None = None,
     sorted_by: int | None = None,
 ) -> Tensor:
     """`[look-ups, ∏q]`. A negative row reads zeros.
 
-    `keep` is given each partial product that a backward pass should not compute again, and returns
-    what stands for it. `sorted_by` hints at a core whose slices the rows read in order.
+    `sorted_by` hints at a core whose slices the rows read in order.
     """
 
     def product(first: int, stop: int) -> Tensor:
@@ -82,8 +78,6 @@ def tt_rows(
         _, split = _cheapest_split(train, first, stop)
         left, right = product(first, split), product(split, stop)
         joined = left.apply(p.Contract("laim", "lmjb", "laijb"), right)
-        if keep and stop - first < len(cores) and train.ranks[split] >= _RANK_WORTH_KEEPING:
-            joined = keep(joined)
         return joined.reshape(left.shape[:2], left.shape[2] * right.shape[2], right.shape[3])
 
     return product(0, len(cores)).reshape(rows.shape, math.prod(train.q))
@@ -136,7 +130,6 @@ def pool(
     offsets: Tensor,
     weights: Tensor | None,
     mode: str,
-    keep: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`[bags, ∏q]`, from look-ups as `route` gives them. Those with a negative row add nothing."""
 
@@ -148,7 +141,7 @@ def pool(
 
     tables = _table_of(train, misses[:, 1], offsets)
     sorted_by = _sorted_by(train, misses.shape[0])
-    sums = summed(tt_rows(train, cores, misses[:, 0], tables, keep, sorted_by), misses)
+    sums = summed(tt_rows(train, cores, misses[:, 0], tables, sorted_by), misses)
     if cache is not None and hits is not None:
         sums = sums + summed(gather(cache, hits[:, 0]), hits)
     if mode == "mean":

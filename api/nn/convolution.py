@@ -10,8 +10,8 @@ import torch
 
 from pullback import ops
 from pullback.backends.runtime import strides
-from pullback.compiler.jit.dispatcher import Layouts, Routine
-from pullback.compiler.jit.function import TracedFunction
+from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
+from pullback.function import JitFunction
 from pullback.ir import Tensor
 from pullback.ir.errors import DTypeError, ShapeError
 from pullback.ir.stage import Options, Precision
@@ -113,12 +113,12 @@ class Convolution:
         return half_precision.as_a_product("conv2d", result, input, *rest[:2])
 
 
-class _ImageFunction(TracedFunction):
-    def result_layouts(self, routine: Routine, inputs: Sequence[torch.Tensor]) -> Layouts:
+class _ImageFunction(JitFunction):
+    def result_layouts(self, dispatcher: Dispatcher, inputs: Sequence[torch.Tensor]) -> Layouts:
         """As in torch, either operand being channels-last makes the result so."""
         if _looks_channels_last(inputs[0]) or _looks_channels_last(inputs[1]):
             return (strides.channels_last(4),)
-        return routine.row_major_outputs
+        return dispatcher.row_major_outputs
 
 
 def _looks_channels_last(x: torch.Tensor) -> bool:

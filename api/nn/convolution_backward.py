@@ -10,15 +10,15 @@ import torch
 
 from pullback import ops
 from pullback.backends.runtime import strides
-from pullback.compiler.jit.dispatcher import Routine, needed_inputs
 from pullback.compiler.transforms.autodiff import gradients
-from pullback.ir import DType, Graph, named, placeholder
+from pullback.ir import Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.primitives import Slide
 from pullback.ir.stage import Options, Precision
 from pullback.nn.convolution import check_operands
 from pullback.ops.sliding import Padding, PerAxis, slides_of
-from pullback.torch import half_precision, tensors
+from pullback.torch import tensors
+from pullback.torch.updating import UpdatingFunction
 
 Request: TypeAlias = Literal["write", "add", "null"]
 
@@ -45,94 +45,72 @@ def conv2d_backward(
     `req` says for each whether to "write" the gradient, "add" it to the buffer, or skip it:
     a "null" gradient is not computed, and its buffer may be None. Autograd records nothing.
     """
+    geometry = stride, padding, dilation, groups
     # Only real memory tells whether buffers overlap, so a torch.compile graph ends here.
     outside_graph: Any = torch.compiler.disable
     run = outside_graph(_run) if torch.compiler.is_dynamo_compiling() else _run
-    run(
-        grad_output,
-        input,
-        weight,
-        stride,
-        padding,
-        dilation,
-        groups,
-        out,
-        req,
-        Options(precision, tune),
-    )
+    run(grad_output, input, weight, geometry, out, req, Options(precision, tune))
 
 
 def _run(
     grad_output: torch.Tensor,
     input: torch.Tensor,
     weight: torch.Tensor,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    groups: int,
+    geometry: tuple[PerAxis, Padding, PerAxis, int],
     out: Sequence[torch.Tensor | None],
     req: Request | Sequence[Request],
     options: Options,
 ) -> None:
+    stride, padding, dilation, groups = geometry
     check_operands(_USER, input, weight)
     requests = _requests(req, out)
     buffers = {name: x for name, x in zip(_GRADIENTS, out, strict=True) if name in requests}
     given = _of_one_dtype({"input": input, "weight": weight, "grad_output": grad_output, **buffers})
     slides = slides_of(_USER, weight.shape[2:], stride, padding, dilation)
-    wide = dict(zip(given, half_precision.widened(list(given.values())), strict=True))
-    dtype = tensors.dtype_of(wide["input"], "input")
-    routine, image = _derive(
-        input.shape[-3:], weight.shape, dtype, slides, groups, tuple(requests.items()), options
-    )
+    positions = map(int, map(Slide.positions, slides, input.shape[-2:]))
     _require_shapes(
         given,
-        grad_output=(*input.shape[:-3], *image),
+        grad_output=(*input.shape[:-3], weight.shape[0], *positions),
         dx=input.shape,
         dw=weight.shape,
         db=weight.shape[:1],
     )
     _require_writable(given, list(buffers))
+    dx, dw, db = map(buffers.get, _GRADIENTS)
     if input.ndim == 3:
-        wide |= {name: wide[name][None] for name in wide.keys() & {"input", "grad_output", "dx"}}
+        dx, input, grad_output = None if dx is None else dx[None], input[None], grad_output[None]
     if buffers:
-        inputs = [wide[label] for label in routine.labels]
-        tensors.run_into(routine, inputs, [wide[name] for name in buffers])
-    for name in buffers if half_precision.are_among([input]) else ():
-        given[name].copy_(wide[name].view_as(given[name]))
+        _compiled(options)(dx, dw, db, grad_output, input, weight, slides, groups, requests)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _derive(
-    image: tuple[int, ...],
-    kernel: tuple[int, ...],
-    dtype: DType,
-    slides: tuple[Slide, ...],
+@functools.cache
+def _compiled(options: Options) -> UpdatingFunction:
+    batched = {name: {0: "batch"} for name in ("dx", "grad_output", "input")}
+    return UpdatingFunction(_filled, None, batched, options)
+
+
+def _filled(
+    dx: Tensor | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    slides: Sequence[Slide],
     groups: int,
-    requests: tuple[tuple[str, Request], ...],
-    options: Options,
-) -> tuple[Routine, tuple[int, ...]]:
-    """The routine that returns the requested gradients, and the shape of one output image."""
-    x = placeholder("input", (named("batch"), *image), dtype)
-    weight, bias = placeholder("weight", kernel, dtype), placeholder("bias", kernel[:1], dtype)
+    requests: Mapping[str, Request],
+) -> tuple[list[Tensor], None]:
+    """The new content of each buffer that is given."""
     stride, dilation = [s.stride for s in slides], [s.dilation for s in slides]
     padding = [(int(s.padding[0]), int(s.padding[1])) for s in slides]
-    y = ops.conv(x, weight, bias, stride, padding, dilation, groups)
-    dy = placeholder("grad_output", y.shape, dtype)
-    derived = dict(zip(_GRADIENTS, gradients([y], [dy], [x, weight, bias]), strict=True))
-    totals = {
-        name: placeholder(name, derived[name].shape, dtype)
-        for name, request in requests
-        if request == "add"
-    }
-    outputs = [
-        totals[name] + derived[name] if name in totals else derived[name] for name, _ in requests
-    ]
-    candidates = [t.node for t in (*totals.values(), dy, x, weight)]
-    results = tuple(t.node for t in outputs)
-    graph = Graph(tuple(candidates[i] for i in needed_inputs(candidates, results)), results)
-    added = [position for position, (name, _) in enumerate(requests) if name in totals]
-    updates = {output: state for state, output in enumerate(added)}
-    return Routine(graph, updates=updates, options=options), tuple(map(int, y.shape[1:]))
+    bias = placeholder("bias", weight.shape[:1], weight.dtype)
+    y = ops.conv(input, weight, bias, stride, padding, dilation, groups)
+    grads = gradients([y], [grad_output], [input, weight, bias])
+    return [
+        old + grad if requests[name] == "add" else grad
+        for name, old, grad in zip(_GRADIENTS, (dx, dw, db), grads, strict=True)
+        if old is not None
+    ], None
 
 
 def _requests(req: Request | Sequence[Request], out: object) -> dict[str, Request]:

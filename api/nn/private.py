@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from pullback import ops
-from pullback.compiler.jit.function import TracedFunction
 from pullback.compiler.training.privacy import fresh_key, require_number, with_noise
 from pullback.compiler.transforms.per_example import Examples, clipped_sums
+from pullback.function import JitFunction
 from pullback.ir import Composite, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.nn.convolution import Conv2d, Convolution, check_operands
@@ -111,9 +111,9 @@ def _normalize(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Te
 
 _BATCHED: Any = {"input": {0: "batch"}}
 _conv2d = Convolution(_clipping(ops.conv))
-_linear = TracedFunction(_clipping(ops.linear), dynamic_axes=_BATCHED)
-_group_norm = TracedFunction(_clipping(_normalize), dynamic_axes=_BATCHED)
-_with_noise = TracedFunction(with_noise)
+_linear = JitFunction(_clipping(ops.linear), dynamic_axes=_BATCHED)
+_group_norm = JitFunction(_clipping(_normalize), dynamic_axes=_BATCHED)
+_with_noise = JitFunction(with_noise)
 
 
 class _Noisy(torch.autograd.Function):

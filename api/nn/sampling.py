@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pullback import ops
-from pullback.compiler.jit.function import TracedFunction
+from pullback.function import JitFunction
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.sliding import PerAxis, per_axis
@@ -130,8 +130,8 @@ def _grid_of(theta: Tensor, size: tuple[int, ...], align_corners: bool) -> Tenso
     return ops.affine_grid(theta, (theta.shape[0], *size), align_corners)
 
 
-def _batched(function: Any, *arguments: str) -> TracedFunction:
-    return TracedFunction(function, dynamic_axes={name: {0: "batch"} for name in arguments})
+def _batched(function: Any, *arguments: str) -> JitFunction:
+    return JitFunction(function, dynamic_axes={name: {0: "batch"} for name in arguments})
 
 
 _grid_sample = _batched(ops.grid_sample, "x", "grid")

@@ -1,15 +1,17 @@
-"""Routines as steps of torch's autograd.
+"""Dispatchers as steps of torch's autograd.
 
-A routine's backward pass is another routine, called in the same way, so every order works.
+The forward pass saves what its partition says. The backward pass is another dispatcher, called in
+the same way, so every order works.
 
 Ordinary tensors go straight to the kernels. Whatever records or intercepts operators
 (`torch.compile`, `torch.export`, tensor subclasses, dispatch modes) instead sees one custom
-operator, `pullback::call`, whose first argument names the routine.
+operator, `pullback::call`, whose first argument names the dispatcher.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,125 +19,123 @@ import torch
 from torch.autograd import forward_ad
 
 from pullback.backends.runtime import strides
-from pullback.compiler.jit.dispatcher import Layouts, Routine, bind_names
+from pullback.backends.runtime.calls import read_sizes
+from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES, layout_of
+from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
 from pullback.compiler.jit.names import dispatcher_named, name_of
+from pullback.compiler.transforms.partition import Partition
 from pullback.ir import Size, sizes
-from pullback.torch import half_precision, tensors
+from pullback.ir.errors import UnsupportedError
+from pullback.torch import tensors
 
+Tensors = Sequence[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
 
 _ORDINARY = frozenset([torch.Tensor, torch.nn.Parameter])
+_requires_grad = operator.attrgetter("requires_grad")
 
 
-def call(
-    routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
-) -> Sequence[torch.Tensor]:
-    """The routine's results, each in its given layout and each with a gradient function."""
+def call(dispatcher: Dispatcher, inputs: Tensors, layouts: Layouts) -> Tensors:
+    """The results, each in its given layout and each with a gradient function."""
     if not is_intercepted(inputs):
-        return call_directly(routine, inputs, layouts)
-    results: Sequence[torch.Tensor]
-    results = _call(name_of(routine), list(inputs), list(itertools.chain(*layouts)))
+        return call_directly(dispatcher, inputs, layouts)
+    results: Tensors = _operator(name_of(dispatcher), list(inputs), list(itertools.chain(*layouts)))
     return results
 
 
-def call_directly(
-    routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts
-) -> Sequence[torch.Tensor]:
-    if _is_watched():
-        results: Sequence[torch.Tensor] = _Direct.apply(routine, layouts, *inputs)
-        return results
-    return tensors.run(routine, inputs, layouts)
+def call_directly(dispatcher: Dispatcher, inputs: Tensors, layouts: Layouts) -> Tensors:
+    wanted = _wanted(inputs) if torch.is_grad_enabled() else ()
+    if not (wanted or _is_transformed()):
+        return tensors.call_for(dispatcher, inputs, layouts)(inputs)
+    results: Tensors = Partitioned.apply(dispatcher, dispatcher.partition(wanted), layouts, *inputs)
+    return results
 
 
-def _is_watched() -> bool:
-    """Whether autograd of any kind may want to know of a call. A plain backward pass does not."""
+def is_intercepted(inputs: Tensors) -> bool:
+    """Whether something stands between torch's operators and the tensors' memory."""
+    return torch._C._len_torch_dispatch_stack() > 0 or not _ORDINARY.issuperset(map(type, inputs))
+
+
+def _is_transformed() -> bool:
+    """Whether autograd must hear of a call even if no input requires a gradient."""
     return (
-        torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
+        forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
 
 
-def are_ordinary(inputs: Sequence[Any]) -> bool:
-    """Whether kernels can take them as they are, with nothing in between."""
-    return not (
-        is_intercepted(inputs)
-        or torch._C._is_torch_function_mode_enabled()
-        or half_precision.are_among(inputs)
-    )
+def _wanted(inputs: Tensors) -> tuple[int, ...]:
+    return tuple(itertools.compress(itertools.count(), map(_requires_grad, inputs)))
 
 
-def is_intercepted(inputs: Sequence[torch.Tensor]) -> bool:
-    """Whether something stands between torch's operators and the tensors' memory."""
-    return torch._C._len_torch_dispatch_stack() > 0 or not _ORDINARY.issuperset(map(type, inputs))
-
-
-def as_modes_see_them(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A torch function mode may put other tensors in their place, but only in torch's functions."""
-    return [x[...] for x in inputs] if torch._C._is_torch_function_mode_enabled() else inputs
-
-
-class _Direct(torch.autograd.Function):
+class Partitioned(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, routine: Routine, layouts: Layouts, *inputs: torch.Tensor
+        ctx: Any, dispatcher: Dispatcher, partition: Partition, layouts: Layouts, *inputs: Any
     ) -> tuple[torch.Tensor, ...]:
-        _remember(ctx, routine, inputs, ctx.needs_input_grad[2:])
-        return tuple(tensors.run(routine, inputs, layouts))
+        forward = dispatcher.derived(partition.forward)
+        run = tensors.call_for(forward, inputs, layouts + partition.residual_layouts)
+        results, dispatcher.latest = run(inputs), run.callee
+        _save(ctx, dispatcher, partition, inputs, results[len(layouts) :])
+        return tuple(results[: len(layouts)])
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Gradients:
-        return None, None, *_pull_back(ctx, grads)
+        return None, None, None, *_pull_back(ctx, grads)
 
 
-def _remember(
-    ctx: Any, routine: Routine, inputs: Sequence[torch.Tensor], needs_grad: Sequence[bool]
+def _save(
+    ctx: Any, dispatcher: Dispatcher, partition: Partition, inputs: Tensors, residuals: Tensors
 ) -> None:
-    if any(needs_grad):
-        ctx.routine = routine
-        ctx.wanted = tuple([i for i, needed in enumerate(needs_grad) if needed])
-        ctx.save_for_backward(*inputs)
+    if partition.wanted:
+        ctx.save_for_backward(*map(inputs.__getitem__, partition.saved_inputs), *residuals)
         ctx.set_materialize_grads(False)
+        # In the input's own layout, autograd takes a gradient over without copying it.
+        layouts = {i: layout_of(inputs[i]) for i in partition.wanted}
+        ctx.call = dispatcher, partition, layouts, len(inputs)
 
 
 def _pull_back(ctx: Any, grads: Gradients) -> Gradients:
-    inputs = ctx.saved_tensors
-    given = {i: grad for i, grad in enumerate(grads) if grad is not None}
-    adjoint = ctx.routine.adjoint(ctx.wanted, tuple(given))
+    (dispatcher, partition, layouts, count), saved = ctx.call, ctx.saved_tensors
+    if torch.is_grad_enabled():
+        if not partition.any_order:
+            raise UnsupportedError(
+                "torch.compile: expected a backward pass without create_graph=True; "
+                "pullback.op and pullback.nn have gradients of any order"
+            )
+        partition = dispatcher.partition(partition.wanted, with_residuals=False)
+    given = {i: grad for i in partition.differentiable if (grad := grads[i]) is not None}
     found: dict[int, torch.Tensor] = {}
-    if adjoint.reached:
-        arguments = [*(inputs[i] for i in adjoint.saved), *given.values()]
-        # In the input's own layout, autograd takes a gradient over without copying it.
-        layouts = tuple([tensors.layout_of(inputs[i]) for i in adjoint.reached])
-        found = dict(zip(adjoint.reached, call(adjoint.routine, arguments, layouts), strict=True))
-    return [found.get(i) for i in range(len(inputs))]
+    graph, read, reached = partition.backward(tuple(given))
+    if reached:
+        inputs = [*map(saved.__getitem__, read), *given.values()]
+        results = call(dispatcher.derived(graph), inputs, tuple(map(layouts.__getitem__, reached)))
+        found.update(zip(reached, results, strict=True))
+    return list(map(found.get, range(count)))
 
 
-routine_named = dispatcher_named
-
-
-def _unpack(routine: Routine, axes: Sequence[int]) -> Layouts:
+def _unpack(dispatcher: Dispatcher, axes: Sequence[int]) -> Layouts:
     supply = iter(axes)
-    return tuple(tuple(itertools.islice(supply, y.type.rank)) for y in routine.graph.outputs)
+    return tuple(tuple(itertools.islice(supply, y.type.rank)) for y in dispatcher.graph.outputs)
 
 
 @torch.library.custom_op("pullback::call", mutates_args=())
-def _call(name: str, inputs: list[torch.Tensor], layouts: list[int]) -> list[torch.Tensor]:
-    routine = routine_named(name)
-    return tensors.run(routine, inputs, _unpack(routine, layouts))
+def _operator(name: str, inputs: list[torch.Tensor], layouts: list[int]) -> list[torch.Tensor]:
+    dispatcher = dispatcher_named(name)
+    return tensors.call_for(dispatcher, inputs, _unpack(dispatcher, layouts))(inputs)
 
 
-@_call.register_fake
+@_operator.register_fake
 def _without_data(name: str, inputs: list[torch.Tensor], layouts: list[int]) -> list[torch.Tensor]:
-    routine = routine_named(name)
-    bound = bind_names(routine.graph, [x.shape for x in inputs])
-    device = tensors.device_of(zip(routine.labels, inputs, strict=True))
+    dispatcher = dispatcher_named(name)
+    bound = read_sizes([x.type for x in dispatcher.graph.inputs], [x.shape for x in inputs])
+    device = tensors.device_of(zip(dispatcher.labels, inputs, strict=True))
     results = []
-    for y, layout in zip(routine.graph.outputs, _unpack(routine, layouts), strict=True):
+    for y, layout in zip(dispatcher.graph.outputs, _unpack(dispatcher, layouts), strict=True):
         shape = [_evaluate(size, bound) for size in y.shape]
         steps = strides.dense_strides(shape, layout)
-        dtype = tensors.TORCH_DTYPES[y.dtype]
+        dtype = TORCH_DTYPES[y.dtype]
         results.append(inputs[0].new_empty_strided(shape, steps, dtype=dtype, device=device))
     return results
 
@@ -159,7 +159,10 @@ def _evaluate(size: Size, bound: Mapping[str, Any]) -> Any:
 
 def _set_up(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     name, arguments, _ = inputs
-    _remember(ctx, routine_named(name), arguments, [x.requires_grad for x in arguments])
+    dispatcher = dispatcher_named(name)
+    # The operator has run already, and has returned no residuals.
+    partition = dispatcher.partition(_wanted(arguments), with_residuals=False)
+    _save(ctx, dispatcher, partition, arguments, ())
 
 
 def _backward(ctx: Any, grads: Gradients) -> tuple[Any, ...]:
@@ -167,4 +170,4 @@ def _backward(ctx: Any, grads: Gradients) -> tuple[Any, ...]:
     return None, _pull_back(ctx, grads), [] if ctx.needs_input_grad[2] == [] else None
 
 
-_call.register_autograd(_backward, setup_context=_set_up)
+_operator.register_autograd(_backward, setup_context=_set_up)

@@ -6,35 +6,32 @@ Importing this loads torch's compiler, which takes a second, so only recorded ca
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pullback.compiler.jit.function import FUNCTIONS, Specialization
+from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.jit.arguments import Arguments
+from pullback.compiler.jit.function import FUNCTIONS, Specialization, TracedFunction
 from pullback.ir import Size, TensorType, named, trees
 from pullback.ir.errors import ShapeError, TracingError
-from pullback.torch.tensors import dtype_of
-
-Types = dict[str, TensorType]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_unseen(handle: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Hide pullback's own tracing from Dynamo, whose graphs can hold numbers but no functions."""
+    """Hide pullback's own tracing from Dynamo."""
     run = torch.compiler.disable(FUNCTIONS[handle].run)  # type: ignore[no-untyped-call]
     return run(*trees.map_leaves(_guarded, (args, kwargs)))
 
 
 def specialize(
-    inputs: Mapping[str, torch.Tensor],
-    generalize: Callable[[Types], Types],
-    trace: Callable[[Types], Specialization],
+    function: TracedFunction, given: Arguments, inputs: Sequence[torch.Tensor]
 ) -> Specialization:
     """Trace for tensors whose sizes may be torch's symbols.
 
     An export keeps those symbolic if the function allows it. `torch.compile` only guesses which
-    sizes vary, so it gets a program for each size of an axis that `generalize` does not name.
+    sizes vary, so it compiles for each size of an axis that the function does not name.
     """
     symbols: dict[str, Size] = {}
 
@@ -43,21 +40,19 @@ def specialize(
             return size
         return symbols.setdefault(str(size), named(f"torch_size{len(symbols)}"))
 
-    types = generalize(
-        {
-            label: TensorType(tuple(map(size_of, x.shape)), dtype_of(x, label))
-            for label, x in inputs.items()
-        }
-    )
+    def type_of(x: torch.Tensor, label: str) -> TensorType:
+        return TensorType(tuple(map(size_of, x.shape)), dtype_of(x, label))
+
+    types = function.signature_of(given, inputs, type_of)
     if torch.compiler.is_exporting():
         with contextlib.suppress(TracingError, ShapeError):
-            return trace(types)
-    for label, x in inputs.items():
+            return function.trace(given, types)
+    for label, x in zip(types, inputs, strict=True):
         # int() makes torch guard on the value.
         pairs = zip(types[label].shape, x.shape, strict=True)
         fixed = [int(actual) if size in symbols.values() else size for size, actual in pairs]
         types[label] = types[label].with_shape(fixed)
-    return trace(types)
+    return function.trace(given, types)
 
 
 def _guarded(value: Any) -> Any:

@@ -15,13 +15,15 @@ from torch.utils import _pytree as pytree
 from pullback.backends.runtime import strides
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage, View
+from pullback.compiler.frontends.torch.metadata import dtype_of
 from pullback.compiler.frontends.torch.symbols import number_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
-from pullback.compiler.transforms.residuals import TwoPasses
+from pullback.compiler.jit.dispatcher import Dispatcher
+from pullback.compiler.transforms.partition import Partition
 from pullback.ir import Graph, Layout, Size, named, placeholder, sizes
 from pullback.ir.errors import PullbackError, UnsupportedError
 from pullback.ir.stage import Options
-from pullback.torch import tensors
+from pullback.torch import autograd, tensors
 
 MOST_SPECIALIZATIONS = 64
 
@@ -126,8 +128,10 @@ class _Imported:
         inputs = (placeholder("sizes", shape, bool).node, translator.key.node, *before.values())
         graph = Graph(inputs, tuple(y.read().node for y in self._outputs))
         self._draws = translator.key.node in graph.users
-        wanted = [i for i, x in enumerate(inputs) if x in trainable]
-        self._passes = TwoPasses(graph, wanted, target, options)
+        wanted = tuple(i for i, x in enumerate(inputs) if x in trainable)
+        self._dispatcher = Dispatcher(graph, target, options)
+        # Saving every input would refuse writes to them that eager torch allows.
+        self._partition = Partition(graph, wanted, any_order=False, with_residuals=True)
 
     def __call__(self, arguments: Sequence[Any], bound: Mapping[str, int]) -> Any:
         if self._written:
@@ -142,10 +146,13 @@ class _Imported:
                 for i in self._positions
             ),
         ]
-        if self._passes.differentiable:
-            outputs = _Step.apply(self._passes, self._layouts, *inputs)
+        differentiable = self._partition.differentiable
+        if differentiable:
+            run = autograd.Partitioned.apply
+            outputs = run(self._dispatcher, self._partition, self._layouts, *inputs)
+            outputs = [y if i in differentiable else y.detach() for i, y in enumerate(outputs)]
         else:
-            outputs = tensors.run(self._passes.forward, inputs, self._layouts)
+            outputs = tensors.call_for(self._dispatcher, inputs, self._layouts)(inputs)
         if self._moves_results:
             outputs = [y.to(fake.device) for y, fake in zip(outputs, self._fakes, strict=True)]
         for position, new in zip(self._written, outputs, strict=False):
@@ -155,7 +162,7 @@ class _Imported:
         )
 
     def _storage(self, label: str, fake: torch.Tensor) -> Storage:
-        tensors.dtype_of(fake, label)
+        dtype_of(fake, label)
         type = type_of(fake, self._symbols)
         return Storage(placeholder(label, type.shape, type.dtype), example=fake)
 
@@ -207,45 +214,12 @@ class _Imported:
     def _refuse_shared_memory(self, arguments: Sequence[Any]) -> None:
         homes = {i: arguments[i].untyped_storage().data_ptr() for i in self._positions}
         tenants = Counter(homes.values())
-        for i in (i for i in self._written if tenants[homes[i]] > 1):
-            if any(j != i and tensors.overlap(arguments[i], arguments[j]) for j in homes):
+        for i in self._written:
+            others = (arguments[j] for j in homes if j != i)
+            if tenants[homes[i]] > 1 and any(tensors.overlap(arguments[i], x) for x in others):
                 raise UnsupportedError(
                     f"input_{i} is written in place: expected it to share no memory with another"
                 )
-
-
-class _Step(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, passes: TwoPasses, layouts: tuple[Layout, ...], *inputs: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
-        results = tensors.run(passes.forward, inputs, layouts + passes.residual_layouts)
-        outputs, residuals = results[: len(layouts)], results[len(layouts) :]
-        ctx.save_for_backward(*(inputs[i] for i in passes.saved_inputs), *residuals)
-        ctx.mark_non_differentiable(
-            *(y for i, y in enumerate(outputs) if i not in passes.differentiable)
-        )
-        ctx.set_materialize_grads(False)
-        ctx.passes = passes
-        # In the input's own layout, autograd takes a gradient over without copying it.
-        ctx.layouts = [tensors.layout_of(x) if x.requires_grad else None for x in inputs]
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "torch.compile: expected a backward pass without create_graph=True; "
-                "pullback.op and pullback.nn have gradients of any order"
-            )
-        given = {i: g for i in ctx.passes.differentiable if (g := grads[i]) is not None}
-        adjoint, saved = ctx.passes.backward(tuple(given)), ctx.saved_tensors
-        arguments = [*(saved[i] for i in adjoint.saved), *given.values()]
-        results = tensors.run(
-            adjoint.routine, arguments, tuple(ctx.layouts[i] for i in adjoint.reached)
-        )
-        found = dict(zip(adjoint.reached, results, strict=True))
-        return None, None, *map(found.get, range(len(ctx.layouts)))
 
 
 def _symbols_in(module: GraphModule) -> tuple[dict[Any, Reader], dict[Any, Any]]:

@@ -5,18 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import nn
 
-from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.jit.arguments import Arguments, is_tensor, split
-from pullback.compiler.jit.derivatives import Trace
-from pullback.compiler.jit.dispatcher import Routine
-from pullback.compiler.jit.function import TracedFunction
 from pullback.ir import Tensor
-from pullback.torch import half_precision, tensors
 
 _is_suspended = ContextVar("is_suspended", default=False)
 
@@ -50,38 +43,3 @@ class SelfUpdating(nn.Module):
     ) -> dict[torch.Tensor, Tensor]:
         """New values for its tensors, given the gradients of those parameters that have one."""
         raise NotImplementedError
-
-
-class KeepingFunction(TracedFunction):
-    """The last item that `function` returns holds tensors for a backward pass alone."""
-
-    def routine_of(self, trace: Trace) -> Routine:
-        routine = super().routine_of(trace)
-        routine.kept = len(trace.results.last_item.paths())
-        return routine
-
-
-class UpdatingFunction(TracedFunction):
-    """`function(state, …)` returns `(new state, results)`, and a call overwrites the state.
-
-    The state is torch tensors, in lists. Nothing is differentiated, and a failed check changes
-    nothing.
-    """
-
-    def routine_of(self, trace: Trace) -> Routine:
-        state, _ = split(trace.results.fill(trace.outputs)[0], is_tensor)
-        updates = {position: position for position in range(len(state))}
-        return Routine(trace.graph, self.target, updates=updates, typical=self.typical_sizes)
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        inputs = half_precision.widened((given := Arguments(args, kwargs)).tensors)
-        found = self._specialize(given, inputs)
-        routine, state = found.routine, inputs[: len(found.routine.updates)]
-        layouts = (*map(tensors.layout_of, state), *routine.row_major_outputs[len(state) :])
-        tensors.prepare(routine, inputs, layouts)  # Ctrl-C need not wait for the compiler.
-        with Uninterrupted():
-            results = tensors.run(routine, inputs, layouts)
-            for old, new in zip(given.tensors, state, strict=False):
-                if old is not new:
-                    old.detach().copy_(new.detach())
-        return found.results.last_item.fill(results)

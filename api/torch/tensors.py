@@ -1,64 +1,102 @@
-"""Running routines on the memory of torch tensors. Nothing here knows about autograd."""
+"""The call path's adapter for torch tensors. Nothing here knows about autograd."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from pullback.backends.runtime import strides
-from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.jit.dispatcher import MOST_LAUNCHES, Launch, Layouts, Routine, View
-from pullback.ir import Array, DType, Layout, types
+from pullback.backends.runtime.calls import Call, Callee, View
+from pullback.backends.runtime.interface import Port, Role
+from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES, dtype_of
+from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
+from pullback.ir import Array, Layout, TensorType
 from pullback.ir.calls import out_of_memory
-from pullback.ir.errors import ArgumentError, DTypeError, OutOfMemoryError, UnsupportedError
-from pullback.ir.stage import row_major
-from pullback.torch.recycling import recycled
+from pullback.ir.errors import ArgumentError, OutOfMemoryError
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
-_DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _CPU = torch.device("cpu")
-_WORTH_RECYCLING = 1 << 16
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
-_shape, _is_on_cpu = operator.attrgetter("shape"), operator.attrgetter("is_cpu")
 _strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
-_itemsize = operator.attrgetter("itemsize")
 address_of = torch.Tensor.data_ptr
 
 Look: TypeAlias = tuple[Any, ...]
 
 
-class _OutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
-    """Whether torch's allocation or ours is the first to fail is chance, so this is both errors."""
+class TensorCall(Call):
+    """For tensors with the metadata of `examples`. The results are new tensors on `device`."""
+
+    def __init__(
+        self, callee: Callee, examples: Sequence[torch.Tensor], device: torch.device, held: int = 0
+    ) -> None:
+        super().__init__(callee, views_of(examples, [x.name for x in callee.inputs]), held)
+        self._allocators = [_allocator(shape, port, device) for shape, port in self.results]
+        self._are_laid_out = all(self.is_dense) and not any(map(_is_negated, examples))
+        self._itemsizes = [x.itemsize for x in examples]
+        self._updated = [i for i, port in enumerate(self.arguments) if port.role is Role.STATE]
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], held: Sequence[int] = ()
+    ) -> list[torch.Tensor]:
+        try:
+            results = list(map(operator.call, self._allocators))
+            readable, addresses = inputs, list(map(address_of, inputs))
+            is_aligned = all(addresses) and not any(map(operator.mod, addresses, self._itemsizes))
+            if not (self._are_laid_out and is_aligned):
+                readable = [
+                    x if is_dense and is_plain(x) else dense_copy(x, port.layout)
+                    for x, is_dense, port in zip(inputs, self.is_dense, self.arguments, strict=True)
+                ]
+                addresses = list(map(address_of, readable))
+            self.callee.launch([*addresses, *held, *map(address_of, results)], self.bound)
+        except (RuntimeError, OutOfMemoryError) as error:
+            raise_if_out_of_memory(error)
+            raise
+        for i in self._updated:
+            if readable[i] is inputs[i]:
+                # Autograd must notice that a tensor it saved has changed.
+                torch._C._increment_version((inputs[i],))
+            else:
+                inputs[i].detach().copy_(readable[i])
+        return results
 
 
-def raise_if_out_of_memory(error: BaseException) -> None:
-    # On the CPU, torch has no class for it.
-    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    if is_host or isinstance(error, OutOfMemoryError | torch.OutOfMemoryError):
-        both = _OutOfMemoryError(*out_of_memory(error).args)
-        vars(both).update(vars(error))  # its notes
-        raise both from error
+def call_for(
+    dispatcher: Dispatcher, inputs: Sequence[torch.Tensor], layouts: Layouts
+) -> TensorCall:
+    """The call that returns each result in its given layout. It compiles if need be."""
+    call: TensorCall | None = dispatcher.calls.get(key := (look_of(inputs), layouts))
+    if call is None:
+        views = views_of(inputs, dispatcher.labels)
+        device = device_of(zip(dispatcher.labels, inputs, strict=False))
+        call = TensorCall(dispatcher.prepare(views, layouts, device.type), inputs, device)
+        dispatcher.calls.remember(key, call)
+    dispatcher.latest = call.callee
+    return call
 
 
-def dtype_of(tensor: torch.Tensor, label: str) -> DType:
-    """The element type. Raises for a tensor that no kernel can read."""
-    if tensor.is_meta:
-        raise UnsupportedError(f"{label}: expected a tensor with data, got one on meta")
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else tensor.layout
-        raise UnsupportedError(f"{label}: expected a strided tensor, got a {kind} one")
-    if tensor.dtype not in _DTYPES:
-        expected = ", ".join(map(str, types.DTYPES))
-        raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
-    return _DTYPES[tensor.dtype]
+def look_of(tensors: Sequence[Any]) -> Look | None:
+    """The tensors' metadata: all but where they lie. None unless each is a tensor with strides."""
+    try:
+        return *map(_describe, tensors), *map(_strides, tensors), *map(_is_negated, tensors)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+
+
+def views_of(tensors: Sequence[torch.Tensor], labels: Sequence[str]) -> list[View]:
+    dtypes = list(map(dtype_of, tensors, labels))  # This refuses those that have no strides.
+    return [(x.shape, x.stride(), dtype) for x, dtype in zip(tensors, dtypes, strict=True)]
+
+
+def type_of(tensor: torch.Tensor, label: str) -> TensorType:
+    dtype = dtype_of(tensor, label)
+    return TensorType(tuple(tensor.shape), dtype)
 
 
 def device_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device:
@@ -75,123 +113,24 @@ def accelerator_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device
     return device_of((label, x) for label, x in labelled if not x.is_cpu)
 
 
-def look_of(tensors: Sequence[Any]) -> Look | None:
-    """All about the tensors but where they lie. None unless each is a tensor with strides."""
-    try:
-        return *map(_describe, tensors), *map(_strides, tensors), *map(_is_negated, tensors)
-    except (AttributeError, TypeError, RuntimeError):
-        return None
-
-
-def layout_of(tensor: torch.Tensor) -> Layout:
-    # torch calls every empty tensor contiguous, whatever its strides.
-    if tensor.is_contiguous() and tensor.numel():
-        return row_major(tensor.ndim)
-    return strides.layout_of(tensor.shape, tensor.stride())
-
-
 def from_array(array: Array) -> torch.Tensor:
     """A copy, since torch has neither negative strides nor read-only tensors."""
     return torch.from_numpy(np.array(array, order="C"))
 
 
-class Prepared(NamedTuple):
-    """What follows from the look of a call's tensors."""
-
-    launch: Launch
-    allocators: Sequence[Callable[[], torch.Tensor]]
-    are_laid_out: bool
-    itemsizes: Sequence[int]
+def as_torch(x: torch.Tensor | Array) -> torch.Tensor:
+    return x if isinstance(x, torch.Tensor) else from_array(x)
 
 
-def prepare(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> Prepared:
-    look = look_of(inputs)
-    known: Prepared | None = routine.prepared.get((look, layouts))
-    if known is None:
-        dtypes = list(map(dtype_of, inputs, routine.labels))
-        views = tuple(zip(map(_shape, inputs), map(_strides, inputs), dtypes, strict=True))
-        is_on_cpu = all(map(_is_on_cpu, inputs))
-        device = _CPU if is_on_cpu else device_of(zip(routine.labels, inputs, strict=False))
-        launch = routine.prepare(views, layouts, "cpu" if is_on_cpu else device.type)
-        known = Prepared(
-            launch,
-            [
-                allocator(view, device, is_kept=position >= len(launch.results) - routine.kept)
-                for position, view in enumerate(launch.results)
-            ],
-            all(launch.is_dense) and not any(map(_is_negated, inputs)),
-            list(map(_itemsize, dtypes)),
-        )
-        if len(routine.prepared) >= MOST_LAUNCHES:
-            routine.prepared.clear()
-        if look is not None:
-            routine.prepared[look, layouts] = known
-    routine.latest = known.launch
-    return known
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the values are in memory as they read. Lazy zeros have no memory at all."""
+    if (address := tensor.data_ptr()) == 0:
+        return not tensor.numel()
+    return address % tensor.itemsize == 0 and not tensor.is_neg()
 
 
-def allocator(
-    view: View, device: torch.device, is_kept: bool = False
-) -> Callable[[], torch.Tensor]:
-    shape, steps, dtype = view
-    if device == _CPU and is_kept and math.prod(shape) >= _WORTH_RECYCLING:
-        return partial(recycled, view)
-    if device == _CPU:
-        # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
-        return partial(_empty_strided_cpu, shape, steps, TORCH_DTYPES[dtype])
-    return partial(torch.empty_strided, shape, steps, dtype=TORCH_DTYPES[dtype], device=device)
-
-
-def run(routine: Routine, inputs: Sequence[torch.Tensor], layouts: Layouts) -> list[torch.Tensor]:
-    """The routine's results as new tensors, each in its given layout. Updates are in place."""
-    launch, allocators, are_laid_out, itemsizes = prepare(routine, inputs, layouts)
-    try:
-        results = list(map(operator.call, allocators))
-        readable, addresses = inputs, list(map(address_of, inputs))
-        if not (are_laid_out and all(addresses)) or any(map(operator.mod, addresses, itemsizes)):
-            readable = _readable(launch, inputs)
-            addresses = list(map(address_of, readable))
-        launch.program.launch([*addresses, *map(address_of, results)], launch.bound)
-    except (RuntimeError, OutOfMemoryError) as error:
-        raise_if_out_of_memory(error)
-        raise
-    for position in routine.updates.values():
-        _deliver(readable[position], inputs[position])
-    return results
-
-
-def run_into(
-    routine: Routine, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
-) -> None:
-    """Leave each output in a tensor of the caller's. An update's tensor is its input itself.
-
-    The caller has checked the outputs' types, and that they overlap nothing else.
-    """
-    layouts = tuple(map(layout_of, outputs))
-    device_of([*zip(routine.labels, inputs, strict=False), *(("out", x) for x in outputs)])
-    launch = prepare(routine, inputs, layouts).launch
-    readable = _readable(launch, inputs)
-    written = []
-    for position, (output, layout) in enumerate(zip(outputs, layouts, strict=True)):
-        if position in routine.updates:
-            written.append(readable[routine.updates[position]])
-        elif strides.is_dense(output.shape, output.stride(), layout) and _is_plain(output):
-            written.append(output)
-        else:
-            written.append(_empty_like(output, layout))
-    results = [x for i, x in enumerate(written) if i not in routine.updates]
-    with Uninterrupted():
-        launch.program.launch(list(map(address_of, [*readable, *results])), launch.bound)
-        for output, result in zip(outputs, written, strict=True):
-            _deliver(result, output)
-
-
-def _deliver(result: torch.Tensor, output: torch.Tensor) -> None:
-    if result is output:
-        # Autograd must notice that a tensor it saved has changed.
-        torch._C._increment_version((output,))
-    else:
-        output.detach().copy_(result)
+def dense_copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return torch.empty_permuted(x.shape, layout, dtype=x.dtype, device=x.device).copy_(x.detach())
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -200,42 +139,41 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return max(a_start, b_start) < min(a_stop, b_stop) and np.shares_memory(_raw(a), _raw(b))
 
 
-def _readable(launch: Launch, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    layouts = launch.program.stage.input_layouts
-    return [
-        x if is_dense and _is_plain(x) else _empty_like(x, layout).copy_(x.detach())
-        for x, is_dense, layout in zip(inputs, launch.is_dense, layouts, strict=True)
-    ]
+class _OutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Whether torch's allocation or ours is the first to fail is chance, so this is both errors."""
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the values are in memory as they read. Lazy zeros have no memory at all."""
-    address = tensor.data_ptr()
-    return address != 0 and address % tensor.element_size() == 0 and not tensor.is_neg()
+def raise_if_out_of_memory(error: BaseException) -> None:
+    # On the CPU, torch has no class for it.
+    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    if is_host or isinstance(error, OutOfMemoryError | torch.OutOfMemoryError):
+        both = _OutOfMemoryError(*out_of_memory(error).args)
+        vars(both).update(vars(error))  # its notes
+        raise both from error
 
 
-def _empty_like(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    steps = strides.dense_strides(tensor.shape, layout)
-    try:
-        return torch.empty_strided(tensor.shape, steps, dtype=tensor.dtype, device=tensor.device)
-    except RuntimeError as error:
-        raise_if_out_of_memory(error)
-        raise
+def _allocator(
+    shape: Sequence[int], port: Port, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    steps, dtype = strides.dense_strides(shape, port.layout), TORCH_DTYPES[port.type.dtype]
+    if device == _CPU:
+        # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
+        return partial(_empty_strided_cpu, shape, steps, dtype)
+    return partial(torch.empty_strided, shape, steps, dtype=dtype, device=device)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    length = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    length = (last + 1) * tensor.itemsize if tensor.numel() else 0
     return tensor.data_ptr(), tensor.data_ptr() + length
 
 
 def _raw(tensor: torch.Tensor) -> Array:
     """An array at the same addresses. It must not be read, since they may be a device's."""
-    size = tensor.element_size()
     interface = {
         "data": (tensor.data_ptr(), True),
         "shape": tuple(tensor.shape),
-        "strides": tuple(step * size for step in tensor.stride()),
-        "typestr": f"|V{size}",
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))

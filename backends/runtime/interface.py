@@ -1,4 +1,4 @@
-"""How a saved program is called: its tensors, its sizes and its checks."""
+"""How a saved program is called: its tensors, its sizes and its assertions."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any, Literal
 from pullback.ir import Layout, Size, TensorType, trees
 from pullback.ir.calls import Alarm
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.lazy import cached_property
+from pullback.ir.stage import row_major
 
 
 class Role(enum.StrEnum):
@@ -39,6 +41,10 @@ class Port:
     type: TensorType
     layout: Layout
 
+    @cached_property
+    def is_row_major(self) -> bool:
+        return self.layout == row_major(self.type.rank)
+
 
 @dataclass(frozen=True)
 class Span:
@@ -60,7 +66,7 @@ class Span:
 class Interface:
     kind: Literal["function", "step"]
     ports: Sequence[Port]
-    """In the order of the addresses. The reports of the alarms follow."""
+    """In the order of the addresses: inputs, what is held, outputs. The error flags follow."""
     sizes: Mapping[str, Span]
     alarms: Sequence[Alarm]
     positional: Sequence[str]
@@ -83,8 +89,9 @@ class Interface:
         # safetensors has a name of its own.
         stored = ["__metadata__", *(port.name for port in self.stored)]
         for names in ([port.name for port in self.having(Role.INPUT)], stored):
-            for name in (name for name, count in Counter(names).items() if count > 1):
-                raise UnsupportedError(f"expected a name for each tensor, got {name!r} for two")
+            for name, count in Counter(names).items():
+                if count > 1:
+                    raise UnsupportedError(f"expected a name for each tensor, got {name!r} for two")
 
     def having(self, role: Role) -> list[Port]:
         return [port for port in self.ports if port.role is role]

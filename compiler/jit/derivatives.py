@@ -18,12 +18,12 @@ from pullback.compiler.transforms import autodiff
 from pullback.ir import Graph, Operand, Tensor, TensorType, as_tensor, placeholder
 from pullback.ir.graph import replace
 
-_is_tracing = ContextVar("is_tracing", default=False)
+_outermost: ContextVar[Trace | None] = ContextVar("outermost", default=None)
 
 
 def is_tracing() -> bool:
     """Whether a trace is under way, whose tensors a function may read without being given them."""
-    return _is_tracing.get()
+    return _outermost.get() is not None
 
 
 class Trace:
@@ -31,6 +31,8 @@ class Trace:
         self, function: Callable[[Sequence[Tensor]], Any], types: Mapping[str, TensorType]
     ) -> None:
         self.function = function
+        self.has_transforms = False
+        """Whether the function uses `grad` or the like."""
         self.inputs = [placeholder(label, x.shape, x.dtype) for label, x in types.items()]
         self.outputs, self.results = self.run(self.inputs)
 
@@ -40,11 +42,11 @@ class Trace:
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Template]:
         """Call the function again, on tensors of any type: its outputs, and their template."""
-        token = _is_tracing.set(True)
+        token = _outermost.set(_outermost.get() or self)
         try:
             returned = self.function(tensors)
         finally:
-            _is_tracing.reset(token)
+            _outermost.reset(token)
         outputs, template = split(returned, lambda leaf: not isinstance(leaf, str | None))
         return list(map(to_traced, outputs)), template
 
@@ -62,6 +64,8 @@ class Trace:
 
     def at(self, point: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors`, computed from `point` in place of the trace's own inputs."""
+        if outermost := _outermost.get():
+            outermost.has_transforms = True
         actual = {x.node: value.node for x, value in zip(self.inputs, point, strict=True)}
         return [Tensor(node) for node in replace([y.node for y in tensors], actual)]
 

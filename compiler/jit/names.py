@@ -6,15 +6,15 @@ import functools
 import hashlib
 import itertools
 
-from pullback.compiler.jit.dispatcher import Routine
+from pullback.compiler.jit.dispatcher import Dispatcher
 from pullback.ir.errors import UnsupportedError
 
-_dispatchers: dict[str, Routine] = {}
+_dispatchers: dict[str, Dispatcher] = {}
 _serial_numbers = itertools.count()
 
 
 @functools.cache
-def name_of(dispatcher: Routine) -> str:
+def name_of(dispatcher: Dispatcher) -> str:
     """This keeps the dispatcher alive for good."""
     # torch caches compiled graphs across processes, where a number alone would be reused.
     digest = hashlib.sha256(str(dispatcher.graph).encode()).hexdigest()[:16]
@@ -23,7 +23,7 @@ def name_of(dispatcher: Routine) -> str:
     return name
 
 
-def dispatcher_named(name: str) -> Routine:
+def dispatcher_named(name: str) -> Dispatcher:
     if name not in _dispatchers:
         raise UnsupportedError(
             f"pullback::call: expected an operator that this process traced, got {name!r}; "

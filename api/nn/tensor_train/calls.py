@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pullback import ops
-from pullback.compiler.jit.function import TracedFunction
-from pullback.ir import Composite, Tensor
+from pullback.function import JitFunction
+from pullback.ir import Tensor
 from pullback.nn.tensor_train.optimizers import stepped
 from pullback.ops import tensor_train as tt
 from pullback.ops.row_cache import count_rows
-from pullback.torch.stateful import KeepingFunction, UpdatingFunction
+from pullback.torch.updating import UpdatingFunction
 from pullback.transforms import vjp
 
 Optional: TypeAlias = Tensor | None
+Function = TypeVar("Function", JitFunction, UpdatingFunction)
 
 
 def _count(counters: list[Tensor], slots: Tensor, indices: Tensor, train: tt.TensorTrain) -> Any:
@@ -44,54 +45,22 @@ def _route_by_masks(
     return counters, ops.where(is_hit, -1, look_ups), ops.where(is_hit, look_ups, -1)
 
 
-def _pool_and_keep(
-    train: tt.TensorTrain,
-    cores: list[Tensor],
-    cache: Optional,
-    misses: Tensor,
-    hits: Optional,
-    offsets: Tensor,
-    weights: Optional,
-    mode: str,
-) -> tuple[Tensor, list[Tensor]]:
-    """The sums, and the partial products for `descend`."""
-    kept: list[Tensor] = []
-
-    def keep(product: Tensor) -> Tensor:
-        kept.append(product)
-        return product
-
-    return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode, keep), kept
-
-
-def _route_pool_and_keep(
+def _route_and_pool(
     train: tt.TensorTrain,
     cores: list[Tensor],
     indices: Tensor,
     offsets: Tensor,
     weights: Optional,
     mode: str,
-) -> tuple[Tensor, Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor]:
     """Without a cache all look-ups are misses, and one call will do."""
     misses, _ = tt.route(train, tt.checked_rows(train, indices), offsets)
-    return misses, *_pool_and_keep(train, cores, None, misses, None, offsets, weights, mode)
-
-
-@Composite
-def _recalled(x: Tensor, known: Tensor) -> Tensor:
-    """x, whose value is known already."""
-    return known
-
-
-@_recalled.backward
-def _as_if_computed(grad: Tensor, x: Tensor, known: Tensor) -> tuple[Tensor, None]:
-    return grad, None
+    return misses, tt.pool(train, cores, None, misses, None, offsets, weights, mode)
 
 
 def _descend(
     state: list[list[Tensor]],
     moves: Sequence[bool],
-    kept: Sequence[Tensor],
     grad: Tensor,
     misses: Tensor,
     hits: Optional,
@@ -101,16 +70,11 @@ def _descend(
     train: tt.TensorTrain,
     mode: str,
 ) -> Any:
-    """`state` has an entry for each core, and then with `hits` one for the cache.
-
-    If nothing is `kept`, the partial products are computed again.
-    """
+    """`state` has an entry for each core, and then with `hits` one for the cache."""
 
     def pooled(parameters: list[Tensor], weights: Optional) -> Tensor:
         cores, cache = parameters[: len(train.p)], None if hits is None else parameters[-1]
-        products = iter(kept)
-        recall = (lambda x: _recalled(x, next(products))) if kept else None
-        return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode, recall)
+        return tt.pool(train, cores, cache, misses, hits, offsets, weights, mode)
 
     # The same rows, under the size that the offsets give them.
     grad = ops.gather(grad, ops.arange(offsets.shape[0] - 1))
@@ -125,7 +89,7 @@ def _rows(cores: list[Tensor], rows: Tensor, train: tt.TensorTrain) -> Tensor:
     return tt.tt_rows(train, cores, rows % per_table, rows // per_table)
 
 
-def _compiled(kind: type[TracedFunction], function: Any, **names: str) -> TracedFunction:
+def _compiled(kind: type[Function], function: Any, **names: str) -> Function:
     """`names` holds the name of the first axis of each argument whose length varies."""
     compiled = kind(function, dynamic_axes={key: {0: name} for key, name in names.items()})
     # The first call says little about how many look-ups, or hits, later ones have.
@@ -138,9 +102,8 @@ _ROUTED = {"misses": "misses", "hits": "hits", "offsets": "offsets", "weights": 
 
 count = _compiled(UpdatingFunction, _count, indices="look_ups")
 route = _compiled(UpdatingFunction, _route, **_GIVEN)
-route_by_masks = _compiled(TracedFunction, _route_by_masks, **_GIVEN)
-pool = _compiled(TracedFunction, tt.pool, **_ROUTED)
-pool_and_keep = _compiled(KeepingFunction, _pool_and_keep, **_ROUTED)
-route_pool_and_keep = _compiled(KeepingFunction, _route_pool_and_keep, weights="look_ups", **_GIVEN)
-descend = _compiled(UpdatingFunction, _descend, kept="misses", grad="bags", **_ROUTED)
-rows = _compiled(TracedFunction, _rows, rows="look_ups")
+route_by_masks = _compiled(JitFunction, _route_by_masks, **_GIVEN)
+pool = _compiled(JitFunction, tt.pool, **_ROUTED)
+route_and_pool = _compiled(JitFunction, _route_and_pool, weights="look_ups", **_GIVEN)
+descend = _compiled(UpdatingFunction, _descend, grad="bags", **_ROUTED)
+rows = _compiled(JitFunction, _rows, rows="look_ups")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -159,6 +159,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         found: torch.Tensor = calls.rows(cores, rows.to(cores[0].device), self.shapes)
         return found
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update_cache(self, indices: torch.Tensor) -> None:
         """Count these look-ups, as the forward pass does."""
         if self.use_cache:
@@ -371,39 +372,28 @@ class _UpdatingInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bag: TableBatchedTTEmbeddingBag, *tensors: Any) -> Any:
         indices, offsets, weights, *parameters = tensors
-        train, cores = bag.shapes, parameters[: len(bag.shapes.p)]
-        hits, rest = None, (offsets, weights, bag.mode)
         if bag.use_cache:
             misses, hits = bag.routed(indices, offsets)
-            cache = None if hits is None else parameters[-1]
-            sums, kept = calls.pool_and_keep(train, cores, cache, misses, hits, *rest)
+            sums = bag.pooled(misses, hits, offsets, weights)
         else:
-            misses, sums, kept = calls.route_pool_and_keep(train, cores, indices, *rest)
-        ctx.bag, ctx.versions = bag, _versions(cores)
-        # Like every result, they would have been rounded to halves.
-        kept = [] if half_precision.are_among(kept) else kept
-        ctx.save_for_backward(misses, hits, offsets, weights, *kept)
+            arguments = bag.shapes, parameters, indices, offsets, weights, bag.mode
+            (misses, sums), hits = calls.route_and_pool(*arguments), None
+        # Neither the cores nor their products are saved: gradients are taken at the present ones.
+        ctx.bag = bag
+        ctx.save_for_backward(misses, hits, offsets, weights)
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        bag, (misses, hits, offsets, weights, *kept) = ctx.bag, ctx.saved_tensors
+        bag, (misses, hits, offsets, weights) = ctx.bag, ctx.saved_tensors
         count, needs = len(bag.shapes.p), ctx.needs_input_grad[4:]
         state = bag.state_by_parameter()[: count + (hits is not None)]
-        if _versions([own[0] for own in state[:count]]) != ctx.versions:
-            # The cores have changed since, and every gradient is taken at the present ones.
-            kept = []
         by_weights = calls.descend(
-            state, needs[: len(state)], kept, grad, misses, hits, offsets, weights,
+            state, needs[: len(state)], grad, misses, hits, offsets, weights,
             bag.settings, bag.shapes, bag.mode,
         )  # fmt: skip
         return None, None, None, by_weights, *[None] * len(needs)
-
-
-def _versions(tensors: Sequence[torch.Tensor]) -> list[Hashable]:
-    """As far as torch can tell, equal versions mean equal contents."""
-    return [(x.data_ptr(), x.dtype, x.is_inference() or x._version) for x in tensors]
 
 
 class _Buffers(nn.Module):

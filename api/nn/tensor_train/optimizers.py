@@ -13,6 +13,8 @@ from pullback.ops.row_cache import adagrad_by_hit
 
 
 class OptimType(enum.Enum):
+    """The optimizer of a bag with `sparse=True`, by FBTT-Embedding's names."""
+
     SGD = "sgd"
     EXACT_SGD = "exact_sgd"
     EXACT_ADAGRAD = "exact_adagrad"

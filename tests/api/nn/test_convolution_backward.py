@@ -64,7 +64,8 @@ def test_a_null_gradient_needs_no_buffer_and_is_not_computed():
     assert_close(problem.out[1], problem.expected[1])
     (program,) = compiled
     assert [node.op.name for node in program.graph.nodes].count("contract") == 1
-    assert len(program.graph.inputs) == 2
+    read = {node.op.label for node in program.graph.nodes if node.op.name == "input"}
+    assert read == {"grad_output", "input"}
 
 
 @pytest.mark.parametrize("req", ["write", "add"])

@@ -17,7 +17,7 @@ SHAPES = {
     "3 cores, 3 tables": (3, 100, 12, [4, 5], [4, 5, 6], [2, 3, 2]),
     "4 cores": (1, 70, 7, [2, 3, 2], None, None),
     "hundreds of slices": (2, 2000, 16, [16, 20], [3, 301, 3], [2, 4, 2]),
-    "kept products": (1, 300, 32, [32, 32], [3, 33, 4], [4, 4, 2]),
+    "high ranks": (1, 300, 32, [32, 32], [3, 33, 4], [4, 4, 2]),
 }
 
 
@@ -76,7 +76,7 @@ def test_updates_within_backward(name, optimizer):
 
 
 def test_a_later_backward_pass_takes_its_gradients_at_the_updated_cores():
-    bag = bag_of("kept products", learning_rate=0.01)
+    bag = bag_of("high ranks", learning_rate=0.01)
     cores = [core.detach().clone().requires_grad_() for core in bag.tt_cores]
     batches = [look_ups(20, bag.num_embeddings) for _ in range(2)]
     for batch, y in [(batch, bag(*batch)) for batch in batches]:
@@ -86,8 +86,19 @@ def test_a_later_backward_pass_takes_its_gradients_at_the_updated_cores():
         assert_close([x.detach() for x in bag.tt_cores], [x.detach() for x in cores])
 
 
+def test_a_write_through_data_between_the_passes_counts():
+    bag, batch = bag_of("high ranks", learning_rate=0.01), look_ups(20, 300)
+    y = bag(*batch)
+    bag.tt_cores[1].data.mul_(2)
+    cores = [core.detach().clone().requires_grad_() for core in bag.tt_cores]
+    y.backward(grad := torch.randn_like(y))
+    grads = torch.autograd.grad(pooled(full_tables(cores, bag), *batch), cores, grad)
+    expected = [core.detach() - 0.01 * g for core, g in zip(cores, grads, strict=True)]
+    assert_close([x.detach() for x in bag.tt_cores], expected)
+
+
 def test_cores_that_are_converted_between_the_passes_or_made_for_inference():
-    bag, batch = bag_of("kept products").float(), look_ups(20, 300)
+    bag, batch = bag_of("high ranks").float(), look_ups(20, 300)
     twin = copy.deepcopy(bag).double()
     y, expected = bag(*batch), twin(*batch)
     bag.double()
@@ -100,7 +111,7 @@ def test_cores_that_are_converted_between_the_passes_or_made_for_inference():
 
 
 def test_halves_are_rounded_only_at_the_end():
-    narrow = bag_of("kept products").bfloat16()
+    narrow = bag_of("high ranks").bfloat16()
     wide, batch = copy.deepcopy(narrow).float(), look_ups(20, narrow.num_embeddings)
     grad = torch.randn(1, 20, narrow.embedding_dim).bfloat16()
     narrow(*batch).backward(grad)
@@ -108,7 +119,7 @@ def test_halves_are_rounded_only_at_the_end():
     assert_same(list(narrow.tt_cores), [core.bfloat16() for core in wide.tt_cores])
 
 
-@pytest.mark.parametrize("name", ["hundreds of slices", "kept products"])
+@pytest.mark.parametrize("name", ["hundreds of slices", "high ranks"])
 def test_the_bits_do_not_depend_on_the_thread_count(name):
     original = TableBatchedTTEmbeddingBag(*SHAPES[name])
     batch, usual, states = look_ups(4000, original.num_embeddings), torch.get_num_threads(), []

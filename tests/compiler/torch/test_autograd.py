@@ -83,6 +83,47 @@ def test_every_order_of_derivative():
     assert_close(ours, theirs)
 
 
+def saved_shapes(action):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        action()
+    return shapes
+
+
+def test_a_product_is_saved_and_rules_hold_at_every_order():
+    layer = pb.op(lambda x, w: ops.tanh(rounded(x) @ w), target="reference")
+    x, w = normal(2, 3).requires_grad_(), normal(3, 4).requires_grad_()
+    assert saved_shapes(lambda: layer(x, w)) == [(2, 3), (3, 4), (2, 4)]
+    ours, theirs = layer(x, w), ((x + (x.round() - x).detach()) @ w).tanh()
+    with compilations() as compiled:
+        torch.autograd.grad(layer(x, w).sum(), x)
+    assert [node.op.name for node in compiled[0].graph.nodes].count("contract") == 2  # dx and dw
+    for _ in range(3):
+        ours, theirs = (
+            torch.autograd.grad(y.square().sum(), x, create_graph=True)[0] for y in (ours, theirs)
+        )
+        assert_close(ours, theirs)
+
+
+def test_a_gradient_and_a_sampler_save_only_their_inputs():
+    slope = pb.compile(pb.grad(lambda x, w: ops.tanh(x @ w).sum()), target="reference")
+    x, w = normal(2, 3).requires_grad_(), normal(3, 4)
+    assert saved_shapes(lambda: slope(x, w)) == [x.shape, w.shape]
+    deform = pb.compile(ops.deform_conv2d, target="reference")
+    inputs = [normal(*s).requires_grad_() for s in [(1, 2, 4, 4), (1, 18, 2, 2), (3, 2, 3, 3)]]
+    assert saved_shapes(lambda: deform(*inputs)) == [x.shape for x in inputs]
+
+
+def test_a_faulty_rule_is_an_error_of_the_backward_pass_alone():
+    faulty = pb.op(lambda x: x @ x, target="reference")
+    faulty.backward(lambda grad, x: grad[0])
+    y = faulty(normal(2, 2).requires_grad_())
+    with pytest.raises(pb.ShapeError, match="the backward rule"):
+        y.sum().backward()
+
+
 def test_only_the_gradients_that_are_needed_are_computed():
     @pb.compile(target="reference")
     def several(x, y, z):

@@ -1,0 +1,43 @@
+"""A traced function on torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pullback.compiler.jit.arguments import Arguments
+from pullback.compiler.jit.dispatcher import Dispatcher
+from pullback.compiler.jit.function import TracedFunction
+from pullback.torch import autograd, half_precision, tensors
+
+
+def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[Any]) -> Any:
+    """`inputs` stand for the given tensors. Some may be numpy arrays."""
+    if is_intercepted := autograd.is_intercepted(inputs):  # An array is no ordinary tensor either.
+        inputs = list(map(tensors.as_torch, inputs))
+        is_intercepted = autograd.is_intercepted(inputs)
+    if half_precision.are_among(inputs):
+        results = call_function(function, given, half_precision.widened(inputs))
+        return half_precision.narrowed(results, inputs)
+    call = autograd.call
+    if is_intercepted:
+        from pullback.torch import recording
+
+        found = recording.specialize(function, given, inputs)
+    else:
+        if torch._C._is_torch_function_mode_enabled():
+            # A mode may put other tensors in their place, but only in torch's functions.
+            inputs = [x[...] for x in inputs]
+        else:
+            call = autograd.call_directly
+        found = function.specialize(given, inputs, tensors.type_of)
+    layouts = function.result_layouts(found.dispatcher, inputs)
+    return found.results.fill(call(found.dispatcher, inputs, layouts))
+
+
+def compile_for(function: TracedFunction, dispatcher: Dispatcher, inputs: Sequence[Any]) -> None:
+    """Compile as a call would, but do not run."""
+    inputs = list(map(tensors.as_torch, inputs))
+    tensors.call_for(dispatcher, inputs, function.result_layouts(dispatcher, inputs))
