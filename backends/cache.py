@@ -12,7 +12,6 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-import pullback.backends
 import pullback.ir
 from pullback.backends.common.arena import round_up
 from pullback.backends.runtime.stamps import is_plain_file
@@ -41,15 +40,20 @@ def most_bytes() -> int:
 
 
 def cache_key(*parts: object) -> str:
-    return hashlib.sha256(repr((_toolchain(), parts)).encode()).hexdigest()
+    """For what may depend on any of the backends' sources."""
+    return code_key((".",), *parts)
+
+
+def code_key(sources: tuple[str, ...], *parts: object) -> str:
+    """For what depends only on TVM, on `ir`, and on these files and folders within `backends`."""
+    return hashlib.sha256(repr((_toolchain(sources), parts)).encode()).hexdigest()
 
 
 @functools.cache
-def _toolchain() -> str:
-    """A digest of everything between a kernel and its code, so that no stale entry is ever used."""
+def _toolchain(sources: tuple[str, ...]) -> str:
     digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
-    for package in (pullback.ir, pullback.backends):
-        for path in sorted(Path(package.__path__[0]).rglob("*")):
+    for root in [Path(pullback.ir.__path__[0]), *(Path(__file__).parent / x for x in sources)]:
+        for path in sorted(root.rglob("*")) if root.is_dir() else [root]:
             if path.suffix in (".py", ".ll", ".h", ".cc"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import importlib
 import pickle
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable
+
+import numpy as np
 
 from pullback.backends import cache
 from pullback.backends.cache import cache_key
-from pullback.backends.common.progress import tracked
 from pullback.backends.contract import Executable, KernelBackend
 from pullback.backends.cpu.aot.library import Linkable
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import Chooser, KernelCode, Launches, sequence, untuned
+from pullback.backends.cpu.launches import Chooser, Launches, sequence, untuned
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
-from pullback.backends.cpu.schedule import Context
+from pullback.backends.cpu.objects import Objects
+from pullback.backends.cpu.table import Table, runner_source
 from pullback.backends.cpu.tools import tuning
-from pullback.backends.runtime import threads
-from pullback.ir import Array, dump, limits
+from pullback.ir import dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
 
@@ -33,9 +31,9 @@ class CpuBackend(KernelBackend):
     @classmethod
     def variant(cls, name: str) -> CpuBackend:
         if name == "check":
-            from pullback.backends.cpu.tools.guard_pages import FencedBackend
+            from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
 
-            return FencedBackend()
+            return GuardPageBackend()
         if name not in MACHINES:
             raise UnsupportedError(
                 f"cpu: expected a variant among {', '.join(MACHINES)}, check; got {name!r}"
@@ -46,7 +44,7 @@ class CpuBackend(KernelBackend):
         key = cache_key(type(self).__qualname__, self.machine, fingerprint)
         if (entry := cache.read(key)) is not None:
             # Whoever can write to the cache can run code already: it is full of object files.
-            return NativeStage(pickle.loads(entry), lambda: self._launches(plan()))
+            return NativeStage(pickle.loads(entry), lambda: sequence(plan(), self.machine))
         stage = self.compile(planned := plan())
         # Winners of tuning are kept for each kernel, and may be replaced.
         if isinstance(stage, NativeStage) and not planned.options.tune:
@@ -64,40 +62,25 @@ class CpuBackend(KernelBackend):
         return self.build(plan, winners)
 
     def build(self, plan: Plan, choose: Chooser = untuned) -> NativeStage:
-        return self.linked(self._launches(plan, choose), list(plan.constants.values()))
-
-    def linked(self, launches: Launches, constants: Sequence[Array]) -> NativeStage:
-        if isinstance(length := launches.arena.size, int):
-            limits.WORKSPACE_BYTES.require(length, "a call's working memory")
-        objects = dump.run_pass("generate_code", self.objects, launches, show=None)
-        if dump.is_on():
-            _codegen().dump_code(launches, self.machine)
-        linkable = Linkable.of(launches, self.machine, objects, constants)
+        with Objects(self.machine) as objects:
+            # A dump times each pass by itself.
+            on_scheduled = (lambda code: None) if dump.is_on() else objects.start
+            launches = self.placed(sequence(plan, self.machine, choose, on_scheduled))
+            if isinstance(length := launches.arena.size, int):
+                limits.WORKSPACE_BYTES.require(length, "a call's working memory")
+            table = Table(launches)
+            sources = runner_source(self.machine), table.source()
+            code = dump.run_pass(
+                "generate_code", objects.finish, launches.kernels, sources, show=None
+            )
+            if dump.is_on():
+                objects.dump(launches.kernels)
+        constants = [np.array(constant) for constant in plan.constants.values()]
+        linkable = Linkable(self.machine, code, constants, table.frame, launches.is_parallel)
         return dump.run_pass(
             "link", NativeStage, linkable, lambda: launches, show=NativeStage.explain
         )
 
-    def _launches(self, plan: Plan, choose: Chooser = untuned) -> Launches:
-        return sequence(plan, Context(self.machine, plan.typical_sizes), choose)
-
-    def objects(self, launches: Launches) -> list[bytes]:
-        """Everything that the stage is linked from."""
-        machine = self.machine
-
-        def kernel(code: KernelCode) -> bytes:
-            return cache.cached(code.key, lambda: _codegen().kernel_object(code, machine))
-
-        runtime = cache.cached(cache_key(machine), lambda: _codegen().runtime_object(machine))
-        entry_key = cache_key(launches.signature(), machine)
-        # LLVM runs without the interpreter's lock.
-        with ThreadPoolExecutor(min(threads.thread_count(), 8)) as pool:
-            entry = pool.submit(
-                cache.cached, entry_key, lambda: _codegen().entry_object(launches, machine)
-            )
-            kernels = list(tracked(pool.map(kernel, launches.kernels), len(launches.kernels)))
-            return [runtime, entry.result(), *kernels]
-
-
-def _codegen() -> Any:
-    """Importing TVM takes a second, which a warm cache need not spend."""
-    return importlib.import_module("pullback.backends.cpu.codegen.objects")
+    def placed(self, launches: Launches) -> Launches:
+        """A chance to put buffers elsewhere."""
+        return launches

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cpu.aot.library import Linkable, stored_code
-from pullback.backends.cpu.launches import CLOCK, FRAME_HEADER, TIMES, WORD, Launches
+from pullback.backends.cpu.frame import CLOCK, SCRATCH, WORD, Frame
+from pullback.backends.cpu.launches import Launches
 from pullback.backends.cpu.report import describe
 from pullback.backends.cpu.tools import profiling
 from pullback.backends.runtime import threads
@@ -32,9 +32,7 @@ class NativeStage(Executable):
             self._module = _linker().load_module(linkable.objects)
             self.entry: int = self._module["stage_address"]()
         self._constant_addresses = [constant.ctypes.data for constant in linkable.constants]
-        self._frame_bytes = round_up(_frame_words(linkable) * WORD, CACHE_LINE)
-        places = functools.partial(_places, linkable, self._frame_bytes)
-        self._places = functools.lru_cache(64)(places)
+        self._layout = functools.lru_cache(64)(functools.partial(_layout, linkable.frame))
 
     @cached_property
     def launches(self) -> Launches:
@@ -47,20 +45,17 @@ class NativeStage(Executable):
                 f"{self._mismatch}"
             )
         count = threads.thread_count() if self.linkable.is_parallel else 1
-        packing, scratch, arena, end = self._places(*sizes, count)
-        frame = workspace.address(end)
-        counters = frame + self._frame_bytes
-        packing.pack_into(
-            workspace.view, 0, counters, frame + scratch, frame + arena,
-            *sizes, count, *addresses, *self._constant_addresses,
-        )  # fmt: skip
+        packing, header, length = self._layout(*sizes, count)
+        frame = workspace.address(length)
+        packing.pack_into(workspace.view, 0, *header, *addresses, *self._constant_addresses)
         if (profile := profiling.current.get()) is None:
             threads.run_on_threads(self.entry, frame, count)
             return
-        words = (ctypes.c_int64 * (TIMES + len(self.launches.flat))).from_address(counters)
+        launches, first = self.launches.flat, self.linkable.frame.first_timer
+        words = (ctypes.c_int64 * (first + len(launches))).from_address(frame)
         words[CLOCK] = time.monotonic_ns()
         threads.run_on_threads(self.entry, frame, count)
-        profile.record(self.launches.flat, [spent / count / 1e9 for spent in words[TIMES:]])
+        profile.record(launches, [spent / 1e9 for spent in words[first:]])
 
     def explain(self) -> str:
         return describe(self.launches)
@@ -69,21 +64,12 @@ class NativeStage(Executable):
         return stored_code(self.linkable)
 
 
-def _frame_words(stage: Linkable) -> int:
-    return FRAME_HEADER + len(stage.size_names) + stage.argument_count + len(stage.constants)
-
-
-def _places(stage: Linkable, start: int, *values: int) -> tuple[struct.Struct, int, int, int]:
-    """The workspace holds the frame, and from `start` the counters, the scratch and the arena.
-
-    Returns what writes the frame and clears the counters, and then the offsets of the scratch,
-    of the arena and of the end.
-    """
-    named, words = dict(zip(stage.size_names, values, strict=True)), _frame_words(stage)
-    counters, scratch, arena = [sizes.evaluate(length, named) for length in stage.lengths]
-    cleared = start + counters
-    packing = struct.Struct(f"{words}Q{cleared - words * WORD}x")
-    return packing, cleared, cleared + scratch, cleared + scratch + arena
+def _layout(frame: Frame, *values: int) -> tuple[struct.Struct, list[int], int]:
+    """What writes the header and the addresses and clears the counters; the header; the length."""
+    named = dict(zip(frame.size_names, values, strict=True))
+    *header, length = [sizes.evaluate(size, named) for size in (*frame.header, frame.length)]
+    words = frame.first_timer
+    return struct.Struct(f"{words}Q{header[SCRATCH] - words * WORD}x"), header, length
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Load, scalars
+from pullback.ir.kernels.axes import quotients_in
 from pullback.ir.sizes import Name
 
 # Elements that lie within this many vectors are loaded whole and shuffled.
@@ -111,3 +112,10 @@ class Lanes:
         if static not in self._offsets:
             self._offsets[static] = tuple(sizes.evaluate(static, point) for point in self._points)
         return self._offsets[static]
+
+
+def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
+    """Whether an access is better made along `across`, and transposed."""
+    is_awkward = spread.pattern in (Pattern.NEARBY, Pattern.SCATTERED)
+    is_plain = not scalars.data_in(spread.varying) and not any(quotients_in(index))
+    return across is not None and is_awkward and is_plain and sizes.slope(index, across) == 1

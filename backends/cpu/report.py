@@ -25,13 +25,13 @@ def describe(launches: Launches) -> str:
             previous, count = step.kernel, count + 1
             lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
             lines += [f"{indent}         from: {step.kernel.origin}"] * bool(step.kernel.origin)
-        lines.append(f"{indent}         schedule: {describe_routine(step.routine)}")
+        lines.append(f"{indent}         schedule: {describe_routine(step.code.routine)}")
     arena, (*named, _) = launches.arena, context.typical_sizes.items()
     typical = "".join(f" at {name} = {n}" for name, n in named)
     return "\n".join(
         [
             *lines,
-            f"{count} kernels, {len(launches.kernels)} of them distinct",
+            f"{count} kernels, {len({x.code.subject for x in launches.flat})} of them distinct",
             f"memory: {len(arena.offsets)} temporaries in an arena of "
             f"{context.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
             "of scratch for each thread",

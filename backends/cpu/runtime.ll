@@ -1,168 +1,211 @@
-; How threads share a stage, with no pool of their own and no barriers.
+; The runner: how threads share a stage, with no pool of their own and no barriers.
 ;
-; Every thread runs the whole stage. At each launch it claims tasks from a counter until none are
-; left, then waits until all of them are finished. So any number of threads can take part, one
-; that starts late merely catches up, and a slow core takes fewer tasks.
-;
-; A queue is three zeroed words: the tasks claimed, the tasks finished, and the best pace.
+; Every thread runs the stage's whole table, which table.py describes. At each launch it claims
+; tasks from a counter until none are left, then waits until all of them are finished. So any
+; number of threads can take part, one that starts late merely catches up, and a slow core takes
+; fewer tasks. Names in capitals are filled in from table.py.
 
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
+declare ptr @memcpy(ptr, ptr, i64)
+declare ptr @memset(ptr, i32, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @pullback_stage(ptr)
 
-; A number for the calling thread, which selects its scratch memory.
-define i64 @pullback_join(ptr %threads) {
-  %number = atomicrmw add ptr %threads, i64 1 monotonic
-  ret i64 %number
-}
-
-; Count tasks as finished, and return how many were before.
-define i64 @pullback_report(ptr %queue, i64 %done) {
-  %finished = getelementptr i64, ptr %queue, i64 1
-  %before = atomicrmw add ptr %finished, i64 %done release
-  ret i64 %before
-}
-
-; Return -1 once that many tasks are finished.
-define i64 @pullback_await(ptr %queue, i64 %tasks) {
+; Return once the counter has reached `count`.
+define internal void @await(ptr %counter, i64 %count) {
 entry:
-  %finished = getelementptr i64, ptr %queue, i64 1
   br label %look
 look:
   %spins = phi i64 [ 0, %entry ], [ %more, %wait ], [ %more, %yield ]
-  %count = load atomic i64, ptr %finished acquire, align 8
-  %is_over = icmp sge i64 %count, %tasks
+  %reached = load atomic i64, ptr %counter acquire, align 8
+  %is_over = icmp sge i64 %reached, %count
   br i1 %is_over, label %over, label %wait
 wait:
-  call void @SPIN_HINT
+  call void @$SPIN_HINT
   %more = add i64 %spins, 1
   ; After a while, assume that the thread we wait for needs this core.
   %is_long = icmp ugt i64 %spins, 4096
   br i1 %is_long, label %yield, label %look
 yield:
-  %ignored = call i32 @sched_yield()
+  call i32 @sched_yield()
   br label %look
 over:
-  ret i64 -1
+  ret void
 }
 
-; Add the nanoseconds since `clock`, for that many threads, to `timer`, and reset the clock.
-define i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads) {
-  %time = alloca [2 x i64]
-  ; 1 is CLOCK_MONOTONIC.
-  %ignored = call i32 @clock_gettime(i32 1, ptr %time)
-  %seconds = load i64, ptr %time
-  %second_word = getelementptr i64, ptr %time, i64 1
-  %fraction = load i64, ptr %second_word
+; Add the nanoseconds since `clock` to `timer`, and reset the clock. 1 is CLOCK_MONOTONIC.
+define internal void @lap(ptr %clock, ptr %timer) {
+  %time = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 1, ptr %time)
+  %both = load { i64, i64 }, ptr %time
+  %seconds = extractvalue { i64, i64 } %both, 0
+  %fraction = extractvalue { i64, i64 } %both, 1
   %whole = mul i64 %seconds, 1000000000
   %now = add i64 %whole, %fraction
   %then = atomicrmw xchg ptr %clock, i64 %now monotonic
   %elapsed = sub i64 %now, %then
-  %spent = mul i64 %elapsed, %threads
-  %before = atomicrmw add ptr %timer, i64 %spent monotonic
-  ret i64 %spent
+  atomicrmw add ptr %timer, i64 %elapsed monotonic
+  ret void
 }
 
-; Claim a run of that many tasks, or what is left, and return the first. If none is left, return -1
-; once all are finished. The words after the thread's clock hold its run.
-define i64 @pullback_claim(ptr %own, ptr %queue, i64 %tasks, i64 %wanted) {
+; The tasks from `first` to `stop`. `call` lists a kernel's trampoline, and then what that reads.
+define internal void @run_tasks(i64 %first, i64 %stop, ptr %registers, ptr %call) {
 entry:
-  %task = atomicrmw add ptr %queue, i64 %wanted monotonic
-  %is_real = icmp slt i64 %task, %tasks
-  br i1 %is_real, label %claimed, label %wait
-claimed:
-  %end = add i64 %task, %wanted
-  %real_end = call i64 @llvm.smin.i64(i64 %end, i64 %tasks)
-  %run_start = getelementptr i64, ptr %own, i64 1
-  %run_stop = getelementptr i64, ptr %own, i64 2
-  store i64 %task, ptr %run_start
-  store i64 %real_end, ptr %run_stop
-  ret i64 %task
-wait:
-  %none = call i64 @pullback_await(ptr %queue, i64 %tasks)
-  ret i64 %none
-}
-
-; Count the thread's run as finished. Whoever finishes the last run takes the time.
-define i64 @pullback_finish(ptr %own, ptr %queue, i64 %tasks, ptr %clock, ptr %timer, i64 %threads) {
-entry:
-  %run_start = getelementptr i64, ptr %own, i64 1
-  %run_stop = getelementptr i64, ptr %own, i64 2
-  %start = load i64, ptr %run_start
-  %stop = load i64, ptr %run_stop
-  %done = sub i64 %stop, %start
-  %before = call i64 @pullback_report(ptr %queue, i64 %done)
-  %finished = add i64 %before, %done
-  %was_last = icmp eq i64 %finished, %tasks
-  br i1 %was_last, label %stamp, label %over
-stamp:
-  %spent = call i64 @pullback_lap(ptr %clock, ptr %timer, i64 %threads)
-  br label %over
+  %number = load i32, ptr %call
+  %place = getelementptr i64, ptr %registers, i32 %number
+  %trampoline = load ptr, ptr %place
+  br label %test
+test:
+  %task = phi i64 [ %first, %entry ], [ %next, %run ]
+  %is_left = icmp slt i64 %task, %stop
+  br i1 %is_left, label %run, label %over
+run:
+  call void %trampoline(i64 %task, ptr %registers, ptr %call)
+  %next = add i64 %task, 1
+  br label %test
 over:
-  ret i64 %done
+  ret void
 }
 
-; The calling thread's next task, or -1 once every task of the launch is finished. `previous` is the
-; task that it has just done, or -1 at the start.
-;
-; A claim passes a cache line between cores, which can take longer than a task. So it is for a run of
-; tasks, one in `shares` of those that are left.
-define i64 @pullback_next(i64 %previous, i64 %shares, ptr %own, ptr %queue, i64 %tasks,
-                          ptr %clock, ptr %timer, i64 %threads) {
+; A queue is two zeroed words: the tasks claimed, and the tasks finished. A claim passes a cache line
+; between cores, which can take longer than a task. So it is for one in `shares` of those left.
+define internal void @share_tasks(i64 %tasks, i64 %shares, ptr %queue, ptr %registers, ptr %call) {
 entry:
-  %following = add i64 %previous, 1
-  %is_start = icmp slt i64 %previous, 0
-  br i1 %is_start, label %claim, label %within
-within:
-  %run_stop = getelementptr i64, ptr %own, i64 2
-  %stop = load i64, ptr %run_stop
-  %goes_on = icmp slt i64 %following, %stop
-  br i1 %goes_on, label %go_on, label %finish
-go_on:
-  ret i64 %following
-finish:
-  %done = call i64 @pullback_finish(ptr %own, ptr %queue, i64 %tasks, ptr %clock, ptr %timer,
-                                    i64 %threads)
+  %finished = getelementptr i64, ptr %queue, i64 1
   br label %claim
 claim:
-  %left = sub i64 %tasks, %following
+  %taken = phi i64 [ 0, %entry ], [ %stop, %run ]
+  %left = sub i64 %tasks, %taken
   %share = sdiv i64 %left, %shares
   %wanted = call i64 @llvm.smax.i64(i64 %share, i64 1)
-  %task = call i64 @pullback_claim(ptr %own, ptr %queue, i64 %tasks, i64 %wanted)
-  ret i64 %task
+  %first = atomicrmw add ptr %queue, i64 %wanted monotonic
+  %is_real = icmp slt i64 %first, %tasks
+  br i1 %is_real, label %run, label %wait
+run:
+  %end = add i64 %first, %wanted
+  %stop = call i64 @llvm.smin.i64(i64 %end, i64 %tasks)
+  call void @run_tasks(i64 %first, i64 %stop, ptr %registers, ptr %call)
+  %done = sub i64 %stop, %first
+  atomicrmw add ptr %finished, i64 %done release
+  br label %claim
+wait:
+  call void @await(ptr %finished, i64 %tasks)
+  ret void
 }
 
-; How many tasks this thread does in the time that the fastest takes for `most`, but at least half
-; of those. It has just been busy for that many nanoseconds with `done` tasks.
-define i64 @pullback_pace(ptr %queue, i64 %busy, i64 %done, i64 %most) {
-  %scaled = mul i64 %busy, %most
-  %measured = sdiv i64 %scaled, %done
-  %own = call i64 @llvm.smax.i64(i64 %measured, i64 1)
-  %record = getelementptr i64, ptr %queue, i64 2
-  %known = load atomic i64, ptr %record monotonic, align 8
-  %is_first = icmp eq i64 %known, 0
-  %other = select i1 %is_first, i64 %own, i64 %known
-  ; The record fades, since the core that set it may have slowed down.
-  %eighth = sdiv i64 %other, 8
-  %faded = add i64 %other, %eighth
-  %renewed = call i64 @llvm.smin.i64(i64 %faded, i64 %own)
-  store atomic i64 %renewed, ptr %record monotonic, align 8
-  %best = call i64 @llvm.smin.i64(i64 %other, i64 %own)
-  %product = mul i64 %best, %most
-  %even = sdiv i64 %product, %own
-  %below_half = sdiv i64 %most, 2
-  %half = sub i64 %most, %below_half
-  %wanted = call i64 @llvm.smax.i64(i64 %even, i64 %half)
-  ret i64 %wanted
+; Each thread has `own_bytes` of memory, which start with its registers and its scratch buffers.
+define i64 @pullback_run(ptr %frame, ptr %table, ptr %initial, i64 %register_bytes,
+                         i64 %padded_bytes, i64 %own_bytes) {
+entry:
+  %joined = getelementptr i64, ptr %frame, i64 $JOINED
+  %clock = getelementptr i64, ptr %frame, i64 $CLOCK
+  %distance_word = getelementptr i64, ptr %frame, i64 $SCRATCH
+  %thread = atomicrmw add ptr %joined, i64 1 monotonic
+  %distance = load i64, ptr %distance_word
+  %before = mul i64 %thread, %own_bytes
+  %offset = add i64 %distance, %before
+  %registers = getelementptr i8, ptr %frame, i64 %offset
+  %scratch = getelementptr i8, ptr %registers, i64 %register_bytes
+  call ptr @memcpy(ptr %registers, ptr %initial, i64 %register_bytes)
+  ; Integers left by another stage would read as subnormals, which are slow. NaN is not.
+  call ptr @memset(ptr %scratch, i32 255, i64 %padded_bytes)
+  %with_frame = insertvalue { ptr, ptr, i64 } poison, ptr %frame, 0
+  %with_scratch = insertvalue { ptr, ptr, i64 } %with_frame, ptr %scratch, 1
+  %given = insertvalue { ptr, ptr, i64 } %with_scratch, i64 %thread, 2
+  store { ptr, ptr, i64 } %given, ptr %registers
+  %start_time = load atomic i64, ptr %clock monotonic, align 8
+  %is_profiled = icmp ne i64 %start_time, 0
+  %is_first = icmp eq i64 %thread, 0
+  %keeps_time = and i1 %is_profiled, %is_first
+  br label %fetch
+fetch:
+  %at = phi ptr [ %table, %entry ], [ %next, %continue ], [ %target, %branch ]
+  %head = load [6 x i32], ptr %at
+  %operation = extractvalue [6 x i32] %head, 0
+  %length = extractvalue [6 x i32] %head, 1
+  %w_number = extractvalue [6 x i32] %head, 2
+  %x_number = extractvalue [6 x i32] %head, 3
+  %y_number = extractvalue [6 x i32] %head, 4
+  %z_number = extractvalue [6 x i32] %head, 5
+  %w_place = getelementptr i64, ptr %registers, i32 %w_number
+  %x_place = getelementptr i64, ptr %registers, i32 %x_number
+  %y_place = getelementptr i64, ptr %registers, i32 %y_number
+  %z_place = getelementptr i64, ptr %registers, i32 %z_number
+  %w = load i64, ptr %w_place
+  %x = load i64, ptr %x_place
+  %y = load i64, ptr %y_place
+  %z = load i64, ptr %z_place
+  %base = inttoptr i64 %x to ptr
+  %address = getelementptr i8, ptr %base, i64 %y
+  %next = getelementptr i32, ptr %at, i32 %length
+  %call = getelementptr i32, ptr %at, i64 6
+  switch i32 %operation, label %return [
+    i32 $MULTIPLY_ADD, label %multiply_add  i32 $MIN, label %min  i32 $MAX, label %max
+    i32 $DIVIDE, label %divide  i32 $LOAD, label %load  i32 $INCREMENT, label %increment
+    i32 $BRANCH, label %branch  i32 $AWAIT, label %await  i32 $LAUNCH, label %launch ]
+multiply_add:
+  %product = mul i64 %y, %z
+  %sum = add i64 %x, %product
+  br label %assign
+min:
+  %lesser = call i64 @llvm.smin.i64(i64 %x, i64 %y)
+  br label %assign
+max:
+  %greater = call i64 @llvm.smax.i64(i64 %x, i64 %y)
+  br label %assign
+divide:
+  %is_positive = icmp sgt i64 %y, 0
+  br i1 %is_positive, label %round_down, label %assign
+round_down:
+  %truncated = sdiv i64 %x, %y
+  %rest = srem i64 %x, %y
+  %sign = ashr i64 %rest, 63
+  %quotient = add i64 %truncated, %sign
+  br label %assign
+load:
+  %loaded = load i64, ptr %address
+  br label %assign
+increment:
+  %counted = atomicrmw add ptr %address, i64 1 release
+  br label %assign
+assign:
+  %result = phi i64 [ %sum, %multiply_add ], [ %lesser, %min ], [ %greater, %max ], [ 0, %divide ],
+                    [ %quotient, %round_down ], [ %loaded, %load ], [ %counted, %increment ]
+  store i64 %result, ptr %w_place
+  br label %continue
+branch:
+  %target = getelementptr i32, ptr %table, i64 %w
+  %is_less = icmp slt i64 %x, %y
+  br i1 %is_less, label %continue, label %fetch
+await:
+  call void @await(ptr %address, i64 %w)
+  br label %waited
+launch:
+  %is_alone = icmp eq i64 %y, 0
+  br i1 %is_alone, label %alone, label %shared
+alone:
+  call void @run_tasks(i64 0, i64 %w, ptr %registers, ptr %call)
+  br label %waited
+shared:
+  call void @share_tasks(i64 %w, i64 %y, ptr %base, ptr %registers, ptr %call)
+  br label %waited
+waited:
+  br i1 %keeps_time, label %time, label %continue
+time:
+  %timer = getelementptr i64, ptr %frame, i64 %z
+  call void @lap(ptr %clock, ptr %timer)
+  br label %continue
+continue:
+  br label %fetch
+return:
+  ret i64 0
 }
 
 ; The loader hands out only functions with TVM's calling convention. This one returns, as an
 ; integer (type code 1), the address of the stage.
 define i32 @__tvm_ffi_stage_address(ptr %self, ptr %arguments, i32 %count, ptr %result) {
-  store i64 1, ptr %result
-  %value = getelementptr i64, ptr %result, i64 1
-  store ptr @pullback_stage, ptr %value
+  store { i64, ptr } { i64 1, ptr @pullback_stage }, ptr %result
   ret i32 0
 }

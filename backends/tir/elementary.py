@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pullback.backends.tir.builder import Builder, Value, constant
+from pullback.backends.tir.llvm import LlvmBuilder
 from pullback.ir import DType
 from pullback.ir.types import FLOAT32, FLOAT64, INT32
 
@@ -29,7 +30,7 @@ _LARGEST_ANGLE = 2.0**20
 class _Number:
     """A value with operators."""
 
-    b: Builder
+    b: LlvmBuilder
     value: Value
 
     def node(self, node: str, *others: _Number | float) -> _Number:
@@ -189,7 +190,7 @@ _FUNCTIONS: dict[str, Callable[[_Number], _Number]] = {
 
 
 def inlined(b: Builder, function: str, x: Value) -> Value | None:
-    """None where there is no polynomial for it."""
-    if function not in _FUNCTIONS or x.dtype != FLOAT32 or not b.inlines_maths:
+    """None where there is no polynomial for it. A GPU has fast functions of its own."""
+    if function not in _FUNCTIONS or x.dtype != FLOAT32 or not isinstance(b, LlvmBuilder):
         return None
     return _FUNCTIONS[function](_Number(b, x)).value

@@ -10,7 +10,7 @@ from rounding import assert_agrees, interpret
 
 from pullback import ir
 from pullback.backends.cpu import machine
-from pullback.backends.cpu.tools.guard_pages import FencedBackend
+from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
 from pullback.compiler import driver
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
@@ -82,7 +82,7 @@ def check_cpu(subject, random):
         free = [j for j, x in enumerate(graph.inputs) if x.type == y.type]
         if (free := [j for j in free if j not in updates.values()]) and random.random() < 0.3:
             updates[i] = random.choice(free)
-    with mock.patch.object(driver, "backend_for", return_value=FencedBackend(shaped)):
+    with mock.patch.object(driver, "backend_for", return_value=GuardPageBackend(shaped)):
         program = driver.compile_graph(
             graph,
             updates=updates,

@@ -99,10 +99,8 @@ def _tables(stage: Linkable, interface: Interface) -> Iterator[str]:
         for axis in (axis for axis, size in enumerate(shape) if not isinstance(size, int)):
             yield f"    tensors[{i}].shape[{axis}] = {c_text.exactly(shape[axis], values)};"
     yield "}"
-    # At sizes of 0, the workspace is at least its frame.
-    frame = "pullback_workspace_bytes((int64_t[SIZES + 1]){[SIZES] = 1})"
-    most = " + ".join(c_text.at_most(length, values) for length in stage.lengths)
-    yield f"static double most_bytes(const int64_t *sizes) {{ return {frame} + {most}; }}"
+    most = c_text.at_most(stage.frame.length, values)
+    yield f"static double most_bytes(const int64_t *sizes) {{ return {most}; }}"
 
 
 def _file_format(interface: Interface, weights: bytes) -> Iterator[str]:

@@ -6,15 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
-import numpy as np
-
 from pullback.backends.contract import StoredCode
 from pullback.backends.cpu.aot import c_text
 from pullback.backends.cpu.aot.linking import link
-from pullback.backends.cpu.launches import Launch, Launches
-from pullback.backends.cpu.loops import THREADS
+from pullback.backends.cpu.frame import Frame
 from pullback.backends.cpu.machine import Machine
-from pullback.ir import Array, Size
+from pullback.ir import Array
 
 _EXPORTS = [f"pullback_{x}" for x in ("missing_feature", "workspace_bytes", "prepare", "stage")]
 
@@ -26,36 +23,13 @@ class Linkable:
     machine: Machine
     objects: Sequence[bytes]
     constants: Sequence[Array]
-    size_names: Sequence[str]
-    """The stage's, then the thread count."""
-    argument_count: int
-    lengths: Sequence[Size]
-    """The bytes of the counters, of the threads' scratch memory, and of the arena."""
+    frame: Frame
     is_parallel: bool
-
-    @classmethod
-    def of(
-        cls,
-        launches: Launches,
-        machine: Machine,
-        objects: Sequence[bytes],
-        constants: Sequence[Array],
-    ) -> Linkable:
-        is_cut = len(launches.flat) > sum(isinstance(step, Launch) for step in launches.steps)
-        return cls(
-            machine,
-            objects,
-            [np.array(constant) for constant in constants],
-            launches.size_names,
-            len(launches.external) - len(constants),
-            (launches.counter_bytes, launches.scratch_bytes * THREADS, launches.arena.size),
-            is_cut or any(routine.tasks not in (0, 1) for routine in launches.routines),
-        )
 
     @property
     def size_values(self) -> dict[str, str]:
         """The C for each named size, in a function that takes `sizes`."""
-        return {name: f"sizes[{i}]" for i, name in enumerate(self.size_names)}
+        return {name: f"sizes[{i}]" for i, name in enumerate(self.frame.size_names)}
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -66,19 +40,19 @@ class Linkable:
         }
 
     def _definitions(self) -> Iterator[str]:
-        count = len(self.constants)
+        frame, count = self.frame, len(self.constants)
+        header = ", ".join(c_text.exactly(word, self.size_values) for word in frame.header)
         yield f"#define LEVEL {self.machine.level}"
-        yield f"#define SIZES {len(self.size_names)}"
-        yield f"#define ARGUMENTS {self.argument_count}"
+        yield f"#define HEADER {{{header}}}"
+        yield f"#define SCRATCH_START {c_text.exactly(frame.scratch_start, self.size_values)}"
+        yield f"#define LENGTH {c_text.exactly(frame.length, self.size_values)}"
+        yield f"#define ARGUMENTS {frame.address_count - count}"
         yield f"#define CONSTANTS {count}"
         for i, x in enumerate(self.constants):
             content = c_text.literal(x.tobytes())
             yield f"static _Alignas(LINE) const char constant_{i}[{x.nbytes} + LINE] = {content};"
         listed = "".join(f"constant_{i}, " for i in range(count))
         yield f"static const char *const constants[] = {{{listed}NULL}};"
-        for part, length in zip(("counter", "scratch", "arena"), self.lengths, strict=True):
-            value = c_text.exactly(length, self.size_values)
-            yield f"static int64_t {part}_bytes(const int64_t *sizes) {{ return {value}; }}"
 
 
 def stored_code(stage: Linkable) -> StoredCode:

@@ -22,11 +22,11 @@ from typing import TypeAlias
 from pullback.backends.cpu.codegen import hints
 from pullback.backends.cpu.codegen.tiling import Point, Tiling
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
-from pullback.backends.cpu.lanes import Lanes
+from pullback.backends.cpu.lanes import Lanes, is_transposed
 from pullback.backends.cpu.loops import Nest
-from pullback.backends.cpu.schedule.tiles import is_transposed
 from pullback.backends.tir import functions
-from pullback.backends.tir.builder import Value, Variable, constant
+from pullback.backends.tir.builder import Value, constant
+from pullback.backends.tir.llvm import Variable
 from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
@@ -212,7 +212,7 @@ class _Emitter(Tiling):
         for i in self.sums:
             store = self.stores[i]
             combine = partial(functions.apply, b, store.combine or "add")
-            totals = [reduce(combine, map(b.read, self._chains(i, p))) for p in self.kept_points]
+            totals = [reduce(combine, self._chains(i, point)) for point in self.kept_points]
             totals = v.folded(store.combine or "add", totals) if across_lanes else totals
             for point, total in zip(self.kept_points, totals, strict=True):
                 here = Substitution(dict(point))
@@ -223,8 +223,9 @@ class _Emitter(Tiling):
         # Only now, since the repeated last row of a matrix tile shares its address.
         v.store_all(writes)
 
-    def _chains(self, store: int, point: Point) -> list[Variable]:
-        return [a for (i, c), a in self.accumulators.items() if i == store and set(point) <= set(c)]
+    def _chains(self, store: int, point: Point) -> list[Value]:
+        chains = self.accumulators.items()
+        return [x.current for (i, chain), x in chains if i == store and set(point) <= set(chain)]
 
 
 @contextmanager
@@ -241,7 +242,7 @@ def _identity(store: Store) -> float:
 
 
 def _accumulate(v: Vectorizer, accumulator: Variable, function: str, term: Scalar) -> None:
-    v.b.assign(accumulator, _combined(v, function, term, v.b.read(accumulator)))
+    v.b.assign(accumulator, _combined(v, function, term, accumulator.current))
 
 
 def _join(v: Vectorizer, store: Store, function: str) -> None:

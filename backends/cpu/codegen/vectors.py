@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from pullback.backends.cpu.lanes import Lanes, Pattern, ShortRow, Spread
 from pullback.backends.tir import functions
-from pullback.backends.tir.builder import Builder, Pointer, Value, constant, integer
+from pullback.backends.tir.builder import Pointer, Value, constant, integer
+from pullback.backends.tir.llvm import LlvmBuilder
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions
@@ -25,7 +26,7 @@ _INT32_ROOM = 1 << 30
 
 @dataclass(frozen=True)
 class Scope:
-    builder: Builder
+    builder: LlvmBuilder
     pointers: Mapping[Buffer, Pointer]
     names: Mapping[str, Value]
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.lanes import Lanes, Pattern, Spread
+from pullback.backends.cpu.lanes import Lanes, Pattern, Spread, is_transposed
 from pullback.backends.cpu.loops import Nest, Tile
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
@@ -87,13 +87,6 @@ def _candidates(kernel: MapReduce, free: list[Name], context: Context) -> Iterat
                     length if isinstance(length := extent(other), int) and length < count else count
                 )
                 yield Tile({inner: count}, {other: rows}, across=other)
-
-
-def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:
-    """Whether an access is better made along `across`, and transposed."""
-    is_awkward = spread.pattern in (Pattern.NEARBY, Pattern.SCATTERED)
-    is_plain = not scalars.data_in(spread.varying) and not any(quotients_in(index))
-    return across is not None and is_awkward and is_plain and sizes.slope(index, across) == 1
 
 
 class _Pricing:

@@ -1,6 +1,6 @@
 """`cpu:check`: the same kernels, with every buffer between two pages that may not be touched.
 
-A buffer rarely fills whole pages, so a stage runs twice: with each buffer against its lower fence,
+A buffer rarely fills whole pages, so a stage runs twice: with each buffer against its lower page,
 and then against its upper one. Both runs must agree. Inputs are read-only, and whatever has not
 been written is NaN. It runs in a child process, so that a fault is an error here and no crash.
 """
@@ -24,8 +24,8 @@ from pullback.backends.common.arena import Arena, round_up
 from pullback.backends.contract import Executable
 from pullback.backends.cpu.backend import CpuBackend
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import sequence
-from pullback.backends.cpu.schedule import Context
+from pullback.backends.cpu.frame import SCRATCH
+from pullback.backends.cpu.launches import Launches
 from pullback.backends.runtime import threads
 from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
@@ -36,16 +36,17 @@ _mprotect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, cty
 )
 
 
-class FencedBackend(CpuBackend):
+class GuardPageBackend(CpuBackend):
     def compile(self, plan: Plan) -> Executable:
-        launches = sequence(plan, Context(self.machine, plan.typical_sizes))
-        # Temporaries leave the arena, so that each has fences of its own.
+        return _GuardedStage(self.build(plan), plan)
+
+    def placed(self, launches: Launches) -> Launches:
+        """Temporaries leave the arena, so that each has guard pages of its own."""
         external = (*launches.external, *launches.arena.offsets)
-        launches = dataclasses.replace(launches, external=external, arena=Arena({}, 0))
-        return _FencedStage(self.linked(launches, []), plan)
+        return dataclasses.replace(launches, external=external, arena=Arena({}, 0))
 
 
-class _Fenced:
+class _Guarded:
     """Memory that a child process shares."""
 
     def __init__(self, length: int, is_high: bool) -> None:
@@ -58,14 +59,14 @@ class _Fenced:
         self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + page
         self.address = self._start + (self._room - length) * is_high
         ctypes.memset(self._start, 0xFF, self._room)
-        for fence in (self._start - page, self._start + self._room):
-            _mprotect(fence, page, 0)
+        for guard in (self._start - page, self._start + self._room):
+            _mprotect(guard, page, 0)
 
     def freeze(self) -> None:
         _mprotect(self._start, self._room, mmap.PROT_READ)
 
 
-class _FencedStage(Executable):
+class _GuardedStage(Executable):
     def __init__(self, stage: NativeStage, plan: Plan) -> None:
         self._stage, self._arguments = stage, plan.arguments
         self._constants = {buffer: value.copy() for buffer, value in plan.constants.items()}
@@ -91,35 +92,37 @@ class _FencedStage(Executable):
 
     def _attempt(
         self, sources: dict[Buffer, int], values: Sequence[int], is_high: bool
-    ) -> dict[Buffer, _Fenced]:
+    ) -> dict[Buffer, _Guarded]:
         # One thread does the work of all, but cuts it up as they would.
-        launches, values = self._stage.launches, [*values, threads.thread_count()]
-        bound = dict(zip(launches.size_names, values, strict=True))
-        counters, scratch, *buffers = (
-            _Fenced(sizes.evaluate(length, bound), is_high)
+        launches, layout = self._stage.launches, self._stage.linkable.frame
+        bound = dict(zip(layout.size_names, [*values, threads.thread_count()], strict=True))
+        frame, scratch, *buffers = (
+            _Guarded(sizes.evaluate(length, bound), is_high)
             for length in (
-                launches.counter_bytes,
-                launches.scratch_bytes,
+                layout.scratch_start,
+                layout.thread_bytes,
                 *(buffer.count * buffer.dtype.itemsize for buffer in launches.external),
             )
         )
-        ctypes.memset(counters.address, 0, counters.length)
         copies = dict(zip(launches.external, buffers, strict=True))
         for buffer, address in sources.items():
             ctypes.memmove(copies[buffer].address, address, copies[buffer].length)
             if buffer not in self._written:
                 copies[buffer].freeze()
-        frame = [counters.address, scratch.address, 0, *values, *(x.address for x in buffers)]
-        if status := _in_a_child(self._stage.entry, array.array("Q", frame)):
-            fence = "upper" if is_high else "lower"
+        words = [sizes.evaluate(x, bound) for x in layout.header] + [x.address for x in buffers]
+        words[SCRATCH] = scratch.address - frame.address
+        content = array.array("q", words).tobytes().ljust(frame.length, b"\0")
+        ctypes.memmove(frame.address, content, frame.length)
+        if status := _in_a_child(self._stage.entry, frame.address):
+            side = "upper" if is_high else "lower"
             raise VerificationError(
                 f"cpu:check: expected kernels that keep to their buffers, got "
-                f"{signal.Signals(-status).name} with each buffer against its {fence} fence"
+                f"{signal.Signals(-status).name} with each buffer against its {side} guard page"
             )
         return copies
 
 
-def _in_a_child(entry: int, frame: array.array[int]) -> int:
+def _in_a_child(entry: int, frame: int) -> int:
     """Returns 0, or minus the signal that ended it."""
     with warnings.catch_warnings():
         # Python warns of forking beside threads, whose locks this child never takes.
@@ -129,7 +132,7 @@ def _in_a_child(entry: int, frame: array.array[int]) -> int:
         try:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            threads.run_on_threads(entry, frame.buffer_info()[0], 1)
+            threads.run_on_threads(entry, frame, 1)
         finally:
             os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -4,7 +4,7 @@
         step(x, y)
     print(kernels.table())
 
-Every launch takes its own time, so a profile needs no other build and costs nothing.
+The runner has one thread time its launches, so a profile needs no other build.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Profile:
         """The slowest routines, with the launches of each added up."""
         by_symbol = defaultdict(list)
         for launch, seconds in self.medians().items():
-            by_symbol[launch.symbol].append((launch, seconds))
+            by_symbol[launch.code.symbol].append((launch, seconds))
         totals = {symbol: sum(s for _, s in uses) for symbol, uses in by_symbol.items()}
         lines = [f"{1e3 * sum(totals.values()):9.3f} ms in {len(self._seconds)} launches"]
         for symbol in sorted(totals, key=totals.__getitem__, reverse=True)[:rows]:
@@ -44,7 +44,7 @@ class Profile:
             lines.append(
                 f"{1e3 * totals[symbol]:9.3f} ms  {count}× {describe_kernel(launch.kernel)}"
             )
-            lines.append(f"{'':17}{describe_routine(launch.routine)}")
+            lines.append(f"{'':17}{describe_routine(launch.code.routine)}")
             origins = dict.fromkeys(use.kernel.origin for use, _ in by_symbol[symbol])
             lines += [f"{'':17}from {origin}" for origin in origins if origin]
         return "\n".join(lines)

@@ -16,7 +16,7 @@ from pullback.backends import cache
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, sequence
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.cpu.schedule import Context, Habits
+from pullback.backends.cpu.schedule import Habits
 from pullback.backends.cpu.tools import profiling
 from pullback.ir.calls import out_of_memory
 from pullback.ir.kernels import Estimator, Guard, Plan
@@ -33,7 +33,7 @@ _CLEAR_WIN = 0.95
 
 
 def winners(plan: Plan, machine: Machine, build: Callable[[Plan, Chooser], NativeStage]) -> Chooser:
-    subjects = [x.subject for x in sequence(plan, Context(machine, plan.typical_sizes)).kernels]
+    subjects = dict.fromkeys(launch.code.subject for launch in sequence(plan, machine).flat)
     known = {subject: cache.read(_key(subject)) for subject in subjects}
     chosen = {subject: CANDIDATES[entry[0]] for subject, entry in known.items() if entry}
     if undecided := [subject for subject in subjects if subject not in chosen]:
@@ -70,8 +70,7 @@ def _timed(stages: Sequence[NativeStage], plan: Plan) -> list[dict[str, float]]:
             stage.run(addresses, sizes)
     medians = profile.medians()
     timings: list[dict[str, float]] = [defaultdict(float) for _ in stages]
-    for seconds, launches in zip(timings, (stage.launches for stage in stages), strict=True):
-        subjects = {symbol: code.subject for code in launches.kernels for symbol in code.symbols}
-        for launch in launches.flat:
-            seconds[subjects[launch.symbol]] += medians[launch]
+    for seconds, stage in zip(timings, stages, strict=True):
+        for launch in stage.launches.flat:
+            seconds[launch.code.subject] += medians[launch]
     return timings

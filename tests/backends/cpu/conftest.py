@@ -4,7 +4,7 @@ import pytest
 
 import pullback as pb
 from pullback.backends.cpu import machine
-from pullback.backends.cpu.tools.guard_pages import FencedBackend
+from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
 from pullback.compiler import driver
 
 
@@ -12,6 +12,6 @@ from pullback.compiler import driver
 def fenced(request, monkeypatch):
     """Compiles with guard pages, for vectors of that many bytes."""
     shaped = dataclasses.replace(machine.this_machine(), vector_bytes=request.param)
-    monkeypatch.setattr(driver, "backend_for", lambda target: FencedBackend(shaped))
+    monkeypatch.setattr(driver, "backend_for", lambda target: GuardPageBackend(shaped))
     # Programs are shared by their target's name.
     return lambda f, **options: pb.compile(f, f"fenced:{request.param}", **options)

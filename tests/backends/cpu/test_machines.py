@@ -9,8 +9,6 @@ from against_torch import assert_matches_torch, normal
 
 from pullback import ops
 from pullback.backends.cpu import CpuBackend, machine
-from pullback.backends.cpu.launches import sequence
-from pullback.backends.cpu.schedule import Context
 from pullback.compiler import driver
 
 MACHINES = {"avx2": machine.AVX2, "avx512": machine.AVX512, "neon": machine.NEON}
@@ -48,7 +46,7 @@ def test_each_machines_code_is_built_anywhere(name, elf_machine, monkeypatch):
 
     class Builder(CpuBackend):
         def compile(self, plan):
-            raise Built(self.objects(sequence(plan, Context(self.machine, plan.typical_sizes))))
+            raise Built(self.build(plan).linkable.objects)
 
     monkeypatch.setattr(driver, "backend_for", lambda target: Builder(MACHINES[name]))
     with pytest.raises(Built) as caught:

@@ -1,5 +1,5 @@
-// Lays out a stage's working memory: its frame, counters, scratch memory and arena, in that order.
-// launches.py describes the frame. This file is compiled for any processor of its architecture.
+// Sets up a stage's working memory, as frame.py lays it out. This file is compiled for any processor
+// of its architecture.
 
 #include "stage.h"
 
@@ -8,25 +8,18 @@
 
 #include "sizes.h"
 
-// Defines LEVEL, SIZES, ARGUMENTS, CONSTANTS, `constants`, and the length of each part.
+// Defines LEVEL, ARGUMENTS, CONSTANTS, `constants`, and from `sizes` HEADER, SCRATCH_START and LENGTH.
 #include "stage.inc"
 
-#define FRAME_BYTES whole_lines(8 * (3 + SIZES + ARGUMENTS + CONSTANTS))
-
-int64_t pullback_workspace_bytes(const int64_t *sizes) {
-    return FRAME_BYTES + counter_bytes(sizes) + scratch_bytes(sizes) + arena_bytes(sizes);
-}
+int64_t pullback_workspace_bytes(const int64_t *sizes) { return LENGTH; }
 
 void pullback_prepare(char *workspace, const int64_t *sizes, void *const *addresses) {
-    char *counters = workspace + FRAME_BYTES;
-    char *scratch = counters + counter_bytes(sizes);
-    char *parts[3] = {counters, scratch, scratch + scratch_bytes(sizes)};
-    int64_t *frame = (int64_t *)workspace;
-    memcpy(frame, parts, 8 * 3);
-    memcpy(frame + 3, sizes, 8 * SIZES);
-    memcpy(frame + 3 + SIZES, addresses, 8 * ARGUMENTS);
-    memcpy(frame + 3 + SIZES + ARGUMENTS, constants, 8 * CONSTANTS);
-    memset(counters, 0, scratch - counters);
+    const int64_t header[] = HEADER;
+    void **slots = (void **)(workspace + sizeof header);
+    memset(workspace, 0, SCRATCH_START);
+    memcpy(workspace, header, sizeof header);
+    memcpy(slots, addresses, sizeof *slots * ARGUMENTS);
+    memcpy(slots + ARGUMENTS, constants, sizeof *slots * CONSTANTS);
 }
 
 #if LEVEL < 3

@@ -1,19 +1,17 @@
-"""The three kinds of object file that a stage is linked from: kernels, its entry, the runtime."""
+"""Spell out a scheduled kernel as a function, statement by statement."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from importlib import resources
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from pullback.backends.cpu import launches
-from pullback.backends.cpu.codegen.entry import entry_functions
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.tir.builder import Builder, assemble, llvm_module, object_code
-from pullback.ir import Size, dump, sizes
+from pullback.backends.tir.llvm import LlvmBuilder, Module, assemble
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent, unflatten
 from pullback.ir.kernels.scalars import Substitution
@@ -21,36 +19,11 @@ from pullback.ir.sizes import Name
 from pullback.ir.types import BOOL
 
 
-def kernel_object(code: launches.KernelCode, machine: Machine) -> bytes:
-    return object_code(_kernel_module(code, machine))
-
-
-def dump_code(sequence: launches.Launches, machine: Machine) -> None:
-    """Optimised LLVM IR and assembly. They are built anew, since the cache holds only objects."""
-    for code in sequence.kernels:
-        if code.routines:
-            module, name = _kernel_module(code, machine), code.symbols[0].removesuffix("_0")
-            for form in ("ll", "s"):
-                dump.write(f"code/{name}.{form}", module.inspect_source(form))
-
-
-def _kernel_module(code: launches.KernelCode, machine: Machine) -> Any:
-    functions = [
-        _routine_function(symbol, routine, code.size_names, machine)
-        for symbol, routine in zip(code.symbols, code.routines, strict=True)
-    ]
-    return llvm_module(functions, _options(machine, 2))
-
-
-def _options(machine: Machine, optimization: int) -> dict[str, object]:
-    return {"mtriple": machine.triple, "mcpu": machine.model, "opt-level": optimization}
-
-
-def _routine_function(
+def kernel_module(
     symbol: str, routine: Routine, size_names: Sequence[str], machine: Machine
-) -> Any:
+) -> Module:
     """`symbol(task, sizes…, buffers…, scratch…)` runs one task."""
-    b = Builder(machine.has_gathers)
+    b = LlvmBuilder(machine.has_gathers)
     task = Name("%task", routine.tasks)
     names = {name: b.integer_parameter() for name in (task.text, *size_names)}
     pointers = {x: b.pointer_parameter(x.dtype) for x in (*routine.buffers, *routine.scratch)}
@@ -59,7 +32,11 @@ def _routine_function(
         _defining(Scope(b, pointers, names), dict(zip(routine.grid, digits, strict=True))),
         routine.body,
     )
-    return b.finish(symbol)
+    return b.module(symbol, machine.triple, machine.model)
+
+
+def assembler(source: str, machine: Machine) -> Callable[[Path], Path]:
+    return functools.partial(assemble, source, machine.triple)
 
 
 def _defining(scope: Scope, values: dict[Name, Size]) -> Scope:
@@ -100,13 +77,3 @@ def _emit_runs(scope: Scope, runs: Runs) -> None:
             _emit(inner, [Branch(runs.when, runs.body)])
             b.assign(first, after)
         b.branch(is_end, finished)
-
-
-def entry_object(sequence: launches.Launches, machine: Machine) -> bytes:
-    return object_code(llvm_module(list(entry_functions(sequence)), _options(machine, 1)))
-
-
-def runtime_object(machine: Machine) -> bytes:
-    source = resources.files("pullback.backends.cpu").joinpath("runtime.ll").read_text()
-    pause = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.hint(i32 1)"}
-    return assemble(source.replace("SPIN_HINT", pause[machine.architecture]), machine.triple)

@@ -46,13 +46,13 @@ def test_winograd_with_ragged_tiles_and_panels():
 
 
 @pytest.mark.parametrize(
-    ("read", "written", "fence"), [(1, 0, "upper"), (-1, 0, "lower"), (0, 1, "upper")]
+    ("read", "written", "side"), [(1, 0, "upper"), (-1, 0, "lower"), (0, 1, "upper")]
 )
-def test_one_element_too_far_is_reported(read, written, fence):
+def test_one_element_too_far_is_reported(read, written, side):
     x = Buffer("x", np.dtype("float32"), 7)
     y, i = dataclasses.replace(x, name="y"), Name("%i", 7)
     kernel = MapReduce((i,), (Store(y, i.size + written, Load(x, i.size + read, ())),))
     stage = backend_for("cpu:check").compile(Plan((x, y), {}, (kernel,), {}))
     arrays = np.ones((2, 7), "float32")
-    with pytest.raises(pb.VerificationError, match=f"SIGSEGV .* its {fence} fence"):
+    with pytest.raises(pb.VerificationError, match=f"SIGSEGV .* its {side} guard page"):
         stage.run([row.ctypes.data for row in arrays], [])

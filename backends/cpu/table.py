@@ -1,0 +1,313 @@
+"""A stage's launches as a table of instructions, which the runner in runtime.ll interprets.
+
+Compiling a function that makes these calls would take longer than the kernels do, and win nothing.
+
+An instruction is a run of int32: its operation, its length, and the numbers of the registers w, x,
+y and z. Each thread has registers of its own, which start out with the table's constants.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import resources
+
+from pullback.backends.common.arena import CACHE_LINE, round_up
+from pullback.backends.common.tiling import LEVELS
+from pullback.backends.cpu import frame
+from pullback.backends.cpu.frame import WORD, Frame
+from pullback.backends.cpu.launches import Launch, Launches, Step, StripLoop
+from pullback.backends.cpu.loops import THREADS
+from pullback.backends.cpu.machine import Machine
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import Buffer
+
+# The runner sets the first three registers. No instruction writes to the fourth.
+_FRAME, _SCRATCH, _THREAD, _ZERO = range(4)
+_SHARES_PER_THREAD = 4
+_SPIN_HINTS = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.hint(i32 1)"}
+
+
+class _Operation(enum.IntEnum):
+    MULTIPLY_ADD = enum.auto()
+    """w = x + y·z"""
+    MIN = enum.auto()
+    MAX = enum.auto()
+    DIVIDE = enum.auto()
+    """w = x // y"""
+    LOAD = enum.auto()
+    """w = the word at x + y"""
+    INCREMENT = enum.auto()
+    """The same, and add one to that word atomically."""
+    BRANCH = enum.auto()
+    """Go to w, unless x < y."""
+    AWAIT = enum.auto()
+    """Wait until the word at x + y has reached w. The timer z takes the time."""
+    LAUNCH = enum.auto()
+    """Run w tasks, from the queue x in y shares, or alone if y is 0. The timer z takes the time.
+
+    Further registers follow: a trampoline, the kernel, and its arguments.
+    """
+    RETURN = enum.auto()
+
+
+@functools.cache
+def runner_source(machine: Machine) -> str:
+    source = resources.files("pullback.backends.cpu").joinpath("runtime.ll").read_text("utf-8")
+    numbers = {operation.name: operation.value for operation in _Operation}
+    numbers |= {"JOINED": frame.JOINED, "CLOCK": frame.CLOCK, "SCRATCH": frame.SCRATCH}
+    return string.Template(source).substitute(numbers, SPIN_HINT=_SPIN_HINTS[machine.architecture])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    """The registers that hold the named sizes and the buffers' addresses at some instruction."""
+
+    names: Mapping[str, int]
+    addresses: Mapping[Buffer, int]
+    is_alone: bool = False
+    """Whether a thread is on a strip of its own."""
+    known: dict[Size, int] = dataclasses.field(default_factory=dict)
+    """What has been computed. So the body of a loop needs a scope of its own."""
+
+
+class Table:
+    def __init__(self, launches: Launches) -> None:
+        self._code: list[int] = []
+        self._initial: list[int | str] = [0] * (_ZERO + 1)
+        """For each register, a number or a function's symbol."""
+        self._constants: dict[int | str, int] = {0: _ZERO}
+        self._arities: set[int] = set()
+        layout = Frame(
+            launches.size_names,
+            len(launches.external),
+            len(launches.flat),
+            _queue_count(launches.steps),
+            launches.arena.size,
+        )
+        self._timers = {launch: i for i, launch in enumerate(launches.flat, layout.first_timer)}
+        self._scratch = {
+            offset: self._add(_SCRATCH, self._constant(offset))
+            for offset in sorted({x for code in launches.kernels for x in code.scratch_offsets})
+        }
+        self._queue = self._add(_FRAME, self._constant(layout.queue_start))
+        """The first that is still unused."""
+        self._steps(launches.steps, self._outermost(launches, layout))
+        self._emit(_Operation.RETURN, _ZERO)
+
+        self._initial += [0] * (-len(self._initial) % (CACHE_LINE // WORD))
+        padded = [x.scratch_offsets[-1] for x in launches.kernels if x.routine.reads_padding]
+        self._padded_bytes = max(padded, default=0)
+        own = round_up(len(self._initial) * WORD + launches.scratch_bytes, CACHE_LINE)
+        self.frame = dataclasses.replace(layout, thread_bytes=own)
+
+    def source(self) -> str:
+        """In LLVM's language: the table, and `pullback_stage(frame)`, which runs it."""
+        symbols = [x for x in self._initial if isinstance(x, str)]
+        words = (x if isinstance(x, int) else f"ptrtoint (ptr @{x} to i64)" for x in self._initial)
+        lengths = len(self._initial) * WORD, self._padded_bytes, self.frame.thread_bytes
+        return "\n".join(
+            [
+                *(f"declare i32 @{x}()" for x in symbols if x.startswith("pullback_")),
+                "declare i64 @pullback_run(ptr, ptr, ptr, i64, i64, i64)",
+                _array("table", "i32", self._code),
+                _array("initial", "i64", list(words)),
+                *map(_trampoline, sorted(self._arities)),
+                "define i64 @pullback_stage(ptr %frame) {",
+                "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
+                f"{', '.join(f'i64 {length}' for length in lengths)})",
+                "  ret i64 %done\n}",
+            ]
+        )
+
+    def _outermost(self, launches: Launches, layout: Frame) -> _Scope:
+        addresses: dict[Buffer, int] = {}
+        names = {name: self._word(i) for i, name in enumerate(layout.size_names, frame.SIZES)}
+        scope, arena = _Scope(names, addresses), self._add(_FRAME, self._word(frame.ARENA))
+        for i, buffer in enumerate(launches.external, layout.first_address):
+            addresses[buffer] = given = self._word(i)
+            if not sizes.at_most(1, buffer.count):
+                # An empty tensor may have no address, and a masked load needs one: the frame's.
+                distance = self._add(given, _FRAME, self._constant(-1))
+                is_filled = self._size(sizes.minimum(buffer.count, 1), scope)
+                addresses[buffer] = self._add(_FRAME, distance, is_filled)
+        addresses |= self._placed(launches.arena.offsets, arena, scope)
+        return scope
+
+    def _placed(self, offsets: Mapping[Buffer, Size], start: int, at: _Scope) -> dict[Buffer, int]:
+        places = {x: self._sum(start, x, at) for x in dict.fromkeys(offsets.values())}
+        return {buffer: places[offset] for buffer, offset in offsets.items()}
+
+    def _steps(self, steps: Sequence[Step], at: _Scope) -> None:
+        for step in steps:
+            if isinstance(step, Launch):
+                self._launch(step, at)
+            elif isinstance(step, StripLoop):
+                self._strips(step, at)
+            else:
+                for buffer in step.reads:
+                    verdict = self._computed(_Operation.LOAD, at.addresses[buffer])
+                    with self._if_less(self._constant(-1), verdict):
+                        self._emit(_Operation.RETURN, _ZERO)
+
+    def _launch(self, launch: Launch, at: _Scope) -> None:
+        code = launch.code
+        arguments = [
+            *(at.names[name] for name in code.size_names),
+            *(at.addresses[buffer] for buffer in launch.buffers),
+            *(self._scratch[offset] for offset in code.scratch_offsets[:-1]),
+        ]
+        self._arities.add(len(arguments))
+        functions = self._constant(f"call_{len(arguments)}"), self._constant(code.symbol)
+        tasks, timer = self._size(code.routine.tasks, at), self._constant(self._timers[launch])
+        shares = _ZERO if at.is_alone else self._size(THREADS * _SHARES_PER_THREAD, at)
+        self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
+        if not at.is_alone:
+            self._advance(self._queue, CACHE_LINE)
+
+    def _strips(self, loop: StripLoop, at: _Scope) -> None:
+        count, length = loop.count, loop.strips.length
+        if not at.is_alone:
+            count, length = loop.team_count, loop.team_length
+        number = self._add(_ZERO, _ZERO)
+        with self._while_less(number, self._size(count, at)):
+            self._steps(loop.steps, self._in_strip(loop, at, number, length, _ZERO))
+            self._advance(number, 1)
+        if not at.is_alone:
+            self._strips_alone(loop, at)
+
+    def _strips_alone(self, loop: StripLoop, team: _Scope) -> None:
+        """Each thread claims one strip after another. Each ordered section counts those it saw."""
+        at = _Scope({**team.names, str(THREADS): self._constant(1)}, team.addresses, True)
+        count, idle = self._size(loop.count * (1 - loop.is_team), team), self._constant(frame.IDLE)
+        finished, lines = self._constant(WORD), iter(range(1, loop.queue_count))
+        number = self._computed(_Operation.INCREMENT, self._queue)
+        with self._while_less(number, count):
+            inside = self._in_strip(loop, at, number, loop.strips.length, _THREAD)
+            for is_ordered, steps in loop.sections:
+                if is_ordered:
+                    passed = self._constant(next(lines) * CACHE_LINE)
+                    self._emit(_Operation.AWAIT, number, self._queue, passed, idle)
+                    self._steps(steps, inside)
+                    self._computed(_Operation.INCREMENT, self._queue, passed)
+                else:
+                    self._steps(steps, inside)
+            self._computed(_Operation.INCREMENT, self._queue, finished)
+            self._emit(_Operation.INCREMENT, number, self._queue)
+        self._emit(_Operation.AWAIT, count, self._queue, finished, idle)
+        self._advance(self._queue, loop.queue_count * CACHE_LINE)
+
+    def _in_strip(self, loop: StripLoop, at: _Scope, number: int, most: Size, owner: int) -> _Scope:
+        """The strip's temporaries lie in the scratch memory of the thread `owner`."""
+        at = _Scope(at.names, at.addresses, at.is_alone)
+        start = self._add(_ZERO, number, length := self._size(most, at))
+        left = self._add(self._size(loop.strips.total, at), start, self._constant(-1))
+        first, span = LEVELS[loop.strips.level]
+        bounds = {first.text: start, span.text: self._computed(_Operation.MIN, length, left)}
+        scratch = self._add(at.addresses[loop.scratch], owner, self._size(loop.scratch.count, at))
+        inside = _Scope({**at.names, **bounds}, addresses := dict(at.addresses), at.is_alone)
+        addresses |= self._placed(loop.arena.offsets, scratch, inside)
+        return inside
+
+    def _size(self, size: Size, at: _Scope) -> int:
+        if isinstance(size, int):
+            return self._constant(size)
+        if size not in at.known:
+            at.known[size] = self._computed_size(size, at)
+        return at.known[size]
+
+    def _computed_size(self, size: Size, at: _Scope) -> int:
+        match sizes.as_atom(size):
+            case sizes.Name(text):
+                return at.names[text]
+            case sizes.Extremum(kind, x, y):
+                operation = _Operation.MIN if kind == "min" else _Operation.MAX
+            case sizes.Quotient(x, y):
+                operation = _Operation.DIVIDE
+            case _:
+                return self._sum(_ZERO, size, at)
+        return self._computed(operation, self._size(x, at), self._size(y, at))
+
+    def _sum(self, total: int, size: Size, at: _Scope) -> int:
+        for monomial, coefficient in sizes.terms_of(size).items():
+            *factors, last = (self._size(x, at) for x in (coefficient, *(a.size for a in monomial)))
+            product = self._constant(1) if not factors else factors[0]
+            for factor in factors[1:]:
+                product = self._add(_ZERO, product, factor)
+            total = self._add(total, product, last)
+        return total
+
+    @contextmanager
+    def _while_less(self, x: int, y: int) -> Iterator[None]:
+        start = self._constant(len(self._code))
+        with self._if_less(x, y):
+            yield
+            self._emit(_Operation.BRANCH, start)
+
+    @contextmanager
+    def _if_less(self, x: int, y: int) -> Iterator[None]:
+        end = self._computed(_Operation.BRANCH, x, y)
+        yield
+        self._initial[end] = len(self._code)
+
+    def _word(self, position: int) -> int:
+        return self._computed(_Operation.LOAD, _FRAME, self._constant(position * WORD))
+
+    def _add(self, x: int, y: int, times: int | None = None) -> int:
+        scale = self._constant(1) if times is None else times
+        return self._computed(_Operation.MULTIPLY_ADD, x, y, scale)
+
+    def _advance(self, x: int, by: int) -> None:
+        self._emit(_Operation.MULTIPLY_ADD, x, x, self._constant(by), self._constant(1))
+
+    def _constant(self, value: int | str) -> int:
+        if value not in self._constants:
+            self._constants[value] = len(self._initial)
+            self._initial.append(value)
+        return self._constants[value]
+
+    def _computed(self, operation: _Operation, *operands: int) -> int:
+        """With a new register for w."""
+        self._emit(operation, result := len(self._initial), *operands)
+        self._initial.append(0)
+        return result
+
+    def _emit(self, operation: _Operation, *registers: int) -> None:
+        registers += (_ZERO,) * (4 - len(registers))
+        self._code += operation.value, 2 + len(registers), *registers
+
+
+def _queue_count(steps: Sequence[Step]) -> Size:
+    """The team takes one for each launch, and a loop takes some for the strips of lone threads."""
+    return sizes.total(
+        step.team_count * _queue_count(step.steps) + step.queue_count
+        if isinstance(step, StripLoop)
+        else 1
+        for step in steps
+    )
+
+
+def _array(name: str, type: str, values: Sequence[int | str]) -> str:
+    listed = ", ".join([f"{type} {value}" for value in values])
+    return f"@{name} = internal constant [{len(values)} x {type}] [{listed}]"
+
+
+def _trampoline(arity: int) -> str:
+    """Kernels take their buffers as parameters, which tells LLVM that they do not overlap."""
+    lines = [
+        f"define internal void @call_{arity}(i64 %task, ptr %registers, ptr %call) nounwind {{"
+    ]
+    for i in range(1 + arity):
+        lines += [
+            f"  %operand{i} = getelementptr i32, ptr %call, i64 {1 + i}",
+            f"  %number{i} = load i32, ptr %operand{i}",
+            f"  %place{i} = getelementptr i64, ptr %registers, i32 %number{i}",
+            f"  %x{i} = load {'i64' if i else 'ptr'}, ptr %place{i}",
+        ]
+    # Pointers travel as int64, as both calling conventions allow.
+    arguments = "".join(f", i64 %x{1 + i}" for i in range(arity))
+    return "\n".join([*lines, f"  call i32 %x0(i64 %task{arguments})", "  ret void\n}"])

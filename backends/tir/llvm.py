@@ -1,0 +1,294 @@
+"""Functions on vectors, for TVM's LLVM code generator, and their object code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import tirx
+
+from pullback.backends.tir.builder import (
+    BYTE,
+    Builder,
+    Pointer,
+    Value,
+    constant,
+    integer,
+    sequence,
+    vector_type,
+)
+from pullback.ir import DType
+from pullback.ir.types import BOOL, INT32, INT64
+
+# LLVM merges the copies of an expression in less time than it takes to remove a variable.
+_LARGEST_TREE = 24
+# For a literal index, TVM would describe each access by a dozen nodes of aliasing metadata.
+_FIRST = [tirx.Add(integer(0).expr, integer(0).expr)]
+# TVM adds conversions of float16 to each module. No kernel uses them, and they take longer to
+# compile than a small one does. Common symbols displace them.
+_NO_HALF_PRECISION = "@__truncsfhf2 = common global i8 0\n@__extendhfsf2 = common global i8 0\n"
+
+
+class Variable(NamedTuple):
+    """A value that can be assigned to. LLVM keeps it in a register."""
+
+    buffer: Any
+    current: Value
+
+
+class LlvmBuilder(Builder):
+    def __init__(self, has_gathers: bool) -> None:
+        super().__init__()
+        self.has_gathers = has_gathers
+        self._helpers: dict[str, str] = {}
+        """Functions in LLVM's own language, for what TIR cannot say. They are inlined."""
+
+    def pointer_parameter(self, dtype: DType) -> Pointer:
+        self._parameters.append(tirx.Var("p", _pointer_type(BYTE if dtype == BOOL else dtype)))
+        return self._declare(self._parameters[-1], dtype)
+
+    def bind(self, expr: Any, dtype: DType, width: int = 1) -> Value:
+        # Not `tirx.Bind`: the code generator analyses what is bound, and fails on vectors of bools.
+        # Nor can it store those, so they pass through bytes. LLVM removes both detours.
+        if dtype != BOOL:
+            return self.variable(Value(expr, dtype, width)).current
+        stored = self.bind(tirx.Cast(vector_type(BYTE, width), expr), BYTE, width)
+        return self.operation("NE", stored, integer(0, BYTE))
+
+    def derived(self, expr: Any, dtype: DType, width: int, operands: Sequence[Value]) -> Value:
+        nodes = 1 + sum([operand.nodes for operand in operands])
+        if nodes > _LARGEST_TREE:
+            return self.bind(expr, dtype, width)
+        return Value(expr, dtype, width, nodes)
+
+    def variable(self, initial: Value) -> Variable:
+        variable = self._slot(initial.dtype, initial.width)
+        self.assign(variable, initial)
+        return variable
+
+    def _slot(self, dtype: DType, width: int) -> Variable:
+        buffer = tirx.Var("v", _slot_type(dtype, width))
+        self._statements.append(tirx.AllocBuffer(buffer))
+        return Variable(buffer, Value(tirx.BufferLoad(buffer, _FIRST), dtype, width))
+
+    def read(self, variable: Variable) -> Value:
+        """What it holds now, whatever is assigned later."""
+        return self.variable(variable.current).current
+
+    def assign(self, variable: Variable, value: Value) -> None:
+        wide = self.widened(value, variable.current.width)
+        self._statements.append(tirx.BufferStore(variable.buffer, wide.expr, _FIRST))
+
+    @contextmanager
+    def loop(self, count: Value) -> Iterator[Value]:
+        # TVM would analyse the expression, as it does one that is bound.
+        count = count if count.nodes == 1 else self.bind(count.expr, INT64)
+        counter = tirx.Var("i", vector_type(INT64))
+        with self.block() as body:
+            yield Value(counter, INT64)
+        loop = tirx.For(counter, integer(0).expr, count.expr, tirx.ForKind.SERIAL, sequence(body))
+        self._statements.append(loop)
+
+    def wrapping(self, node: str, x: Value, y: Value) -> Value:
+        width = max(x.width, y.width)
+        type, symbol = _spelled(x.dtype, width), f"pullback_{node}_{x.dtype}x{width}"
+        self._helpers[symbol] = (
+            f"define {type} @{symbol}({type} %x, {type} %y) {{\n"
+            f"  %result = {node.lower()} {type} %x, %y\n  ret {type} %result\n}}\n"
+        )
+        operands = (self.widened(operand, width).expr for operand in (x, y))
+        call = tirx.call_pure_extern(vector_type(x.dtype, width), symbol, *operands)
+        return self.bind(call, x.dtype, width)
+
+    def rounded(self, product: Value) -> Value:
+        return self.intrinsic("arithmetic.fence", product)
+
+    def intrinsic(self, name: str, *operands: Value) -> Value:
+        width, dtype = max([operand.width for operand in operands]), operands[0].dtype
+        arguments = [self.widened(operand, width).expr for operand in operands]
+        call = _intrinsic(name, vector_type(dtype, width), *arguments)
+        return self.derived(call, dtype, width, operands)
+
+    def library_function(self, name: str, *operands: Value) -> Value:
+        """It is called once for each lane."""
+        width, dtype = max(operand.width for operand in operands), operands[0].dtype
+        symbol = f"{name}f" if dtype.itemsize == 4 else name
+        lanes = ([self.lane(operand, lane) for operand in operands] for lane in range(width))
+        return self.shuffle([self.call(symbol, *x, returns=dtype) for x in lanes], range(width))
+
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        expr = tirx.reinterpret(vector_type(dtype, value.width), value.expr)
+        return self.derived(expr, dtype, value.width, [value])
+
+    def any_lane(self, mask: Value) -> Value:
+        flags = self.cast(mask, BYTE)
+        if mask.width > 1:
+            flags = self.bind(_intrinsic("vector.reduce.or", vector_type(BYTE), flags.expr), BYTE)
+        return self.operation("NE", flags, integer(0, BYTE))
+
+    def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        """Pick lanes from the concatenation of `vectors`."""
+        if len(vectors) == 1 and list(picks) == list(range(vectors[0].width)):
+            return vectors[0]
+        lanes = [integer(pick, INT32).expr for pick in picks]
+        # TVM refuses a result that is longer than its sources.
+        copies = -(-len(picks) // sum(vector.width for vector in vectors))
+        expr = tirx.Shuffle([vector.expr for vector in vectors] * copies, lanes)
+        return self.bind(expr, vectors[0].dtype, len(picks))
+
+    def lane(self, value: Value, lane: int) -> Value:
+        return value if value.width == 1 else self.shuffle([value], [lane])
+
+    def spilled(self, integers: Value) -> Callable[[int], Value]:
+        """The lanes of a vector, through the stack, which spares the ports that shuffle."""
+        dtype, width = integers.dtype, integers.width
+        scalar, vector = _spelled(dtype), _spelled(dtype, width)
+        put, take = f"pullback_put_{dtype}x{width}", f"pullback_take_{dtype}"
+        # Volatile, or LLVM would see through the detour.
+        self._helpers[put] = (
+            f"define i32 @{put}(ptr %slot, {vector} %x) {{\n"
+            f"  store volatile {vector} %x, ptr %slot, align 4\n  ret i32 0\n}}\n"
+        )
+        self._helpers[take] = (
+            f"define {scalar} @{take}(ptr %slot, i64 %lane) {{\n"
+            f"  %place = getelementptr {scalar}, ptr %slot, i64 %lane\n"
+            f"  %x = load volatile {scalar}, ptr %place\n  ret {scalar} %x\n}}\n"
+        )
+        slot = Value(tirx.address_of(self._slot(dtype, width).current.expr), INT64)
+        self.call(put, slot, integers, returns=INT32)
+        return lambda lane: self.call(take, slot, integer(lane), returns=dtype)
+
+    def integers(self, values: Sequence[int], dtype: DType) -> Value:
+        """A constant vector."""
+        distinct = list(dict.fromkeys(values))
+        if len(distinct) == 1:
+            return self.widened(integer(distinct[0], dtype), len(values))
+        return self.shuffle(
+            [integer(v, dtype) for v in distinct], list(map(distinct.index, values))
+        )
+
+    def load(
+        self, pointer: Pointer, index: Value, width: int = 1, mask: Value | None = None
+    ) -> Value:
+        if mask is None or mask.width == 1:
+            return super().load(pointer, index, width, mask)
+        zero = self.widened(constant(0, pointer.dtype), width)
+        arguments = _address(pointer, index), mask.expr, zero.expr
+        call = _intrinsic("masked.load", vector_type(pointer.dtype, width), *arguments)
+        return self.bind(call, pointer.dtype, width)
+
+    def gather(self, pointer: Pointer, start: Value, offsets: Value, mask: Value) -> Value:
+        """An element for each lane of `offsets`. Masked lanes are zero, and touch no memory."""
+        n, dtype = offsets.width, pointer.dtype
+        type, name = _spelled(dtype, n), f"v{n}{dtype.kind.replace('u', 'i')}{8 * dtype.itemsize}"
+        symbol, intrinsic = f"pullback_gather_{name}", f"@llvm.masked.gather.{name}.v{n}p0"
+        self._helpers[symbol] = (
+            f"declare {type} {intrinsic}(<{n} x ptr>, i32, <{n} x i1>, {type})\n"
+            f"define {type} @{symbol}(ptr %start, <{n} x i64> %offsets, <{n} x i8> %flags) {{\n"
+            f"  %places = getelementptr {_spelled(dtype)}, ptr %start, <{n} x i64> %offsets\n"
+            f"  %mask = icmp ne <{n} x i8> %flags, zeroinitializer\n"
+            f"  %result = call {type} {intrinsic}(<{n} x ptr> %places, i32 {dtype.itemsize}, "
+            f"<{n} x i1> %mask, {type} zeroinitializer)\n  ret {type} %result\n}}\n"
+        )
+        flags = self.cast(self.widened(mask, n), BYTE)
+        arguments = _address(pointer, start), offsets.expr, flags.expr
+        return self.bind(tirx.call_extern(vector_type(dtype, n), symbol, *arguments), dtype, n)
+
+    def prefetch(self, pointer: Pointer, index: Value) -> None:
+        """A hint to read into the nearest cache, which is harmless at any address."""
+        call = _intrinsic("prefetch", "void", _address(pointer, index), 0, 3, 1)
+        self._statements.append(tirx.Evaluate(call))
+
+    def store(
+        self, pointer: Pointer, index: Value, value: Value, mask: Value | None = None
+    ) -> None:
+        if mask is None or mask.width == 1:
+            super().store(pointer, index, value, mask)
+            return
+        if pointer.dtype.kind != "f" and pointer.dtype.itemsize < INT64.itemsize:
+            # For AVX-512, LLVM turns a narrowing store that it knows to have one lane into a
+            # scalar store of the wide type. So it must not know.
+            mask = self.operation("And", mask, self._secretly_true())
+        call = _intrinsic("masked.store", "void", value.expr, _address(pointer, index), mask.expr)
+        self._statements.append(tirx.Evaluate(call))
+
+    def _secretly_true(self) -> Value:
+        self._helpers["pullback_one"] = (
+            "define i32 @pullback_one() {\n"
+            '  %one = call i32 asm "", "=r,0"(i32 1) nounwind memory(none)\n  ret i32 %one\n}\n'
+        )
+        return self.operation("NE", self.call("pullback_one", returns=INT32), integer(0, INT32))
+
+    def module(self, symbol: str, triple: str, model: str) -> Module:
+        """The finished function, for that processor."""
+        body = sequence([*self._statements, tirx.Return(integer(0, INT32).expr)])
+        helpers = "".join([_NO_HALF_PRECISION, *self._helpers.values()])
+        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, body)
+        function = tirx.PrimFunc(self._parameters, body, vector_type(INT32))
+        function = function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
+        return Module(tvm.IRModule({symbol: function}), _target(triple, model))
+
+
+class Module(NamedTuple):
+    """LLVM runs in these methods, and without the interpreter's lock."""
+
+    functions: Any
+    target: Any
+
+    def write_object(self, path: Path) -> Path:
+        tvm.target.codegen.build_module(*self).write_to_file(str(path))
+        return path
+
+    def listings(self) -> dict[str, str]:
+        """The optimised IR and the assembly, by their suffixes."""
+        built = tvm.target.codegen.build_module(*self)
+        return {form: built.inspect_source(form) for form in ("ll", "s")}
+
+
+def assemble(source: str, triple: str, path: Path) -> Path:
+    """Write the object code of a source in LLVM's language, which is not optimised."""
+    (text := path.with_suffix(".ll")).write_text(f'target triple = "{triple}"\n{source}', "utf-8")
+    tvm.runtime.load_module(str(text)).write_to_file(str(path))
+    return path
+
+
+@functools.cache
+def _target(triple: str, model: str) -> Any:
+    return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2})
+
+
+@functools.cache
+def _slot_type(dtype: DType, width: int) -> Any:
+    return tirx.decl_buffer((1,), vector_type(dtype, width), scope="local", layout=None).ty
+
+
+def _intrinsic(name: str, type: Any, *arguments: Any) -> Any:
+    call, number = _intrinsic_named(name)
+    return tvm.ir.Call(call, [number, *arguments], ret_ty=type)
+
+
+@functools.cache
+def _intrinsic_named(name: str) -> tuple[Any, Any]:
+    number = tvm.target.codegen.llvm_lookup_intrinsic_id(f"llvm.{name}")
+    return tvm.ir.Op.get("tirx.call_llvm_intrin"), tirx.const(number, "uint32")
+
+
+def _spelled(dtype: DType, width: int = 1) -> str:
+    """The type in LLVM's language."""
+    bits = 8 * dtype.itemsize
+    scalar = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
+    return f"<{width} x {scalar}>" if width > 1 else scalar
+
+
+def _address(pointer: Pointer, index: Value) -> Any:
+    element = tirx.BufferLoad(pointer.buffer, [index.expr])
+    return tvm.ir.Call("tirx.address_of", [element], ret_ty=_pointer_type(pointer.dtype))
+
+
+@functools.cache
+def _pointer_type(dtype: DType) -> Any:
+    return tvm.ir.PointerType(vector_type(dtype))
