@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pullback as pb
 from pullback.backends import cache
 from pullback.backends.cpu import machine
+from pullback.backends.cpu.codegen import functions
+from pullback.backends.cpu.launches import GENERATOR
 
 SCRIPT = """
 import sys
@@ -109,6 +112,43 @@ def test_a_key_covers_the_compiler_tvm_and_the_processor(monkeypatch):
     read = Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.stem == "tiles"))
     assert len({*keys, key()}) == 5
+
+
+def test_a_kernels_key_covers_all_that_runs_to_spell_it_out(entries, monkeypatch):
+    files, spell = set(), functions.kernel_module
+
+    def traced(*arguments):
+        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        try:
+            return spell(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    def loss(x, weight, rows):
+        return pb.ops.gather(pb.ops.conv2d(x, weight, padding=1).transpose(1, 0, 3, 2), rows).max()
+
+    monkeypatch.setattr(functions, "kernel_module", traced)
+    arrays = np.ones((2, 8, 9, 9), "float32"), np.ones((8, 8, 3, 3), "float32"), np.arange(3)
+    pb.compile(pb.grad(lambda *arrays: pb.ops.exp(loss(*arrays))))(*arrays)
+    backends = Path(cache.__file__).parent
+    ours = [x for x in files if x.is_relative_to(backends.parent) and ".venv" not in x.parts]
+    covered = [backends.parent / "ir", Path(__file__), *(backends / x for x in GENERATOR)]
+    assert Path(functions.__file__) in ours
+    assert [x for x in ours if not any(map(x.is_relative_to, covered))] == []
+
+
+def test_a_kernels_key_outlives_an_edit_to_the_schedules(monkeypatch):
+    def key_after_editing(stem):
+        monkeypatch.setattr(Path, "read_bytes", lambda x: read(x) + b"#" * (x.stem == stem))
+        cache._toolchain.cache_clear()
+        try:
+            return cache.code_key(GENERATOR)
+        finally:
+            cache._toolchain.cache_clear()
+
+    read, usual = Path.read_bytes, cache.code_key(GENERATOR)
+    assert key_after_editing("tiles") == usual
+    assert usual not in map(key_after_editing, ("nests", "elementary", "lanes", "sizes"))
 
 
 def test_the_files_of_others_are_neither_touched_nor_counted(entries, monkeypatch):

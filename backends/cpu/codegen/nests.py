@@ -252,7 +252,7 @@ def _join(v: Vectorizer, store: Store, function: str) -> None:
 
 
 def _combined(v: Vectorizer, function: str, term: Scalar, total: Value) -> Value:
-    """A term must round alike with and without its masks, since timing may move a tile's bounds."""
+    """A term must round alike with and without its masks, since threads move a tile's bounds."""
     match term:
         case scalars.Apply("select", (scalars.Holds() as test, *sides)) if function == "add":
             totals = [_combined(v, function, side, total) for side in sides]

@@ -12,6 +12,15 @@ from pullback.backends.cpu.launches import StripLoop
 from pullback.ir import sizes
 
 
+def on_threads(count, function, *given):
+    usual = torch.get_num_threads()
+    try:
+        torch.set_num_threads(count)
+        return function(*given)
+    finally:
+        torch.set_num_threads(usual)
+
+
 def loss(weight, x):
     return pb.ops.sum(pb.ops.batch_norm(pb.ops.conv2d(x, weight, padding=1)) ** 3)
 
@@ -25,17 +34,10 @@ def gradient():
 
 
 def test_the_bits_do_not_depend_on_the_thread_count(gradient):
-    usual, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 7):
-            torch.set_num_threads(count)
-            results.append(gradient().tobytes())
-    finally:
-        torch.set_num_threads(usual)
-    assert len(set(results)) == 1
+    assert len({on_threads(count, gradient).tobytes() for count in (1, 2, 7)}) == 1
 
 
-def test_strips_that_scatter_take_their_turns_in_order():
+def test_strips_that_scatter_add_in_order():
     def pooled(x, left, right, rows):
         wide = pb.ops.tanh(x @ left)
         return pb.ops.scatter_add(wide @ right, rows, 5), pb.ops.scatter_add(wide, 4 - rows, 5)
@@ -43,13 +45,8 @@ def test_strips_that_scatter_take_their_turns_in_order():
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(s, "float32") for s in [(20_011, 32), (32, 256), (256, 16)]]
     arrays.append(rng.integers(5, size=20_011))
-    compiled, usual, results = pb.compile(pooled), torch.get_num_threads(), []
-    try:
-        for count in (1, 2, 2, 3, 7, 64):
-            torch.set_num_threads(count)
-            results.append(compiled(*arrays))
-    finally:
-        torch.set_num_threads(usual)
+    compiled = pb.compile(pooled)
+    results = [on_threads(count, compiled, *arrays) for count in (1, 2, 2, 3, 7, 64)]
     assert len({b"".join(y.tobytes() for y in result) for result in results}) == 1
     x, left, right, rows = arrays
     wide, picks = np.tanh(x.astype(float) @ left), np.arange(5)[:, None] == rows
@@ -71,8 +68,9 @@ def test_a_masked_tile_at_the_end_of_a_strip_rounds_like_any_other():
     rng, count = np.random.default_rng(0), 200_003
     arrays = [rng.standard_normal(s, "float32") for s in [(11, count), (11, count), (count, 16)]]
     compiled, rows = pb.compile(pooled), rng.integers(100, size=count)
-    # A strip's length follows from how long the one before it took.
-    assert len({compiled(*arrays, rows)[0].tobytes() for _ in range(6)}) == 1
+    # A team's strips grow with the thread count.
+    results = (on_threads(count, compiled, *arrays, rows)[0] for count in (1, 2, 7, 13))
+    assert len({y.tobytes() for y in results}) == 1
     assert "in strips" in compiled.explain()
 
 
