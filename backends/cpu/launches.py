@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -224,11 +223,8 @@ class _Scheduler:
         if subject not in self._done:
             self._done[subject] = canonical, list(self._codes(canonical.kernel, subject, context))
         first, codes = self._done[subject]
-        actual = dict(zip(first.originals, canonical.originals.values(), strict=True))
+        actual = canonical.places(first, (x for code in codes for x in code.routine.buffers))
         for code in codes:
-            for own in (buffer for buffer in code.routine.buffers if buffer not in actual):
-                # A temporary of the schedule's. Each use of the kernel gets its own.
-                actual[own] = dataclasses.replace(own)
             yield Launch(code, tuple(actual[buffer] for buffer in code.routine.buffers), step)
 
     def _codes(self, kernel: Kernel, subject: str, context: Context) -> Iterator[Code]:

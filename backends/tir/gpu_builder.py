@@ -31,8 +31,6 @@ _environment = threading.Lock()
 
 
 class GpuBuilder(Builder):
-    inlines_maths = False
-
     def __init__(self) -> None:
         super().__init__()
         self.block_number, self.thread_number = (_variable(x, INT32) for x in ("block", "thread"))
