@@ -44,9 +44,12 @@ class Primitive:
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         """The type of the result. Raises if the inputs do not fit."""
 
-    @abstractmethod
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        """Each input's cotangent, given the result's. None is a zero that costs nothing."""
+        """Each input's cotangent, given the result's. None is a zero that costs nothing.
+
+        Only a primitive that has inputs and can give floats needs it.
+        """
+        raise NotImplementedError(f"{self.name} has no derivative")
 
     def refuse(
         self, expected: str, got: object, error: type[PullbackError] = ShapeError

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from types import EllipsisType
-from typing import NoReturn, TypeAlias
+from typing import ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,8 +19,17 @@ from pullback.ir.sizes import Size, Symbolic
 from pullback.ir.types import BOOL, FLOAT32, INT64, Array, DType, Shape, TensorType
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Symbolic"
+Binary: TypeAlias = "Callable[[Tensor, Operand], Tensor]"
 Axes: TypeAlias = int | Sequence[int] | None
 Subscript: TypeAlias = "Size | slice | EllipsisType | None"
+
+
+def _operator(function: str) -> Binary:
+    return lambda tensor, other: elementwise(function, tensor, other)
+
+
+def _reflected(function: str) -> Binary:
+    return lambda tensor, other: elementwise(function, other, tensor)
 
 
 class Tensor:
@@ -111,29 +120,20 @@ class Tensor:
         """numpy's basic indexing: integers, slices, `None` and `...`."""
         return _subscript(self, key if isinstance(key, tuple) else (key,))
 
-    def __add__(self, other: Operand) -> Tensor:
-        return elementwise("add", self, other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return elementwise("add", other, self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return elementwise("subtract", self, other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return elementwise("subtract", other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return elementwise("multiply", self, other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return elementwise("multiply", other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return elementwise("divide", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return elementwise("divide", other, self)
+    __add__: ClassVar[Binary] = _operator("add")
+    __radd__: ClassVar[Binary] = _reflected("add")
+    __sub__: ClassVar[Binary] = _operator("subtract")
+    __rsub__: ClassVar[Binary] = _reflected("subtract")
+    __mul__: ClassVar[Binary] = _operator("multiply")
+    __rmul__: ClassVar[Binary] = _reflected("multiply")
+    __truediv__: ClassVar[Binary] = _operator("divide")
+    __rtruediv__: ClassVar[Binary] = _reflected("divide")
+    __lshift__: ClassVar[Binary] = _operator("left_shift")
+    __rshift__: ClassVar[Binary] = _operator("right_shift")
+    __lt__: ClassVar[Binary] = _operator("less")
+    __gt__: ClassVar[Binary] = _reflected("less")
+    __le__: ClassVar[Binary] = _operator("less_equal")
+    __ge__: ClassVar[Binary] = _reflected("less_equal")
 
     def __floordiv__(self, other: Operand) -> Tensor:
         return _floor_divide(*promote(self, other))
@@ -162,11 +162,9 @@ class Tensor:
         return self.map("abs")
 
     def __invert__(self) -> Tensor:
-        return (
-            self.map("logical_not")
-            if self.dtype == BOOL
-            else self ^ full((), -1).astype(self.dtype)
-        )
+        if self.dtype == BOOL:
+            return self.map("logical_not")
+        return self ^ full((), -1).astype(self.dtype)
 
     def __and__(self, other: Operand) -> Tensor:
         return _bit_by_bit("logical_and", "bitwise_and", self, other)
@@ -180,24 +178,6 @@ class Tensor:
     __rand__ = __and__
     __ror__ = __or__
     __rxor__ = __xor__
-
-    def __lshift__(self, count: Operand) -> Tensor:
-        return elementwise("left_shift", self, count)
-
-    def __rshift__(self, count: Operand) -> Tensor:
-        return elementwise("right_shift", self, count)
-
-    def __lt__(self, other: Operand) -> Tensor:
-        return elementwise("less", self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return elementwise("less_equal", self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return elementwise("less", other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return elementwise("less_equal", other, self)
 
     def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
         return elementwise("equal", self, other)
@@ -231,7 +211,7 @@ def placeholder(label: str, shape: Iterable[Size], dtype: DTypeLike) -> Tensor:
 
 
 def as_tensor(value: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """Arrays and numbers become constants. A Python float is float32 unless told otherwise."""
+    """A tensor from an array or a number. A Python float is float32 unless told otherwise."""
     if isinstance(value, Symbolic):
         value = Tensor(Node(p.SizeValue(value)))
     if isinstance(value, Tensor):
@@ -246,6 +226,7 @@ def as_tensor(value: Operand, dtype: DTypeLike | None = None) -> Tensor:
 
 
 def full(shape: Size | Iterable[Size], value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor of that shape, filled with `value`."""
     return as_tensor(value, dtype).broadcast_to(types.as_shape(shape))
 
 
@@ -261,7 +242,7 @@ def promote(*operands: Operand, to_float: bool = False) -> list[Tensor]:
     weak = [dtype for dtype in map(_weak_dtype, operands) if dtype is not None]
     strong = [as_tensor(x).dtype for x in operands if _weak_dtype(x) is None]
     dtype = reduce(types.promote, strong or weak)
-    for candidate in [*weak, *[FLOAT32] * to_float]:
+    for candidate in [*weak, FLOAT32] if to_float else weak:
         if _KIND_RANK[candidate.kind] > _KIND_RANK[dtype.kind]:
             dtype = candidate
     return [as_tensor(x, dtype) for x in operands]
@@ -283,10 +264,11 @@ def elementwise(function: str, *operands: Operand) -> Tensor:
 
 
 def matmul(left: Operand, right: Operand) -> Tensor:
-    """numpy's `@`. A batch axis that only one side has is a free axis of the contraction."""
+    """The matrix product, with numpy's rules for vectors and for batch axes."""
     a, b = promote(left, right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"matmul: expected [..., m, k] @ [..., k, n], got {a.type} @ {b.type}")
+    # A batch axis that only one side has is a free axis of the contraction.
     batch = types.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     letters = "abcdefghijopqrstuvwxyz"[: len(batch)]
 

@@ -1,233 +1,26 @@
-"""Operators, as compositions of primitives. They take tensors that are being traced."""
+"""Operators, as compositions of primitives. They take tensors that are being traced.
 
-from pullback.ir.tensor import as_tensor, full, matmul
-from pullback.ops.attention import attention
-from pullback.ops.convolution import conv, conv1d, conv2d, conv3d, conv_transpose
-from pullback.ops.deformable import deform_conv2d
-from pullback.ops.indexing import (
-    check,
-    check_index,
-    gather,
-    scatter_add,
-    scatter_max,
-    scatter_set,
-    take,
-    take_along_axis,
-)
-from pullback.ops.interpolation import interpolate
-from pullback.ops.loss import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    huber_loss,
-    l1_loss,
-    log_sigmoid,
-    mse_loss,
-    nll_loss,
-)
-from pullback.ops.movement import (
-    arange,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    moveaxis,
-    ones,
-    ones_like,
-    pad,
-    reshape,
-    stack,
-    transpose,
-    zeros,
-    zeros_like,
-)
-from pullback.ops.normalization import (
-    batch_norm,
-    group_norm,
-    layer_norm,
-    moments,
-    rms_norm,
-    standardize,
-)
-from pullback.ops.optimizers import adagrad, adam, clip_by_global_norm, sgd
-from pullback.ops.pointwise import (
-    abs,
-    add,
-    arctan,
-    cast,
-    ceil,
-    clip,
-    cos,
-    divide,
-    erf,
-    exp,
-    expm1,
-    floor,
-    gelu,
-    isnan,
-    leaky_relu,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    power,
-    relu,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    silu,
-    sin,
-    sqrt,
-    square,
-    stop_gradient,
-    subtract,
-    tanh,
-    where,
-)
-from pullback.ops.pooling import (
-    adaptive_avg_pool,
-    adaptive_max_pool,
-    avg_pool,
-    max_pool,
-)
-from pullback.ops.product import einsum, linear
-from pullback.ops.random import derive_key, dropout, random_bits, random_normal, random_uniform
-from pullback.ops.reduction import (
-    all,
-    any,
-    argmax,
-    log_softmax,
-    logsumexp,
-    max,
-    mean,
-    min,
-    softmax,
-    sum,
-    var,
-)
-from pullback.ops.sampling import affine_grid, grid_sample, sample
-from pullback.ops.scan import cumsum
-from pullback.ops.sliding import unwindow, window
-from pullback.ops.sorting import argsort, sort
+Each module's `__all__` lists its public ones. The rest serve the frontends and the passes.
+"""
 
-__all__ = [
-    "abs",
-    "adagrad",
-    "adam",
-    "adaptive_avg_pool",
-    "adaptive_max_pool",
-    "add",
-    "affine_grid",
-    "all",
-    "any",
-    "arange",
-    "arctan",
-    "argmax",
-    "argsort",
-    "as_tensor",
-    "attention",
-    "avg_pool",
-    "batch_norm",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "broadcast_to",
-    "cast",
-    "ceil",
-    "check",
-    "check_index",
-    "clip",
-    "clip_by_global_norm",
-    "concat",
-    "conv",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose",
-    "cos",
-    "cross_entropy",
-    "cumsum",
-    "deform_conv2d",
-    "derive_key",
-    "divide",
-    "dropout",
-    "einsum",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flip",
-    "floor",
-    "full",
-    "gather",
-    "gelu",
-    "grid_sample",
-    "group_norm",
-    "huber_loss",
-    "interpolate",
-    "isnan",
-    "l1_loss",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "log",
-    "log1p",
-    "log_sigmoid",
-    "log_softmax",
-    "logsumexp",
-    "matmul",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moments",
-    "moveaxis",
-    "mse_loss",
-    "multiply",
-    "negative",
-    "nll_loss",
-    "ones",
-    "ones_like",
-    "pad",
-    "power",
-    "random_bits",
-    "random_normal",
-    "random_uniform",
-    "relu",
-    "reshape",
-    "rms_norm",
-    "round",
-    "rsqrt",
-    "sample",
-    "scatter_add",
-    "scatter_max",
-    "scatter_set",
-    "sgd",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "softmax",
-    "sort",
-    "sqrt",
-    "square",
-    "stack",
-    "standardize",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tanh",
-    "transpose",
-    "unwindow",
-    "var",
-    "where",
-    "window",
-    "zeros",
-    "zeros_like",
-]
+# ruff: noqa: F403
+from pullback.ops.attention import *
+from pullback.ops.convolution import *
+from pullback.ops.deformable import *
+from pullback.ops.indexing import *
+from pullback.ops.interpolation import *
+from pullback.ops.loss import *
+from pullback.ops.movement import *
+from pullback.ops.normalization import *
+from pullback.ops.optimizers import *
+from pullback.ops.pointwise import *
+from pullback.ops.pooling import *
+from pullback.ops.product import *
+from pullback.ops.random import *
+from pullback.ops.reduction import *
+from pullback.ops.sampling import *
+from pullback.ops.scan import *
+from pullback.ops.sliding import *
+from pullback.ops.sorting import *
+
+__all__ = sorted(name for name, value in globals().items() if callable(value))

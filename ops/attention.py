@@ -11,6 +11,8 @@ from pullback.ops.pointwise import exp, where
 from pullback.ops.random import dropout
 from pullback.ops.reduction import softmax_cotangent
 
+__all__ = ["attention"]
+
 
 def attention(
     query: Operand,
@@ -23,10 +25,11 @@ def attention(
     dropout_rate: float = 0.0,
     random_key: Operand | None = None,
 ) -> Tensor:
-    """query `[…, L, E]`, key `[…, S, E]` and value `[…, S, V]` give `[…, L, V]`.
+    """`softmax(query @ keyᵀ · scale) @ value`, where the scale defaults to 1 / √E.
 
-    A bool mask says where a query may look, and any other is added to the scores. A query that
-    may look nowhere gives zeros.
+    query `[…, L, E]`, key `[…, S, E]` and value `[…, S, V]` give `[…, L, V]`. A bool mask says
+    where a query may look, and any other is added to the scores. A query that may look nowhere
+    gives zeros.
     """
     query, key, value = as_tensor(query), as_tensor(key), as_tensor(value)
     if min(query.ndim, key.ndim, value.ndim) < 2:

@@ -10,6 +10,8 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.sliding import Padding, PerAxis, per_axis, require_room, slides_of
 
+__all__ = ["conv", "conv1d", "conv2d", "conv3d", "conv_transpose"]
+
 
 def conv(
     x: Operand,
@@ -20,7 +22,11 @@ def conv(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """x `[N, C, *lengths]` or `[C, *lengths]`, weight `[O, C / groups, *taps]`, bias `[O]`."""
+    """The convolution of any rank, as torch's: a cross-correlation.
+
+    x is `[N, C, *lengths]` or `[C, *lengths]`, weight `[O, C / groups, *taps]`, and bias `[O]`.
+    `padding` is "valid", "same", a width, a width per axis, or (before, after) per axis.
+    """
     x, weight = as_tensor(x), as_tensor(weight)
     name = _check_operands("conv", x, weight, groups, transposed=False)
     slides = slides_of(name, [int(n) for n in weight.shape[2:]], stride, padding, dilation)
@@ -85,7 +91,7 @@ def _split_filters(weight: Tensor, groups: int) -> Tensor:
 
 def _join_channels(y: Tensor, batched: bool) -> Tensor:
     batch, groups, channels, *lengths = y.shape
-    return y.reshape([batch] * batched, groups * channels, lengths)
+    return y.reshape([batch] if batched else [], groups * channels, lengths)
 
 
 def _add_bias(name: str, y: Tensor, bias: Operand | None, rank: int) -> Tensor:

@@ -11,6 +11,8 @@ from pullback.ops.movement import arange
 from pullback.ops.sampling import Taps, linear_taps, near, weighted_gather
 from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
 
+__all__ = ["deform_conv2d"]
+
 
 def deform_conv2d(
     x: Operand,
@@ -22,10 +24,11 @@ def deform_conv2d(
     dilation: PerAxis = 1,
     mask: Operand | None = None,
 ) -> Tensor:
-    """As torchvision's. With G offset groups, and H and W those of the result:
+    """A convolution whose taps are moved by `offset` and scaled by `mask`, as torchvision's.
 
-    x `[N, C, *, *]`, offset `[N, G·KH·KW·2, H, W]` with dy before dx, mask `[N, G·KH·KW, H, W]`,
-    weight `[O, C / groups, KH, KW]`, bias `[O]`.
+    With G offset groups, and H and W those of the result: x is `[N, C, *, *]`, offset
+    `[N, G·KH·KW·2, H, W]` with dy before dx, mask `[N, G·KH·KW, H, W]`, weight
+    `[O, C / groups, KH, KW]`, and bias `[O]`.
     """
     x, offset, weight = map(as_tensor, (x, offset, weight))
     bias, mask = (None if given is None else as_tensor(given) for given in (bias, mask))

@@ -5,7 +5,18 @@ from __future__ import annotations
 from pullback.ir import Operand, Size, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, OutOfRangeError, PullbackError, ShapeError
-from pullback.ops.movement import moveaxis
+from pullback.ops.movement import moveaxis, on_last_axis
+
+__all__ = [
+    "check",
+    "check_index",
+    "gather",
+    "scatter_add",
+    "scatter_max",
+    "scatter_set",
+    "take",
+    "take_along_axis",
+]
 
 
 def gather(table: Operand, index: Operand, batch: int = 0, *, has_runs: bool = False) -> Tensor:
@@ -45,19 +56,27 @@ def scatter_set(table: Operand, values: Operand, index: Operand, batch: int = 0)
 
 def take(x: Operand, index: Operand, axis: int = 0) -> Tensor:
     """Replace `axis` by the axes of `index`. An index outside [0, size) raises when run."""
-    x, index = as_tensor(x), as_tensor(index)
-    at = types.normalize_axis(axis, x.ndim)
-    picked = gather(moveaxis(x, at, 0), check_index(index, x.shape[at], "take"))
-    axes = list(range(picked.ndim))
-    picks, rest = axes[: index.ndim], axes[index.ndim :]
-    return picked.transpose(rest[:at], picks, rest[at:])
+    x = as_tensor(x)
+    length = x.shape[types.normalize_axis(axis, x.ndim)]
+    return gather_across(x, check_index(index, length, "take"), axis)
 
 
 def take_along_axis(x: Operand, index: Operand, axis: int) -> Tensor:
     """Pick along `axis`, with other indices for each row. An index outside [0, size) raises."""
-    rows = moveaxis(x, axis, -1)
-    checked = check_index(index, rows.shape[-1], "take_along_axis")
-    return moveaxis(gather(rows, moveaxis(checked, axis, -1), rows.ndim - 1), -1, axis)
+    length = moveaxis(x, axis, -1).shape[-1]
+    return gather_along(x, check_index(index, length, "take_along_axis"), axis)
+
+
+def gather_across(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """`take`, unchecked."""
+    at, count = types.normalize_axis(axis, x.ndim), index.ndim
+    picked = gather(moveaxis(x, at, 0), index)
+    return picked.transpose(range(count, count + at), range(count), range(count + at, picked.ndim))
+
+
+def gather_along(x: Operand, index: Tensor, axis: int) -> Tensor:
+    """`take_along_axis`, unchecked."""
+    return on_last_axis(lambda y: gather(y, moveaxis(index, axis, -1), y.ndim - 1), x, axis)
 
 
 def check(
@@ -74,3 +93,11 @@ def check_index(index: Operand, size: Size, user: str) -> Tensor:
     wide = index.astype("int64")
     message = f"{user}: expected an index in [0, {size})"
     return check(index, (wide >= 0) & (wide < size), message, OutOfRangeError)
+
+
+def wrapped(index: Tensor, length: Size, user: str) -> Tensor:
+    """Checked, and with negative indices counted from the end."""
+    index = index.astype("int64")
+    message = f"{user}: expected an index in [{-length}, {length})"
+    index = check(index, (index >= -length) & (index < length), message, OutOfRangeError)
+    return (index < 0).select(index + length, index)

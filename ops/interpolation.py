@@ -12,11 +12,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pullback.ir import Array, Composite, DType, Operand, Size, Tensor, as_tensor, sizes
+from pullback.ir import Array, DType, Operand, Size, Tensor, as_tensor, sizes
 from pullback.ir.errors import ArgumentError
 from pullback.ir.types import FLOAT32
-from pullback.ops.indexing import gather
-from pullback.ops.movement import moveaxis
+from pullback.ops.indexing import gather, gather_across
+from pullback.ops.movement import moveaxis, repeat_each
+from pullback.ops.pointwise import with_gradient_of
+
+__all__ = ["interpolate"]
 
 MODES = ("nearest", "nearest-exact", "linear", "cubic")
 # Up to this sum of its two lengths, torch makes an image with its kernel for channels-last memory.
@@ -33,7 +36,10 @@ def interpolate(
     scales: Scales | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Give the last axes that size. `scales` replaces the ratios of new to old sizes."""
+    """Resize the last axes to `size`. `mode` is "nearest", "nearest-exact", "linear" or "cubic".
+
+    `scales` replaces the ratios of new to old sizes.
+    """
     x = as_tensor(x)
     if mode not in MODES or len(size) > x.ndim:
         raise ArgumentError(
@@ -45,7 +51,7 @@ def interpolate(
     y = _resized(x, size, forward, mode, align_corners, antialias)
     if forward == backward:
         return y
-    return _with_gradient_of(y, _resized(x, size, backward, mode, align_corners, antialias))
+    return with_gradient_of(y, _resized(x, size, backward, mode, align_corners, antialias))
 
 
 def _heeded_scales(
@@ -75,14 +81,6 @@ def _heeded_scales(
     return scales, scales
 
 
-@Composite
-def _with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
-    return value
-
-
-_with_gradient_of.backward(lambda grad, value, other: (None, grad))
-
-
 def _resized(
     x: Tensor, size: Sequence[Size], scales: Scales, mode: str, align_corners: bool, antialias: bool
 ) -> Tensor:
@@ -92,21 +90,15 @@ def _resized(
         if new == old and scale in (None, 1):
             continue
         if mode.startswith("nearest") and times * old == new and scale in (None, times):
-            x = _repeated(x, axis, times)
+            x = repeat_each(x, axis, times)
         elif mode.startswith("nearest"):
             picks = _nearest(int(old), int(new), scale, is_exact=mode != "nearest")
-            x = moveaxis(gather(moveaxis(x, axis, 0), picks), 0, axis)
+            x = gather_across(x, as_tensor(picks), axis)
         else:
             step = _step(int(old), int(new), scale, align_corners, x.dtype)
             taps = _smoothed if antialias else _sampled
             x = _weighted(x, axis, *taps(mode, int(old), int(new), step, align_corners))
     return x
-
-
-def _repeated(x: Tensor, axis: int, times: Size) -> Tensor:
-    before, after = x.shape[: x.ndim + axis + 1], x.shape[x.ndim + axis + 1 :]
-    copies = x.reshape(before, 1, after).broadcast_to((*before, times, *after))
-    return copies.reshape(before[:-1], before[-1] * times, after)
 
 
 def _weighted(x: Tensor, axis: int, picks: Array, weights: Array) -> Tensor:

@@ -8,16 +8,30 @@ from pullback.ops.indexing import check, gather
 from pullback.ops.pointwise import abs, exp, log, log1p, maximum, minimum, where
 from pullback.ops.reduction import log_softmax
 
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "huber_loss",
+    "l1_loss",
+    "log_sigmoid",
+    "mse_loss",
+    "nll_loss",
+]
+
 
 def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
+    """The squared difference."""
     return reduce_losses((as_tensor(x) - target) ** 2, reduction)
 
 
 def l1_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
+    """The absolute difference."""
     return reduce_losses(abs(as_tensor(x) - target), reduction)
 
 
 def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared difference up to `delta`, and growing linearly from there."""
     error = as_tensor(x) - target
     is_far = abs(error) >= delta
     # The square is of a masked error, since an infinite one would spoil the gradient.
@@ -33,7 +47,10 @@ def cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """logits `[N, C, …]` or `[C]`. The target holds classes, or probabilities shaped like them."""
+    """`nll_loss` of the `log_softmax` of logits `[N, C, …]` or `[C]`.
+
+    The target holds classes, or probabilities shaped like the logits.
+    """
     logits, target = as_tensor(logits), as_tensor(target)
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(
@@ -57,7 +74,7 @@ def nll_loss(
     reduction: str = "mean",
     ignore_index: int = -100,
 ) -> Tensor:
-    """A class that is neither in range nor `ignore_index` raises when run."""
+    """Minus the target class's log-probability. A class out of range raises, unless ignored."""
     scores, target = as_tensor(log_probabilities), as_tensor(target)
     return _class_loss("nll_loss", scores, target, weight, reduction, ignore_index, 0.0)
 
@@ -65,7 +82,7 @@ def nll_loss(
 def binary_cross_entropy(
     x: Operand, target: Operand, weight: Operand | None = None, reduction: str = "mean"
 ) -> Tensor:
-    """An input or a target outside [0, 1] raises when run."""
+    """−t·log(x) − (1 − t)·log(1 − x). An input or a target outside [0, 1] raises when run."""
     losses = _bernoulli_loss(_probability(x, "an input"), _probability(target, "a target"))
     return reduce_losses(losses if weight is None else losses * weight, reduction)
 
@@ -89,6 +106,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Operand | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(logits)`. `pos_weight` scales the positives' term."""
     logits, target = as_tensor(logits), as_tensor(target)
     positive = target if pos_weight is None else target * pos_weight
     # −log σ(−x) and −log σ(x), apart, so that nothing cancels for a confident and right logit.
@@ -98,6 +116,7 @@ def binary_cross_entropy_with_logits(
 
 
 def log_sigmoid(x: Operand) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
     return minimum(x, 0) - log1p(exp(-abs(x)))
 
 

@@ -11,6 +11,8 @@ from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.errors import ShapeError
 from pullback.ops.pointwise import rsqrt, where
 
+__all__ = ["batch_norm", "group_norm", "layer_norm", "moments", "rms_norm", "standardize"]
+
 
 def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `axes`, which stay with size 1.
@@ -23,6 +25,7 @@ def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[
 
 @Composite
 def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None) -> Tensor:
+    """(x − mean) / √(variance + eps), with the `moments` over those axes and groups."""
     mean, variance = moments(x, axes, groups)
     return (x - mean) * _inverse_deviation(variance, eps)
 
@@ -75,6 +78,7 @@ def group_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalise each example of `[N, C, …]` within each of `groups` groups of channels."""
     x = as_tensor(x)
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
         raise ShapeError(f"group_norm: expected [N, a multiple of {groups}, …], got {x.type}")

@@ -12,6 +12,8 @@ from pullback.ir import Operand, Tensor, as_tensor
 from pullback.ir.types import FLOAT64
 from pullback.ops.pointwise import add, lerp, maximum, minimum, rsqrt, sqrt, where
 
+__all__ = ["adagrad", "adam", "clip_by_global_norm", "sgd"]
+
 
 def sgd(
     parameter: Tensor,

@@ -13,6 +13,8 @@ from pullback.ops.movement import concat
 from pullback.ops.pointwise import isnan, where
 from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
 
+__all__ = ["adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "max_pool"]
+
 
 def max_pool(
     x: Operand,
@@ -24,14 +26,17 @@ def max_pool(
     *,
     positions: bool = False,
 ) -> Tensor:
-    """With `positions`, where each maximum stands in the pooled axes, in row-major order."""
+    """The maximum of each window. `stride` defaults to `size`.
+
+    With `positions`, where each maximum stands in the pooled axes, in row-major order.
+    """
     x = as_tensor(x)
     asked = slides_of("max_pool", size, size if stride is None else stride, padding, dilation)
     slides, plane = _fitted("max_pool", x, asked, ceil_mode), x.shape[-len(size) :]
     if not positions:
         return _window_max(x, slides)
     numbers = iota(sizes.product(plane)).reshape(plane).apply(p.Window(slides))
-    return where(_first_maximum(x, slides), numbers, 0).sum(_taps(slides))
+    return where(first_maximum(x, slides), numbers, 0).sum(_taps(slides))
 
 
 @Composite
@@ -40,14 +45,14 @@ def _window_max(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
 
 
 @_window_max.backward
-def _to_first_maximum(grad: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
+def to_first_maximum(grad: Tensor, x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
     """Unlike `max`, which shares among ties, pooling gives all to a window's first maximum."""
-    is_chosen = _first_maximum(x, slides)
+    is_chosen = first_maximum(x, slides)
     routed = where(is_chosen, grad.reshape(grad.shape, [1] * len(slides)), 0)
     return routed.apply(p.Unwindow(slides, x.shape[-len(slides) :]))
 
 
-def _first_maximum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
+def first_maximum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
     """One true tap in each window."""
     size = [slide.size for slide in slides]
     windows = x.apply(p.Window(slides, types.lowest(x.dtype)))
@@ -66,14 +71,24 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    x = as_tensor(x)
+    """The mean of each window, or its sum over `divisor`. `stride` defaults to `size`."""
     asked = slides_of("avg_pool", size, size if stride is None else stride, padding, 1)
+    return window_mean(as_tensor(x), asked, ceil_mode, count_include_pad, divisor)
+
+
+def window_mean(
+    x: Tensor,
+    asked: tuple[p.Slide, ...],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None = None,
+) -> Tensor:
     slides = _fitted("avg_pool", x, asked, ceil_mode)
     total = x.apply(p.Window(slides)).sum(_taps(slides))
     if divisor is not None:
         return total / divisor
     if not ceil_mode and (count_include_pad or all(s.padding == (0, 0) for s in slides)):
-        return total / math.prod(size)
+        return total / math.prod(slide.size for slide in slides)
     # Count by pooling ones. The overhang that ceil_mode adds never counts.
     counted = list(x.shape[-len(slides) :])
     if count_include_pad:
@@ -94,6 +109,7 @@ def adaptive_avg_pool(x: Operand, size: Sequence[int]) -> Tensor:
 
 
 def adaptive_max_pool(x: Operand, size: Sequence[int]) -> Tensor:
+    """Reduce the last axes to `size` cells, each the maximum of those that it covers."""
     return _adaptive(max_pool, as_tensor(x), size)
 
 
@@ -127,12 +143,12 @@ def _fitted(
     if x.ndim < len(slides):
         raise ArgumentError(f"{user}: expected at least {len(slides)} axes, got {x.type}")
     if ceil_mode:
-        slides = tuple(map(_with_overhang, slides))
+        slides = tuple(map(with_overhang, slides))
     require_room(user, x, slides)
     return slides
 
 
-def _with_overhang(slide: p.Slide) -> p.Slide:
+def with_overhang(slide: p.Slide) -> p.Slide:
     """Admit a last, partial window, provided that it starts before the input's end."""
     before, after = slide.padding
     overhang = sizes.minimum(after + slide.stride - 1, slide.span - 1)

@@ -9,6 +9,8 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.tensor import matmul, promote
 
+__all__ = ["einsum", "linear", "matmul"]
+
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """`x @ weight.T + bias`."""

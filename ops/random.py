@@ -17,6 +17,8 @@ from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.types import FLOAT32, UINT64, DType
 from pullback.ops.pointwise import cos, log, sqrt, where
 
+__all__ = ["derive_key", "dropout", "random_bits", "random_normal", "random_uniform"]
+
 # Set in the counters that derive keys and in no position, so that no key is also drawn as bits.
 _DERIVING = 1 << 63
 
@@ -27,7 +29,7 @@ def derive_key(key: Operand, number: Operand) -> Tensor:
 
 
 def random_bits(key: Operand, shape: Size | Iterable[Size]) -> Tensor:
-    """64 bits an element, as uint64."""
+    """64 random bits an element, as uint64."""
     shape = types.as_shape(shape)
     return _bits_at(key, iota(sizes.product(shape)).reshape(shape).astype(UINT64))
 
@@ -35,16 +37,16 @@ def random_bits(key: Operand, shape: Size | Iterable[Size]) -> Tensor:
 def random_uniform(
     key: Operand, shape: Size | Iterable[Size], dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """In [0, 1)."""
+    """Numbers drawn evenly from [0, 1)."""
     return _fraction(random_bits(key, shape), _float_dtype(dtype))
 
 
 def random_normal(
     key: Operand, shape: Size | Iterable[Size], dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """Box–Muller. In float32 the radius gets 40 bits, which reach to 7.4 deviations."""
+    """Standard normal numbers, by Box and Muller's method. In float32 they reach to 7.4."""
     kind, bits = _float_dtype(dtype), random_bits(key, shape)
-    spare = 24 if kind == FLOAT32 else 1
+    spare = 24 if kind == FLOAT32 else 1  # The radius gets all other bits.
     tail = ((bits >> spare).astype("int64").astype(kind) + 1) * 2.0 ** (spare - 64)
     turn = _fraction(bits if kind == FLOAT32 else random_bits(derive_key(key, 0), shape), kind)
     return sqrt(-2 * log(tail)) * cos(2 * math.pi * turn)

@@ -5,32 +5,51 @@ from __future__ import annotations
 from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import Axes
-from pullback.ops.movement import expand_dims, moveaxis
+from pullback.ops.movement import expand_dims, moveaxis, on_last_axis
 from pullback.ops.pointwise import abs, exp, isnan, log, stop_gradient, where
+
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "log_softmax",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "softmax",
+    "sum",
+    "var",
+]
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum. Bools and small integers are summed as int64."""
     return as_tensor(x).sum(axis, keepdims)
 
 
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean."""
     return as_tensor(x).mean(axis, keepdims)
 
 
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """NaN wins. Tied maxima share the gradient evenly."""
+    """The greatest element. NaN wins, and ties share the gradient evenly."""
     return as_tensor(x).max(axis, keepdims)
 
 
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The least element. NaN wins, and ties share the gradient evenly."""
     return reverse_order(reverse_order(as_tensor(x)).max(axis, keepdims))
 
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is not zero."""
     return as_tensor(x, bool).max(axis, keepdims)
 
 
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether no element is zero."""
     return min(as_tensor(x, bool), axis, keepdims)
 
 
@@ -45,12 +64,14 @@ def argmax(x: Operand, axis: int, keepdims: bool = False) -> Tensor:
 
 
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: int = 0) -> Tensor:
+    """The sum of squared deviations from the mean, over their count less `correction`."""
     x = as_tensor(x)
     count = sizes.product(x.shape[a] for a in types.normalize_axes(axis, x.ndim))
     return ((x - x.mean(axis, True)) ** 2).sum(axis, keepdims) / (count - correction)
 
 
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
     peak = stop_gradient(max(x, axis, keepdims=True))
     shift = where(abs(peak) == float("inf"), 0, peak)
     total = log(exp(x - shift).sum(axis, keepdims))
@@ -58,7 +79,8 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    return moveaxis(softmax_rows(moveaxis(x, axis, -1)), -1, axis)
+    """`exp(x) / sum(exp(x))` along one axis, without overflow."""
+    return on_last_axis(softmax_rows, x, axis)
 
 
 @Composite
@@ -77,6 +99,7 @@ def softmax_cotangent(grad: Tensor, y: Tensor) -> Tensor:
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
+    """`x - logsumexp(x)` along one axis."""
     shifted = x - stop_gradient(max(x, axis, keepdims=True))
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 

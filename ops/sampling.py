@@ -17,7 +17,9 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.indexing import gather
 from pullback.ops.movement import arange, moveaxis
-from pullback.ops.pointwise import floor, isnan, round, stop_gradient, where
+from pullback.ops.pointwise import clip_flat, floor, isnan, round, stop_gradient, where
+
+__all__ = ["affine_grid", "grid_sample", "sample"]
 
 MODES = ("bilinear", "nearest", "bicubic")
 PADDING_MODES = ("zeros", "border", "reflection")
@@ -101,7 +103,7 @@ def weighted_gather(image: Tensor, axes: Sequence[Taps]) -> Tensor:
 
 def near(position: Tensor, length: Size) -> Tensor:
     """Bring far positions in to where no tap meets the image yet, so that weights stay finite."""
-    return _clamp(position, -3, length + 2)
+    return clip_flat(position, -3, length + 2)
 
 
 def grid_sample(
@@ -111,7 +113,11 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = False,
 ) -> Tensor:
-    """x `[N, C, *lengths]`, grid `[N, *points, axes]` in [−1, 1], with the last axis first."""
+    """Read x `[N, C, *lengths]` at a grid `[N, *points, axes]` in [−1, 1], the last axis first.
+
+    `mode` is "bilinear", "nearest" or "bicubic", and `padding_mode` "zeros", "border" or
+    "reflection".
+    """
     x, grid = as_tensor(x), as_tensor(grid)
     _check_grid(x, grid, mode, padding_mode)
     return _grid_sample(x, grid, mode, padding_mode, bool(align_corners))
@@ -125,7 +131,7 @@ def _grid_sample(
         def padded(position: Tensor) -> Tensor:
             if padding_mode == "reflection":
                 position = _reflect(position, as_tensor(length, x.dtype), align_corners)
-            return position if padding_mode == "zeros" else _clamp(position, 0, length - 1)
+            return position if padding_mode == "zeros" else clip_flat(position, 0, length - 1)
 
         span = as_tensor(length - align_corners, x.dtype)
         position = (coordinate + 1) * (span / 2) - (0 if align_corners else 0.5)
@@ -167,11 +173,6 @@ def affine_grid(theta: Operand, size: Sequence[Size], align_corners: bool = Fals
 
 def _tap_numbers(count: int, position: Tensor) -> Tensor:
     return arange(count, position.dtype).reshape(count, [1] * position.ndim)
-
-
-def _clamp(position: Tensor, low: Size, high: Size) -> Tensor:
-    """NaN stays, and no gradient passes at the limits themselves."""
-    return where(position <= low, low, where(position >= high, high, position))
 
 
 def _reflect(position: Tensor, length: Tensor, align_corners: bool) -> Tensor:

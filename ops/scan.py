@@ -8,8 +8,10 @@ from __future__ import annotations
 from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, full, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ops.indexing import gather, scatter_add
-from pullback.ops.movement import concat, flip, in_blocks, moveaxis, pad
+from pullback.ops.movement import concat, flip, in_blocks, on_last_axis, pad
 from pullback.ops.pointwise import where, widened
+
+__all__ = ["cumsum"]
 
 # Within a block the work is quadratic. Three levels of blocks leave n / 2¹⁵ totals at the top,
 # whose square stays below n up to a billion elements.
@@ -23,7 +25,7 @@ def cumsum(x: Operand, axis: int = -1) -> Tensor:
     """Each element plus all before it. Bools and small integers are summed as int64."""
     x = as_tensor(x)
     wide = x if x.type.is_float or x.dtype.itemsize == 8 else x.astype("int64")
-    return moveaxis(running_sum(moveaxis(wide, axis, -1)), -1, axis)
+    return on_last_axis(running_sum, wide, axis)
 
 
 @Composite
@@ -58,7 +60,7 @@ def whole_product(x: Tensor) -> Tensor:
 
 
 def tally_in_blocks(values: Tensor, index: Tensor, rows: int) -> Tensor:
-    """`Tally` from primitives whose elements can all be computed at once."""
+    """The keyed exclusive scan `Tally`, from primitives that compute all elements at once."""
     *lead, length = values.shape
     index = index.astype("int64")
     is_inside = (index >= 0) & (index < rows)

@@ -10,6 +10,8 @@ from pullback.ir import Operand, Shape, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, ShapeError
 
+__all__ = ["unwindow", "window"]
+
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int] | Sequence[tuple[int, int]]
 

@@ -1,7 +1,8 @@
 """Stable sorting by counting: a fixed number of passes, each linear in the length.
 
 An element's place is the number of elements that go before it. A short row counts them directly.
-A long one is sorted a byte at a time, lowest first, by a tally of the equal bytes before it.
+A long one is sorted a byte at a time, lowest first, where `Tally`, an exclusive scan for each key,
+counts the equal bytes before it.
 """
 
 from __future__ import annotations
@@ -13,18 +14,20 @@ import numpy as np
 from pullback.ir import Composite, Operand, Tensor, full, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ir.types import INT32, UINT64
-from pullback.ops.indexing import gather, scatter_add
+from pullback.ops.indexing import gather, gather_along, scatter_add
 from pullback.ops.movement import flip, moveaxis
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
 from pullback.ops.scan import running_sum
+
+__all__ = ["argsort", "sort"]
 
 _SHORT_ROW = 1024
 _DIGIT_BITS = 8
 
 
 def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
-    rows = moveaxis(x, axis, -1)
-    return moveaxis(gather(rows, argsort(rows, -1, descending), rows.ndim - 1), -1, axis)
+    """The elements along one axis in order. NaN is the greatest."""
+    return gather_along(x, argsort(x, axis, descending), axis)
 
 
 def argsort(

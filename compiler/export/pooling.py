@@ -20,7 +20,7 @@ from pullback.ir import Graph, Node, Tensor, TensorType, placeholder, sizes, typ
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry
 from pullback.ir.types import FLOAT32, INT64
-from pullback.ops.pooling import _to_first_maximum
+from pullback.ops.pooling import to_first_maximum
 
 
 def recognise_pooling(node: Node, opset: int) -> Node:
@@ -63,7 +63,7 @@ def _pooled_by(wins: Node, slides: tuple[p.Slide, ...], type: TensorType) -> Ten
     window = p.Window(slides, types.lowest(type.dtype))
     x = placeholder("x", type.shape, type.dtype)
     grad = placeholder("grad", wins.shape[: -len(slides)], type.dtype)
-    (routed,) = _to_first_maximum(grad, x, slides).node.inputs
+    (routed,) = to_first_maximum(grad, x, slides).node.inputs
     marks = simplify(Graph((x.node,), routed.inputs[:1]))
     for node in ancestry([wins]):
         if (

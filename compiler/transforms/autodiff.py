@@ -42,22 +42,19 @@ def sparse_gradients(
     for y, grad in zip(outputs, cotangents, strict=True):
         contribute(y.node, grad)
     calls = _calls_by_first_output(nodes)
-
-    def pull_back(node: Node) -> None:
+    for node in reversed(nodes):
+        # Going backwards, a call's first output comes after every use of any of them.
+        known = {index: sums[y] for index, y in calls.get(node, {}).items() if y in sums}
         sources = [Tensor(source) for source in node.inputs]
-        if isinstance(node.op, p.Call):
-            # Going backwards, a call's first output comes after every use of any of them.
-            known = {index: sums[y] for index, y in calls.get(node, {}).items() if y in sums}
-            grads = _through_call(node.op.function, known, sources) if known else None
-        else:
-            grads = node.op.pullback(sums[node], Tensor(node), sources) if node in sums else None
-        if grads is not None:
+        with attributed_to(node.origin and f"backward of {node.origin}"):
+            if isinstance(node.op, p.Call) and known:
+                grads = _through_call(node.op.function, known, sources)
+            elif node in sums and not isinstance(node.op, p.Call | p.Leaf):
+                grads = node.op.pullback(sums[node], Tensor(node), sources)
+            else:
+                continue
             for source, grad in zip(node.inputs, grads, strict=True):
                 contribute(source, grad)
-
-    for node in reversed(nodes):
-        with attributed_to(node.origin and f"backward of {node.origin}"):
-            pull_back(node)
     return [sums.get(x.node) for x in inputs]
 
 

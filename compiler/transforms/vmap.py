@@ -1,4 +1,4 @@
-"""Turn the graph of one example into that of many, stacked along a new first axis.
+"""vmap: turn the graph of one example into that of many, stacked along a new first axis.
 
     y[o] = contract(x[i], w[o, i])   ->   y[n, o] = contract(x[n, i], w[o, i])
 
@@ -32,7 +32,7 @@ class Examples:
             if node not in known:
                 is_shared = all(known[source] is None for source in node.inputs)
                 with attributed_to(node.origin):
-                    known[node] = None if is_shared else self._stacked(node)
+                    known[node] = None if is_shared else self._vmapped(node)
         return known[x] is not None
 
     def stack(self, x: Node) -> Tensor:
@@ -46,13 +46,14 @@ class Examples:
     def _stack_if_varying(self, x: Node) -> Tensor:
         return self.stack(x) if self.varies(x) else Tensor(x)
 
-    def _stacked(self, node: Node) -> Tensor:
+    def _vmapped(self, node: Node) -> Tensor:
         varying = tuple(map(self.varies, node.inputs))
         op, read = node.op, self._stack_if_varying
         match op:
             case p.Contract(left, right, result):
                 n = next(unused_labels(op))
-                op = p.Contract(n * varying[0] + left, n * varying[1] + right, n + result)
+                left, right = n + left if varying[0] else left, n + right if varying[1] else right
+                op = p.Contract(left, right, n + result)
             case p.Gather(batch) if not varying[0]:
                 # To a table that all share, the examples are more picks.
                 table, index = map(read, node.inputs)
@@ -117,4 +118,4 @@ def _behind_an_axis(op: Primitive, count: Size) -> Primitive:
             return p.Interleave((1, *steps), (count, *shape))
         case p.Gather(batch) | p.Scatter(batch):
             return dataclasses.replace(op, batch=batch + 1)
-    raise NotImplementedError(f"no rule stacks {op.name}")
+    raise NotImplementedError(f"vmap has no rule for {op.name}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from pullback.ir.errors import PullbackError, VerificationError
+from pullback.ir.errors import PullbackError
 from pullback.ir.graph import Cotangents, Graph, Primitive
 from pullback.ir.types import BOOL, TensorType
 
@@ -33,7 +33,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Call(Primitive):
-    """One output of a function."""
+    """One output of a function. A call is differentiated for all of its outputs at once."""
 
     function: Function
     output: int
@@ -48,9 +48,6 @@ class Call(Primitive):
         if list(inputs) != expected:
             self.refuse(", ".join(map(str, expected)), ", ".join(map(str, inputs)))
         return self.function.body.outputs[self.output].type
-
-    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        raise VerificationError("a call is differentiated for all of its outputs at once")
 
 
 def callees(graph: Graph) -> list[Function]:

@@ -84,7 +84,7 @@ class ScatterMax(Scatter):
 
 @dataclass(frozen=True)
 class Tally(Primitive):
-    """(values, index) to the sum, for each value, of the earlier ones with the same index.
+    """A keyed exclusive scan: (values, index) to the sum of the earlier values of each one's index.
 
     That is `Σ values[b, k]` over the k < i with `index[b, k] = index[b, i]`, or zero for an index
     out of range. The values are integers, so any order of the sums gives the same bits.
@@ -102,9 +102,6 @@ class Tally(Primitive):
         if values.dtype.kind not in "iu":
             self.refuse("integers", values, DTypeError)
         return values
-
-    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        return None, None
 
 
 def _require_index(op: Primitive, index: TensorType, batch: int) -> None:

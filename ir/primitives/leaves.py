@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.graph import Primitive
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Size
 from pullback.ir.types import INT64, Array, TensorType, as_dtype
 
-if TYPE_CHECKING:
-    from pullback.ir.tensor import Tensor
-
 
 class Leaf(Primitive):
-    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        return ()
+    type: TensorType
+
+    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
+        return self.type
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +27,6 @@ class Input(Leaf):
 
     label: str
     type: TensorType
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return self.type
 
 
 @dataclass(frozen=True)
@@ -51,18 +46,13 @@ class Const(Leaf):
     def value(self) -> Array:
         return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
 
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return self.type
-
 
 @dataclass(frozen=True)
 class SizeValue(Leaf):
     """A named size, as an int64 scalar."""
 
     size: Size
-
-    def infer(self, inputs: Sequence[TensorType]) -> TensorType:
-        return TensorType((), INT64)
+    type = TensorType((), INT64)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pullback.ir.errors import DTypeError
-from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.graph import Primitive
 from pullback.ir.types import UINT64, TensorType
 
 if TYPE_CHECKING:
@@ -30,9 +30,6 @@ class Random(Primitive):
         if key != counter or key.dtype != UINT64:
             self.refuse("two uint64 tensors of one shape", f"{key} and {counter}", DTypeError)
         return counter
-
-    def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
-        return None, None
 
     @staticmethod
     def spelled_out(key: Tensor, counter: Tensor) -> Tensor:

@@ -25,14 +25,11 @@ class Storage:
     is_parameter: bool = False
     example: Any = None
     """The fake tensor that it was made for, which has eager's strides."""
+    is_detached = False
 
     @property
     def storage(self) -> Storage:
         return self
-
-    @property
-    def is_detached(self) -> bool:
-        return False
 
     def read(self) -> Tensor:
         return self.value

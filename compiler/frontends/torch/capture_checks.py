@@ -24,7 +24,7 @@ from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
-from pullback.compiler.frontends.torch.cells import CELLS
+from pullback.compiler.frontends.torch.expansion import CELLS
 from pullback.compiler.frontends.torch.locations import current_place
 from pullback.ir.graph import postorder
 

@@ -7,7 +7,7 @@ oneDNN. All mean the same, so the plain one is taken for every device.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from pullback.compiler.frontends.torch.lock import tracers_turn
 from pullback.ir.errors import UnsupportedError
 
 _CPU = torch.device("cpu")
+_decompositions: Any = torch._decomp.decompositions
 
 
 def expand(op: OpOverload, node: Node) -> GraphModule:
@@ -60,6 +61,21 @@ def expand(op: OpOverload, node: Node) -> GraphModule:
     if any(inner.target is op for inner in expansion.graph.nodes):
         raise UnsupportedError
     return expansion
+
+
+def _gru_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    return _decompositions.gru_cell_data(input, hx, w_ih, b_ih, w_hh, b_hh)
+
+
+def _lstm_cell(
+    input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    gates = torch.nn.functional.linear(input, w_ih, b_ih)
+    return _decompositions.lstm_cell(gates, hx[0], hx[1], w_hh, b_hh, None, chunk_dim=1)
+
+
+CELLS: dict[object, Callable[..., Any]] = {torch.gru_cell: _gru_cell, torch.lstm_cell: _lstm_cell}
+"""Expanded while tracing already, since fake tensors cannot pass a GPU's fused cells."""
 
 
 @contextlib.contextmanager

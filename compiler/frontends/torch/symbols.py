@@ -55,15 +55,13 @@ _ON_FLOATS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "FloatPow": ops.power,
     "ToFloat": lambda x, _: x,
 }
-_COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-_CONNECTIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_PREDICATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
     "And": operator.and_,
     "Or": operator.or_,
 }
@@ -78,12 +76,12 @@ def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
 
 def number_of(number: torch.SymInt | torch.SymFloat, symbols: Symbols) -> Any:
     """A size, a float, or a float64 scalar."""
-    if isinstance(number, torch.SymFloat):
-        floats = {symbol: x for symbol, x in symbols.items() if isinstance(x, float)}
-        if (known := number.node.expr.subs(floats)).is_Number:
-            return float(known)
-    convert = size_of if isinstance(number, torch.SymInt) else _float
-    return convert(number.node.expr, symbols)
+    if isinstance(number, torch.SymInt):
+        return size_of(number.node.expr, symbols)
+    floats = {symbol: x for symbol, x in symbols.items() if isinstance(x, float)}
+    if (known := number.node.expr.subs(floats)).is_Number:
+        return float(known)
+    return _scalar(number.node.expr, symbols).astype("float64")
 
 
 def size_of(expr: Any, symbols: Symbols) -> Size:
@@ -102,7 +100,7 @@ def size_of(expr: Any, symbols: Symbols) -> Size:
 def condition_of(expr: Any, symbols: Symbols) -> Condition:
     text = text_of(expr, symbols)
     try:
-        return Condition(text, names_in(expr, symbols), _truth(expr, symbols))
+        return Condition(text, names_in(expr, symbols), _scalar(expr, symbols))
     except UnsupportedError:
         raise UnsupportedError(
             f"cannot check the guard {text} at run time; fix the sizes"
@@ -125,28 +123,17 @@ def text_of(condition: Any, symbols: Symbols) -> str:
     return text if condition.is_Relational else f"({text})"
 
 
-def _truth(expr: Any, symbols: Symbols) -> Tensor:
-    if expr.is_Relational:
-        if expr.lhs.is_integer and expr.rhs.is_integer:
-            left, right = (as_tensor(size_of(side, symbols)) for side in expr.args)
-        else:
-            left, right = (_float(side, symbols) for side in expr.args)
-        return _COMPARISONS[expr.rel_op](left, right)
-    if expr.is_Not:
-        return ~_truth(expr.args[0], symbols)
-    combine = _lookup(_CONNECTIVES, expr)
-    return functools.reduce(combine, (_truth(term, symbols) for term in expr.args))
-
-
-def _float(expr: Any, symbols: Symbols) -> Tensor:
-    if expr.is_Number:
-        return as_tensor(float(expr), "float64")
-    if isinstance(symbols.get(expr), float):
-        return as_tensor(symbols[expr], "float64")
+def _scalar(expr: Any, symbols: Symbols) -> Tensor:
+    """A bool, an int64 or a float64."""
     if expr.is_integer:
-        return as_tensor(size_of(expr, symbols), "float64")
-    combine = _lookup(_ON_FLOATS, expr)
-    return functools.reduce(combine, (_float(term, symbols) for term in expr.args))
+        return as_tensor(size_of(expr, symbols))
+    if expr.is_Number or isinstance(symbols.get(expr), float):
+        return as_tensor(float(symbols.get(expr, expr)), "float64")
+    if expr.is_Not:
+        return ~_scalar(expr.args[0], symbols)
+    combine = _lookup(_PREDICATES | _ON_FLOATS, expr)
+    dtype = "float64" if type(expr).__name__ in _ON_FLOATS else None
+    return functools.reduce(combine, (as_tensor(_scalar(x, symbols), dtype) for x in expr.args))
 
 
 def _lookup(table: Mapping[str, Any], expr: Any) -> Any:

@@ -12,6 +12,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Alias, Storage, View
 from pullback.compiler.frontends.torch.expansion import expand
 from pullback.compiler.frontends.torch.locations import module_of, place_of
-from pullback.compiler.frontends.torch.rules import DRAWING, RULES, Mutation
+from pullback.compiler.frontends.torch.rules import RULES, Mutation
 from pullback.compiler.frontends.torch.symbols import Symbols, number_of, type_of
 from pullback.compiler.transforms.autodiff import gradient_sources
 from pullback.ir import Tensor, as_tensor, placeholder
@@ -46,11 +47,11 @@ _AUTOCAST = (
 )
 
 
+@dataclass(frozen=True)
 class _Unknown:
     """Stands for the result of a refused operator, so that the search for others can go on."""
 
-    def __init__(self, reason: str | None = None) -> None:
-        self.reason = reason
+    reason: str | None = None
 
 
 class Translator:
@@ -107,11 +108,11 @@ class Translator:
             is_block = op is torch.ops.higher_order.wrap_with_autocast
             return self.run(args[4], args[5:]) if is_block else None
         is_number = isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
-        if is_number and (not isinstance(op, OpOverload) or _overload(op).startswith(_NUMBERS)):
+        if is_number and (not isinstance(op, OpOverload) or op._name.startswith(_NUMBERS)):
             return self.number(fake)
         if not isinstance(op, OpOverload):
             raise UnsupportedError
-        if _overload(op) in _ASSERTIONS:
+        if op._name in _ASSERTIONS:
             return None
         twin = _without_out(op)
         has_rule = _pure_name(twin) in RULES
@@ -119,8 +120,8 @@ class Translator:
             raise UnsupportedError
         leaves = pytree.tree_leaves((args, kwargs))
         if unknown := [leaf for leaf in leaves if isinstance(leaf, _Unknown)]:
-            for reason in filter(None, (leaf.reason for leaf in unknown)):
-                raise UnsupportedError(reason)
+            if reasons := [leaf.reason for leaf in unknown if leaf.reason]:
+                raise UnsupportedError(reasons[0])
             return self._stand_in(node)
         if has_rule and twin is not op:
             destination, type = kwargs["out"], self._types(fake)
@@ -134,12 +135,12 @@ class Translator:
 
     def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
         rule = RULES[_pure_name(op)]
-        if rule in DRAWING:
+        if torch.Tag.nondeterministic_seeded in op.tags:
             if arguments.get("generator") is not None:
                 raise UnsupportedError("with a generator of its own")
             rule = functools.partial(rule, ops.derive_key(self.key, next(self._draws)))
         first, *rest = arguments.values()
-        is_in_place = _pure_name(op) != _overload(op)
+        is_in_place = _pure_name(op) != op._name
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return self._view(op, first, lambda base: rule(out, base, *rest), out)
         result = rule(out, *map_aggregate((first, *rest), self._read))
@@ -234,15 +235,11 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _overload(op: OpOverload) -> str:
-    """Such as aten::add.Tensor."""
-    return str(op._name)
-
-
+@functools.cache
 def _pure_name(op: OpOverload) -> str:
     """aten::add_.Tensor is aten::add.Tensor."""
-    name, dot, overload = _overload(op).partition(".")
-    return _overload(op) if name.endswith("__") else name.removesuffix("_") + dot + overload
+    name, dot, overload = str(op._name).partition(".")
+    return (name if name.endswith("__") else name.removesuffix("_")) + dot + overload
 
 
 @functools.cache
@@ -264,9 +261,8 @@ def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 
 def _note_examples(result: Any, fake: Any) -> None:
-    pairs = (
-        zip(result, fake, strict=False) if isinstance(result, list) and fake else [(result, fake)]
-    )
+    is_list = isinstance(result, list) and fake
+    pairs = zip(result, fake, strict=False) if is_list else [(result, fake)]
     for value, example in pairs:
         if isinstance(value, Storage) and value.example is None:
             value.example = example

@@ -214,6 +214,7 @@ def test_functions(name):
 
 MAXIMA = {
     "reductions": lambda x: (x.max(), x.min(), x.amax((1, 2)), x.amin(1), (x > 0).any(1)),
+    "skipping NaN": lambda x: (x.fmax(x.flip(1) + 0.5), x.fmin(x.detach().flip(2).sqrt() - 0.5)),
     "with positions": lambda x: (*x.max(1), *x.min(-1, keepdim=True), x.argmax()),
     "pooling": lambda x: (
         F.max_pool2d(x, 2),

@@ -21,7 +21,7 @@ from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Operand, Tensor, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.types import FLOAT64
-from pullback.ops import hyperbolic
+from pullback.ops import trigonometry
 from pullback.ops.pointwise import mish, prelu
 
 
@@ -39,15 +39,15 @@ def _asin(x: Tensor) -> Tensor:
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs,
     "Acos": lambda x: 2 * ops.arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
-    "Acosh": hyperbolic.acosh,
+    "Acosh": trigonometry.acosh,
     "Asin": _asin,
-    "Asinh": hyperbolic.asinh,
+    "Asinh": trigonometry.asinh,
     "Atan": ops.arctan,
-    "Atanh": hyperbolic.atanh,
+    "Atanh": trigonometry.atanh,
     "BitwiseNot": lambda x: ~x,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
-    "Cosh": hyperbolic.cosh,
+    "Cosh": trigonometry.cosh,
     "Erf": ops.erf,
     "Exp": ops.exp,
     "Expm1": ops.expm1,
@@ -64,7 +64,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
-    "Sinh": hyperbolic.sinh,
+    "Sinh": trigonometry.sinh,
     "Softplus": lambda x: -ops.log_sigmoid(-x),
     "Sqrt": ops.sqrt,
     "Tan": lambda x: ops.sin(x) / ops.cos(x),

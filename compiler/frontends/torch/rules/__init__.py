@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from pullback.compiler.frontends.torch.rules.table import DRAWING, RULES, Mutation
+from pullback.compiler.frontends.torch.rules.table import RULES, Mutation
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
-__all__ = ["DRAWING", "RULES", "Mutation"]
+__all__ = ["RULES", "Mutation"]

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import drawing_rule, rule
+from pullback.compiler.frontends.torch.rules.table import rule
 from pullback.ir import Tensor, TensorType
+from pullback.ops.movement import repeat_each
 
 # Of the fused layers' kinds of mask, this one is [batch, keys]. The others broadcast as they are.
 _KEY_PADDING = 1
 
 
-@drawing_rule("scaled_dot_product_attention")
+@rule("scaled_dot_product_attention")
 def _attention(
-    random_key: Tensor,
+    draws: Tensor,
     out: TensorType,
     query: Tensor,
     key: Tensor,
@@ -27,24 +28,10 @@ def _attention(
     scale: float | None,
     grouped: bool,
 ) -> Tensor:
-    def for_each_head(x: Tensor) -> Tensor:
-        *lead, groups, length, width = x.shape
-        copies = x[..., None, :, :].broadcast_to(
-            (*lead, groups, query.shape[-3] // groups, length, width)
-        )
-        return copies.reshape(lead, query.shape[-3], length, width)
-
     if grouped:
-        key, value = for_each_head(key), for_each_head(value)
+        key, value = (repeat_each(x, -3, query.shape[-3] // x.shape[-3]) for x in (key, value))
     return ops.attention(
-        query,
-        key,
-        value,
-        mask,
-        causal=causal,
-        scale=scale,
-        dropout_rate=rate,
-        random_key=random_key,
+        query, key, value, mask, causal=causal, scale=scale, dropout_rate=rate, random_key=draws
     )
 
 

@@ -8,35 +8,18 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import arithmetic, rule
-from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor
+from pullback.compiler.frontends.torch.rules.table import arithmetic, direct
+from pullback.ir import Composite, Operand, Tensor
 from pullback.ir.tensor import broadcast, promote
-from pullback.ops import hyperbolic
-from pullback.ops.pointwise import with_slope
-
-
-def _is_negative(x: Tensor) -> Tensor:
-    """Also −0."""
-    return (x < 0) | (1 / x < 0) if x.type.is_float else x < 0
-
-
-def _copysign(x: Tensor, sign: Operand) -> Tensor:
-    return ops.where(_is_negative(as_tensor(sign, x.dtype)), -abs(x), abs(x))
-
-
-def _trunc(x: Tensor) -> Tensor:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.type.is_float else x
+from pullback.ops import trigonometry
+from pullback.ops.pointwise import divide_toward_zero, trunc, with_slope
 
 
 def _divide(a: Operand, b: Operand, rounding: str | None = None) -> Tensor:
     a, b = promote(a, b)
     if rounding is None:
         return a / b
-    if rounding == "floor":
-        return a // _divisor(b)
-    if a.type.is_float:
-        return _trunc(a / b)
-    return a // _divisor(b) + ((a % b != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
+    return a // _divisor(b) if rounding == "floor" else divide_toward_zero(a, _divisor(b))
 
 
 def _divisor(b: Tensor) -> Tensor:
@@ -61,26 +44,7 @@ def _float_fmod(a: Tensor, b: Tensor) -> Tensor:
 
 
 # torch takes the rounded quotient for the slope, even where that is one too many.
-_float_fmod.backward(lambda grad, a, b: (grad, -grad * _trunc(a / b)))
-
-
-@Composite
-def _angle(y: Tensor, x: Tensor) -> Tensor:
-    is_diagonal = (abs(x) == abs(y)) & (y != 0)
-    slope = ops.where(is_diagonal, 1, ops.where((y == 0) & (x == 0), 0, abs(y / x)))
-    turn = ops.arctan(slope)
-    return _copysign(ops.where(_is_negative(x), math.pi - turn, turn), y)
-
-
-@_angle.backward
-def _along_the_circle(grad: Tensor, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    square = x * x + y * y
-    scaled = ops.where(square == 0, 0, grad / square)
-    return scaled * x, -scaled * y
-
-
-def _cosine_of(sine: Tensor) -> Tensor:
-    return ops.sqrt((1 - sine) * (1 + sine))
+_float_fmod.backward(lambda grad, a, b: (grad, -grad * trunc(a / b)))
 
 
 @Composite
@@ -143,22 +107,19 @@ arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", _divide)
 arithmetic("floor_divide", lambda a, b: _divide(a, b, "floor"))
 arithmetic("fmod.Tensor fmod.Scalar", _fmod)
 arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
-arithmetic("trunc", _trunc)
-arithmetic("frac", lambda x: x - _trunc(x))
+arithmetic("trunc", trunc)
+arithmetic("frac", lambda x: x - trunc(x))
 arithmetic("round.decimals", _round_to)
-arithmetic("copysign.Tensor copysign.Scalar", _copysign)
+arithmetic("copysign.Tensor copysign.Scalar", trigonometry.copysign)
 arithmetic("nan_to_num", _nan_to_num)
 arithmetic("heaviside", lambda x, at_zero: ops.where(x == 0, at_zero, (x > 0).astype(x.dtype)))
 arithmetic("fmax", lambda a, b: _skipping_nan(ops.maximum, a, b))
 arithmetic("fmin", lambda a, b: _skipping_nan(ops.minimum, a, b))
 
-arithmetic("tan", lambda x: ops.sin(x) / ops.cos(x))
+for _name in ("tan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    arithmetic(_name, getattr(trigonometry, _name))
 arithmetic("atan", ops.arctan)
-arithmetic("atan2", lambda y, x: _angle(*broadcast(y, x)))
-arithmetic("asin", with_slope(lambda x: _angle(x, _cosine_of(x)), lambda x: 1 / _cosine_of(x)))
-arithmetic("acos", with_slope(lambda x: _angle(_cosine_of(x), x), lambda x: -1 / _cosine_of(x)))
-for _name in ("sinh", "cosh", "asinh", "acosh", "atanh"):
-    arithmetic(_name, getattr(hyperbolic, _name))
+arithmetic("atan2", lambda y, x: trigonometry.arctan2(*broadcast(y, x)))
 arithmetic("sinc", _sinc)
 arithmetic("hypot", lambda a, b: _hypot(*broadcast(a, b)))
 arithmetic("deg2rad", lambda x: x * (math.pi / 180))
@@ -173,15 +134,8 @@ arithmetic("logaddexp2", lambda a, b: _logaddexp(a * math.log(2), b * math.log(2
 arithmetic("logit", _logit)
 arithmetic("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", _xlogy)
 
-
-def _predicate(name: str, test: Callable[[Tensor], Tensor]) -> None:
-    @rule(name)
-    def _(out: TensorType, x: Tensor) -> Tensor:
-        return test(x)
-
-
-_predicate("isnan", ops.isnan)
-_predicate("isinf", lambda x: (x == math.inf) | (x == -math.inf))
-_predicate("isposinf", lambda x: x == math.inf)
-_predicate("isneginf", lambda x: x == -math.inf)
-_predicate("signbit", _is_negative)
+direct("isnan", ops.isnan)
+direct("isinf", lambda x: (x == math.inf) | (x == -math.inf))
+direct("isposinf", lambda x: x == math.inf)
+direct("isneginf", lambda x: x == -math.inf)
+direct("signbit", trigonometry.is_negative)

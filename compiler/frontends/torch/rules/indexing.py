@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import rule, with_an_axis
-from pullback.ir import Composite, Size, Tensor, TensorType, sizes, types
+from pullback.compiler.frontends.torch.rules.table import direct, rule, with_an_axis
+from pullback.ir import Size, Tensor, TensorType, sizes, types
 from pullback.ir import primitives as p
-from pullback.ir.errors import OutOfRangeError, UnsupportedError
+from pullback.ir.errors import UnsupportedError
+from pullback.ops.indexing import wrapped
+from pullback.ops.pointwise import with_gradient_of
 
 
 class Picks:
@@ -43,14 +45,6 @@ class Picks:
         return table.reshape(self._shape).transpose(self._to_front.inverse)
 
 
-def wrapped(index: Tensor, length: Size, user: str) -> Tensor:
-    """Checked, and with negative indices counted from the end."""
-    index = index.astype("int64")
-    message = f"{user}: expected an index in [{-length}, {length})"
-    index = ops.check(index, (index >= -length) & (index < length), message, OutOfRangeError)
-    return ops.where(index < 0, index + length, index)
-
-
 def looked_up(table: Tensor, index: Tensor, by_frequency: bool, sparse: bool, user: str) -> Tensor:
     if sparse:
         raise UnsupportedError("with sparse=True")
@@ -58,15 +52,7 @@ def looked_up(table: Tensor, index: Tensor, by_frequency: bool, sparse: bool, us
     if not by_frequency:
         return rows
     counts = ops.scatter_add(ops.ones(index.shape, rows.dtype), index, table.shape[0])
-    return _with_divided_gradient(rows, ops.gather(counts, index)[..., None])
-
-
-@Composite
-def _with_divided_gradient(x: Tensor, divisor: Tensor) -> Tensor:
-    return x
-
-
-_with_divided_gradient.backward(lambda grad, x, divisor: (grad / divisor, None))
+    return with_gradient_of(rows, rows / ops.gather(counts, index)[..., None])
 
 
 @rule("index_select")
@@ -74,9 +60,7 @@ def _index_select(out: TensorType, x: Tensor, axis: int, index: Tensor) -> Tenso
     return ops.take(with_an_axis(x), index, axis).reshape(out.shape)
 
 
-@rule("take")
-def _take(out: TensorType, x: Tensor, index: Tensor) -> Tensor:
-    return ops.gather(x.reshape(x.size), wrapped(index, x.size, "take"))
+direct("take", lambda x, index: ops.gather(x.reshape(x.size), wrapped(index, x.size, "take")))
 
 
 @rule("gather")

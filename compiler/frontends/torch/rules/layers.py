@@ -1,20 +1,23 @@
-"""Convolution, pooling and normalisation."""
+"""Convolution, pooling and normalisation, and pullback's own layers, which are IR already."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import Mutation, require_one_dtype, rule
+from pullback.compiler.frontends.torch.rules.table import Mutation, direct, rule
+from pullback.compiler.jit.names import dispatcher_named
 from pullback.ir import Tensor, TensorType, sizes
 from pullback.ops.normalization import batch_axes
 
-
-@rule("linear")
-def _linear(out: TensorType, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    require_one_dtype("linear", x, weight, bias)
-    return ops.linear(x, weight, bias)
+direct("pullback::call", lambda name, inputs, _: dispatcher_named(name).inline(inputs))
+direct("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding", ops.conv)
+direct("conv_transpose1d conv_transpose2d.input conv_transpose3d.input", ops.conv_transpose)
+direct("group_norm", lambda x, groups, w, b, eps, _: ops.group_norm(x, groups, w, b, eps))
+direct("layer_norm", lambda x, shape, w, b, eps, _: ops.layer_norm(x, w, b, eps, len(shape)))
+direct("rms_norm", lambda x, shape, w, eps: ops.rms_norm(x, w, eps, len(shape)))
 
 
 @rule("_weight_norm_interface")
@@ -24,22 +27,12 @@ def _weight_norm(outs: Sequence[TensorType], v: Tensor, g: Tensor, axis: int) ->
     return [v * (g / norm), ops.stop_gradient(norm)]
 
 
-@rule("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
-def _conv(out: TensorType, *arguments: Any) -> Tensor:
-    return ops.conv(*arguments)
-
-
-@rule("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
-def _conv_transpose(out: TensorType, *arguments: Any) -> Tensor:
-    return ops.conv_transpose(*arguments)
-
-
 @rule("convolution")
 def _convolution(out: TensorType, *arguments: Any) -> Tensor:
-    *first, dilation, is_transposed, output_padding, groups = arguments
+    x, weight, bias, stride, padding, dilation, is_transposed, extra, groups = arguments
     if is_transposed:
-        return _conv_transpose(out, *first, output_padding, groups, dilation)
-    return _conv(out, *first, dilation, groups)
+        return ops.conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
+    return ops.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 @rule("im2col")
@@ -52,32 +45,22 @@ def _unfold(out: TensorType, x: Tensor, size: list[int], *geometry: list[int]) -
 @rule("col2im")
 def _fold(out: TensorType, x: Tensor, _: object, size: list[int], *geometry: list[int]) -> Tensor:
     dilation, padding, stride = geometry
-    *lead, rows, columns, _, _ = ops.window(
-        ops.zeros(out.shape), size, stride, padding, dilation
-    ).shape
+    blank = ops.window(ops.zeros(out.shape), size, stride, padding, dilation)
+    *lead, rows, columns, _, _ = blank.shape
     windows = x.reshape(lead, size, rows, columns).transpose(range(len(lead)), -2, -1, -4, -3)
     return ops.unwindow(windows, out.shape[-2:], stride, padding, dilation)
 
 
 def _pooling(rank: int) -> None:
-    def kernel(size: Sequence[int]) -> list[int]:
-        return list(size) * (rank // len(size))
+    def max_pool(x: Tensor, size: list[int], stride: list[int], *rest: Any, **how: bool) -> Tensor:
+        return ops.max_pool(x, size * (rank // len(size)), stride or None, *rest, **how)
 
-    @rule(f"max_pool{rank}d")
-    def _(out: TensorType, x: Tensor, size: list[int], stride: list[int], *rest: Any) -> Tensor:
-        return ops.max_pool(x, kernel(size), stride or None, *rest)
+    def avg_pool(x: Tensor, size: list[int], stride: list[int], *rest: Any) -> Tensor:
+        return ops.avg_pool(x, size * (rank // len(size)), stride or None, *rest)
 
-    @rule(f"max_pool{rank}d_with_indices")
-    def _(outs: object, x: Tensor, size: list[int], stride: list[int], *rest: Any) -> list[Tensor]:
-        arguments: Any = x, kernel(size), stride or None, *rest
-        return [ops.max_pool(*arguments), ops.max_pool(*arguments, positions=True)]
-
-    @rule(f"avg_pool{rank}d")
-    def _(out: TensorType, x: Tensor, size: list[int], stride: list[int], *rest: Any) -> Tensor:
-        padding, ceil_mode, count_include_pad, *divisor = rest
-        return ops.avg_pool(
-            x, kernel(size), stride or None, padding, ceil_mode, count_include_pad, *divisor
-        )
+    direct(f"max_pool{rank}d", max_pool)
+    direct(f"max_pool{rank}d_with_indices", lambda *x: [max_pool(*x), max_pool(*x, positions=True)])
+    direct(f"avg_pool{rank}d", avg_pool)
 
     @rule(f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d")
     def _(out: TensorType, x: Tensor, size: object) -> Tensor:
@@ -92,82 +75,35 @@ for _rank in (1, 2, 3):
     _pooling(_rank)
 
 
-@rule("batch_norm")
-def _batch_norm(
-    out: TensorType,
+def _normalize(
+    per_example: bool,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
-    training: bool,
+    uses_own_moments: bool,
     momentum: float,
     eps: float,
     cudnn: bool,
 ) -> Tensor | Mutation:
-    if running_mean is None or running_var is None:
-        return ops.batch_norm(x, weight, bias, eps)
-    if not training:
+    if running_mean is not None and running_var is not None and not uses_own_moments:
         return ops.batch_norm(x, weight, bias, eps, (running_mean, running_var))
-    writes = _running_statistics(x, batch_axes(x), running_mean, running_var, momentum)
-    return Mutation(ops.batch_norm(x, weight, bias, eps), writes)
-
-
-@rule("instance_norm")
-def _instance_norm(
-    out: TensorType,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-    cudnn: bool,
-) -> Tensor | Mutation:
+    if per_example:
+        y, axes = ops.group_norm(x, int(x.shape[1]), weight, bias, eps), batch_axes(x)[1:]
+    else:
+        y, axes = ops.batch_norm(x, weight, bias, eps), batch_axes(x)
     if running_mean is None or running_var is None:
-        return ops.group_norm(x, int(x.shape[1]), weight, bias, eps)
-    if not use_input_stats:
-        return ops.batch_norm(x, weight, bias, eps, (running_mean, running_var))
-    writes = _running_statistics(x, range(2, x.ndim), running_mean, running_var, momentum)
-    return Mutation(ops.group_norm(x, int(x.shape[1]), weight, bias, eps), writes)
-
-
-def _running_statistics(
-    x: Tensor, axes: Sequence[int], running_mean: Tensor, running_var: Tensor, momentum: float
-) -> dict[str, Tensor]:
-    """Moments that are taken for each example are averaged over the batch."""
+        return y
+    # Moments that are taken for each example are averaged over the batch.
     mean, variance = (ops.stop_gradient(m).mean(0).reshape(-1) for m in ops.moments(x, axes))
     count = ops.as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
-    unbiased = variance * (count / (count - 1))
-    return {
+    writes = {
         "running_mean": (1 - momentum) * running_mean + momentum * mean,
-        "running_var": (1 - momentum) * running_var + momentum * unbiased,
+        "running_var": (1 - momentum) * running_var + momentum * (variance * (count / (count - 1))),
     }
+    return Mutation(y, writes)
 
 
-@rule("group_norm")
-def _group_norm(out: TensorType, *arguments: Any) -> Tensor:
-    x, groups, weight, bias, eps, _ = arguments
-    return ops.group_norm(x, groups, weight, bias, eps)
-
-
-@rule("layer_norm")
-def _layer_norm(out: TensorType, *arguments: Any) -> Tensor:
-    x, shape, weight, bias, eps, _ = arguments
-    return ops.layer_norm(x, weight, bias, eps, len(shape))
-
-
-@rule("rms_norm")
-def _rms_norm(out: TensorType, x: Tensor, shape: Sequence[int], *options: Any) -> Tensor:
-    weight, eps = options
-    return ops.rms_norm(x, weight, eps, len(shape))
-
-
-@rule("bilinear")
-def _bilinear(out: TensorType, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    require_one_dtype("bilinear", a, b, weight, bias)
-    left, right = (x.reshape(sizes.product(x.shape[:-1]), x.shape[-1]) for x in (a, b))
-    y = ops.einsum("ni,oij,nj->no", left, weight, right).reshape(out.shape)
-    return y if bias is None else y + bias
+direct("batch_norm", functools.partial(_normalize, False))
+direct("instance_norm", functools.partial(_normalize, True))

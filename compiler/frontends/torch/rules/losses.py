@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from pullback import ops
@@ -12,56 +13,31 @@ from pullback.ops.loss import reduce_losses
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-@rule("cross_entropy_loss")
-def _cross_entropy(
-    out: TensorType, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *rest: Any
-) -> Tensor:
-    return ops.cross_entropy(x, target, weight, _REDUCTIONS[reduction], *rest)
+def _loss(overloads: str, function: Callable[..., Tensor], reduction: int) -> None:
+    """`reduction` is the position of that argument."""
+
+    @rule(overloads)
+    def _(out: TensorType, *arguments: Any) -> Tensor:
+        named = [_REDUCTIONS[x] if i == reduction else x for i, x in enumerate(arguments)]
+        return function(*named).astype(out.dtype)
 
 
-@rule("nll_loss nll_loss_nd")
-def _nll(
-    out: TensorType, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
-) -> Tensor:
-    return ops.nll_loss(x, target, weight, _REDUCTIONS[reduction], ignored)
-
-
-@rule("mse_loss")
-def _mse(out: TensorType, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return ops.mse_loss(x, target, _REDUCTIONS[reduction])
-
-
-@rule("l1_loss")
-def _l1(out: TensorType, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return ops.l1_loss(x, target, _REDUCTIONS[reduction])
-
-
-@rule("huber_loss")
-def _huber(out: TensorType, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
-    return ops.huber_loss(x, target, _REDUCTIONS[reduction], delta)
-
-
-@rule("smooth_l1_loss")
-def _smooth_l1(out: TensorType, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+def _smooth_l1(x: Tensor, target: Tensor, reduction: str, beta: float) -> Tensor:
     if beta == 0:
-        return _l1(out, x, target, reduction)
-    return _huber(out, x, target, reduction, beta) / beta
+        return ops.l1_loss(x, target, reduction)
+    return ops.huber_loss(x, target, reduction, beta) / beta
 
 
-@rule("binary_cross_entropy")
-def _bce(out: TensorType, x: Tensor, y: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
-    return ops.binary_cross_entropy(x, y, weight, _REDUCTIONS[reduction])
-
-
-@rule("binary_cross_entropy_with_logits")
-def _bce_with_logits(out: TensorType, *arguments: Any) -> Tensor:
-    x, target, weight, pos_weight, reduction = arguments
-    losses = ops.binary_cross_entropy_with_logits(
-        x, target, weight, _REDUCTIONS[reduction], pos_weight
-    )
-    return losses.astype(out.dtype)
-
-
-@rule("soft_margin_loss")
-def _soft_margin(out: TensorType, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return reduce_losses(-ops.log_sigmoid(x * target), _REDUCTIONS[reduction])
+_loss("cross_entropy_loss", ops.cross_entropy, 3)
+_loss("nll_loss nll_loss_nd", ops.nll_loss, 3)
+_loss("mse_loss", ops.mse_loss, 2)
+_loss("l1_loss", ops.l1_loss, 2)
+_loss("huber_loss", ops.huber_loss, 2)
+_loss("smooth_l1_loss", _smooth_l1, 2)
+_loss("soft_margin_loss", lambda x, y, how: reduce_losses(-ops.log_sigmoid(x * y), how), 2)
+_loss("binary_cross_entropy", ops.binary_cross_entropy, 3)
+_loss(
+    "binary_cross_entropy_with_logits",
+    lambda x, y, weight, pos, how: ops.binary_cross_entropy_with_logits(x, y, weight, how, pos),
+    4,
+)

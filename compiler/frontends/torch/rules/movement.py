@@ -2,45 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import RULES, rule
-from pullback.ir import Operand, Shape, Size, Tensor, TensorType, as_tensor, sizes, types
+from pullback.compiler.frontends.torch.rules.table import RULES, direct, rule
+from pullback.ir import Operand, Size, Tensor, TensorType, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.primitives.movement import put
+from pullback.ops.movement import diagonal_numbers, tile
 
-
-@rule("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims alias")
-def _reshape(out: TensorType, x: Tensor, *_: object) -> Tensor:
-    return x.reshape(out.shape)
-
-
-@rule("expand")
-def _expand(out: TensorType, x: Tensor, *_: object) -> Tensor:
-    return x.broadcast_to(out.shape)
-
-
-@rule("clone _to_copy lift_fresh_copy")
-def _convert(out: TensorType, x: Tensor, *_: object) -> Tensor:
-    return x.astype(out.dtype)
-
-
-@rule("copy fill.Scalar fill.Tensor")
-def _overwrite(out: TensorType, x: Tensor, source: Operand, *_: object) -> Tensor:
-    return ops.full(out.shape, source, out.dtype)
-
-
-@rule("detach")
-def _detach(out: TensorType, x: Tensor) -> Tensor:
-    return ops.stop_gradient(x)
-
-
-@rule("permute")
-def _permute(out: TensorType, x: Tensor, order: Sequence[int]) -> Tensor:
-    return x.transpose(order)
+rule("view _unsafe_view alias")(lambda out, x, *_: x.reshape(out.shape))
+rule("unsqueeze squeeze squeeze.dim squeeze.dims")(RULES["aten::view"])
+rule("expand")(lambda out, x, *_: x.broadcast_to(out.shape))
+rule("clone _to_copy lift_fresh_copy")(lambda out, x, *_: x.astype(out.dtype))
+direct("detach", ops.stop_gradient)
+direct("permute", Tensor.transpose)
+direct("flip", lambda x, axes: ops.flip(x, axes) if x.ndim else x)
+direct("repeat", tile)
+direct("tril", lambda x, k: ops.where(diagonal_numbers(x.shape) <= k, x, ops.zeros_like(x)))
+direct("triu", lambda x, k: ops.where(diagonal_numbers(x.shape) >= k, x, ops.zeros_like(x)))
+direct("trace", lambda x: ops.where(diagonal_numbers(x.shape) == 0, x, 0).sum())
 
 
 @rule("t transpose transpose.int")
@@ -49,11 +32,6 @@ def _swap(out: TensorType, x: Tensor, first: int = 0, second: int = -1) -> Tenso
     if order:
         order[first], order[second] = order[second], order[first]
     return x.transpose(order)
-
-
-@rule("flip")
-def _flip(out: TensorType, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return ops.flip(x, axes) if x.ndim else x
 
 
 @rule("slice.Tensor")
@@ -104,25 +82,10 @@ def _diagonal(out: TensorType, x: Tensor, offset: int, first: int, second: int) 
 @rule("diag_embed")
 def _diag_embed(out: TensorType, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     column = ops.pad(x, [(max(-offset, 0), max(offset, 0))])[..., None]
-    matrices = ops.where(_diagonal_numbers(column.shape[-2:-1] * 2) == offset, column, 0)
+    matrices = ops.where(diagonal_numbers(column.shape[-2:-1] * 2) == offset, column, 0)
     plane = types.normalize_axes([first, second], out.rank)
     order = (*(a for a in range(out.rank) if a not in plane), *plane)
     return matrices.astype(x.dtype).transpose(p.Transpose(order).inverse)
-
-
-@rule("tril")
-def _tril(out: TensorType, x: Tensor, offset: Size) -> Tensor:
-    return ops.where(_diagonal_numbers(x.shape) <= offset, x, ops.zeros_like(x))
-
-
-@rule("triu")
-def _triu(out: TensorType, x: Tensor, offset: Size) -> Tensor:
-    return ops.where(_diagonal_numbers(x.shape) >= offset, x, ops.zeros_like(x))
-
-
-@rule("trace")
-def _trace(out: TensorType, x: Tensor) -> Tensor:
-    return ops.where(_diagonal_numbers(x.shape) == 0, x, 0).sum()
 
 
 @rule("rot90")
@@ -141,13 +104,6 @@ def _cat(out: TensorType, tensors: Sequence[Tensor], axis: int) -> Tensor:
 @rule("stack")
 def _stack(out: TensorType, tensors: Sequence[Tensor], axis: int) -> Tensor:
     return ops.stack([x.astype(out.dtype) for x in tensors], axis)
-
-
-@rule("repeat")
-def _repeat(out: TensorType, x: Tensor, times: Sequence[Size]) -> Tensor:
-    shape = (1,) * (out.rank - x.ndim) + x.shape
-    tiled = [size for pair in zip(times, shape, strict=True) for size in pair]
-    return x.reshape(*((1, size) for size in shape)).broadcast_to(tiled).reshape(out.shape)
 
 
 @rule("roll")
@@ -190,14 +146,9 @@ def _pad(out: TensorType, x: Tensor, widths: Sequence[int], *options: str | floa
     return x
 
 
-@rule("reflection_pad1d reflection_pad2d reflection_pad3d")
-def _reflect(out: TensorType, x: Tensor, widths: Sequence[int]) -> Tensor:
-    return _pad(out, x, widths, "reflect", None)
-
-
-@rule("replication_pad1d replication_pad2d replication_pad3d")
-def _replicate(out: TensorType, x: Tensor, widths: Sequence[int]) -> Tensor:
-    return _pad(out, x, widths, "replicate", None)
+for _rank in (1, 2, 3):
+    rule(f"reflection_pad{_rank}d")(lambda out, x, widths: _pad(out, x, widths, "reflect", None))
+    rule(f"replication_pad{_rank}d")(lambda out, x, widths: _pad(out, x, widths, "replicate", None))
 
 
 @rule("pixel_shuffle")
@@ -220,29 +171,17 @@ def _channel_shuffle(out: TensorType, x: Tensor, groups: int) -> Tensor:
     return _swap(out, grouped, 1, 2).reshape(out.shape)
 
 
-@rule("zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty")
-def _zeros(out: TensorType, *_: object) -> Tensor:
-    return ops.zeros(out.shape, out.dtype)
+def _filling(overloads: str, value: Callable[..., Operand]) -> None:
+    rule(overloads)(lambda out, *arguments: ops.full(out.shape, value(*arguments), out.dtype))
 
 
-@rule("ones ones_like new_ones")
-def _ones(out: TensorType, *_: object) -> Tensor:
-    return ops.ones(out.shape, out.dtype)
-
-
-@rule("full full_like")
-def _full(out: TensorType, shape: object, value: Operand, *_: object) -> Tensor:
-    return ops.full(out.shape, value, out.dtype)
-
-
-@rule("new_full")
-def _new_full(out: TensorType, x: Tensor, shape: object, value: Operand, *_: object) -> Tensor:
-    return _full(out, shape, value)
-
-
-@rule("eye eye.m")
-def _eye(out: TensorType, *_: object) -> Tensor:
-    return (_diagonal_numbers(out.shape) == 0).astype(out.dtype)
+_filling("zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty", lambda *_: 0)
+_filling("ones ones_like new_ones", lambda *_: 1)
+_filling("scalar_tensor", lambda value, *_: value)
+_filling("full full_like copy fill.Scalar fill.Tensor", lambda like, value, *_: value)
+_filling("new_full", lambda like, shape, value, *_: value)
+rule("eye eye.m")(lambda out, *_: (diagonal_numbers(out.shape) == 0).astype(out.dtype))
+rule("arange")(lambda out, *_: ops.arange(out.count, out.dtype))
 
 
 @rule("linspace")
@@ -253,26 +192,13 @@ def _linspace(out: TensorType, start: float, stop: float, *_: object) -> Tensor:
     return (start + (stop - start) * fractions).astype(out.dtype)
 
 
-@rule("scalar_tensor")
-def _scalar(out: TensorType, value: Operand, *_: object) -> Tensor:
-    return as_tensor(value, out.dtype)
-
-
-@rule("arange")
-def _count(out: TensorType, *_: object) -> Tensor:
-    return ops.arange(out.count, out.dtype)
-
-
-@rule("arange.start")
-def _count_from(out: TensorType, start: Operand, *_: object) -> Tensor:
-    return _count_by(out, start, None, 1)
-
-
 @rule("arange.start_step")
 def _count_by(out: TensorType, start: Operand, stop: object, step: Operand, *_: object) -> Tensor:
     wide = "float64" if out.is_float else "int64"
     return (ops.arange(out.count, wide) * step + start).astype(out.dtype)
 
+
+rule("arange.start")(lambda out, start, *_: _count_by(out, start, None, 1))
 
 # Each of these has a twin that copies.
 _VIEWS = (
@@ -282,11 +208,6 @@ _VIEWS = (
 for _view in _VIEWS.split():
     _name, _dot, _overload = _view.partition(".")
     rule(f"{_name}_copy{_dot}{_overload}")(RULES[f"aten::{_view}"])
-
-
-def _diagonal_numbers(shape: Shape) -> Tensor:
-    """For the last two axes: 0 on the main diagonal, and positive above it."""
-    return ops.arange(shape[-1]) - ops.arange(shape[-2])[:, None]
 
 
 def _cut(x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:

@@ -12,17 +12,13 @@ import torch
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import arithmetic, rule
 from pullback.ir import Operand, Tensor, TensorType, as_tensor
-from pullback.ops.pointwise import lerp, mish, prelu
+from pullback.ops.pointwise import clip_flat, elu, lerp, mish, prelu
 
 
 def _comparison(name: str) -> None:
     @rule(f"{name}.Tensor {name}.Scalar")
     def _(out: TensorType, a: Tensor, b: Operand) -> Tensor:
-        if (
-            isinstance(b, Tensor)
-            and a.dtype.kind == b.dtype.kind
-            and (a.ndim == 0) != (b.ndim == 0)
-        ):
+        if isinstance(b, Tensor) and a.dtype.kind == b.dtype.kind and bool(a.ndim) != bool(b.ndim):
             # In torch, a tensor without axes does not widen one with axes.
             dtype = a.dtype if a.ndim else b.dtype
             a, b = a.astype(dtype), b.astype(dtype)
@@ -50,7 +46,7 @@ def _clamp(x: Tensor, low: Operand | None, high: Operand | None = None) -> Tenso
     if slope == 0.5:
         x = x if low is None else ops.maximum(x, low)
         return x if high is None else ops.minimum(x, high)
-    y = ops.clip(x, low, high) if slope else _hardtanh(x, low, high)
+    y = ops.clip(x, low, high) if slope else clip_flat(x, low, high)
     if not y.type.is_float:
         return y
     # A NaN on any side is the result, and passes no gradient.
@@ -67,20 +63,8 @@ def _slope_at_limits(are_tensors: bool) -> float:
         return float(torch.autograd.grad(y, x)[0])
 
 
-def _hardtanh(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
-    """It passes no gradient at the limits themselves."""
-    x = x if low is None else ops.where(x <= low, low, x)
-    return x if high is None else ops.where(x >= high, high, x)
-
-
 def _hardsigmoid(x: Tensor) -> Tensor:
-    return _hardtanh(x + 3, 0, 6) / 6
-
-
-def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
-    # Masking the argument too keeps an overflow in the unused branch out of the gradient.
-    negative = alpha * ops.expm1(ops.where(x > 0, 0, x) * input_scale)
-    return scale * ops.where(x > 0, x, negative)
+    return clip_flat(x + 3, 0, 6) / 6
 
 
 def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
@@ -104,13 +88,10 @@ def _rounding(name: str) -> None:
     arithmetic(name, lambda x: x.map(name) if x.type.is_float else x)
 
 
-def _namesakes(names: str) -> None:
-    for name in names.split():
-        arithmetic(name, getattr(ops, name))
-
-
-_namesakes("abs cos erf exp expm1 log log1p maximum minimum rsqrt sin sqrt")
-_namesakes("leaky_relu log_sigmoid relu sigmoid silu tanh")
+_NAMESAKES = "abs cos erf exp expm1 log log1p maximum minimum rsqrt sin sqrt"
+_ACTIVATIONS = "leaky_relu log_sigmoid relu sigmoid silu tanh"
+for _name in f"{_NAMESAKES} {_ACTIVATIONS}".split():
+    arithmetic(_name, getattr(ops, _name))
 for _name in ("ceil", "floor", "round"):
     _rounding(_name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -139,13 +120,13 @@ _logical("xor", operator.xor)
 
 arithmetic("_prelu_kernel", prelu)
 arithmetic("threshold", lambda x, threshold, value: ops.where(x <= threshold, value, x))
-arithmetic("hardtanh", _hardtanh)
+arithmetic("hardtanh", clip_flat)
 arithmetic("hardsigmoid", _hardsigmoid)
 arithmetic("hardswish", lambda x: x * _hardsigmoid(x))
 arithmetic("hardshrink", lambda x, width: _shrink(x, width, 0))
 arithmetic("softshrink", lambda x, width: _shrink(x, width, width))
-arithmetic("elu", _elu)
-arithmetic("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+arithmetic("elu", elu)
+arithmetic("celu", lambda x, alpha: elu(x, alpha, 1, 1 / alpha))
 arithmetic("softplus", _softplus)
 arithmetic("mish", mish)
 arithmetic("gelu", lambda x, approximate: ops.gelu(x, approximate == "tanh"))

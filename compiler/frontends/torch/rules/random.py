@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import drawing_rule
+from pullback.compiler.frontends.torch.rules.table import rule
 from pullback.ir import Operand, Shape, Size, Tensor, TensorType
 from pullback.ir.errors import ArgumentError
 
@@ -14,7 +14,7 @@ _SELU_DEPTH = 1.7580993408473766
 
 
 def _dropout(name: str, whole_channels: bool, keeps_moments: bool) -> None:
-    @drawing_rule(name)
+    @rule(name)
     def _(key: Tensor, out: TensorType, x: Tensor, rate: float, training: bool) -> Tensor | None:
         if not training or rate == 0:
             return None
@@ -34,62 +34,50 @@ _dropout("alpha_dropout", whole_channels=False, keeps_moments=True)
 _dropout("feature_alpha_dropout", whole_channels=True, keeps_moments=True)
 
 
-@drawing_rule("rand rand_like")
+@rule("rand rand_like")
 def _rand(key: Tensor, out: TensorType, *_: object) -> Tensor:
     return ops.random_uniform(key, out.shape, out.dtype)
 
 
-@drawing_rule("randn randn_like")
+@rule("randn randn_like")
 def _randn(key: Tensor, out: TensorType, *_: object) -> Tensor:
     return ops.random_normal(key, out.shape, out.dtype)
 
 
-@drawing_rule("uniform")
-def _uniform(key: Tensor, out: TensorType, x: Tensor, low: float, high: float, _: None) -> Tensor:
-    return low + (high - low) * _rand(key, out)
+rule("uniform")(lambda key, out, x, low, high, _: low + (high - low) * _rand(key, out))
+rule("normal")(lambda key, out, x, mean, std, _: mean + std * _randn(key, out))
 
 
-@drawing_rule("normal")
-def _normal(key: Tensor, out: TensorType, x: Tensor, mean: float, std: float, _: None) -> Tensor:
-    return mean + std * _randn(key, out)
-
-
-@drawing_rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
+@rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor normal.float_float")
 def _normal_about(key: Tensor, out: TensorType, mean: Operand, std: Operand, *_: object) -> Tensor:
     """Unlike `rsample`, torch.normal passes no gradient."""
     return ops.stop_gradient(_randn(key, out) * std + mean)
 
 
-@drawing_rule("exponential")
+@rule("exponential")
 def _exponential(key: Tensor, out: TensorType, x: Tensor, rate: float, _: None) -> Tensor:
     # In float64, a draw is as good as never zero, whose logarithm Gumbel noise would take.
     return (-ops.log1p(-ops.random_uniform(key, out.shape, "float64")) / rate).astype(out.dtype)
 
 
-@drawing_rule("randint.low")
+@rule("randint.low")
 def _randint(key: Tensor, out: TensorType, low: Size, high: Size, *_: object) -> Tensor:
     if isinstance(count := high - low, int) and count < 1:
         raise ArgumentError(f"randint: expected low < high, got {low} and {high}")
     return ((ops.random_bits(key, out.shape) % count).astype("int64") + low).astype(out.dtype)
 
 
-@drawing_rule("randint")
-def _randint_below(key: Tensor, out: TensorType, high: Size, *_: object) -> Tensor:
-    return _randint(key, out, 0, high)
-
-
-@drawing_rule("randperm")
-def _randperm(key: Tensor, out: TensorType, *_: object) -> Tensor:
-    return ops.argsort(ops.random_bits(key, out.shape)).astype(out.dtype)
-
-
-@drawing_rule("bernoulli.p bernoulli.float bernoulli.Tensor")
+@rule("bernoulli.p bernoulli.float bernoulli.Tensor")
 def _bernoulli(key: Tensor, out: TensorType, x: Tensor, chance: Operand, _: None) -> Tensor:
     chance = ops.as_tensor(chance)
     chance = ops.check(chance, (chance >= 0) & (chance <= 1), "bernoulli: expected p in [0, 1]")
     return (ops.random_uniform(key, out.shape) < chance).astype(out.dtype)
 
 
-@drawing_rule("bernoulli")
-def _bernoulli_of(key: Tensor, out: TensorType, chance: Tensor, _: None) -> Tensor:
-    return _bernoulli(key, out, chance, chance, None)
+rule("bernoulli")(lambda key, out, chance, _: _bernoulli(key, out, chance, chance, None))
+rule("randint")(lambda key, out, high, *_: _randint(key, out, 0, high))
+
+
+@rule("randperm")
+def _randperm(key: Tensor, out: TensorType, *_: object) -> Tensor:
+    return ops.argsort(ops.random_bits(key, out.shape)).astype(out.dtype)

@@ -1,18 +1,21 @@
-"""Reductions and matrix products."""
+"""Reductions, scans, softmax and ranks."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import require_one_dtype, rule, with_an_axis
+from pullback.compiler.frontends.torch.rules.table import direct, rule, with_an_axis
 from pullback.ir import Tensor, TensorType, sizes, types
 from pullback.ir.tensor import Axes
 from pullback.ops.attention import masked_softmax
-from pullback.ops.pointwise import widened
+from pullback.ops.movement import on_last_axis
+from pullback.ops.pointwise import flat_power, root, widened
 from pullback.ops.reduction import reverse_order
+from pullback.ops.scan import running_product, whole_product
 
 
 def _axes(x: Tensor, dim: Axes) -> tuple[int, ...]:
@@ -39,10 +42,13 @@ _reduction("all", "all.dim all.dims", ops.all)
 _reduction("", "logsumexp", ops.logsumexp)
 _reduction("", "nansum", lambda x, axes: ops.where(ops.isnan(x), 0, x).sum(axes))
 
+direct("count_nonzero count_nonzero.dim_IntList", lambda x, dim: (x != 0).sum(_axes(x, dim)))
 
-@rule("count_nonzero count_nonzero.dim_IntList")
-def _count_nonzero(out: TensorType, x: Tensor, dim: Axes) -> Tensor:
-    return (x != 0).sum(_axes(x, dim))
+
+@rule("prod prod.dim_int")
+def _prod(out: TensorType, x: Tensor, *options: Any) -> Tensor:
+    rows = ops.moveaxis(with_an_axis(x), options[0], -1) if options[1:] else x.reshape(x.size)
+    return whole_product(rows.astype(out.dtype)).reshape(out.shape)
 
 
 @rule("argmax")
@@ -51,24 +57,9 @@ def _argmax(out: TensorType, x: Tensor, dim: int | None, keepdim: bool) -> Tenso
     return ops.argmax(rows, dim or 0).reshape(out.shape)
 
 
-@rule("argmin")
-def _argmin(out: TensorType, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    return _argmax(out, reverse_order(x), dim, keepdim)
-
-
 @rule("aminmax")
 def _aminmax(outs: Sequence[TensorType], x: Tensor, dim: Axes, _: bool) -> list[Tensor]:
     return [extreme(x, _axes(x, dim)).reshape(outs[0].shape) for extreme in (ops.min, ops.max)]
-
-
-@rule("max.dim")
-def _max_along(outs: Sequence[TensorType], x: Tensor, dim: int, _: bool) -> list[Tensor]:
-    return _value_and_position(outs, x, x, dim)
-
-
-@rule("min.dim")
-def _min_along(outs: Sequence[TensorType], x: Tensor, dim: int, _: bool) -> list[Tensor]:
-    return _value_and_position(outs, x, reverse_order(x), dim)
 
 
 def _value_and_position(
@@ -80,6 +71,11 @@ def _value_and_position(
     return [value.astype(x.dtype).reshape(outs[0].shape), position.reshape(outs[1].shape)]
 
 
+rule("argmin")(lambda out, x, dim, keepdim: _argmax(out, reverse_order(x), dim, keepdim))
+rule("max.dim")(lambda outs, x, dim, _: _value_and_position(outs, x, x, dim))
+rule("min.dim")(lambda outs, x, dim, _: _value_and_position(outs, x, reverse_order(x), dim))
+
+
 def _spread(name: str, degree: int) -> None:
     """That root of the variance, alone and with the mean."""
 
@@ -89,7 +85,7 @@ def _spread(name: str, degree: int) -> None:
         count = ops.as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
         squares = ((x - x.mean(axes, keepdims=True)) ** 2).sum(axes)
         freedom = ops.maximum(count - (1 if correction is None else correction), 0)
-        return _root(squares / freedom, degree).astype(out.dtype).reshape(out.shape)
+        return root(squares / freedom, degree).astype(out.dtype).reshape(out.shape)
 
     @rule(f"{name}_mean.correction")
     def _(outs: Sequence[TensorType], x: Tensor, dim: Axes, *options: Any) -> list[Tensor]:
@@ -101,27 +97,18 @@ _spread("var", 1)
 _spread("std", 2)
 
 
-@rule("linalg_vector_norm")
-def _norm(out: TensorType, x: Tensor, order: float, dim: Axes, *_: object) -> Tensor:
-    x, axes = x.astype(out.dtype), _axes(x, dim)
+@rule("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
+def _norm(out: TensorType, x: Tensor, order: float | None, dim: Axes = None, *_: object) -> Tensor:
+    x, axes, order = x.astype(out.dtype), _axes(x, dim), 2 if order is None else order
     if abs(order) == math.inf:
         return (ops.max if order > 0 else ops.min)(abs(x), axes).reshape(out.shape)
     if order == 0:
         return ops.where(ops.isnan(x), 1, abs(ops.sign(x))).sum(axes).reshape(out.shape)
-    powers = abs(x) if order == 1 else x * x if order == 2 else _power(abs(x), order)
-    return _root(powers.sum(axes), order).reshape(out.shape)
+    powers = abs(x) if order == 1 else x * x if order == 2 else flat_power(abs(x), order)
+    return root(powers.sum(axes), order).reshape(out.shape)
 
 
-@rule("norm.Scalar norm.ScalarOpt_dim")
-def _older_norm(
-    out: TensorType, x: Tensor, order: float | None, dim: Axes = None, *_: bool
-) -> Tensor:
-    return _norm(out, x, 2 if order is None else order, dim)
-
-
-@rule("dist")
-def _dist(out: TensorType, a: Tensor, b: Tensor, order: float) -> Tensor:
-    return _norm(out, a - b, order, None)
+rule("dist")(lambda out, a, b, order: _norm(out, a - b, order))
 
 
 @rule("cdist _cdist_forward")
@@ -129,61 +116,32 @@ def _cdist(out: TensorType, a: Tensor, b: Tensor, order: float, _: object) -> Te
     return _norm(out, a[..., None, :] - b[..., None, :, :], order, -1)
 
 
-def _root(x: Tensor, degree: float) -> Tensor:
-    return x if degree == 1 else _power(x, 1 / degree)
+def _along(overloads: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    """An operator along one axis that keeps the shape."""
+
+    @rule(overloads)
+    def _(out: TensorType, x: Tensor, dim: int, dtype: object) -> Tensor:
+        return function(with_an_axis(x).astype(out.dtype), dim).astype(out.dtype).reshape(out.shape)
 
 
-def _power(x: Tensor, exponent: float) -> Tensor:
-    """With a gradient of zero at zero, as torch's norms have."""
-    safe = ops.where(x == 0, 1, x)
-    at_zero = 0 if exponent > 0 else math.inf
-    return ops.where(x == 0, at_zero, ops.sqrt(safe) if exponent == 0.5 else safe**exponent)
+_along("_softmax softmax.int", ops.softmax)
+_along("_log_softmax log_softmax.int", ops.log_softmax)
+_along("_safe_softmax", functools.partial(on_last_axis, masked_softmax))
+_along("cumsum", ops.cumsum)
+_along("cumprod", functools.partial(on_last_axis, running_product))
 
 
-@rule("_softmax softmax.int")
-def _softmax(out: TensorType, x: Tensor, dim: int, _: object) -> Tensor:
-    return ops.softmax(with_an_axis(x).astype(out.dtype), dim).reshape(out.shape)
+def _ranked(
+    outs: Sequence[TensorType], x: Tensor, axis: int, descending: bool, ranks: slice = slice(None)
+) -> list[Tensor]:
+    """The values of those ranks along `axis`, and their positions."""
+    rows = ops.moveaxis(with_an_axis(x), axis, -1)
+    order = ops.argsort(rows, -1, descending)[..., ranks]
+    found = ops.gather(rows, order, rows.ndim - 1), order
+    return [ops.moveaxis(y, -1, axis).reshape(outs[0].shape) for y in found]
 
 
-@rule("_log_softmax log_softmax.int")
-def _log_softmax(out: TensorType, x: Tensor, dim: int, _: object) -> Tensor:
-    return ops.log_softmax(with_an_axis(x).astype(out.dtype), dim).reshape(out.shape)
-
-
-@rule("_safe_softmax")
-def _safe_softmax(out: TensorType, x: Tensor, dim: int, _: object) -> Tensor:
-    rows = ops.moveaxis(with_an_axis(x).astype(out.dtype), dim, -1)
-    return ops.moveaxis(masked_softmax(rows), -1, dim).reshape(out.shape)
-
-
-@rule("matmul mm bmm mv dot vdot")
-def _matmul(out: TensorType, a: Tensor, b: Tensor) -> Tensor:
-    require_one_dtype("matmul", a, b)
-    return a @ b
-
-
-@rule("addmm baddbmm addmv")
-def _add_product(
-    out: TensorType, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
-) -> Tensor:
-    require_one_dtype("addmm", x, a, b)
-    # A beta of zero ignores x, NaN included.
-    return ops.where(beta == 0, 0, x) * beta + (a @ b) * alpha
-
-
-@rule("addr")
-def _add_outer(out: TensorType, x: Tensor, a: Tensor, b: Tensor, *scales: float) -> Tensor:
-    return _add_product(out, x, a[:, None], b[None], *scales)
-
-
-@rule("addbmm")
-def _add_products(out: TensorType, x: Tensor, a: Tensor, b: Tensor, *scales: float) -> Tensor:
-    depth = b.shape[0] * b.shape[1]
-    rows = a.transpose(1, 0, 2).reshape(a.shape[1], depth)
-    return _add_product(out, x, rows, b.reshape(depth, b.shape[2]), *scales)
-
-
-@rule("linalg_cross")
-def _cross(out: TensorType, a: Tensor, b: Tensor, axis: int) -> Tensor:
-    u, v = (list(ops.moveaxis(x, axis, 0)) for x in (a, b))
-    return ops.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axis)
+rule("sort")(_ranked)
+rule("sort.stable")(lambda outs, x, stable, dim, descending: _ranked(outs, x, dim, descending))
+rule("topk")(lambda outs, x, k, dim, largest, _: _ranked(outs, x, dim, largest, slice(k)))
+rule("kthvalue")(lambda outs, x, k, dim, _: _ranked(outs, x, dim, False, slice(k - 1, k)))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.indexing import Picks, looked_up, wrapped
-from pullback.compiler.frontends.torch.rules.table import rule, with_an_axis
+from pullback.compiler.frontends.torch.rules.indexing import Picks, looked_up
+from pullback.compiler.frontends.torch.rules.table import direct, rule, with_an_axis
 from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
 from pullback.ops.embedding import bag_of_each
+from pullback.ops.indexing import wrapped
 
 
 @Composite
@@ -68,15 +69,8 @@ def _rows(x: Tensor, axis: int, index: Tensor, values: Operand, how: str) -> Ten
     return ops.moveaxis(table, 0, axis).reshape(x.shape)
 
 
-@rule("index_add")
-def _index_add(out: TensorType, x: Tensor, axis: int, index: Tensor, *terms: Any) -> Tensor:
-    values, alpha = terms
-    return _rows(x, axis, index, values * alpha, "add")
-
-
-@rule("index_copy")
-def _index_copy(out: TensorType, x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
-    return _rows(x, axis, index, values, "set")
+direct("index_add", lambda x, axis, index, y, alpha: _rows(x, axis, index, y * alpha, "add"))
+direct("index_copy", functools.partial(_rows, how="set"))
 
 
 @rule("index_fill.int_Scalar index_fill.int_Tensor")
@@ -102,15 +96,13 @@ def _scatter(
     x, index, source = with_an_axis(x), with_an_axis(index), as_tensor(source, x.dtype)
     axis = types.normalize_axis(axis, x.ndim)
     # The source may be larger than the index, and the index smaller than the table.
-    source = (
-        source[tuple(map(slice, index.shape))] if source.ndim else source.broadcast_to(index.shape)
-    )
+    reach = tuple(map(slice, index.shape))
+    source = source[reach] if source.ndim else source.broadcast_to(index.shape)
     spare = [(0, 0 if a == axis else n - index.shape[a]) for a, n in enumerate(x.shape)]
     rows = ops.pad(ops.check_index(index, x.shape[axis], "scatter"), spare, -1)
     table, values, rows = (ops.moveaxis(t, axis, -1) for t in (x, ops.pad(source, spare), rows))
-    return ops.moveaxis(_reduced(table, values, rows, how, include_self), -1, axis).reshape(
-        out.shape
-    )
+    result = _reduced(table, values, rows, how, include_self)
+    return ops.moveaxis(result, -1, axis).reshape(out.shape)
 
 
 def _reduced(table: Tensor, values: Tensor, rows: Tensor, how: str, include_self: bool) -> Tensor:
@@ -128,14 +120,11 @@ def _reduced(table: Tensor, values: Tensor, rows: Tensor, how: str, include_self
         result = sign * ops.scatter_max(sign * values, rows, length, batch)
     else:
         result = ops.scatter_add(values, rows, length, batch)
-    return ops.where(
-        counts == 0, table, result / ops.maximum(counts, 1) if how == "mean" else result
-    )
+    result = result / ops.maximum(counts, 1) if how == "mean" else result
+    return ops.where(counts == 0, table, result)
 
 
-@rule("scatter_add")
-def _scatter_add(out: TensorType, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
-    return _scatter(out, x, axis, index, source, "add")
+rule("scatter_add")(functools.partial(_scatter, how="add"))
 
 
 @rule("max_unpool2d max_unpool3d")

@@ -2,6 +2,7 @@
 
 A rule takes the type that torch infers for the result, then every argument of the operator's
 schema, in order and with defaults filled in. Tensors arrive as IR tensors and sizes as IR sizes.
+The rule of an operator that draws random numbers takes a key of its own, before all else.
 """
 
 from __future__ import annotations
@@ -11,16 +12,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from pullback.ir import Tensor, TensorType, as_tensor
-from pullback.ir.errors import DTypeError
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
 """By overload, such as "aten::add.Tensor". An in-place operator uses its pure twin's rule."""
-
-DRAWING: set[Rule] = set()
-"""The rules that take a random key of their own, before all else."""
 
 
 @dataclass(frozen=True)
@@ -32,24 +29,22 @@ class Mutation:
 
 
 def rule(overloads: str) -> Callable[[R], R]:
-    """Register a rule for space-separated overloads.
+    """Register a rule for space-separated overloads, which are aten's unless they say otherwise.
 
     A rule that returns None hands back its first argument itself, as inactive dropout does.
     """
 
     def register(function: R) -> R:
-        RULES.update({f"aten::{name}": function for name in overloads.split()})
+        for name in overloads.split():
+            RULES[name if "::" in name else f"aten::{name}"] = function
         return function
 
     return register
 
 
-def drawing_rule(overloads: str) -> Callable[[R], R]:
-    def register(function: R) -> R:
-        DRAWING.add(function)
-        return rule(overloads)(function)
-
-    return register
+def direct(overloads: str, function: Callable[..., Any]) -> None:
+    """An operator that is a function of its arguments alone."""
+    rule(overloads)(lambda out, *arguments: function(*arguments))
 
 
 def arithmetic(overloads: str, function: Callable[..., Tensor]) -> None:
@@ -65,10 +60,3 @@ def arithmetic(overloads: str, function: Callable[..., Tensor]) -> None:
 def with_an_axis(x: Tensor) -> Tensor:
     """torch lets a scalar have an axis 0."""
     return x if x.ndim else x.reshape(1)
-
-
-def require_one_dtype(user: str, *tensors: Tensor | None) -> None:
-    """Eager torch refuses mixed dtypes in some operators whose trace lets them pass."""
-    given = [x.type for x in tensors if x is not None]
-    if len({x.dtype for x in given}) > 1:
-        raise DTypeError(f"{user}: expected one dtype, got {', '.join(map(str, given))}")
