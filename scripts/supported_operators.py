@@ -30,7 +30,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pullback as pb
-from pullback.torch.dynamo import compile_fx
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported-operators.md"
 TOLERANCE = 1e-4
@@ -108,7 +107,8 @@ def through_backend(sample: Sample, target: str) -> Function:
         inputs = tuple(graph.placeholder(f"x{i}") for i in range(len(tensors)))
         graph.output(graph.call_function(lambda *given: sample.call(*given), inputs))
         module = torch.fx.GraphModule({}, graph)
-        return compile_fx(module, tensors, options={"target": target})(*tensors)
+        backend = torch._dynamo.lookup_backend("pullback")
+        return backend(module, tensors, options={"target": target})(*tensors)
 
     return run
 

@@ -1,6 +1,7 @@
 """The manual's code runs, its links lead somewhere, and it names all that is public."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -81,3 +82,14 @@ def test_every_page_and_every_public_name_is_listed():
     assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
     names = [*pb.__all__, *pb.nn.__all__, *pb.nn.functional.__all__]
     assert not [name for name in names if not re.search(rf"[`.]{name}[`.]", api)]
+
+
+def test_every_public_name_has_a_docstring():
+    modules = pb, pb.ops, pb.nn, pb.nn.functional
+    public = {f"{x.__name__}.{name}": getattr(x, name) for x in modules for name in x.__all__}
+    assert not [name for name, value in public.items() if not value.__doc__]
+
+
+def test_the_reference_of_ops_is_current():
+    page = runpy.run_path(str(ROOT / "scripts" / "ops_reference.py"))["page"]()
+    assert PAGES["ops.md"].read_text() == page, "run `make ops-reference`"
