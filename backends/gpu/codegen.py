@@ -34,7 +34,7 @@ def kernel_source(
 
 
 class _Emitter:
-    """It remembers what it has computed, so each statement gets one of its own."""
+    """It remembers what it has computed. Memory may change, so each statement gets a new one."""
 
     def __init__(
         self,
@@ -44,11 +44,18 @@ class _Emitter:
         names: Mapping[str, Value],
     ) -> None:
         self.b, self.pointers, self.widths, self.names = builder, pointers, widths, names
-        self._known: dict[Scalar | Size, Value] = {}
+        self._known: dict[Scalar | sizes.Symbolic, Value] = {}
 
     def naming(self, values: Mapping[sizes.Name, Value]) -> _Emitter:
         names = {**self.names, **{name.text: value for name, value in values.items()}}
-        return _Emitter(self.b, self.pointers, self.widths, names)
+        emitter = _Emitter(self.b, self.pointers, self.widths, names)
+        # An index stays valid unless it reads memory, or one of its names has a new value.
+        texts = {name.text for name in values}
+        for x, value in self._known.items():
+            is_pure = isinstance(x, sizes.Symbolic) and not scalars.data_in(x)
+            if is_pure and texts.isdisjoint(name.text for name in x.names):
+                emitter._known[x] = value
+        return emitter
 
     def emit(self, body: threads.Body) -> None:
         b, scope = self.b, self
@@ -119,6 +126,8 @@ class _Emitter:
 
     def size(self, size: Size) -> Value:
         """In the narrowest type that holds it."""
+        if isinstance(size, int):
+            return integer(size, self.widths.dtype(size))
         if size not in self._known:
             self._known[size] = self._computed_size(size, self.widths.dtype(size))
         return self._known[size]
@@ -128,9 +137,7 @@ class _Emitter:
             integer(size, dtype) if isinstance(size, int) else self.b.cast(self.size(size), dtype)
         )
 
-    def _computed_size(self, size: Size, dtype: DType) -> Value:
-        if isinstance(size, int):
-            return integer(size, dtype)
+    def _computed_size(self, size: sizes.Symbolic, dtype: DType) -> Value:
         if (atom := sizes.as_atom(size)) is not None:
             return self.b.cast(self._atom(atom), dtype)
         parts: list[Size]

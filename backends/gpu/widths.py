@@ -6,6 +6,7 @@ that only tensors of a gigabyte or so pass them. Such a call gets code that assu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +20,7 @@ _MOST_ELEMENTS = 1 << 29
 class Widths:
     def __init__(self, ceilings: Mapping[str, int]) -> None:
         self.ceilings = ceilings
+        self._reach = functools.cache(self._atom_reach)
 
     @classmethod
     def fitting(cls, counts: Sequence[Size], typical_sizes: Mapping[str, int]) -> Widths:
@@ -40,7 +42,7 @@ class Widths:
             for monomial, coefficient in sizes.terms_of(size).items()
         )
 
-    def _reach(self, atom: sizes.Atom) -> float:
+    def _atom_reach(self, atom: sizes.Atom) -> float:
         match atom:
             case sizes.Name(text, None):
                 return self.ceilings.get(text, math.inf)

@@ -22,8 +22,9 @@ from pullback.ir.errors import UnsupportedError, VerificationError
 
 _HERE = Path(__file__).parent
 _COMMON = ("-std=c++17", "-shared", "-fPIC", "-fno-exceptions", "-pipe", "-w")
-# Without the standard libraries, which would include the sanitizers' own.
-_KERNEL = ("-O1", "-ffp-contract=off", "-fno-math-errno", "-nostdlib", "-Wl,-Bsymbolic")
+# -Og runs as fast as -O1 here, and compiles sooner. The standard libraries would bring in the
+# sanitizers' own.
+_KERNEL = ("-Og", "-ffp-contract=off", "-fno-math-errno", "-nostdlib", "-Wl,-Bsymbolic")
 _WATCHING = ("-fsanitize=thread,bounds", "--param=tsan-instrument-func-entry-exit=0")
 # A fortified longjmp refuses to switch stacks.
 _RUNTIME = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition")

@@ -16,8 +16,13 @@ from size_expressions import expressions
 
 import pullback as pb
 from pullback.backends.cpu.aot import linking
-from pullback.backends.runtime import container, native, processor
-from pullback.backends.runtime.bundle import read_bundle, write_bundle
+from pullback.backends.runtime import native, processor
+from pullback.backends.runtime.bundle import (
+    read_bundle,
+    read_sections,
+    write_bundle,
+    write_sections,
+)
 from pullback.backends.runtime.encoding import decode_size, encode_size
 from pullback.ir import sizes
 
@@ -96,14 +101,14 @@ def test_a_truncated_or_altered_file_is_refused(path, no_code_runs):
 
 
 def test_a_newer_missing_or_malformed_file_is_refused(path, no_code_runs, monkeypatch):
-    manifest, sections = container.read(path)
+    manifest, sections = read_sections(path)
     with monkeypatch.context() as newer:
-        newer.setattr(container, "VERSION", 2)
-        container.write(path, manifest, sections)
+        newer.setattr("pullback.backends.runtime.bundle.VERSION", 2)
+        write_sections(path, manifest, sections)
     with pytest.raises(pb.FileError, match=f"{path}: .*got version 2, which needs a newer"):
         pb.load(path)
     manifest["interface"]["ports"][2]["shape"] = [1]
-    container.write(path, manifest, sections)
+    write_sections(path, manifest, sections)
     with pytest.raises(pb.FileError, match=f"{path}: malformed"):
         pb.load(path)
     path.unlink()
