@@ -25,6 +25,8 @@ from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.types import INT64
 
 _ERROR_FLAG = Buffer("error_flag", INT64, 1)
+# All that stands between a program and its source.
+_GENERATOR = ("tir", "gpu/codegen.py", "gpu/threads.py", "gpu/widths.py")
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,7 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
             programs = [x for x in schedule(canonical.kernel, context) if x.blocks != 0]
             distinct[canonical.signature] = canonical, programs
         first, programs = distinct[canonical.signature]
-        # Each use gets its own copy of the schedule's temporaries.
-        buffers = {x: replace(x) for program in programs for x in program.parameters}
-        buffers |= zip(first.originals, canonical.originals.values(), strict=True)
+        buffers = canonical.places(first, (x for program in programs for x in program.parameters))
         description = describe_kernel(kernel)
         if flag is not None:
             description += " unless a check failed"
@@ -134,7 +134,7 @@ def _code(program: ThreadProgram, widths: Widths, context: Context) -> Code:
         return kernel_source(symbol, program, names, widths, gpu).encode()
 
     types = [(type(x).__name__, x.name, x.dtype.name, x.count) for x in program.buffers]
-    key = cache.cache_key(program, types, names, widths.ceilings, gpu)
+    key = cache.code_key(_GENERATOR, program, types, names, widths.ceilings, gpu)
     return Code(symbol, cache.cached(key, generate).decode(), gpu.threads)
 
 

@@ -12,7 +12,15 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from pullback.backends.tir.builder import BYTE, Builder, Pointer, Value, integer
+from pullback.backends.tir.builder import (
+    BYTE,
+    Builder,
+    Pointer,
+    Value,
+    integer,
+    sequence,
+    vector_type,
+)
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, as_dtype
 
@@ -36,13 +44,13 @@ class GpuBuilder(Builder):
         self.block_number, self.thread_number = (_variable(x, INT32) for x in ("block", "thread"))
 
     def pointer_parameter(self, dtype: DType) -> Pointer:
-        element = tvm.ir.PrimType(str(_stored(dtype)))
+        element = vector_type(BYTE if dtype == BOOL else dtype)
         name = f"p{len(self._parameters)}"
         self._parameters.append(tirx.Var(name, tvm.ir.PointerType(element, "global")))
         return self._declare(self._parameters[-1], dtype)
 
     def array(self, name: str, dtype: DType, count: int, scope: str) -> Pointer:
-        stored = _stored(dtype)
+        stored = BYTE if dtype == BOOL else dtype
         buffer = tirx.decl_buffer(
             (count,), str(stored), name, scope=scope, data_alignment=_WIDEST_ACCESS, layout=None
         )
@@ -88,8 +96,7 @@ class GpuBuilder(Builder):
     def intrinsic(self, name: str, *operands: Value) -> Value:
         return self.pure(_C_NAMES.get(name, name), operands[0].dtype, *operands)
 
-    def library_function(self, name: str, *operands: Value) -> Value:
-        return self.pure(name, operands[0].dtype, *operands)
+    library_function = intrinsic
 
     def pure(self, symbol: str, dtype: DType, *arguments: Value) -> Value:
         call = tirx.call_pure_extern(str(dtype), symbol, *(x.expr for x in arguments))
@@ -97,9 +104,8 @@ class GpuBuilder(Builder):
 
     def atomic(self, symbol: str, pointer: Pointer, index: Value, value: Value) -> None:
         address = tirx.address_of(tirx.BufferLoad(pointer.buffer, [index.expr]))
-        self._statements.append(
-            tirx.Evaluate(tirx.call_extern("void", symbol, address, value.expr))
-        )
+        call = tirx.call_extern("void", symbol, address, value.expr)
+        self._statements.append(tirx.Evaluate(call))
 
     def only_where(self, condition: Value | None, statements: list[Any]) -> None:
         if condition is None:
@@ -116,12 +122,12 @@ class GpuBuilder(Builder):
         with self.block() as body:
             yield counter
         kind = tirx.ForKind.UNROLLED if is_unrolled else tirx.ForKind.SERIAL
-        start = integer(0, count.dtype)
-        self._statements.append(tirx.For(counter.expr, start.expr, count.expr, kind, _joined(body)))
+        start = integer(0, count.dtype).expr
+        self._statements.append(tirx.For(counter.expr, start, count.expr, kind, sequence(body)))
 
     def source(self, symbol: str, language: Mapping[str, str], threads: int) -> str:
         """The finished kernel, which takes the parameters in the order they were made."""
-        body, most_blocks = _joined(self._statements), np.iinfo(INT32).max
+        body, most_blocks = sequence(self._statements), np.iinfo(INT32).max
         indices = {
             "threadIdx.x": (self.thread_number, threads),
             "blockIdx.x": (self.block_number, most_blocks),
@@ -166,12 +172,4 @@ def _source_only() -> Iterator[None]:
 
 
 def _variable(name: str, dtype: DType) -> Value:
-    return Value(tirx.Var(name, tvm.ir.PrimType(str(dtype))), dtype)
-
-
-def _stored(dtype: DType) -> DType:
-    return BYTE if dtype == BOOL else dtype
-
-
-def _joined(statements: list[Any]) -> Any:
-    return tirx.SeqStmt([*statements, *[tirx.Evaluate(0)] * (2 - len(statements))])
+    return Value(tirx.Var(name, vector_type(dtype)), dtype)

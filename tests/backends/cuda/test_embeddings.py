@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 import pullback as pb
 from pullback.compiler import driver
-from pullback.compiler.jit.dispatcher import Routine
+from pullback.compiler.jit.dispatcher import Dispatcher
 
 TARGET = "cuda-sim:check"
 
@@ -20,9 +20,9 @@ TARGET = "cuda-sim:check"
 @contextlib.contextmanager
 def layers_on(target):
     """A layer takes no target, but prepares for the device of its tensors."""
-    prepare = Routine.prepare
+    prepare = Dispatcher.prepare
     with (
-        mock.patch.object(Routine, "prepare", lambda *given: prepare(*given[:3], target)),
+        mock.patch.object(Dispatcher, "prepare", lambda *given: prepare(*given[:3], target)),
         mock.patch.object(driver, "target_for", lambda _, device_type: device_type),
         compilations() as programs,
     ):
