@@ -34,9 +34,10 @@ def test_the_table_covers_every_primitive_and_scalar_function():
 
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
 def test_first_and_second_derivatives(case):
-    for n in (0, 1, 5) if case in STRUCTURE_CASES else (3,):
-        arrays, types = case.draw("float64", n), case.types("float64")
-        check_derivatives(case.function, arrays, types, step=case.step)
+    first, *rest = (
+        case.draw("float64", n) for n in ((5, 0, 1) if case in STRUCTURE_CASES else [3])
+    )
+    check_derivatives(case.function, first, case.types("float64"), step=case.step, others=rest)
 
 
 def slopes(function, *values):

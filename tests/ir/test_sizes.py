@@ -1,6 +1,7 @@
 """Size algebra against plain integers: simplifying an expression never changes its value."""
 
 import operator
+import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -61,8 +62,17 @@ def size_of(expression):
 
 
 @seeded
-@given(expressions, bindings())
-def test_value_bounds_and_text_agree_with_integers(expression, values):
+@given(expressions, expressions, bindings())
+def test_size_algebra_agrees_with_integers(left, right, values):
+    """One test for all properties, since drawing expressions costs more than checking them."""
+    for a, b in ((left, right), (right, left)):
+        check_value_bounds_and_text(a, values)
+        check_what_is_proved(a, b, values)
+        check_substituting_against_evaluating_in_two_steps(a, b, values)
+        check_the_slope_against_a_step(a, values)
+
+
+def check_value_bounds_and_text(expression, values):
     size, expected = size_of(expression), compute(expression, values, ON_INTEGERS)
     assert sizes.evaluate(size, values) == expected
     low, high = sizes.bounds(size)
@@ -70,25 +80,19 @@ def test_value_bounds_and_text_agree_with_integers(expression, values):
     assert eval(str(size), dict(values)) == expected
 
 
-@seeded
-@given(expressions, expressions, bindings())
-def test_what_is_proved_is_true(left, right, values):
+def check_what_is_proved(left, right, values):
     if sizes.at_most(size_of(left), size_of(right)):
         assert compute(left, values, ON_INTEGERS) <= compute(right, values, ON_INTEGERS)
 
 
-@seeded
-@given(expressions, expressions, bindings())
-def test_substituting_equals_evaluating_in_two_steps(outer, inner, values):
+def check_substituting_against_evaluating_in_two_steps(outer, inner, values):
     count = ("max", inner, 0)
     size = sizes.substitute(size_of(outer), {sizes.Name("m"): size_of(count)})
     changed = values | {"m": compute(count, values, ON_INTEGERS)}
     assert sizes.evaluate(size, values) == compute(outer, changed, ON_INTEGERS)
 
 
-@seeded
-@given(expressions, bindings())
-def test_a_slope_is_the_step_along_its_name(expression, values):
+def check_the_slope_against_a_step(expression, values):
     slope = sizes.slope(size_of(expression), sizes.Name("m"))
     if slope is not None:
         here, there = (
@@ -106,6 +110,14 @@ def test_sizes_that_are_equal_by_algebra_compare_equal():
     assert sizes.maximum(N + 1, 0) == N + 1
     assert sizes.minimum(N, M) == sizes.minimum(M, N)
     assert type(N - N) is int
+
+
+def test_a_size_stays_one_object_however_many_others_come_and_go():
+    kept = (N + 5) // 7 + M
+    for offset in range(40_000):
+        assert N + offset is not kept
+    assert M + (5 + N) // 7 is kept
+    assert pickle.loads(pickle.dumps(kept)) is kept
 
 
 def test_extents_cancel_divisions():

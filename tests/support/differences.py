@@ -1,5 +1,7 @@
 """Running traced functions on arrays, and checking their derivatives by finite differences."""
 
+import itertools
+
 import numpy as np
 
 from pullback import ir
@@ -21,11 +23,11 @@ def run(function, *arrays, target="reference"):
     return program_for(function, types_of(arrays), target)(*arrays)
 
 
-def check_derivatives(function, arrays, types=None, order=2, step=1e-6):
+def check_derivatives(function, arrays, types=None, order=2, step=1e-6, others=()):
     """Compare both modes with central differences along random directions, up to `order`.
 
     The backward pass is itself a function of the inputs and the cotangents, so the next order
-    is the same check of that function.
+    is the same check of that function. `others` holds more arrays for the same programs.
     """
     rng = np.random.default_rng(order)
     types = types or types_of(arrays)
@@ -44,20 +46,23 @@ def check_derivatives(function, arrays, types=None, order=2, step=1e-6):
 
     pull = program_for(backward, types + output_types)
     push = program_for(forward, types + types)
-    for _ in range(3):
-        directions = [_noise(rng, x) for x in arrays]
-        ahead, behind = (program(*_moved(arrays, directions, d)) for d in (step, -step))
+    following = {}
+    for (number, point), _ in itertools.product(enumerate([arrays, *others]), range(3)):
+        directions = [_noise(rng, x) for x in point]
+        ahead, behind = (program(*_moved(point, directions, d)) for d in (step, -step))
         slopes = [_slope(a, b, step) for a, b in zip(ahead, behind, strict=True)]
-        for found, slope in zip(push(*arrays, *directions), slopes, strict=True):
+        for found, slope in zip(push(*point, *directions), slopes, strict=True):
             np.testing.assert_allclose(found, slope, rtol=1e-6, atol=1e-6)
         cotangents = [_noise(rng, y) for y in ahead]
-        grads = pull(*arrays, *cotangents)
-        assert types_of(grads) == types_of(arrays)
+        grads = pull(*point, *cotangents)
+        assert types_of(grads) == types_of(point)
         np.testing.assert_allclose(
             _inner(grads, directions), _inner(cotangents, slopes), rtol=1e-6, atol=1e-6
         )
+        following[number] = [*point, *cotangents]
     if order > 1:
-        check_derivatives(backward, [*arrays, *cotangents], types + output_types, order - 1, step)
+        first, *rest = following.values()
+        check_derivatives(backward, first, types + output_types, order - 1, step, rest)
 
 
 def _is_float(x):

@@ -25,9 +25,8 @@ from pullback.compiler.frontends.torch.capture_checks import (
     refusing_python_state,
     restoring_attributes,
 )
-from pullback.compiler.frontends.torch.expansion import without_vendor_kernels
 from pullback.compiler.frontends.torch.locations import failure_place
-from pullback.compiler.frontends.torch.lock import tracers_turn
+from pullback.compiler.frontends.torch.lock import tracers_turn, without_vendor_kernels
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
@@ -77,10 +76,10 @@ def capture(
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
-            watcher = Watcher(self, refusals, signals)
+            checks = Watcher(self, refusals, signals)
             before = dict(self.named_buffers(remove_duplicate=False))
-            python_state = refusing_python_state(self, watcher, refusals)
-            with restoring_attributes(self), python_state, watcher:
+            python_state = refusing_python_state(self, checks, refusals)
+            with restoring_attributes(self), python_state, checks:
                 *inputs, target = form.build(batch)
                 loss = self.loss_fn(call_model(self.model, inputs), target)
                 # torch.export forgets `self.buffer = value`, so such values become results.
@@ -88,8 +87,8 @@ def capture(
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss)
                 raise ShapeError(f"loss_fn: expected a tensor of one element, got {got}")
-            watcher.refuse_custom_backward(loss)
-            read.update(watcher.read)
+            checks.refuse_custom_backward(loss)
+            read.update(checks.read)
             for name in before.keys() ^ after.keys():
                 refusals.add("creating or deleting a buffer in the forward pass", name)
             assigned = [

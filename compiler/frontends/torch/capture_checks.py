@@ -24,8 +24,8 @@ from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
-from pullback.compiler.frontends.torch.expansion import CELLS
 from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.lock import CELLS
 from pullback.ir.graph import postorder
 
 _REFUSED: dict[Any, str] = {
@@ -145,7 +145,7 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_python_state(root: nn.Module, watcher: Watcher, refusals: Refusals) -> Iterator[None]:
+def refusing_python_state(root: nn.Module, checks: Watcher, refusals: Refusals) -> Iterator[None]:
     """Refuse a forward pass that would do something else the next time."""
     attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
     draws = _random_state()
@@ -154,15 +154,15 @@ def refusing_python_state(root: nn.Module, watcher: Watcher, refusals: Refusals)
         refusals.add("random numbers from Python or numpy", "the forward pass")
     for path, after, before in attributes:
         for name, old in before.items():
-            if _is_carried_over(old, after.get(name), watcher):
+            if _is_carried_over(old, after.get(name), checks):
                 what = "an attribute that each forward pass changes; make it a buffer"
                 refusals.add(what, f"{path}.{name}")
 
 
-def _is_carried_over(old: object, new: object, watcher: Watcher) -> bool:
+def _is_carried_over(old: object, new: object, checks: Watcher) -> bool:
     """Whether an attribute is state, rather than a result that is kept for people to look at."""
     if isinstance(old, torch.Tensor) and new is not old:
-        return id(old) in watcher.read
+        return id(old) in checks.read
     return isinstance(old, int | float | str) and new != old
 
 

@@ -6,8 +6,6 @@ oneDNN. All mean the same, so the plain one is taken for every device.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,15 +17,33 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from pullback.compiler.frontends.torch.lock import tracers_turn
+from pullback.compiler.frontends.torch.lock import tracers_turn, without_vendor_kernels
 from pullback.ir.errors import UnsupportedError
 
 _CPU = torch.device("cpu")
-_decompositions: Any = torch._decomp.decompositions
 
 
-def expand(op: OpOverload, node: Node) -> GraphModule:
-    """The composition that defines `op`, as a function of the node's input nodes."""
+def expand(op: OpOverload, node: Node, known: dict[str, GraphModule]) -> GraphModule:
+    """The composition that defines `op`, as a function of the node's input nodes.
+
+    `known` holds the earlier ones of this trace, so that a repeated block is expanded once.
+    """
+
+    def describe(source: Node) -> tuple[object, ...]:
+        x, position = source.meta["val"], node.all_input_nodes.index(source)
+        if not isinstance(x, torch.Tensor):
+            return position, x
+        # A composition may read the elements of a constant.
+        identity = None if getattr(x, "constant", None) is None else id(x)
+        return position, x.shape, x.stride(), x.dtype, x.device, identity
+
+    key = repr((op, map_arg((node.args, node.kwargs), describe)))
+    if key not in known:
+        known[key] = _traced(op, node)
+    return known[key]
+
+
+def _traced(op: OpOverload, node: Node) -> GraphModule:
     sources = node.all_input_nodes
     fakes = [source.meta["val"] for source in sources]
     results = pytree.tree_leaves(node.meta.get("val"))
@@ -61,31 +77,3 @@ def expand(op: OpOverload, node: Node) -> GraphModule:
     if any(inner.target is op for inner in expansion.graph.nodes):
         raise UnsupportedError
     return expansion
-
-
-def _gru_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
-    return _decompositions.gru_cell_data(input, hx, w_ih, b_ih, w_hh, b_hh)
-
-
-def _lstm_cell(
-    input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
-) -> Any:
-    gates = torch.nn.functional.linear(input, w_ih, b_ih)
-    return _decompositions.lstm_cell(gates, hx[0], hx[1], w_hh, b_hh, None, chunk_dim=1)
-
-
-CELLS: dict[object, Callable[..., Any]] = {torch.gru_cell: _gru_cell, torch.lstm_cell: _lstm_cell}
-"""Expanded while tracing already, since fake tensors cannot pass a GPU's fused cells."""
-
-
-@contextlib.contextmanager
-def without_vendor_kernels() -> Iterator[None]:
-    """cuDNN and oneDNN are off meanwhile. Their `flags` would also reset the user's precision."""
-    before = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
-    try:
-        torch._C._set_cudnn_enabled(False)
-        torch._C._set_mkldnn_enabled(False)
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(before[0])
-        torch._C._set_mkldnn_enabled(before[1])

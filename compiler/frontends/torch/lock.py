@@ -1,21 +1,55 @@
-"""torch's tracers keep their state in globals, so only one thread may trace at a time."""
+"""How torch's tracers are run: one at a time, and without kernels that fake tensors cannot pass."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 
 _lock = threading.RLock()
+_decompositions: Any = torch._decomp.decompositions
 
 
 @contextlib.contextmanager
 def tracers_turn() -> Iterator[Uninterrupted]:
-    """Signals wait meanwhile: a handler would find fake weights in the model, and an exception in
-    one of the tracers' C++ destructors aborts the process. Since the model's code may never end,
-    a second Ctrl-C does not wait.
+    """The tracers keep their state in globals, so only one thread may trace at a time.
+
+    Signals wait meanwhile: a handler would find fake weights in the model, and an exception in one
+    of the tracers' C++ destructors aborts the process. Since the model's code may never end, a
+    second Ctrl-C does not wait.
     """
     with _lock, Uninterrupted(most_presses=1) as signals:
         yield signals
+
+
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """cuDNN and oneDNN are off meanwhile. Their `flags` would also reset the user's precision."""
+    before = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    try:
+        torch._C._set_cudnn_enabled(False)
+        torch._C._set_mkldnn_enabled(False)
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before[0])
+        torch._C._set_mkldnn_enabled(before[1])
+
+
+def _gru_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    return _decompositions.gru_cell_data(input, hx, w_ih, b_ih, w_hh, b_hh)
+
+
+def _lstm_cell(
+    input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    gates = torch.nn.functional.linear(input, w_ih, b_ih)
+    return _decompositions.lstm_cell(gates, hx[0], hx[1], w_hh, b_hh, None, chunk_dim=1)
+
+
+CELLS: dict[object, Callable[..., Any]] = {torch.gru_cell: _gru_cell, torch.lstm_cell: _lstm_cell}
+"""Plain forms of the recurrent cells, which on a GPU are fused kernels."""

@@ -67,6 +67,7 @@ class Translator:
         self._refusals = refusals
         self._grad_enabled = grad_enabled
         self._draws = itertools.count()
+        self._expansions: dict[str, GraphModule] = {}
         self.key = placeholder("random_key", (), "int64")
         """All random numbers follow from it."""
 
@@ -131,7 +132,8 @@ class Translator:
             return destination
         if has_rule:
             return self._apply(op, _by_name(op, args, kwargs), self._types(fake))
-        return self.run(expand(op, node), [values[source] for source in node.all_input_nodes], at)
+        expansion = expand(op, node, self._expansions)
+        return self.run(expansion, [values[source] for source in node.all_input_nodes], at)
 
     def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
         rule = RULES[_pure_name(op)]

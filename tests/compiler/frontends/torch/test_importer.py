@@ -65,6 +65,15 @@ def through_views(m, x):
     return h + row.view_as(h)
 
 
+def through_views_and_copies(m, x):
+    """The same call is a view or a copy, by the strides of its input."""
+    h = x @ m.a
+    square = h.t() @ h
+    for y in (square, square.t(), square):
+        y.reshape(-1).mul_(0.5)
+    return h @ square
+
+
 def into_new_tensors(m, x):
     out, mask = torch.zeros_like(x), torch.ones(3, dtype=torch.bool)
     before = out.detach()
@@ -81,9 +90,10 @@ def into_new_tensors(m, x):
         lambda m, x: x @ m.a * m.a.data[0] + m.b.sign(),
         without_gradient,
         through_views,
+        through_views_and_copies,
         into_new_tensors,
     ],
-    ids=["detach", "data", "no_grad", "views", "new tensors"],
+    ids=["detach", "data", "no_grad", "views", "copies", "new tensors"],
 )
 def test_gradient_flow_and_writes_in_place(function):
     check(with_weights(function))

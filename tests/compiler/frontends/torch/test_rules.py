@@ -22,7 +22,8 @@ def seeded():
 def uneven_loss(result, _):
     """Weighs each cell differently, so that one in the wrong place shows."""
     parts = [y.flatten() for y in (result if isinstance(result, tuple | list) else [result])]
-    return sum((y * (torch.arange(y.shape[0]).double() + 1).sin()).sum() for y in parts)
+    cells = torch.cat(parts).double()
+    return cells @ torch.arange(1, cells.shape[0] + 1, dtype=torch.float64).sin()
 
 
 def check(function, shape=(4, 5, 6), make_input=normal):
