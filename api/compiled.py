@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from pullback.ir.stage import DEFAULTS, Options, Precision
 from pullback.onnx import DEFAULT_OPSET, export_graph
 from pullback.onnx.examples import make_up_inputs
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Function = Callable[..., Any]
+Rule = TypeVar("Rule", bound=Function)
 
 
 class CompiledFunction(JitFunction):
@@ -110,7 +111,7 @@ class Operator(CompiledFunction):
 
     def __init__(
         self,
-        forward: Callable[..., Any],
+        forward: Function,
         target: str | None = None,
         dynamic_axes: DynamicAxes | None = None,
         options: Options = DEFAULTS,
@@ -128,9 +129,16 @@ class Operator(CompiledFunction):
         return self.composite.backward(rule)
 
 
+class _Keywords(TypedDict, total=False):
+    target: str | None
+    dynamic_axes: DynamicAxes | None
+    precision: Precision
+    tune: bool
+
+
 @overload
 def compile(
-    function: Callable[..., Any],
+    function: Function,
     target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
     *,
@@ -138,15 +146,9 @@ def compile(
     tune: bool = False,
 ) -> CompiledFunction: ...
 @overload
+def compile(**keywords: Unpack[_Keywords]) -> Callable[[Function], CompiledFunction]: ...
 def compile(
-    *,
-    target: str | None = None,
-    dynamic_axes: DynamicAxes | None = None,
-    precision: Precision = "fast",
-    tune: bool = False,
-) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
-def compile(
-    function: Callable[..., Any] | None = None,
+    function: Function | None = None,
     target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,
     *,
@@ -170,24 +172,11 @@ def compile(
 
 
 @overload
-def op(
-    forward: Callable[..., Any],
-    *,
-    target: str | None = None,
-    dynamic_axes: DynamicAxes | None = None,
-    precision: Precision = "fast",
-    tune: bool = False,
-) -> Operator: ...
+def op(forward: Function, **keywords: Unpack[_Keywords]) -> Operator: ...
 @overload
+def op(**keywords: Unpack[_Keywords]) -> Callable[[Function], Operator]: ...
 def op(
-    *,
-    target: str | None = None,
-    dynamic_axes: DynamicAxes | None = None,
-    precision: Precision = "fast",
-    tune: bool = False,
-) -> Callable[[Callable[..., Any]], Operator]: ...
-def op(
-    forward: Callable[..., Any] | None = None,
+    forward: Function | None = None,
     *,
     target: str | None = None,
     dynamic_axes: DynamicAxes | None = None,

@@ -24,7 +24,7 @@ from pullback.privacy import Privacy, epsilon
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
 from pullback.torch.noise import Noise
 from pullback.torch.step import Setup, Variant
-from pullback.torch.tensors import Look, look_of, raise_if_out_of_memory
+from pullback.torch.tensors import Metadata, metadata_of, raise_if_out_of_memory
 
 __all__ = ["TrainStep", "train_step"]
 
@@ -46,7 +46,7 @@ class TrainStep:
         self._sums = Accumulator(group)
         self._variants: list[Variant] = []
         """One for each state that the model was seen in, such as eval mode; the latest first."""
-        self._latest_metadata: Look | None = None
+        self._latest_metadata: Metadata | None = None
         variant, tensors = self._prepare(example_batch, {})
         if group is None:
             variant.compile_whole(tensors)
@@ -139,7 +139,7 @@ class TrainStep:
         self, batch: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[Variant, Sequence[torch.Tensor]]:
         batch = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
-        metadata = look_of(batch)
+        metadata = metadata_of(batch)
         is_like_latest = metadata is not None and metadata == self._latest_metadata
         if is_like_latest and self._variants[0].is_valid():
             self._latest_batch: Sequence[Any] = batch

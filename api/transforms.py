@@ -15,6 +15,7 @@ import numpy as np
 
 from pullback.compiler.jit.arguments import is_present, is_tensor, is_torch, split
 from pullback.compiler.jit.derivatives import Trace
+from pullback.compiler.transforms import autodiff
 from pullback.compiler.transforms.per_example import PROOF_SIZE, Examples, require_apart
 from pullback.function import JitFunction, type_of
 from pullback.ir import Tensor, full, trees, types
@@ -161,10 +162,14 @@ class _Linearization:
         return self.trace.results.fill(self.trace.at(point, self.trace.outputs))
 
     def pull(self, point: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
-        return self.arguments.fill(self.trace.pull(point, self.primary, cotangents))
+        """Each primal's cotangent, given those of the result."""
+        grads = autodiff.gradients(self.primary, cotangents, self.trace.inputs)
+        return self.arguments.fill(self.trace.at(point, grads))
 
     def push(self, point: Sequence[Tensor], directions: Sequence[Tensor]) -> Any:
-        return self._primary_template.fill(self.trace.push(point, self.primary, directions))
+        """The result's tangents, given those of the primals."""
+        tangents = autodiff.tangents(self.primary, self.trace.inputs, directions)
+        return self._primary_template.fill(self.trace.at(point, tangents))
 
 
 def _reporter(has_aux: bool) -> Callable[[Any, Any], Any]:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
 
 from pullback import ops
@@ -18,7 +19,7 @@ from pullback.ir.stage import Options, Precision
 from pullback.nn.convolution import check_operands
 from pullback.ops.sliding import Padding, PerAxis, slides_of
 from pullback.torch import tensors
-from pullback.torch.updating import UpdatingFunction
+from pullback.torch.function import UpdatingFunction
 
 Request: TypeAlias = Literal["write", "add", "null"]
 
@@ -155,6 +156,7 @@ def _require_shapes(given: Mapping[str, torch.Tensor], **shapes: tuple[int, ...]
 
 
 def _require_writable(given: Mapping[str, torch.Tensor], written: Sequence[str]) -> None:
+    footprints = {name: tensors.footprint(x) for name, x in given.items()}
     for name in written:
         buffer = given[name]
         if buffer.requires_grad and torch.is_grad_enabled():
@@ -167,8 +169,8 @@ def _require_writable(given: Mapping[str, torch.Tensor], written: Sequence[str])
                 f"{_USER}: expected each element of {name} to have memory of its own, got the "
                 f"strides {list(buffer.stride())} for the shape {list(buffer.shape)}"
             )
-        for other, x in given.items():
-            if other != name and tensors.overlap(buffer, x):
+        for other, x in footprints.items():
+            if other != name and np.shares_memory(footprints[name], x):
                 raise ArgumentError(
                     f"{_USER}: expected {name} to have memory of its own, but it overlaps {other}"
                 )

@@ -86,7 +86,7 @@ class _Inliner(Interpreter):
 
 
 def _refuse_special_backwards(module: GraphModule, refusals: Refusals) -> None:
-    """Recording would keep the forward halves of these, and derive another backward."""
+    """Recording would keep the forward passes of these, and derive another backward."""
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, GraphModule) else ():
             if "autograd_function_apply" in str(node.target):

@@ -1,4 +1,4 @@
-"""A traced function on torch tensors."""
+"""Traced functions on torch tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
+from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler.frontends.torch.metadata import layout_of
 from pullback.compiler.jit.arguments import Arguments
+from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.jit.dispatcher import Dispatcher
 from pullback.compiler.jit.function import TracedFunction
 from pullback.torch import autograd, half_precision, tensors
@@ -16,7 +19,7 @@ from pullback.torch import autograd, half_precision, tensors
 def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[Any]) -> Any:
     """`inputs` stand for the given tensors. Some may be numpy arrays."""
     if is_intercepted := autograd.is_intercepted(inputs):  # An array is no ordinary tensor either.
-        inputs = list(map(tensors.as_torch, inputs))
+        inputs = list(map(tensors.from_array, inputs))
         is_intercepted = autograd.is_intercepted(inputs)
     if half_precision.are_among(inputs):
         results = call_function(function, given, half_precision.widened(inputs))
@@ -39,5 +42,34 @@ def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[A
 
 def compile_for(function: TracedFunction, dispatcher: Dispatcher, inputs: Sequence[Any]) -> None:
     """Compile as a call would, but do not run."""
-    inputs = list(map(tensors.as_torch, inputs))
+    inputs = list(map(tensors.from_array, inputs))
     tensors.call_for(dispatcher, inputs, function.result_layouts(dispatcher, inputs))
+
+
+class UpdatingFunction(TracedFunction):
+    """The function returns `(new state, results)`. The state is the first of its tensors.
+
+    A call overwrites the state, and returns the results. Nothing is differentiated, and a failed
+    assertion changes nothing.
+    """
+
+    def dispatcher_of(self, trace: Trace) -> Dispatcher:
+        count = len(trace.outputs) - len(trace.results.last_item.paths())
+        updates = {position: position for position in range(count)}
+        return Dispatcher(
+            trace.graph, self.target, self.options, self.typical_sizes, updates=updates
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        inputs = half_precision.widened((given := Arguments(args, {})).tensors)
+        found = self.specialize(given, inputs, tensors.type_of)
+        state = inputs[: len(found.dispatcher.updates)]
+        layouts = (*map(layout_of, state), *found.dispatcher.row_major_outputs[len(state) :])
+        # Ctrl-C need not wait for the compiler.
+        call = tensors.call_for(found.dispatcher, inputs, layouts)
+        with Uninterrupted():
+            results = call(inputs)
+            for old, new in zip(given.tensors, state, strict=False):
+                if old is not new:
+                    old.detach().copy_(new.detach())
+        return found.results.last_item.fill(results)

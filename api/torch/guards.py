@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from pullback.compiler.frontends.torch.capture_checks import containers_of
-from pullback.torch.tensors import look_of
+from pullback.torch.tensors import metadata_of
 
 _GLOBAL_HOOKS = (
     every_module._global_backward_hooks,
@@ -61,7 +61,7 @@ class ModuleGuards:
         self._containers = [*containers_of(root), *_GLOBAL_HOOKS]
         self._contents = Contents(self._containers)
         self._read = read
-        self._metadata = look_of(read)
+        self._metadata = metadata_of(read)
 
     def hold(self) -> bool:
         if not self._contents.are_same():
@@ -69,7 +69,7 @@ class ModuleGuards:
                 return False
             self._contents = Contents(self._containers)
         hooks = chain.from_iterable(map(_gradient_hooks, self._read))
-        return look_of(self._read) == self._metadata and not any(hooks)
+        return metadata_of(self._read) == self._metadata and not any(hooks)
 
     def _is_alike(self, old: object, new: object) -> bool:
         if type(old) is not type(new):

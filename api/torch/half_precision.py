@@ -11,20 +11,20 @@ import torch
 from pullback.ir import trees
 from pullback.ir.errors import DTypeError
 
-_HALVES = frozenset([torch.float16, torch.bfloat16])
+_HALF_PRECISION = frozenset([torch.float16, torch.bfloat16])
 _dtype = operator.attrgetter("dtype")
 
 
 def are_among(tensors: Sequence[torch.Tensor]) -> bool:
-    return not _HALVES.isdisjoint(map(_dtype, tensors))
+    return not _HALF_PRECISION.isdisjoint(map(_dtype, tensors))
 
 
 def widened(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [x.float() if x.dtype in _HALVES else x for x in tensors]
+    return [x.float() if x.dtype in _HALF_PRECISION else x for x in tensors]
 
 
 def narrowed(results: Any, inputs: Sequence[torch.Tensor]) -> Any:
-    """As torch promotes: results are halves only if all float inputs are, and of one kind."""
+    """As torch promotes: results have half precision only if all float inputs have the same."""
     dtype, *others = {x.dtype for x in inputs if x.is_floating_point()}
 
     def narrow(y: Any) -> Any:

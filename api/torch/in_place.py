@@ -22,7 +22,7 @@ from pullback.torch.tensors import (
     address_of,
     dense_copy,
     is_plain,
-    look_of,
+    metadata_of,
 )
 
 
@@ -75,7 +75,7 @@ class InPlace:
         self, batch: Sequence[torch.Tensor], state: list[torch.Tensor], scalars: Sequence[int]
     ) -> list[torch.Tensor]:
         """`scalars` holds their addresses."""
-        call = self._calls.get(key := look_of(batch))
+        call = self._calls.get(key := metadata_of(batch))
         if call is None:
             if len(batch) != (count := len(self.program.inputs) - len(self._names)):
                 raise ArgumentError(f"expected a batch of {count} tensors, got {len(batch)}")

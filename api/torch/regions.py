@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
@@ -215,8 +216,10 @@ class _Imported:
         homes = {i: arguments[i].untyped_storage().data_ptr() for i in self._positions}
         tenants = Counter(homes.values())
         for i in self._written:
-            others = (arguments[j] for j in homes if j != i)
-            if tenants[homes[i]] > 1 and any(tensors.overlap(arguments[i], x) for x in others):
+            others = (tensors.footprint(arguments[j]) for j in homes if j != i)
+            if tenants[homes[i]] > 1 and any(
+                np.shares_memory(tensors.footprint(arguments[i]), x) for x in others
+            ):
                 raise UnsupportedError(
                     f"input_{i} is written in place: expected it to share no memory with another"
                 )

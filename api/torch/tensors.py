@@ -26,7 +26,7 @@ _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_
 _strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
 address_of = torch.Tensor.data_ptr
 
-Look: TypeAlias = tuple[Any, ...]
+Metadata: TypeAlias = tuple[Any, ...]
 
 
 class TensorCall(Call):
@@ -71,7 +71,7 @@ def call_for(
     dispatcher: Dispatcher, inputs: Sequence[torch.Tensor], layouts: Layouts
 ) -> TensorCall:
     """The call that returns each result in its given layout. It compiles if need be."""
-    call: TensorCall | None = dispatcher.calls.get(key := (look_of(inputs), layouts))
+    call: TensorCall | None = dispatcher.calls.get(key := (metadata_of(inputs), layouts))
     if call is None:
         views = views_of(inputs, dispatcher.labels)
         device = device_of(zip(dispatcher.labels, inputs, strict=False))
@@ -81,8 +81,8 @@ def call_for(
     return call
 
 
-def look_of(tensors: Sequence[Any]) -> Look | None:
-    """The tensors' metadata: all but where they lie. None unless each is a tensor with strides."""
+def metadata_of(tensors: Sequence[Any]) -> Metadata | None:
+    """All about the tensors but where they lie. None unless each is a tensor with strides."""
     try:
         return *map(_describe, tensors), *map(_strides, tensors), *map(_is_negated, tensors)
     except (AttributeError, TypeError, RuntimeError):
@@ -113,13 +113,9 @@ def accelerator_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device
     return device_of((label, x) for label, x in labelled if not x.is_cpu)
 
 
-def from_array(array: Array) -> torch.Tensor:
-    """A copy, since torch has neither negative strides nor read-only tensors."""
-    return torch.from_numpy(np.array(array, order="C"))
-
-
-def as_torch(x: torch.Tensor | Array) -> torch.Tensor:
-    return x if isinstance(x, torch.Tensor) else from_array(x)
+def from_array(x: Array | torch.Tensor) -> torch.Tensor:
+    """An array is copied, since torch has neither negative strides nor read-only tensors."""
+    return x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, order="C"))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -133,10 +129,17 @@ def dense_copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:
     return torch.empty_permuted(x.shape, layout, dtype=x.dtype, device=x.device).copy_(x.detach())
 
 
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the two tensors share any memory."""
-    (a_start, a_stop), (b_start, b_stop) = _extent(a), _extent(b)
-    return max(a_start, b_start) < min(a_stop, b_stop) and np.shares_memory(_raw(a), _raw(b))
+def footprint(tensor: torch.Tensor) -> Array:
+    """For `np.shares_memory`: an array at the same addresses, which may be a device's."""
+    if not tensor.data_ptr():
+        return np.empty(0)
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class _OutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
@@ -160,20 +163,3 @@ def _allocator(
         # What Inductor's own code calls. It skips the dispatcher, which takes five times as long.
         return partial(_empty_strided_cpu, shape, steps, dtype)
     return partial(torch.empty_strided, shape, steps, dtype=dtype, device=device)
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    length = (last + 1) * tensor.itemsize if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + length
-
-
-def _raw(tensor: torch.Tensor) -> Array:
-    """An array at the same addresses. It must not be read, since they may be a device's."""
-    interface = {
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
-        "typestr": f"|V{tensor.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,4 +1,4 @@
-"""Between the strides of a caller's tensor, in elements, and the layouts that programs take."""
+"""Between the strides of a caller's tensor, in elements, and the layouts of compiled code."""
 
 from __future__ import annotations
 

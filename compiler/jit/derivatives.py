@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from pullback.compiler.jit.arguments import Template, split
-from pullback.compiler.transforms import autodiff
 from pullback.ir import Graph, Operand, Tensor, TensorType, as_tensor, placeholder
 from pullback.ir.graph import replace
 
@@ -49,18 +48,6 @@ class Trace:
             _outermost.reset(token)
         outputs, template = split(returned, lambda leaf: not isinstance(leaf, str | None))
         return list(map(to_traced, outputs)), template
-
-    def pull(
-        self, point: Sequence[Tensor], outputs: Sequence[Tensor], cotangents: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """Each input's cotangent, given those of some of the outputs."""
-        return self.at(point, autodiff.gradients(outputs, cotangents, self.inputs))
-
-    def push(
-        self, point: Sequence[Tensor], outputs: Sequence[Tensor], directions: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """The tangents of some of the outputs, given those of the inputs."""
-        return self.at(point, autodiff.tangents(outputs, self.inputs, directions))
 
     def at(self, point: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors`, computed from `point` in place of the trace's own inputs."""

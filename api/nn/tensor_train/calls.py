@@ -12,7 +12,7 @@ from pullback.ir import Tensor
 from pullback.nn.tensor_train.optimizers import stepped
 from pullback.ops import tensor_train as tt
 from pullback.ops.row_cache import count_rows
-from pullback.torch.updating import UpdatingFunction
+from pullback.torch.function import UpdatingFunction
 from pullback.transforms import vjp
 
 Optional: TypeAlias = Tensor | None

@@ -66,11 +66,8 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
             raise ArgumentError(f"mode: expected 'sum' or 'mean', got {mode!r}")
         if use_cache and num_tables != 1:
             raise ArgumentError(f"use_cache: expected one table, got {num_tables}")
-        self.num_tables, self.num_embeddings, self.embedding_dim = (
-            train.tables,
-            train.rows,
-            math.prod(train.q),
-        )
+        self.num_tables, self.num_embeddings = train.tables, train.rows
+        self.embedding_dim = math.prod(train.q)
         self.optimizer, self.sparse, self.use_cache = optimizer, sparse, use_cache
         self.mode, self.weight_dist = mode, weight_dist
         settings = torch.tensor([learning_rate, eps], dtype=torch.float64)
@@ -163,12 +160,8 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
     def update_cache(self, indices: torch.Tensor) -> None:
         """Count these look-ups, as the forward pass does."""
         if self.use_cache:
-            calls.count(
-                self._counters(),
-                self.cache_state,
-                _integers("indices", indices).flatten(),
-                self.shapes,
-            )
+            rows = _integers("indices", indices).flatten()
+            calls.count(self._counters(), self.cache_state, rows, self.shapes)
 
     def _counters(self) -> list[torch.Tensor]:
         return [self.hashtbl, self.cache_freq] if self.use_cache else []
@@ -214,19 +207,16 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         *,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`[T, B, D]`. There are T·B + 1 offsets, or none if each row of `indices` is one bag.
+        """`[T, B, D]`, or from a `TTEmbeddingBag` `[B, D]`.
 
-        `warmup` is ignored, as it is in FBTT-Embedding.
+        There are T·B + 1 offsets, or none if each row of `indices` is one bag. `warmup` is ignored,
+        as it is in FBTT-Embedding.
         """
-        sums = self._sums(indices, offsets, per_sample_weights)
-        return sums.view(self.num_tables, sums.shape[0] // self.num_tables, self.embedding_dim)
-
-    def _sums(
-        self, indices: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
-    ) -> torch.Tensor:
         look_up = self._in_one_graph if is_one_graph() else self._eagerly
-        sums: torch.Tensor = look_up(*self._flattened(indices, offsets, weights))
-        return sums
+        return self._by_table(look_up(*self._flattened(indices, offsets, per_sample_weights)))
+
+    def _by_table(self, sums: torch.Tensor) -> torch.Tensor:
+        return sums.view(self.num_tables, sums.shape[0] // self.num_tables, self.embedding_dim)
 
     def _flattened(
         self, indices: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
@@ -356,16 +346,8 @@ class TTEmbeddingBag(TableBatchedTTEmbeddingBag):
             bag.reconstruction_error = float(error / table.double().norm().clamp_min(1e-300))
         return bag
 
-    def forward(
-        self,
-        indices: torch.Tensor,
-        offsets: torch.Tensor | None = None,
-        warmup: bool = True,
-        *,
-        per_sample_weights: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """`[B, D]`, from the same arguments."""
-        return self._sums(indices, offsets, per_sample_weights)
+    def _by_table(self, sums: torch.Tensor) -> torch.Tensor:
+        return sums
 
 
 class _UpdatingInBackward(torch.autograd.Function):

@@ -110,7 +110,7 @@ def test_cores_that_are_converted_between_the_passes_or_made_for_inference():
     assert_same(frozen(*batch), twin(*batch).detach())
 
 
-def test_halves_are_rounded_only_at_the_end():
+def test_half_precision_is_rounded_only_at_the_end():
     narrow = bag_of("high ranks").bfloat16()
     wide, batch = copy.deepcopy(narrow).float(), look_ups(20, narrow.num_embeddings)
     grad = torch.randn(1, 20, narrow.embedding_dim).bfloat16()
