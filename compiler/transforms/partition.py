@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pullback.compiler.lowering.layout import channels_last
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
-from pullback.ir import Graph, Node, Tensor, placeholder, sizes
+from pullback.ir import Graph, Layout, Node, Tensor, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, postorder, replace
 from pullback.ir.stage import row_major
@@ -58,10 +58,7 @@ class Partition:
         self.saved_inputs: Sequence[int] = range(len(graph.inputs))
         if with_residuals:
             self._choose_what_to_save()
-        self.residual_layouts = tuple(
-            channels_last(x) if isinstance(x.op, p.Contract) else row_major(x.type.rank)
-            for x in self.residuals
-        )
+        self.residual_layouts = tuple(map(_natural_layout, self.residuals))
 
     def _choose_what_to_save(self) -> None:
         inputs, forward = self._graph.inputs, inline_calls(self._graph)
@@ -112,6 +109,10 @@ def _is_worth_saving(node: Node) -> bool:
         extents = node.op.extents([x.type for x in node.inputs])
         return not sizes.at_most(sizes.product(extents[k] for k in node.op.summed), _ROUND_TRIP)
     return isinstance(node.op, p.Contract | p.Scatter | p.Tally | p.Unwindow)
+
+
+def _natural_layout(node: Node) -> Layout:
+    return channels_last(node) if isinstance(node.op, p.Contract) else row_major(node.type.rank)
 
 
 def _needed(inputs: Sequence[Node], read: set[Node], beside: Sequence[Node]) -> list[int]:
