@@ -18,13 +18,7 @@ from pullback.compiler.export.standard import DEFAULT_OPSET, OLDEST_OPSET
 from pullback.compiler.training.domain import Condition
 from pullback.ir import Array, Graph, Node, TensorType, verify
 from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
-from pullback.onnx.self_check import (
-    Oracle,
-    ReferenceOracle,
-    check_results,
-    precision_of,
-    run_in_onnxruntime,
-)
+from pullback.onnx.self_check import Oracle, ReferenceOracle, check_results, load, precision_of
 
 
 class MissingPackageError(PullbackError, ImportError):
@@ -78,7 +72,7 @@ def export_graph(
             add_stamp(data_file(draft))
         if example is not None:
             values = {name: (given if name in given else defaults)[name] for name in input_names}
-            run, truth = partial(run_in_onnxruntime, draft, given), oracle or ReferenceOracle(graph)
+            run, truth = partial(load(draft), given), oracle or ReferenceOracle(graph)
             check_results(run, values, truth, precision_of(graph), successors)
 
 

@@ -13,7 +13,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -182,7 +181,8 @@ def _same(a: Array, b: Array) -> Array:
     return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
 
 
-def open_session(model: Path | bytes) -> Any:
+def load(model: Path | bytes) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    """The model in onnxruntime, as a function from named inputs to named outputs."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -190,14 +190,9 @@ def open_session(model: Path | bytes) -> Any:
     options.log_severity_level = 4  # it warns of every initializer that can be overridden
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with _reported():
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def run_in_onnxruntime(model: Path | bytes, feed: Mapping[str, Array]) -> dict[str, Array]:
-    session = open_session(model)
-    with _reported():
-        results = session.run(None, feed)
-    return {output.name: y for output, y in zip(session.get_outputs(), results, strict=True)}
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [y.name for y in session.get_outputs()]
+    return _reported()(lambda feed: dict(zip(names, session.run(None, feed), strict=True)))
 
 
 @contextlib.contextmanager

@@ -20,9 +20,8 @@ from pullback.onnx.self_check import (
     ReferenceOracle,
     check_results,
     in_float64,
-    open_session,
+    load,
     precision_of,
-    run_in_onnxruntime,
     widen,
 )
 
@@ -36,14 +35,13 @@ TOLERANCE = 1e-4
 
 def check_import(source: Source, model: Model, graph: Graph, inputs: Mapping[str, Array]) -> bool:
     """False if there is nothing to compare with: onnxruntime lacks a kernel, or draws by itself."""
-    original = source.path or source.model.SerializeToString()
-    try:
-        open_session(original)
-    except VerificationError:
-        return False
     if model.key is not None:
         return False
-    run = partial(run_in_onnxruntime, original, {name: inputs[name] for name in model.inputs})
+    try:
+        original = load(source.path or source.model.SerializeToString())
+    except VerificationError:
+        return False
+    run = partial(original, {name: inputs[name] for name in model.inputs})
     check_results(run, inputs, ReferenceOracle(graph, "the imported model"), precision_of(graph))
     return True
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from pullback import ops
 from pullback.compiler.export.standard import standard, widened
@@ -24,11 +23,20 @@ from pullback.ops.scan import running_sum
 
 
 def lower_calls(graph: Graph, opset: int) -> Graph:
+    # A form may still decline, by returning None.
+    forms: dict[Composite[..., Tensor], Callable[..., Tensor | None]] = {
+        running_sum: _running_sum,
+        softmax_rows: _softmax,
+        masked_softmax: _masked_softmax,
+    }
+    if opset >= 16:
+        forms[sampling._grid_sample] = _grid_sample
+
     def form(call: Node) -> Tensor | None:
         assert isinstance(call.op, p.Call)
         function = call.op.function
-        for composite, since, build in _FORMS:
-            if opset >= since and _defines(composite, function):
+        for composite, build in forms.items():
+            if _defines(composite, function):
                 return build(*map(Tensor, call.inputs), **function.options)
         return None
 
@@ -83,12 +91,3 @@ def _grid_sample(
         align_corners=int(align_corners),
     )
     return (is_lost[..., 0] | is_lost[..., 1])[:, None].select(math.nan, y)
-
-
-# Each with the first opset that has its operator. A form may still decline, by returning None.
-_FORMS: list[tuple[Composite[..., Any], int, Callable[..., Tensor | None]]] = [
-    (running_sum, 11, _running_sum),
-    (softmax_rows, 13, _softmax),
-    (masked_softmax, 13, _masked_softmax),
-    (sampling._grid_sample, 16, _grid_sample),
-]

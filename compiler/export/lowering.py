@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from pullback.compiler.export.calls import lower_calls
 from pullback.compiler.export.convolutions import recognise_convolution
@@ -29,28 +29,22 @@ from pullback.ir import Graph, Node
 
 def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
     """The same function, made of inputs, constants and `Standard` operators alone."""
-    # A rule may build any primitive that a later rule lowers. Structure is recognised first, while
-    # the windows are still there to be seen.
-    rules: list[Callable[[Node], Node]] = [
-        spell_out_tally,
-        drop_empty,
-        recognise_convolution,
-        recognise_pooling_gradient,
-        partial(recognise_pooling, opset=opset),
-        partial(lower_window, opset=opset),
-        spell_out_random,
-        lower_indexed,
-        expand_function,
-        partial(lower_reduction, opset=opset),
-        lower_product,
-        lower_lattice,
-        shorten_chain,
-        lower_pointwise,
-        shorten_chain,
-        lower_movement,
+    # Each line is one walk over the graph. A rule may build any primitive that a later line lowers.
+    # Structure is recognised first, while the windows are still there to be seen.
+    walks: list[list[Callable[[Node], Node]]] = [
+        [spell_out_tally],
+        [drop_empty, recognise_convolution, recognise_pooling_gradient],
+        [partial(recognise_pooling, opset=opset)],
+        [partial(lower_window, opset=opset), spell_out_random, lower_indexed],
+        [expand_function, partial(lower_reduction, opset=opset)],
+        [lower_product, lower_lattice],
+        [shorten_chain],
+        [lower_pointwise],
+        [shorten_chain],
+        [lower_movement],
     ]
     graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
     graph = absorb_transposes(simplify(lower_calls(graph, opset)))
-    for rule in rules:
-        graph = graph.rewrite(rule)
+    for rules in walks:
+        graph = graph.rewrite(partial(reduce, lambda node, rule: rule(node), rules))
     return enforce(measure_inputs(graph), list(required))

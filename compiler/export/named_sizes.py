@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from itertools import groupby
 
+import numpy as np
+
 from pullback.compiler.export.standard import standard
 from pullback.ir import Graph, Node, Size, Tensor, TensorType, as_tensor, sizes
 from pullback.ir import primitives as p
@@ -55,9 +57,9 @@ def vector(listed: Iterable[Size]) -> Tensor:
     parts: list[Tensor] = []
     for is_constant, run in groupby(listed, lambda size: isinstance(size, int)):
         alike = list(run)
-        parts += [as_tensor(alike, INT64)] if is_constant else map(_value, alike)
+        parts += [as_tensor(np.array(alike, INT64))] if is_constant else map(_value, alike)
     if len(parts) <= 1:
-        return parts[0] if parts else as_tensor([], INT64)
+        return parts[0] if parts else as_tensor(np.empty(0, INT64))
     return standard("Concat", *parts, shape=[sum(map(len, parts))], axis=0)
 
 

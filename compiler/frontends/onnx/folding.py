@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,21 @@ SMALL = 64
 """The most elements that shape arithmetic is expected to have."""
 
 
+class _Facts(NamedTuple):
+    """Of a node and all that it is computed from."""
+
+    has_input: bool
+    has_named_size: bool
+    most_elements: int
+
+
 class Folder:
     def __init__(self, given: Mapping[Node, Array]) -> None:
         """`given` has the values of some inputs, which are read only if a shape depends on them."""
         self._given = {x: value for x, value in given.items() if value.size <= SMALL}
         self.consulted: dict[Node, Array] = {}
         """The inputs that were read. The graph is right for these values of them alone."""
-        self._leaves: dict[Node, frozenset[type]] = {}
-        self._largest: dict[Node, int] = {}
-        """The most elements that any step in computing the node has."""
+        self._facts: dict[Node, _Facts] = {}
 
     def fold(self, x: Tensor) -> Tensor:
         """x, without the computation behind it if it is small and depends on no input."""
@@ -51,10 +57,10 @@ class Folder:
         """x's value, or None if it is left to a run. With named sizes, its dtype is `object`."""
         if isinstance(x.node.op, p.Const):
             return x.node.op.value
-        leaves = self._leaves_of(x.node)
-        if p.Input in leaves or self._largest[x.node] > limits.FOLDED_ELEMENTS.most:
+        facts = self._facts_of(x.node)
+        if facts.has_input or facts.most_elements > limits.FOLDED_ELEMENTS.most:
             return None
-        if sizes.Symbolic not in leaves:
+        if not facts.has_named_size:
             return compile_graph(Graph((), (x.node,)), "reference")()[0]
         found = self._elements(x.node)
         if found is None or any(element is None for element in found.flat):
@@ -69,22 +75,20 @@ class Folder:
         read = {node: self._given[node] for node in ancestry([x.node]) if node in self._given}
         (fixed,) = replace([x.node], {node: as_tensor(v).node for node, v in read.items()})
         self.consulted |= read
-        if p.Input not in self._leaves_of(fixed):
-            limits.FOLDED_ELEMENTS.require(self._largest[fixed], "the model")
+        if not (facts := self._facts_of(fixed)).has_input:
+            limits.FOLDED_ELEMENTS.require(facts.most_elements, "the model")
         return self.value(Tensor(fixed))
 
-    def _leaves_of(self, root: Node) -> frozenset[type]:
-        """Which of inputs and named sizes the node depends on."""
-        for node in postorder([root], lambda n: () if n in self._leaves else n.inputs):
-            if node not in self._leaves:
-                own: set[type] = {p.Input} if isinstance(node.op, p.Input) else set()
-                if any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node)):
-                    own.add(sizes.Symbolic)
-                self._leaves[node] = frozenset(own).union(*(self._leaves[x] for x in node.inputs))
-                count = node.type.count if not isinstance(node.op, p.Const) else 0
-                earlier = (self._largest[x] for x in node.inputs)
-                self._largest[node] = max([count if isinstance(count, int) else 0, *earlier])
-        return self._leaves[root]
+    def _facts_of(self, root: Node) -> _Facts:
+        known = self._facts
+        for node in postorder([root], lambda x: () if x in known else x.inputs):
+            if node not in known:
+                count = 0 if isinstance(node.op, p.Const) else node.type.count
+                is_named = any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node))
+                own = isinstance(node.op, p.Input), is_named, count if isinstance(count, int) else 0
+                columns = zip(own, *(known[x] for x in node.inputs), strict=True)
+                known[node] = _Facts._make(map(max, columns))
+        return known[root]
 
     def _elements(self, root: Node) -> Array | None:
         """An array of sizes and bools, with None for each that cannot be told."""
@@ -92,20 +96,16 @@ class Folder:
         for node in ancestry([root]):
             if not _is_small(node):
                 return None
-            if sizes.Symbolic in self._leaves[node]:
+            if self._facts[node].has_named_size:
                 result = _follow(node, [done[source] for source in node.inputs])
             else:
                 result = np.vectorize(_as_size, [object])(self.value(Tensor(node)))
-            done[node] = np.broadcast_to(np.asarray(result, object), _fixed(node.shape))
+            done[node] = np.broadcast_to(np.asarray(result, object), list(map(int, node.shape)))
         return done[root]
 
 
 def _is_small(node: Node) -> bool:
     return all(isinstance(size, int) for size in node.shape) and int(node.type.count) <= SMALL
-
-
-def _fixed(shape: Sequence[Size]) -> list[int]:
-    return list(map(int, shape))
 
 
 def _sizes_in(node: Node) -> Sequence[Size]:
@@ -122,7 +122,7 @@ def _as_size(number: float) -> int | None:
 
 
 def _follow(node: Node, inputs: Sequence[Array]) -> Any:
-    shape = _fixed(node.shape)
+    shape = list(map(int, node.shape))
     match node.op, inputs:
         case p.SizeValue(size), _:
             return size

@@ -70,7 +70,7 @@ SUMS = {
     ],
     "tally": lambda x: (x > 0).astype("int32").apply(p.Tally(4), index_like(x.shape)),
     "cumsum": lambda x: [ops.cumsum(x, 0), ops.cumsum(x)],
-    "sort": lambda x: [ops.sort(x), ops.sort(x, 0, descending=True)],
+    "sort": lambda x: [ops.sort(x), ops.sort(x, 1, descending=True)],
     "contract": lambda x: [
         x.apply(p.Contract(*labels.split(",")), x)
         for labels in [
@@ -98,8 +98,8 @@ def test_the_cases_cover_every_primitive():
 
 @pytest.mark.parametrize("name", CASES)
 def test_in_every_dtype(name):
-    for dtype in DTYPES if name in MOVES else NUMBERS:
-        assert_matches_reference(CASES[name], random_array(4, 3, 5, dtype=dtype))
+    arrays = [random_array(4, 3, 5, dtype=d) for d in (DTYPES if name in MOVES else NUMBERS)]
+    assert_matches_reference(lambda *tensors: list(map(CASES[name], tensors)), *arrays)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])

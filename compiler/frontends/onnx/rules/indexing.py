@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.agreement import resized, shaped
 from pullback.compiler.frontends.onnx.rules.table import only, rule
@@ -12,14 +10,8 @@ from pullback.ir import Size, Tensor, iota, sizes, types
 from pullback.ir.errors import OutOfRangeError, UnsupportedError
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import INT64
+from pullback.ops.indexing import gather_across, gather_along, wrapped
 from pullback.ops.reduction import reverse_order
-
-
-def _wrapped(index: Tensor, length: Size, user: str) -> Tensor:
-    index = index.astype(INT64)
-    message = f"{user}: expected an index in [{-length}, {length})"
-    index = ops.check(index, (index >= -length) & (index < length), message, OutOfRangeError)
-    return ops.where(index < 0, index + length, index)
 
 
 @rule("Gather")
@@ -28,9 +20,7 @@ def _gather(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
     before, (length, *after) = x.shape[:axis], x.shape[axis:]
     if isinstance(length, int) and index.size == 1 and (at := splat_value(index.node)) is not None:
         return x[(*[slice(None)] * axis, int(at))].reshape(before, index.shape, after)
-    picked = ops.gather(ops.moveaxis(x, axis, 0), _wrapped(index, length, "Gather"))
-    picks, rest = range(index.ndim), range(index.ndim, picked.ndim)
-    return picked.transpose(rest[:axis], picks, rest[axis:])
+    return gather_across(x, wrapped(index, length, "Gather"), axis)
 
 
 @rule("GatherElements")
@@ -38,9 +28,8 @@ def _gather_elements(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
     # On the other axes, the index may be shorter than the table.
     axis = types.normalize_axis(axis, x.ndim)
     x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(index.shape))]
-    rows = ops.moveaxis(shaped(x, put(index.shape, axis, x.shape[axis])), axis, -1)
-    at = ops.moveaxis(_wrapped(index, x.shape[axis], "GatherElements"), axis, -1)
-    return ops.moveaxis(ops.gather(rows, at, x.ndim - 1), -1, axis)
+    x = shaped(x, put(index.shape, axis, x.shape[axis]))
+    return gather_along(x, wrapped(index, x.shape[axis], "GatherElements"), axis)
 
 
 @rule("GatherND")
@@ -54,7 +43,7 @@ def _merged(x: Tensor, index: Tensor, batch: int, user: str) -> tuple[Tensor, Te
     end = batch + int(index.shape[-1])
     flat = ops.zeros(index.shape[:-1], INT64)
     for column, length in enumerate(x.shape[batch:end]):
-        flat = flat * length + _wrapped(index[..., column], length, user)
+        flat = flat * length + wrapped(index[..., column], length, user)
     return x.reshape(x.shape[:batch], sizes.product(x.shape[batch:end]), x.shape[end:]), flat
 
 
@@ -70,7 +59,7 @@ def _scatter_elements(
     x: Tensor, index: Tensor, values: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
     axis = types.normalize_axis(axis, x.ndim)
-    at = _wrapped(shaped(index, values.shape), x.shape[axis], "ScatterElements")
+    at = wrapped(shaped(index, values.shape), x.shape[axis], "ScatterElements")
     # Where the index is shorter than the table, it is continued with one that writes nothing.
     widths = [(0, 0 if a == axis else x.shape[a] - size) for a, size in enumerate(at.shape)]
     rows, values, at = (
@@ -104,7 +93,7 @@ def _one_hot(index: Tensor, depth: Size | list[Size], values: Tensor, *, axis: i
 
 
 @rule("TopK", known="k")
-def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+def _top_k(x: Tensor, k: object, *, axis: int, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     rows = ops.moveaxis(x, axis, -1)
     order = resized(ops.argsort(rows, -1, bool(largest))[..., : only(k)], -1, only(k))
     return [ops.moveaxis(y, -1, axis) for y in (ops.gather(rows, order, x.ndim - 1), order)]

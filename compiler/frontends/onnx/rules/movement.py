@@ -19,6 +19,7 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import FLOAT32, INT64
+from pullback.ops.movement import diagonal_numbers, tile
 
 # No axis is this long, so a bound beyond it means "to the end", whatever a named size turns out.
 _ENDLESS = 2**31 - 1
@@ -50,17 +51,13 @@ def _range(start: Tensor, limit: Tensor, step: Tensor, *, site: Site) -> Tensor:
 
 @rule("EyeLike")
 def _eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
-    return (_diagonals(x) == k).astype(x.dtype if dtype is None else dtype_of(dtype))
+    return (diagonal_numbers(x.shape) == k).astype(x.dtype if dtype is None else dtype_of(dtype))
 
 
 @rule("Trilu")
 def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int) -> Tensor:
-    offsets = _diagonals(x) - (0 if k is None else k.reshape(()))
+    offsets = diagonal_numbers(x.shape) - (0 if k is None else k.reshape(()))
     return ops.where(offsets >= 0 if upper else offsets <= 0, x, ops.zeros((), x.dtype))
-
-
-def _diagonals(x: Tensor) -> Tensor:
-    return iota(x.shape[-1]) - iota(x.shape[-2])[:, None]
 
 
 @rule("Shape")
@@ -119,9 +116,7 @@ def _expand(x: Tensor, shape: list[Size]) -> Tensor:
 
 @rule("Tile", since=6, known="repeats")
 def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    copies = x.reshape(*((1, size) for size in x.shape)).broadcast_to(n for p in pairs for n in p)
-    return copies.reshape(count * size for count, size in pairs)
+    return tile(x, [count for count, _ in zip(repeats, x.shape, strict=True)])
 
 
 @rule("Concat")

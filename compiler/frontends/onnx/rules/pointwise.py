@@ -22,25 +22,18 @@ from pullback.ir import Operand, Tensor, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.types import FLOAT64
 from pullback.ops import trigonometry
-from pullback.ops.pointwise import mish, prelu
+from pullback.ops.pointwise import divide_toward_zero, elu, mish, prelu
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """Integers are cut towards zero."""
-    if a.type.is_float:
-        return a / b
-    return a // b + (((a < 0) != (b < 0)) & (a % b != 0)).astype(a.dtype)
-
-
-def _asin(x: Tensor) -> Tensor:
-    return 2 * ops.arctan(x / (1 + ops.sqrt((1 - x) * (1 + x))))
+    return a / b if a.type.is_float else divide_toward_zero(a, b)
 
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs,
-    "Acos": lambda x: 2 * ops.arctan(ops.sqrt(1 - x) / ops.sqrt(1 + x)),
+    "Acos": trigonometry.acos,
     "Acosh": trigonometry.acosh,
-    "Asin": _asin,
+    "Asin": trigonometry.asin,
     "Asinh": trigonometry.asinh,
     "Atan": ops.arctan,
     "Atanh": trigonometry.atanh,
@@ -67,7 +60,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sinh": trigonometry.sinh,
     "Softplus": lambda x: -ops.log_sigmoid(-x),
     "Sqrt": ops.sqrt,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+    "Tan": trigonometry.tan,
     "Tanh": ops.tanh,
 }
 
@@ -181,12 +174,12 @@ def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 @rule("Elu Selu")
 def _elu(x: Tensor, *, alpha: float, gamma: float = 1.0) -> Tensor:
-    return gamma * ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0)))
+    return elu(x, alpha, gamma, 1)
 
 
 @rule("Celu")
 def _celu(x: Tensor, *, alpha: float) -> Tensor:
-    return ops.where(x > 0, x, alpha * ops.expm1(ops.clip(x, high=0) / alpha))
+    return elu(x, alpha, 1, 1 / alpha)
 
 
 @rule("HardSigmoid")

@@ -74,13 +74,10 @@ def _spelled_out(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 
 def _diagonal(x: Tensor, labels: str) -> tuple[Tensor, str]:
     """One axis for each distinct label."""
-    for label in labels:
-        while (first := labels.index(label)) != (last := labels.rindex(label)):
-            others = [axis for axis in range(x.ndim) if axis not in (first, last)]
-            side = x.shape[first]
-            flat = x.transpose(first, last, others).reshape(
-                side * side, [x.shape[a] for a in others]
-            )
-            x = ops.gather(flat, ops.arange(side) * (side + 1))
-            labels = label + "".join(labels[axis] for axis in others)
-    return x, labels
+    distinct = "".join(dict.fromkeys(labels))
+    if distinct == labels:
+        return x, labels
+    index = ops.as_tensor(0)
+    for label, size in zip(labels, x.shape, strict=True):
+        index = index * size + ops.arange(size).reshape(size, [1] * distinct[::-1].index(label))
+    return ops.gather(x.reshape(x.size), index), distinct

@@ -10,22 +10,16 @@ from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
 from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
-from pullback.ops.pointwise import Unary
+from pullback.ops.movement import on_last_axis
+from pullback.ops.pointwise import Unary, root
 from pullback.ops.reduction import reverse_order, softmax_cotangent
 from pullback.ops.scan import running_product, whole_product
 
 Axes = Sequence[int]
 
 
-def root(x: Tensor, degree: int = 2) -> Tensor:
-    """The last step of a norm. As in torch, the gradient at zero is zero."""
-    safe = ops.where(x == 0, 1, x)
-    return ops.where(x == 0, 0, ops.sqrt(safe) if degree == 2 else safe ** (1 / degree))
-
-
 def norm(x: Tensor, axes: Axes, degree: int) -> Tensor:
-    total = (abs(x) ** degree).sum(axes, keepdims=True)
-    return total if degree == 1 else root(total, degree)
+    return root((abs(x) ** degree).sum(axes, keepdims=True), degree)
 
 
 def _mean(x: Tensor, axes: Axes) -> Tensor:
@@ -35,7 +29,7 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 
 def _product(x: Tensor, axes: Axes) -> Tensor:
     for axis in axes:
-        x = ops.moveaxis(whole_product(ops.moveaxis(x, axis, -1)), -1, axis)
+        x = on_last_axis(whole_product, x, axis)
     return x
 
 
@@ -89,7 +83,7 @@ def _running(
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    return ops.moveaxis(_softmax_of_rows(ops.moveaxis(x, axis, -1)), -1, axis)
+    return on_last_axis(_softmax_of_rows, x, axis)
 
 
 @Composite

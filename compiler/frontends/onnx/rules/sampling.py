@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.agreement import resized, shaped
-from pullback.compiler.frontends.onnx.rules.sliding import kernel_of, options_of
+from pullback.compiler.frontends.onnx.rules.sliding import filter_slides, options_of
 from pullback.compiler.frontends.onnx.rules.table import rule
 from pullback.ir import Size, Tensor, sizes
 from pullback.ir import primitives as p
@@ -44,7 +44,7 @@ def _deform_conv(
 ) -> Tensor:
     if x.ndim != 4:
         raise UnsupportedError(f"in {x.ndim - 2} dimensions")
-    slides = kernel_of(w, geometry).stated
+    slides = filter_slides(x, w, geometry)
     planes = offset_group * sizes.product(w.shape[2:])
     places = list(map(p.Slide.positions, slides, x.shape[2:]))
     offset = shaped(offset, (x.shape[0], 2 * planes, *places))

@@ -60,6 +60,11 @@ DYNAMIC = {
     "max pool": "y = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1], ceil_mode=1>(x)",
     "average pool": 'y = AveragePool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)',
     "resize": 'y = Resize<mode="linear">(x, , scales)',
+    "diagonals": """t = Einsum<equation="aib,ajc->bicj">(x, x)
+        y = Einsum<equation="bibj->jb">(t)""",
+    "pool's indices": "a, y = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1]>(x)",
+    "same with ceil": """y = AveragePool<kernel_shape=[2], strides=[3], auto_pad="SAME_UPPER",
+        ceil_mode=1>(x)""",
     "einsum": 'y = Einsum<equation="...ab,...cb">(x, x)',
 }
 
