@@ -57,6 +57,7 @@ def import_model(
     translator = Translator(source, folder)
     try:
         if any(node.op_type in ("RNN", "GRU", "LSTM") for node in graph.node):
+            # So that a model which is too large is refused before any of it is unrolled.
             Translator(source, folder, is_rehearsal=True).translate(leaves | constants)
         results = translator.translate(leaves | constants)
     except NeedsExampleError as error:
@@ -96,8 +97,8 @@ class _Axes:
         self._seen: dict[str, None] = {}
 
     def require_all_used(self) -> None:
-        for text in self._sizes.keys() - self._seen:
-            raise ArgumentError(f"expected a dynamic axis among {list(self._seen)}, got '{text}'")
+        if unused := [text for text in self._sizes if text not in self._seen]:
+            raise ArgumentError(f"expected a dynamic axis among {[*self._seen]}, got '{unused[0]}'")
 
     def size(self, dim: onnx.TensorShapeProto.Dimension, fallback: str) -> Size:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
