@@ -14,7 +14,7 @@ from pullback.backends.runtime.files import AnyPath
 from pullback.compiler.jit.arguments import Arguments, is_torch
 from pullback.compiler.jit.dynamic_axes import DynamicAxes
 from pullback.compiler.jit.function import Specialization
-from pullback.compiler.jit.module import Blueprint, function_blueprint
+from pullback.compiler.training.model import Model
 from pullback.function import JitFunction, torch_adapter, type_of
 from pullback.ir import Composite, Tensor
 from pullback.ir.errors import ArgumentError
@@ -65,13 +65,13 @@ class CompiledFunction(JitFunction):
 
     def save(self, path: AnyPath, /, *args: Any, **kwargs: Any) -> None:
         """Write a `.pbk` file for `load`, for these arguments or the latest call's."""
-        saving.save(self._blueprint("save", args, kwargs), path, self.target or "cpu")
+        saving.save(self._module("save", args, kwargs), path, self.target or "cpu")
 
     def emit_c(self, folder: AnyPath, name: str = "model", /, *args: Any, **kwargs: Any) -> None:
         """Write a C library with its header, for these arguments or the latest call's."""
-        saving.emit_c(self._blueprint("emit_c", args, kwargs), folder, name, self.target or "cpu")
+        saving.emit_c(self._module("emit_c", args, kwargs), folder, name, self.target or "cpu")
 
-    def _blueprint(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Blueprint:
+    def _module(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> saving.Module:
         found, tensors = self._example(method, args, kwargs)
         graph = found.dispatcher.graph
         if tensors:
@@ -82,7 +82,9 @@ class CompiledFunction(JitFunction):
         args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
         names = self.argument_names(len(args))
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        return function_blueprint(graph, names, arguments, found.results, typical, self.options)
+        return saving.Module(
+            Model.of(graph), self.options, typical, names, arguments, found.results
+        )
 
     def _example(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -15,7 +15,6 @@ from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.collector import collector_paused
 from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
-from pullback.compiler.jit.module import Blueprint
 from pullback.compiler.training.privacy import require_count
 from pullback.compiler.training.step import StepConfig
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
@@ -128,7 +127,7 @@ class TrainStep:
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
         return self._noise
 
-    def _module(self) -> Blueprint:
+    def _module(self) -> saving.Module:
         """Of the next step, for batches like the latest."""
         if not self._sums.is_empty:
             raise ArgumentError("expected to save between steps, got micro-batches that wait")

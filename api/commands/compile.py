@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -71,8 +70,7 @@ def run(options: argparse.Namespace) -> None:
     backend_for(options.target)
     outputs = _outputs(options)
     with naming(options.model):
-        allowed = Options(options.precision, options.tune)
-        module = dataclasses.replace(saving.module_of(_model(options, outputs)), options=allowed)
+        module = saving.Module(_model(options, outputs), Options(options.precision, options.tune))
         if options.emit == "c":
             saving.emit_c(module, options.output, options.name, options.target)
         else:

@@ -16,7 +16,7 @@ from pullback.compiler.frontends.torch.batches import flatten_batch, named_argum
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.importer import import_loss, is_parameter
-from pullback.compiler.jit.module import named_leaves
+from pullback.compiler.jit.arguments import split
 from pullback.compiler.training.model import RANDOM_KEY, Model
 from pullback.compiler.training.privacy import Privacy
 from pullback.compiler.training.step import NOISE_KEY, StepConfig, differentiated, noised, updated
@@ -51,7 +51,7 @@ def export_torch(
     config = dataclasses.replace(config, privacy=privacy)
     trace = import_loss(objective, batch, by_example=per_example or privacy is not None)
     model, live = trace.model, trace.model.values
-    names, _ = named_leaves(named_arguments(batch)[1])
+    names = split(named_arguments(batch)[1], torch.is_tensor)[1].paths()
     names = [f"batch.{name}" if name in live else name for name in names]
     model = model.replace(inputs=dict(zip(names, model.inputs.values(), strict=True)))
     example = {name: x.numpy(force=True) for name, x in zip(names, tensors, strict=True)}

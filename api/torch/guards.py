@@ -9,8 +9,8 @@ Each step checks with caches that its kernels have emptied, so no check runs a P
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -48,26 +48,28 @@ class Contents:
         now = chain.from_iterable(self._views)
         return not any(self._empty) and all(map(operator.is_, now, self._objects))
 
-    def changes(self) -> Iterator[tuple[object, object]]:
-        """Pairs of the old and the new. What has come or gone is paired with a bare `object`."""
-        pairs = zip(self._objects, chain.from_iterable(self._views), strict=False)
-        yield from (pair for pair in pairs if pair[0] is not pair[1])
-        yield from ((object(), container) for container in self._empty if container)
+    def follow(self, is_harmless: Callable[[Any, Any], bool]) -> bool:
+        """Take the present objects, if each is the old one or has harmlessly replaced it."""
+        now = list(chain.from_iterable(self._views))
+        if any(self._empty) or len(now) != len(self._objects):
+            return False
+        is_new = list(map(operator.is_not, self._objects, now))
+        if not all(map(is_harmless, compress(self._objects, is_new), compress(now, is_new))):
+            return False
+        self._objects = now
+        return True
 
 
 class ModuleGuards:
     def __init__(self, root: nn.Module, read: Sequence[torch.Tensor]) -> None:
         """`read` holds the tensors that the trace takes as inputs."""
-        self._containers = [*containers_of(root), *_GLOBAL_HOOKS]
-        self._contents = Contents(self._containers)
+        self._contents = Contents([*containers_of(root), *_GLOBAL_HOOKS])
         self._read = read
         self._metadata = metadata_of(read)
 
     def hold(self) -> bool:
-        if not self._contents.are_same():
-            if not all(self._is_alike(*change) for change in self._contents.changes()):
-                return False
-            self._contents = Contents(self._containers)
+        if not (self._contents.are_same() or self._contents.follow(self._is_alike)):
+            return False
         hooks = chain.from_iterable(map(_gradient_hooks, self._read))
         return metadata_of(self._read) == self._metadata and not any(hooks)
 

@@ -57,10 +57,19 @@ def _rule_of(name: str, group: Mapping[str, Any]) -> Rule:
     # These two leave a table's untouched rows alone, as long as no decay is in the graph.
     if group["weight_decay"] or name not in ("sgd", "adagrad"):
         keys.append("weight_decay")
-    settings = {k: float(group[k] if k in group else group["betas"][k == "beta2"]) for k in keys}
+    settings = {key: _setting(group, key) for key in keys}
     is_wide = torch.get_default_dtype() == torch.float64 and not group.get("fused")
     counter = "float64" if is_wide else "float32"
     return Rule(function, slots, settings, {**options, "maximize": group["maximize"]}, counter)
+
+
+def _setting(group: Mapping[str, Any], key: str) -> float:
+    return float(group[key] if key in group else group["betas"][key == "beta2"])
+
+
+def _is_scheduled(old: object, new: object) -> bool:
+    """A rule depends on a number only by whether it is zero."""
+    return type(old) is type(new) is float and bool(old) == bool(new)
 
 
 def _counts_on_device(group: Mapping[str, Any]) -> bool:
@@ -154,12 +163,17 @@ class TorchOptimizer(Optimizer):
 
     def is_valid(self) -> bool:
         """Whether `updates` is still what the optimizer does. If so, its settings are now read."""
-        if self._groups_seen is None or not self._groups_seen.are_same():
-            rules = rules_of(self.original)
-            if self._structure_of(rules) != self._structure:
+        seen = self._groups_seen
+        if seen is not None and seen.are_same():
+            return True
+        if seen is None or not seen.follow(_is_scheduled):
+            if self._structure_of(rules_of(self.original)) != self._structure:
                 return False
-            self._settings[:] = [x for rule in rules for x in rule.settings.values()]
             self._groups_seen = self._group_contents()
+        groups = zip(self.original.param_groups, self._rules, strict=True)
+        self._settings[:] = [
+            _setting(group, key) for group, rule in groups for key in rule.settings
+        ]
         return True
 
     def load(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pullback import saving
 from pullback.backends.runtime.interface import PRIVATE_STEPS
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import flatten_batch, named_arguments
@@ -17,10 +16,10 @@ from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.first_axes import lengths_of
 from pullback.compiler.frontends.torch.importer import import_loss
-from pullback.compiler.jit.module import Blueprint
 from pullback.compiler.training.model import RANDOM_KEY, Model
 from pullback.compiler.training.step import StepConfig, differentiated, split_step, updated
 from pullback.ir.stage import Options
+from pullback.saving import Module
 from pullback.torch.accumulation import Accumulator
 from pullback.torch.guards import ModuleGuards
 from pullback.torch.in_place import InPlace
@@ -106,7 +105,7 @@ class Variant:
         state = [x.detach().clone() for x in self._whole_state()]
         return lambda: whole(batch, state, self._optimizer.scalar_addresses)
 
-    def module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Blueprint:
+    def module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Module:
         """The next step, with all its state, to be saved."""
         whole = self.compile_whole(tensors)
         whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
@@ -124,7 +123,10 @@ class Variant:
             state_dict={key: name_of[id(x)] for key, x in entries if id(x) in name_of},
             domain=domain_of(self._trace, least_batch=1),
         )
-        return saving.module_of(step, named_arguments(batch), whole.program.stage)
+        stage, arguments = whole.program.stage, named_arguments(batch)
+        return Module(
+            step, stage.options, stage.typical_sizes, *arguments, None, stage.input_layouts
+        )
 
     def compile_split(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> None:
         """Before each `accumulate`. It also loads the optimizer, for `apply`."""

@@ -72,6 +72,13 @@ class Model:
     at: Callable[[Mapping[str, int]], Model] | None = None
     """Imports it again, with other such sizes."""
 
+    @classmethod
+    def of(cls, graph: Graph) -> Model:
+        """One without state, whose inputs and outputs have numbers for names."""
+        sides = graph.inputs, graph.outputs
+        inputs, outputs = ({str(i): Tensor(x) for i, x in enumerate(side)} for side in sides)
+        return Model(inputs, outputs, {})
+
     @property
     def graph(self) -> Graph:
         """From the inputs and then the state, to the outputs and then the updates."""

@@ -152,6 +152,24 @@ def test_private_training(file, capsys):
     assert "seed=None; 1 steps so far" in capsys.readouterr().out
 
 
+def test_private_training_may_count_its_calls_but_not_its_inputs(capsys):
+    def model_adding(amount):
+        def forward(self, x):
+            self.count.add_(amount(x))
+            return self.layer(x)
+
+        return Formula(forward, layer=nn.Linear(3, 3), count=nn.Buffer(torch.zeros(())))
+
+    export(model_adding(lambda x: 1), torch.ones(4, 3))
+    pullback(f"compile model.pt2 -o step.pbk {PRIVATE}")
+    step = pb.load("step.pbk")
+    step(np.ones((5, 3), "f"), np.ones((5, 3), "f"))
+    assert step.state_dict()["count"] == 1
+    export(model_adding(torch.sum), torch.ones(4, 3))
+    assert main(f"compile model.pt2 -o step.pbk {PRIVATE}".split()) == 1
+    assert "mixes the examples of a batch into the buffer count" in capsys.readouterr().err
+
+
 def test_private_training_refuses_a_model_that_mixes_examples(capsys):
     export(
         Formula(lambda self, x: self.layer(x - x.mean(0)), layer=nn.Linear(3, 3)), torch.ones(4, 3)

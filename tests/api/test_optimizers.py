@@ -200,3 +200,12 @@ def test_dropout_masks_differ_between_steps_and_follow_the_seed(target):
     for one, other in ((first[0], first[1]), (first[0], second[0])):
         assert one.double().mean() == pytest.approx(0.25, abs=0.05)
         assert (one & other).double().mean() == pytest.approx(0.25**2, abs=0.03)
+
+
+def test_clipping_leaves_alone_a_layer_that_updates_itself():
+    bag = pb.nn.TTEmbeddingBag(50, 6, tt_ranks=[3]).double()
+    twin, batch = copy.deepcopy(bag), (torch.arange(6), torch.tensor([0, 2, 6]), normal(2, 6))
+    step = pb.train_step(bag, F.mse_loss, SGD(bag.parameters()), batch, None, "reference", 1e-3)
+    step(*batch)
+    F.mse_loss(twin(*batch[:2]), batch[2]).backward()
+    assert_close(bag.state_dict(), twin.state_dict())

@@ -335,3 +335,12 @@ def test_refused_options(make_optimizer, options, error, message):
     model = nn.Linear(5, 3).double()
     with pytest.raises(error, match=message):
         pb.train_step(model, F.cross_entropy, make_optimizer(model), rows(), **options)
+
+
+def test_a_size_at_which_only_the_draws_differ_gets_a_program_of_its_own():
+    def forward(self, x):
+        return x * self.w + (0 * torch.rand_like(x) if x.shape[0] == 1 else 0)
+
+    twins = Twins(Formula(forward, w=weight(3)), F.mse_loss, (normal(4, 3), normal(4, 3)))
+    for size in (4, 1, 3):
+        twins.check_step(normal(size, 3), normal(size, 3))

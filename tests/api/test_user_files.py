@@ -18,8 +18,8 @@ import pullback as pb
 from pullback.backends.cpu.aot import c_interface
 from pullback.cli import main
 from pullback.compiler.export import serialize
-from pullback.compiler.jit import module as blueprint
 from pullback.onnx import gradient
+from pullback.saving import Module
 
 WEIGHT, X = np.arange(600, dtype="f").reshape(200, 3) / 600, np.ones((2, 200), "f")
 C_FILES = ["libmodel.so", "model.h", "model.safetensors"]
@@ -76,7 +76,7 @@ def refusal(capfd, monkeypatch):
         before = contents()
         capfd.readouterr()
         with monkeypatch.context() as patch:
-            patch.delattr(blueprint.Blueprint, "compile")
+            patch.delattr(Module, "compile")
             patch.delattr(gradient, "_check")
             assert main(line.split()) == 1
         assert contents() == before
@@ -158,13 +158,13 @@ def test_a_c_library_is_written_again_wherever_its_folder_has_moved():
 
 
 def test_weights_that_are_saved_during_the_compilation_survive(monkeypatch):
-    compile = blueprint.Blueprint.compile
+    compile = Module.compile
 
     def meanwhile(*arguments):
         Path("model.safetensors").write_text("trained")
         return compile(*arguments)
 
-    monkeypatch.setattr(blueprint.Blueprint, "compile", meanwhile)
+    monkeypatch.setattr(Module, "compile", meanwhile)
     expected = contents() | {Path("model.safetensors"): b"trained"}
     assert main(EMIT_C.split()) == 1 and contents() == expected
 
