@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.launches import LaunchList
 from pullback.backends.gpu.sequence import sequence
 from pullback.ir import dump
+from pullback.ir.errors import PullbackError
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.lazy import cached_property
 
@@ -27,34 +29,58 @@ class GpuBackend(KernelBackend):
         """Compile the list's source code into something that runs its launches."""
 
     def compile(self, plan: Plan) -> GpuStage:
-        return GpuStage(self, sequence(plan, self.gpu), lambda: plan)
+        return GpuStage(self, lambda: plan)
 
     def recall(self, fingerprint: str, plan: Callable[[], Plan]) -> Executable:
         """The launch list is kept, so a warm start neither lowers nor schedules."""
         if type(self).compile is not GpuBackend.compile:
             return self.compile(plan())
         key = cache.cache_key(self.gpu, fingerprint)
-        entry = cache.cached(key, lambda: pickle.dumps(sequence(plan(), self.gpu)))
-        # Whoever can write to the cache can run code already: it is full of compiled kernels.
-        return GpuStage(self, pickle.loads(entry), plan)
+        if (entry := cache.read(key)) is not None:
+            # Whoever can write to the cache can run code already: it is full of compiled kernels.
+            return GpuStage(self, plan, pickle.loads(entry))
+        stage = GpuStage(self, plan)
+        # Programs with other labels have the same fingerprint.
+        cache.write(key, pickle.dumps(stage.launches.unlabelled()))
+        return stage
 
 
 class GpuStage(Executable):
-    """Code with 32-bit indices and, once a call is too large for those, code with 64-bit ones."""
+    """Code with 32-bit indices and, once a call is too large for those, code with 64-bit ones.
 
-    def __init__(self, backend: GpuBackend, launches: LaunchList, plan: Callable[[], Plan]) -> None:
-        self._backend, self.launches, self._plan = backend, launches, plan
-        self.narrow = dump.run_pass("load", backend.load, launches, show=None)
+    A list that was recalled lacks the user's labels. They come from the plan, when text needs them.
+    """
+
+    def __init__(
+        self, backend: GpuBackend, plan: Callable[[], Plan], recalled: LaunchList | None = None
+    ) -> None:
+        self._backend, self._plan = backend, plan
+        self._loaded = recalled or self.launches
+        self.narrow = dump.run_pass("load", backend.load, self._loaded, show=None)
+
+    @cached_property
+    def launches(self) -> LaunchList:
+        return sequence(self._plan(), self._backend.gpu)
 
     @cached_property
     def wide(self) -> Executable:
         return self._backend.load(sequence(self._plan(), self._backend.gpu, has_ceilings=False))
 
+    @cached_property
+    def _labelled(self) -> Executable:
+        return self.narrow if self._loaded is self.launches else self._backend.load(self.launches)
+
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        (self.narrow if self.launches.admits(sizes) else self.wide).run(addresses, sizes)
+        try:
+            (self.narrow if self._loaded.admits(sizes) else self.wide).run(addresses, sizes)
+        except PullbackError as error:
+            if "<buffer " in (text := str(error)):
+                buffers = self.launches.buffers
+                error.args = (re.sub(r"<buffer (\d+)>", lambda x: str(buffers[int(x[1])]), text),)
+            raise
 
     def explain(self) -> str:
-        return self.narrow.explain()
+        return self._labelled.explain()
 
     def stored(self) -> StoredCode:
-        return self.narrow.stored()
+        return self._labelled.stored()

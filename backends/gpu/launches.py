@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -86,6 +86,26 @@ class LaunchList:
     def built(self, build: Callable[[Code], T]) -> dict[Code, T]:
         """`build` of each distinct kernel, several at a time."""
         return dict(zip(self.codes, build_all(build, self.codes), strict=True))
+
+    def unlabelled(self) -> LaunchList:
+        """Without descriptions, and with each buffer named by its place in `buffers`."""
+        new = {x: replace(x, name=f"<buffer {i}>") for i, x in enumerate(self.buffers)}
+
+        def renamed(buffers: Sequence[Buffer]) -> tuple[Buffer, ...]:
+            return tuple(new[x] for x in buffers)
+
+        launches = (
+            replace(x, buffers=renamed(x.buffers), writes=renamed(x.writes), description="")
+            for x in self.launches
+        )
+        return replace(
+            self,
+            launches=tuple(launches),
+            arguments=renamed(self.arguments),
+            constants={new[x]: array for x, array in self.constants.items()},
+            arena=replace(self.arena, offsets={new[x]: at for x, at in self.arena.offsets.items()}),
+            description="",
+        )
 
     def admits(self, values: Sequence[int]) -> bool:
         pairs = zip(self.size_names, values, strict=True)

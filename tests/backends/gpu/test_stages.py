@@ -5,10 +5,11 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pytest
 from differences import program_for, types_of
 
 import pullback as pb
-from pullback import ops
+from pullback import ir, ops
 from pullback.backends.cuda.sim import SimulatedBackend, kernels
 from pullback.backends.gpu import codegen
 from pullback.compiler import driver
@@ -33,6 +34,18 @@ assert not [name for name in sys.modules if name.startswith(("tvm", "pullback.ba
 def test_a_warm_start_neither_lowers_nor_schedules_nor_imports_tvm():
     pb.compile(lambda x: (x * x[0]).sum(1) + np.array([1, 2]), target="cuda-sim")(X)
     subprocess.run([sys.executable, "-c", WARM_START], check=True)
+
+
+def test_a_recalled_stage_speaks_of_its_own_arguments(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+    x = np.ones(10)
+    for name in ("first", "second"):
+        graph = ir.trace(ops.exp, {name: ir.TensorType((9,), x.dtype)})
+        program = driver.compile_graph(graph, "cuda-sim:check")
+        assert ("launches" in vars(program.executable)) == (name == "first")
+        with pytest.raises(pb.VerificationError, match=f"is written, but overlaps {name}#0"):
+            program.executable.run([x.ctypes.data, x[1:].ctypes.data], [])
+        assert f"<- {name}#0 (exp)" in program.explain()
 
 
 def test_a_new_stage_builds_only_its_new_kernels_and_those_at_once(tmp_path, monkeypatch):
