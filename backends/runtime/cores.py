@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy. cpu/c/cores.h does the same for C.
+"""How many cores this process may keep busy. cpu/aot/c/cores.h does the same for C.
 
 A container sees all of its host's cores, but has a quota of their time. Threads beyond that are
 stopped in turn, and the others wait for them at every barrier.

@@ -1,4 +1,4 @@
-"""A saved cpu stage: a shared library, loaded from memory. cpu/c/stage.h declares its functions."""
+"""A saved cpu stage: a shared library, loaded from memory. cpu/aot/c/stage.h declares its API."""
 
 from __future__ import annotations
 
