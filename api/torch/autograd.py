@@ -91,8 +91,8 @@ def _save(
     if partition.wanted:
         ctx.save_for_backward(*map(inputs.__getitem__, partition.saved_inputs), *residuals)
         ctx.set_materialize_grads(False)
-        # In the input's own layout, autograd takes a gradient over without copying it.
-        layouts = {i: layout_of(inputs[i]) for i in partition.wanted}
+        # If all inputs are saved, their layouts can wait: asking would add guards to an export.
+        layouts = {} if partition.any_order else {i: layout_of(inputs[i]) for i in partition.wanted}
         ctx.call = dispatcher, partition, layouts, len(inputs)
 
 
@@ -110,7 +110,9 @@ def _pull_back(ctx: Any, grads: Gradients) -> Gradients:
     graph, read, reached = partition.backward(tuple(given))
     if reached:
         inputs = [*map(saved.__getitem__, read), *given.values()]
-        results = call(dispatcher.derived(graph), inputs, tuple(map(layouts.__getitem__, reached)))
+        # In the input's own layout, autograd takes a gradient over without copying it.
+        own = tuple([layouts[i] if layouts else layout_of(saved[i]) for i in reached])
+        results = call(dispatcher.derived(graph), inputs, own)
         found.update(zip(reached, results, strict=True))
     return list(map(found.get, range(count)))
 

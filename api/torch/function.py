@@ -24,18 +24,16 @@ def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[A
     if half_precision.are_among(inputs):
         results = call_function(function, given, half_precision.widened(inputs))
         return half_precision.narrowed(results, inputs)
-    call = autograd.call
     if is_intercepted:
         from pullback.torch import recording
 
-        found = recording.specialize(function, given, inputs)
+        found, call = recording.specialize(function, given, inputs), autograd.call
+    elif torch._C._is_torch_function_mode_enabled():
+        # A mode may put other tensors in their place, but only in torch's functions.
+        inputs = [x[...] for x in inputs]
+        found, call = function.specialize(given, inputs, tensors.type_of), autograd.call
     else:
-        if torch._C._is_torch_function_mode_enabled():
-            # A mode may put other tensors in their place, but only in torch's functions.
-            inputs = [x[...] for x in inputs]
-        else:
-            call = autograd.call_directly
-        found = function.specialize(given, inputs, tensors.type_of)
+        found, call = function.specialize(given, inputs, tensors.type_of), autograd.call_directly
     layouts = function.result_layouts(found.dispatcher, inputs)
     return found.results.fill(call(found.dispatcher, inputs, layouts))
 

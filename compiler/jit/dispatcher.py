@@ -151,6 +151,3 @@ class Dispatcher:
             ),
             tuple(numbers[y] for y in graph.outputs),
         )
-
-
-Routine = Dispatcher
