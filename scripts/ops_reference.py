@@ -55,13 +55,19 @@ def page() -> str:
     for name in sorted(ops.__all__):
         operator = getattr(ops, name)
         module = MODULES.get(name, operator.__module__.rpartition(".")[2])
-        meaning = " ".join(operator.__doc__.split()).removesuffix(".").replace("|", r"\|")
-        rows[subject_of[module]].append(f"| `{name}{_parameters(operator)}` | {meaning} |")
+        rows[subject_of[module]].append(_row(name, operator))
     paragraphs = [INTRODUCTION]
     for subject in SUBJECTS:
         table = "\n".join(["| Operator | Meaning |", "|---|---|", *rows[subject]])
         paragraphs += [f"## {subject}", NOTES.get(subject), table]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _row(name: str, operator: Callable[..., object]) -> str:
+    if operator.__name__ != name:
+        return f"| `{name}` | Another name for `{operator.__name__}` |"
+    meaning = " ".join(operator.__doc__.split()).removesuffix(".").replace("|", r"\|")
+    return f"| `{name}{_parameters(operator)}` | {meaning} |"
 
 
 class _Source(str):
