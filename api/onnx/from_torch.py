@@ -110,9 +110,8 @@ class _File:
         self.outputs = [*model.outputs, *self.successors]
 
     def oracle(self, eager: EagerOracle) -> EagerOracle:
-        return dataclasses.replace(
-            eager, inputs=[*self.values], updated=[*self.successors.values()]
-        )
+        updated = list(self.successors.values())
+        return dataclasses.replace(eager, inputs=list(self.values), updated=updated)
 
     def check_without_chance(self, eager: EagerOracle) -> None:
         program = compile_graph(stubbed(self.graph), "reference")

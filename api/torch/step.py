@@ -11,13 +11,15 @@ import torch
 
 from pullback.backends.runtime.interface import PRIVATE_STEPS
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.frontends.torch.batches import flatten_batch, named_arguments
+from pullback.compiler.frontends.torch.batches import Form, flatten_batch, named_arguments
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
-from pullback.compiler.frontends.torch.first_axes import lengths_of
 from pullback.compiler.frontends.torch.importer import import_loss
+from pullback.compiler.frontends.torch.size_guards import lengths_of
+from pullback.compiler.training.domain import Domain
 from pullback.compiler.training.model import RANDOM_KEY, Model
 from pullback.compiler.training.step import StepConfig, differentiated, split_step, updated
+from pullback.ir.lazy import cached_property
 from pullback.ir.stage import Options
 from pullback.saving import Module
 from pullback.torch.accumulation import Accumulator
@@ -71,7 +73,7 @@ class Variant:
         self._is_sum = False
         self.latest: Sequence[InPlace] = ()
 
-    def suits(self, batch: Sequence[torch.Tensor], form: object) -> bool:
+    def suits(self, batch: Sequence[torch.Tensor], form: Form) -> bool:
         has_moved = any(x.device != at for x, at in zip(batch, self._devices, strict=False))
         if form != self._form or has_moved:
             return False
@@ -119,14 +121,12 @@ class Variant:
             values[PRIVATE_STEPS] = self._noise.steps
         name_of = {id(x): name for name, x in live.items()}
         entries = self._setup.objective.model.state_dict(keep_vars=True).items()
-        step = self._step.with_values({n: x.numpy(force=True) for n, x in values.items()}).replace(
-            state_dict={key: name_of[id(x)] for key, x in entries if id(x) in name_of},
-            domain=domain_of(self._trace, least_batch=1),
-        )
-        stage, arguments = whole.program.stage, named_arguments(batch)
-        return Module(
-            step, stage.options, stage.typical_sizes, *arguments, None, stage.input_layouts
-        )
+        state_dict = {key: name_of[id(x)] for key, x in entries if id(x) in name_of}
+        step = self._step.with_values({name: x.numpy(force=True) for name, x in values.items()})
+        step, stage = step.replace(state_dict=state_dict, domain=self._domain), whole.program.stage
+        positional, arguments = named_arguments(batch)
+        sizes, layouts = stage.typical_sizes, stage.input_layouts
+        return Module(step, stage.options, sizes, positional, arguments, layouts=layouts)
 
     def compile_split(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> None:
         """Before each `accumulate`. It also loads the optimizer, for `apply`."""
@@ -161,6 +161,11 @@ class Variant:
         self._split[1]((), self._update_state(sums, weight), self._optimizer.scalar_addresses)
         self._optimizer.commit()
         return loss
+
+    @cached_property
+    def _domain(self) -> Domain:
+        """Finding it takes further traces, which a second checkpoint need not repeat."""
+        return domain_of(self._trace, least_batch=1)
 
     def _compile(
         self, step: Model, batch: Sequence[torch.Tensor], state: Sequence[torch.Tensor]

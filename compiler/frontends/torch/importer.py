@@ -16,14 +16,14 @@ from pullback.compiler.frontends.torch.aliasing import Storage
 from pullback.compiler.frontends.torch.batches import flatten_batch, require_rows
 from pullback.compiler.frontends.torch.capture import Capture, Objective, capture
 from pullback.compiler.frontends.torch.capture_checks import has_gradient_hook
-from pullback.compiler.frontends.torch.first_axes import (
+from pullback.compiler.frontends.torch.metadata import dtype_of, layout_of
+from pullback.compiler.frontends.torch.size_guards import (
     Lengths,
     SizeGuards,
     lengths_of,
     name_lengths,
     symbolic_lengths,
 )
-from pullback.compiler.frontends.torch.metadata import dtype_of, layout_of
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.passes.inline import inline_calls

@@ -2,7 +2,7 @@
 
 1. `mixing` proves that a batch's graph keeps its examples apart, so that one example's graph says
    all there is to say about it.
-2. `stacking` evaluates that graph, and its gradients, for all examples at once.
+2. `vmap` evaluates that graph, and its gradients, for all examples at once.
 3. `norms` measures an example's gradient, and `clipping` adds up the scaled gradients. Neither
    forms a gradient that is larger than the activations which it comes from, if it can help it.
 """

@@ -45,13 +45,12 @@ def require_apart(outputs: Sequence[Node], batch: Collection[Node]) -> None:
         found = {place and _followed(node, i, place) for i, place in sources}
         places[node] = found.pop() if len(found) == 1 else None
         if places[node] is None and node.type.count != 1:
+            hint = "; use GroupNorm or LayerNorm instead" if "BatchNorm" in node.origin else ""
             raise UnsupportedError(
                 f"{node.origin or 'the function'} mixes the examples of a batch, or moves them in "
                 "a way that cannot be followed: expected each example's result to depend on that "
                 f"example alone, got a {node.op.name} across the examples in "
-                f"{node.inputs[sources[0][0]].type}"
-                + "; use GroupNorm or LayerNorm instead"
-                * ("BatchNorm" in node.origin)
+                f"{node.inputs[sources[0][0]].type}{hint}"
             )
 
 
@@ -158,8 +157,9 @@ def _choices(index: Node) -> Array | None:
     def sources(node: Node) -> Sequence[Node]:
         if node not in variable:
             return ()
-        is_moved = isinstance(node.op, p.Reshape | p.Transpose | p.Slice | p.Concat)
-        return node.inputs[1:] if node.op == p.Elementwise("select") else node.inputs * is_moved
+        if isinstance(node.op, p.Reshape | p.Transpose | p.Slice | p.Concat):
+            return node.inputs
+        return node.inputs[1:] if node.op == p.Elementwise("select") else ()
 
     unknown = np.iinfo(index.dtype).max
     for node in postorder([index], sources):

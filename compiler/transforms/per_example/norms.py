@@ -99,10 +99,8 @@ class _Gram:
         (image,), count = self._operand.inputs, len(slides)
         labels, taps = self._labels[:-count], self._labels[-count:]
         shifts = math.prod(slide.size for slide in slides)
-        if set(labels[-count:]) - set(self._positions) or set(taps) & {
-            *self._positions,
-            *self._groups,
-        }:
+        summed = set(self._positions)
+        if set(labels[-count:]) - summed or set(taps) & summed.union(self._groups):
             return
         extents = dict(zip(self._labels, self._operand.shape, strict=True))
         entries = _volume(extents[a] for a in self._groups + 2 * self._positions)
