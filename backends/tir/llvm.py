@@ -65,6 +65,10 @@ class LlvmBuilder(Builder):
             return self.bind(expr, dtype, width)
         return Value(expr, dtype, width, nodes)
 
+    def evaluated(self, x: Value) -> Value:
+        """Out of the reach of TVM's analyses of indices, which are slow, and not made for data."""
+        return x if x.nodes == 1 else self.bind(x.expr, x.dtype, x.width)
+
     def variable(self, initial: Value) -> Variable:
         variable = self._slot(initial.dtype, initial.width)
         self.assign(variable, initial)
@@ -85,9 +89,7 @@ class LlvmBuilder(Builder):
 
     @contextmanager
     def loop(self, count: Value) -> Iterator[Value]:
-        # TVM would analyse the expression, as it does one that is bound.
-        count = count if count.nodes == 1 else self.bind(count.expr, INT64)
-        counter = tirx.Var("i", vector_type(INT64))
+        count, counter = self.evaluated(count), tirx.Var("i", vector_type(INT64))
         with self.block() as body:
             yield Value(counter, INT64)
         loop = tirx.For(counter, integer(0).expr, count.expr, tirx.ForKind.SERIAL, sequence(body))
@@ -212,16 +214,18 @@ class LlvmBuilder(Builder):
         if pointer.dtype.kind != "f" and pointer.dtype.itemsize < INT64.itemsize:
             # For AVX-512, LLVM turns a narrowing store that it knows to have one lane into a
             # scalar store of the wide type. So it must not know.
-            mask = self.operation("And", mask, self._secretly_true())
+            is_true = self.operation("NE", self.opaque(integer(1)), integer(0))
+            mask = self.operation("And", mask, is_true)
         call = _intrinsic("masked.store", "void", value.expr, _address(pointer, index), mask.expr)
         self._statements.append(tirx.Evaluate(call))
 
-    def _secretly_true(self) -> Value:
-        self._helpers["pullback_one"] = (
-            "define i32 @pullback_one() {\n"
-            '  %one = call i32 asm "", "=r,0"(i32 1) nounwind memory(none)\n  ret i32 %one\n}\n'
+    def opaque(self, x: Value) -> Value:
+        """The same int64, of which LLVM knows nothing."""
+        self._helpers["pullback_opaque"] = (
+            "define i64 @pullback_opaque(i64 %x) {\n"
+            '  %y = call i64 asm "", "=r,0"(i64 %x) nounwind memory(none)\n  ret i64 %y\n}\n'
         )
-        return self.operation("NE", self.call("pullback_one", returns=INT32), integer(0, INT32))
+        return self.call("pullback_opaque", x, returns=INT64)
 
     def module(self, symbol: str, triple: str, model: str) -> Module:
         """The finished function, for that processor."""

@@ -174,3 +174,15 @@ def test_the_files_of_others_are_neither_touched_nor_counted(entries, monkeypatc
     assert {name: (entries / name).read_bytes() for name in theirs} == theirs
     assert (entries / "taken").stat().st_mtime == 1 and (entries / "link").is_symlink()
     assert not draft.exists() and not cache.read("0") and cache.read("39")
+
+
+def test_tvm_is_imported_in_part_and_still_serves_others():
+    script = """
+import sys
+import pullback.backends.tir
+assert not {"tvm.relax", "tvm.topi"} & set(sys.modules)
+import tvm
+assert tvm.relax.BlockBuilder() and tvm.topi.add and not hasattr(tvm, "nothing")
+"""
+    without_torch = "import sys; sys.modules['torch'] = None"
+    subprocess.run([sys.executable, "-c", without_torch + script], check=True)

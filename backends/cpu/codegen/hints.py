@@ -34,7 +34,8 @@ def _lines(tiling: Tiling, buffer: Buffer, index: Size) -> Iterator[tuple[Buffer
     spread, per_line = tiling.lanes.spread(index), _per_line(buffer)
     start = spread.base - sizes.terms_of(spread.base).get((), 0) % per_line
     if spread.varying == 0:
-        yield from ((buffer, start + offset // per_line * per_line) for offset in spread.offsets)
+        for line in dict.fromkeys(offset // per_line for offset in spread.offsets):
+            yield buffer, start + line * per_line
 
 
 def _per_line(buffer: Buffer) -> int:

@@ -37,6 +37,9 @@ Emit: TypeAlias = Callable[[Scope, Sequence[Store]], None]
 
 # With fewer accumulators than this, unrolled terms get their own, to hide an addition's latency.
 _CHAINS = 4
+# LLVM's time to rewrite a loop's addresses soars with their number, and it saves only a few
+# instructions a pass. So beyond this many it is not told that the counter counts.
+_MOST_ADDRESSES = 24
 
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
@@ -53,6 +56,7 @@ class _Emitter(Tiling):
         self.kept_points = self.points_of(kept)
         is_few = len(self.kept_points) * len(self.sums) < _CHAINS and not nest.resumes
         self.chain_names = {self.copies[axis] for axis in (self.copies if is_few else kept)}
+        self.access_count = len(self.points) * (len(nest.kernel.loads) + len(self.stores))
         self.accumulators: dict[tuple[int, Point], Variable] = {}
 
     def _bounded(self, store: Store) -> Store:
@@ -94,6 +98,8 @@ class _Emitter(Tiling):
         b, summing = scope.builder, self.loops_of(self.reduced)
         chains = dict.fromkeys(map(self._chain, self.points))
         with _looping(scope, loops) as outer:
+            if loops and not summing and self.access_count > _MOST_ADDRESSES:
+                outer = outer.naming({loops[-1]: b.opaque(outer.names[loops[-1].text])})
             for i, chain in itertools.product(self.sums, chains):
                 self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
             with _looping(outer, summing) as inner:

@@ -139,7 +139,7 @@ class Vectorizer:
                     return b.operation("Div", x, y)
                 return functions.floor_divide(b, x, y)
         assert isinstance(atom, scalars.Data)
-        return b.cast(self.value(atom.value), INT64)
+        return b.cast(b.evaluated(self.value(atom.value)), INT64)
 
     def mask(self, when: Conditions) -> Value | None:
         """Where the conditions hold. None if that is everywhere."""
