@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm.backend.cuda.codegen  # The CUDA generator calls these hooks.
 from tvm import tirx
 
 from pullback.backends.tir.builder import (
