@@ -10,12 +10,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
 
 from pullback.ir import limits
 from pullback.ir.errors import PullbackError, ShapeError
 from pullback.ir.lazy import cached_property
+from pullback.ir.text import Titles, format_graph
 from pullback.ir.types import DType, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -50,6 +51,15 @@ class Primitive:
         Only a primitive that has inputs and can give floats needs it.
         """
         raise NotImplementedError(f"{self.name} has no derivative")
+
+    def printed(self, title: Titles) -> list[str]:
+        """The attributes for the text form, less what the name and the result type show."""
+        return [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)  # type: ignore[arg-type]
+            if field.name not in ("function", "shape", "dtype", "type")
+            and getattr(self, field.name) != field.default
+        ]
 
     def refuse(
         self, expected: str, got: object, error: type[PullbackError] = ShapeError
@@ -152,8 +162,6 @@ class Graph:
         return Graph(self.inputs, rewrite(self.outputs, rule))
 
     def __str__(self) -> str:
-        from pullback.ir.text import format_graph
-
         return format_graph(self)
 
 

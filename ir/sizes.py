@@ -128,10 +128,8 @@ class Quotient(Atom):
         return evaluate(self.dividend, values) // divisor if divisor else 0
 
     def render(self, show: Callable[[Size], str]) -> str:
-        sides = [show(side) for side in (self.dividend, self.divisor)]
-        return "({} // {})".format(
-            *(s if s.replace("_", "").isalnum() else f"({s})" for s in sides)
-        )
+        a, b = (s if s.replace("_", "").isalnum() else f"({s})" for s in map(show, self.parts))
+        return f"({a} // {b})"
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,10 +19,14 @@ def size_names(graph: Graph) -> list[str]:
 def verify(graph: Graph) -> None:
     """Raise unless the graph is closed, well typed, and uses only sizes that its inputs bind."""
     bound = set(size_names(graph))
-    functions = postorder(p.callees(graph), lambda function: p.callees(function.body))
+    functions = postorder(_callees(graph), lambda function: _callees(function.body))
     for where, body in [("the graph", graph), *((f.name, f.body) for f in functions)]:
         if fault := _first_fault(body, bound):
             raise VerificationError(f"in {where}: {fault}")
+
+
+def _callees(graph: Graph) -> list[p.Function]:
+    return [node.op.function for node in graph.nodes if isinstance(node.op, p.Call)]
 
 
 def _first_fault(graph: Graph, bound: set[str]) -> str | None:
@@ -48,8 +52,10 @@ def _first_fault(graph: Graph, bound: set[str]) -> str | None:
 
 
 def _names(value: object) -> set[str]:
+    """In a size, or in the tuples and attributes that hold sizes."""
     if isinstance(value, sizes.Symbolic):
         return {name.text for name in value.names}
     if isinstance(value, Primitive | p.Slide):
         value = tuple(vars(value).values())
-    return set().union(*map(_names, value)) if isinstance(value, tuple) else set()
+    parts = value if isinstance(value, tuple) else ()
+    return {name for part in parts if not isinstance(part, int) for name in _names(part)}

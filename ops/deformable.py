@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from pullback.ir import Composite, Operand, Shape, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import DTypeError, ShapeError
@@ -39,7 +37,36 @@ def deform_conv2d(
         )
     slides = slides_of("deform_conv2d", list(map(int, weight.shape[2:])), stride, padding, dilation)
     require_room("deform_conv2d", x, slides)
-    _check_operands(x, offset, weight, bias, mask, slides)
+    batch, channels, filters, width = x.shape[0], *map(int, (x.shape[1], *weight.shape[:2]))
+    if 0 in (channels, filters, width) or channels % width or filters % (channels // width):
+        raise ShapeError(
+            f"deform_conv2d: expected a weight [O, {channels} / groups, KH, KW] for the input "
+            f"{x.type}, with groups dividing O, got {weight.type}"
+        )
+    taps = slides[0].size * slides[1].size
+    height, breadth = map(p.Slide.positions, slides, x.shape[2:])
+    fields = int(offset.shape[1]) // (2 * taps) if offset.ndim == 4 else 0
+    if (
+        not fields
+        or channels % fields
+        or offset.shape != (batch, fields * 2 * taps, height, breadth)
+    ):
+        raise ShapeError(
+            f"deform_conv2d: expected an offset [{batch}, G·{2 * taps}, {height}, {breadth}], "
+            f"where G divides the {channels} input channels, got {offset.type}"
+        )
+    optional: list[tuple[str, Tensor | None, Shape]] = [
+        ("mask", mask, (batch, fields * taps, height, breadth)),
+        ("bias", bias, (filters,)),
+    ]
+    for name, given, shape in optional:
+        if given is not None and given.shape != shape:
+            raise ShapeError(f"deform_conv2d: expected a {name} {list(shape)}, got {given.type}")
+    types = [given.type for given in (x, offset, weight, bias, mask) if given is not None]
+    if {type.dtype for type in types} != {x.dtype} or not x.type.is_float:
+        raise DTypeError(
+            f"deform_conv2d: expected floats of one dtype, got {', '.join(map(str, types))}"
+        )
     return _deform_conv2d(x, offset, weight, bias, mask, slides)
 
 
@@ -75,43 +102,3 @@ def _deform_conv2d(
     )
     y = y.reshape(batch, filters, places)
     return y if bias is None else y + bias.reshape(filters, 1, 1)
-
-
-def _check_operands(
-    x: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    slides: Sequence[p.Slide],
-) -> None:
-    batch, channels, filters, width = x.shape[0], *map(int, (x.shape[1], *weight.shape[:2]))
-    if 0 in (channels, filters, width) or channels % width or filters % (channels // width):
-        raise ShapeError(
-            f"deform_conv2d: expected a weight [O, {channels} / groups, KH, KW] for the input "
-            f"{x.type}, with groups dividing O, got {weight.type}"
-        )
-    taps = slides[0].size * slides[1].size
-    height, breadth = map(p.Slide.positions, slides, x.shape[2:])
-    fields = int(offset.shape[1]) // (2 * taps) if offset.ndim == 4 else 0
-    if (
-        not fields
-        or channels % fields
-        or offset.shape != (batch, fields * 2 * taps, height, breadth)
-    ):
-        raise ShapeError(
-            f"deform_conv2d: expected an offset [{batch}, G·{2 * taps}, {height}, {breadth}], "
-            f"where G divides the {channels} input channels, got {offset.type}"
-        )
-    optional: list[tuple[str, Tensor | None, Shape]] = [
-        ("mask", mask, (batch, fields * taps, height, breadth)),
-        ("bias", bias, (filters,)),
-    ]
-    for name, given, shape in optional:
-        if given is not None and given.shape != shape:
-            raise ShapeError(f"deform_conv2d: expected a {name} {list(shape)}, got {given.type}")
-    types = [given.type for given in (x, offset, weight, bias, mask) if given is not None]
-    if {type.dtype for type in types} != {x.dtype} or not x.type.is_float:
-        raise DTypeError(
-            f"deform_conv2d: expected floats of one dtype, got {', '.join(map(str, types))}"
-        )

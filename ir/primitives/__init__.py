@@ -1,6 +1,6 @@
 """The primitives, each with its shape rule and its derivative. The set is closed under both."""
 
-from pullback.ir.primitives.control import Call, Check, Function, callees
+from pullback.ir.primitives.control import Call, Check, Function
 from pullback.ir.primitives.indexed import Gather, Scatter, ScatterAdd, ScatterMax, Tally
 from pullback.ir.primitives.leaves import Const, Input, Iota, Leaf, SizeValue
 from pullback.ir.primitives.movement import (
@@ -53,5 +53,4 @@ __all__ = [
     "Transpose",
     "Unwindow",
     "Window",
-    "callees",
 ]

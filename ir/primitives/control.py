@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from pullback.ir.errors import PullbackError
 from pullback.ir.graph import Cotangents, Graph, Primitive
+from pullback.ir.text import Titles
 from pullback.ir.types import BOOL, TensorType
 
 if TYPE_CHECKING:
@@ -49,9 +50,9 @@ class Call(Primitive):
             self.refuse(", ".join(map(str, expected)), ", ".join(map(str, inputs)))
         return self.function.body.outputs[self.output].type
 
-
-def callees(graph: Graph) -> list[Function]:
-    return [node.op.function for node in graph.nodes if isinstance(node.op, Call)]
+    def printed(self, title: Titles) -> list[str]:
+        name = f"@{title(self.function)}"
+        return [name] if len(self.function.body.outputs) == 1 else [name, f"output={self.output}"]
 
 
 @dataclass(frozen=True)
@@ -72,3 +73,6 @@ class Check(Primitive):
 
     def pullback(self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor]) -> Cotangents:
         return grad, None
+
+    def printed(self, title: Titles) -> list[str]:
+        return [repr(self.message)]

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from pullback.ir.graph import Primitive
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Size
+from pullback.ir.text import Titles
 from pullback.ir.types import INT64, Array, TensorType, as_dtype
 
 
@@ -45,6 +46,9 @@ class Const(Leaf):
     @cached_property
     def value(self) -> Array:
         return np.frombuffer(self.data, self.type.dtype).reshape(self.type.shape)
+
+    def printed(self, title: Titles) -> list[str]:
+        return [" ".join(np.array2string(self.value, threshold=8, edgeitems=2).split())]
 
 
 @dataclass(frozen=True)

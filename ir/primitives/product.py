@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pullback.ir.errors import DTypeError
 from pullback.ir.graph import Cotangents, Primitive
 from pullback.ir.sizes import Size
+from pullback.ir.text import Titles
 from pullback.ir.types import BOOL, TensorType
 
 if TYPE_CHECKING:
@@ -58,6 +59,9 @@ class Contract(Primitive):
             grad.apply(Contract(self.result, self.right, self.left), right),
             left.apply(Contract(self.left, self.result, self.right), grad),
         )
+
+    def printed(self, title: Titles) -> list[str]:
+        return [f"'{self}'"]
 
     def __str__(self) -> str:
         return f"{self.left},{self.right}->{self.result}"

@@ -2,36 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import rule
-from pullback.ir import Operand, Shape, Size, Tensor, TensorType
+from pullback.ir import Operand, Size, Tensor, TensorType
 from pullback.ir.errors import ArgumentError
 
-# The value that SELU approaches at −∞, negated.
-_SELU_DEPTH = 1.7580993408473766
 
-
-def _dropout(name: str, whole_channels: bool, keeps_moments: bool) -> None:
-    @rule(name)
-    def _(key: Tensor, out: TensorType, x: Tensor, rate: float, training: bool) -> Tensor | None:
-        if not training or rate == 0:
-            return None
-        shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if whole_channels else x.shape
-        return (_alpha_dropout if keeps_moments and rate < 1 else ops.dropout)(x, key, rate, shape)
-
-
-def _alpha_dropout(x: Tensor, key: Tensor, rate: float, shape: Shape) -> Tensor:
-    """Dropped elements saturate, and an affine map restores a mean of 0 and a variance of 1."""
-    dropped = ops.where(ops.random_uniform(key, shape) < 1 - rate, x, -_SELU_DEPTH)
-    return (dropped + _SELU_DEPTH * rate) / math.sqrt((_SELU_DEPTH**2 * rate + 1) * (1 - rate))
-
-
-_dropout("dropout", whole_channels=False, keeps_moments=False)
-_dropout("feature_dropout", whole_channels=True, keeps_moments=False)
-_dropout("alpha_dropout", whole_channels=False, keeps_moments=True)
-_dropout("feature_alpha_dropout", whole_channels=True, keeps_moments=True)
+@rule("dropout")
+def _dropout(key: Tensor, out: TensorType, x: Tensor, rate: float, training: bool) -> Tensor | None:
+    return ops.dropout(x, key, rate) if training and rate else None
 
 
 @rule("rand rand_like")
@@ -69,8 +48,9 @@ def _randint(key: Tensor, out: TensorType, low: Size, high: Size, *_: object) ->
 
 @rule("bernoulli.p bernoulli.float bernoulli.Tensor")
 def _bernoulli(key: Tensor, out: TensorType, x: Tensor, chance: Operand, _: None) -> Tensor:
-    chance = ops.as_tensor(chance)
-    chance = ops.check(chance, (chance >= 0) & (chance <= 1), "bernoulli: expected p in [0, 1]")
+    if not (isinstance(chance, int | float) and 0 <= chance <= 1):
+        chance = ops.as_tensor(chance)
+        chance = ops.check(chance, (chance >= 0) & (chance <= 1), "bernoulli: expected p in [0, 1]")
     return (ops.random_uniform(key, out.shape) < chance).astype(out.dtype)
 
 

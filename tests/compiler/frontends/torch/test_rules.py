@@ -318,7 +318,8 @@ def test_embedding_bags(mode):
     [
         lambda x: F.dropout(x, 0.3),
         lambda x: F.dropout2d(x.view(-1, 10, 2, 2), 0.3).mean((2, 3)),
-        lambda x: F.alpha_dropout(x, 0.3),
+        lambda x: F.alpha_dropout(x, 0.3, training=True),
+        lambda x: F.feature_alpha_dropout(x.view(-1, 10, 2, 2), 0.3, training=True).mean((2, 3)),
         lambda x: torch.rand_like(x) + torch.randn_like(x),
         lambda x: x.clone().uniform_(2, 5) * x.clone().normal_(1, 2) + torch.normal(x, 3),
         lambda x: x.bernoulli() + x.clone().bernoulli_(0.2) + torch.randint(-2, 3, x.shape),
@@ -331,6 +332,13 @@ def test_random_operators_have_torchs_distributions(draw):
     x = torch.rand(8000, dtype=torch.float64)
     ours = torch.compile(draw, backend="pullback", fullgraph=True, options={"target": "reference"})
     assert stats.ks_2samp(ours(x).flatten(), draw(x).flatten()).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout])
+def test_dropout_needs_no_check_at_run_time(kind):
+    model, batch = nn.Sequential(nn.Conv2d(2, 2, 1), kind(0.3)), [torch.ones(4, 2, 3, 3)] * 2
+    step = pb.train_step(model, F.mse_loss, sgd(model), batch, target="reference")
+    assert "random(" in step.explain() and "check(" not in step.explain()
 
 
 @on_each_device
