@@ -15,7 +15,7 @@ _REMEMBERED = 1 << 13
 
 def memoized(function: Function) -> Function:
     """Remember the latest results of a pure function. Passes ask the same questions many times."""
-    return cast(Function, functools.lru_cache(_REMEMBERED)(function))
+    return cast(Function, functools.lru_cache(_REMEMBERED, typed=True)(function))
 
 
 def interning(make: Function) -> Function:

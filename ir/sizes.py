@@ -238,7 +238,7 @@ _sort_key = operator.attrgetter("sort_key")
 @interning
 def _polynomial(terms: frozenset[tuple[Monomial, int]]) -> Symbolic:
     size = object.__new__(Symbolic)
-    size.terms = dict(sorted(terms, key=lambda term: _rank(term[0])))
+    size.terms = {m: int(c) for m, c in sorted(terms, key=lambda term: _rank(term[0]))}
     return size
 
 

@@ -29,12 +29,12 @@ def gather(table: Operand, index: Operand, batch: int = 0, *, has_runs: bool = F
 
 def scatter_add(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
     """The adjoint of `gather`, into a table of `rows` zeros. An index out of range adds nothing."""
-    return as_tensor(values).apply(p.ScatterAdd(batch, rows), as_tensor(index))
+    return as_tensor(values).apply(p.ScatterAdd(batch, types.as_size(rows)), as_tensor(index))
 
 
 def scatter_max(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
     """As `scatter_add`, but the greatest value stays. An empty row has the dtype's lowest value."""
-    return as_tensor(values).apply(p.ScatterMax(batch, rows), as_tensor(index))
+    return as_tensor(values).apply(p.ScatterMax(batch, types.as_size(rows)), as_tensor(index))
 
 
 def scatter_set(table: Operand, values: Operand, index: Operand, batch: int = 0) -> Tensor:

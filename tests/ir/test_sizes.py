@@ -3,6 +3,7 @@
 import operator
 import pickle
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -118,6 +119,11 @@ def test_a_size_stays_one_object_however_many_others_come_and_go():
         assert N + offset is not kept
     assert M + (5 + N) // 7 is kept
     assert pickle.loads(pickle.dumps(kept)) is kept
+
+
+def test_one_callers_numpy_integer_does_not_reach_another():
+    sizes.floor_divide(np.int64(7001), 7), sizes.total([N, np.int64(7001)])
+    assert type(sizes.floor_divide(7001, 7)) is type((N + 7001).terms[()]) is int
 
 
 def test_extents_cancel_divisions():

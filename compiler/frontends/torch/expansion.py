@@ -29,7 +29,7 @@ def expand(op: OpOverload, node: Node, known: dict[str, GraphModule]) -> GraphMo
     `known` holds the earlier ones of this trace, so that a repeated block is expanded once.
     """
 
-    def describe(source: Node) -> tuple[object, ...]:
+    def describe(source: Node) -> tuple[Any, ...]:
         x, position = source.meta["val"], node.all_input_nodes.index(source)
         if not isinstance(x, torch.Tensor):
             return position, x
