@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from pullback import saving
-from pullback.backends.cpu.tools import profiling
+from pullback.backends.cpu import profiling
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.collector import collector_paused

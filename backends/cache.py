@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pullback.ir
-from pullback.backends.common.arena import round_up
 from pullback.backends.runtime.stamps import is_plain_file
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir.errors import ArgumentError
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -26,6 +26,9 @@ _BUILT_IN = {
     "reference": "pullback.backends.reference:ReferenceBackend",
 }
 
+_VARIANTS = {"cpu:check": "pullback.backends.cpu.guard_pages:GuardPageBackend"}
+"""Those that are classes of their own."""
+
 _ONLY_ON_LINUX = ("cpu", "cpu:check", "cuda", "cuda-sim", "cuda-sim:check")
 """Those that run native code in this process."""
 
@@ -42,7 +45,7 @@ def backend_for(target: str) -> Backend:
     name, colon, variant = str(target).partition(":")
     if name in _BUILT_IN and name != "reference":
         _require_native_code(target)
-    path = _BUILT_IN.get(name) or targets().get(name)
+    path = _VARIANTS.get(target) or _BUILT_IN.get(name) or targets().get(name)
     if path is None:
         raise UnsupportedError(f"expected a target among {', '.join(targets())}; got {target!r}")
     try:
@@ -53,7 +56,7 @@ def backend_for(target: str) -> Backend:
         raise UnsupportedError(
             f"{target}: expected {path} to subclass GraphBackend or KernelBackend, got {found!r}"
         )
-    backend: Backend = found.variant(variant) if colon else found()
+    backend: Backend = found.variant(variant) if colon and target not in _VARIANTS else found()
     return backend
 
 

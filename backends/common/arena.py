@@ -16,10 +16,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Estimator
 
-CACHE_LINE = 64
 _WORD = 8
 
 
@@ -105,10 +105,6 @@ def _merge_constants(regions: _Regions, estimate: Estimator) -> None:
         tenant.units = round_up(-(-tenant.units // typical), CACHE_LINE)
     merged = [*regions.pop(largest), *regions.pop(constant)]
     regions[sizes.maximum(largest[0], typical), CACHE_LINE] += merged
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def _pack(tenants: Sequence[_Tenant]) -> int:

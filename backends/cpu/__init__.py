@@ -2,6 +2,6 @@
 
 from pullback.backends.cpu.backend import CpuBackend
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.cpu.tools.profiling import Profile, profile
+from pullback.backends.cpu.profiling import Profile, profile
 
 __all__ = ["CpuBackend", "Machine", "Profile", "profile"]

@@ -8,15 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from pullback.backends import cache
-from pullback.backends.cache import cache_key
 from pullback.backends.contract import Executable, KernelBackend
+from pullback.backends.cpu import tuning
 from pullback.backends.cpu.aot.library import Linkable
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, Launches, sequence, untuned
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.objects import Objects
 from pullback.backends.cpu.table import Table, runner_source
-from pullback.backends.cpu.tools import tuning
 from pullback.ir import dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan
@@ -30,10 +29,6 @@ class CpuBackend(KernelBackend):
 
     @classmethod
     def variant(cls, name: str) -> CpuBackend:
-        if name == "check":
-            from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
-
-            return GuardPageBackend()
         if name not in MACHINES:
             raise UnsupportedError(
                 f"cpu: expected a variant among {', '.join(MACHINES)}, check; got {name!r}"
@@ -41,7 +36,7 @@ class CpuBackend(KernelBackend):
         return cls(MACHINES[name])
 
     def recall(self, fingerprint: str, plan: Callable[[], Plan]) -> Executable:
-        key = cache_key(type(self).__qualname__, self.machine, fingerprint)
+        key = cache.cache_key(type(self).__qualname__, self.machine, fingerprint)
         if (entry := cache.read(key)) is not None:
             # Whoever can write to the cache can run code already: it is full of object files.
             return NativeStage(pickle.loads(entry), lambda: sequence(plan(), self.machine))

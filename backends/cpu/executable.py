@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.backends.contract import Executable, StoredCode
+from pullback.backends.cpu import profiling
 from pullback.backends.cpu.aot.library import Linkable, stored_code
 from pullback.backends.cpu.frame import CLOCK, SCRATCH, WORD, Frame
 from pullback.backends.cpu.launches import Launches
 from pullback.backends.cpu.report import describe
-from pullback.backends.cpu.tools import profiling
 from pullback.backends.runtime import threads
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir import sizes

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.cpu.loops import THREADS
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size
 from pullback.ir.sizes import Name
 

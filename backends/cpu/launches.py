@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.backends import cache
-from pullback.backends.common.arena import CACHE_LINE, Arena, plan_arena, round_up
+from pullback.backends.common.arena import Arena, plan_arena
 from pullback.backends.common.tiling import LEVELS, Strips, in_strips
 from pullback.backends.cpu.loops import THREADS, Routine
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.passes.winograd import with_winograd
 from pullback.backends.cpu.printer import format_routine, format_steps
 from pullback.backends.cpu.schedule import Context, Habits, schedule
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
 from pullback.ir.kernels.canonical import Canonical, canonicalize
@@ -22,11 +23,11 @@ from pullback.ir.lazy import cached_property
 from pullback.ir.types import as_dtype
 
 GENERATOR = (
-    "common/arena.py",
     "cpu/codegen",
-    "cpu/lanes.py",
     "cpu/loops.py",
+    "cpu/lanes.py",
     "cpu/machine.py",
+    "runtime/workspace.py",
     "tir",
 )
 """The backends' sources between a scheduled kernel and its object code."""

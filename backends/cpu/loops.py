@@ -41,7 +41,8 @@ class Tile:
 
     def __str__(self) -> str:
         unroll = "×".join(map(str, self.unroll.values())) or "1"
-        return f"{unroll} vectors of {self.width} lanes" + ", transposing" * bool(self.across)
+        text = f"{unroll} vectors of {self.width} lanes"
+        return f"{text}, transposing" if self.across else text
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Nest:
     joins: str | None = None
     """The function that joins each store with what its buffer holds. None replaces that.
 
-    Unrolled points take their turns in order, so their indices may collide.
+    Unrolled points store in order, so their indices may collide.
     """
     prefetch: Prefetch | None = None
     resumes: bool = False

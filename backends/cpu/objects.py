@@ -8,12 +8,12 @@ would have it wait for that lock.
 from __future__ import annotations
 
 import contextlib
-import importlib
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pullback.backends import cache
 from pullback.backends.common.progress import tracked
@@ -21,7 +21,9 @@ from pullback.backends.cpu.launches import GENERATOR, Code
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.runtime import threads
 from pullback.ir import dump
-from pullback.ir.lazy import cached_property
+
+if TYPE_CHECKING:
+    from pullback.backends.tir.llvm import Module
 
 _MOST_WORKERS = 8
 
@@ -31,9 +33,11 @@ class Objects(contextlib.ExitStack):
         super().__init__()
         self._machine = machine
         self._started: dict[str, bytes | Future[Path]] = {}
+        self._pool: ThreadPoolExecutor | None = None
 
     def start(self, code: Code) -> None:
-        self._start(code.key, lambda: self._module(code).write_object)
+        if self._is_missing(code.key):
+            self._submit(code.key, self._module(code).write_object)
 
     def finish(self, kernels: Sequence[Code], sources: Sequence[str]) -> list[bytes]:
         """The objects of the kernels, and of some sources in LLVM's language."""
@@ -48,33 +52,33 @@ class Objects(contextlib.ExitStack):
             for form, text in self._module(code).listings().items():
                 dump.write(f"code/{code.symbol}.{form}", text)
 
-    def _module(self, code: Code) -> Any:
-        return _codegen().kernel_module(code.symbol, code.routine, code.size_names, self._machine)
+    def _module(self, code: Code) -> Module:
+        # Importing TVM takes a while, which a warm cache need not spend.
+        from pullback.backends.cpu.codegen.functions import kernel_module
+
+        return kernel_module(code.symbol, code.routine, code.size_names, self._machine)
 
     def _start_source(self, text: str) -> str:
-        key = cache.code_key(GENERATOR, self._machine, text)
-        self._start(key, lambda: _codegen().assembler(text, self._machine))
+        if self._is_missing(key := cache.code_key(GENERATOR, self._machine, text)):
+            from pullback.backends.tir.llvm import assemble
+
+            self._submit(key, functools.partial(assemble, text, self._machine.triple))
         return key
 
-    def _start(self, key: str, prepare: Callable[[], Callable[[Path], Path]]) -> None:
-        if key not in self._started:
-            found = cache.read(key)
-            self._started[key] = found or self._pool.submit(prepare(), self._folder / f"{key}.o")
+    def _is_missing(self, key: str) -> bool:
+        if key not in self._started and (found := cache.read(key)) is not None:
+            self._started[key] = found
+        return key not in self._started
+
+    def _submit(self, key: str, write: Callable[[Path], Path]) -> None:
+        if self._pool is None:
+            self._folder = self.enter_context(tempfile.TemporaryDirectory(prefix="pullback-"))
+            self._pool = ThreadPoolExecutor(min(threads.thread_count(), _MOST_WORKERS))
+            self.callback(self._pool.shutdown, cancel_futures=True)
+        self._started[key] = self._pool.submit(write, Path(self._folder, f"{key}.o"))
 
     def _result(self, key: str) -> bytes:
         found = self._started[key]
         if isinstance(found, Future):
             cache.write(key, found := found.result().read_bytes())
         return found
-
-    @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="pullback-")))
-        pool = ThreadPoolExecutor(min(threads.thread_count(), _MOST_WORKERS), "pullback-llvm")
-        self.callback(pool.shutdown, cancel_futures=True)
-        return pool
-
-
-def _codegen() -> Any:
-    """Importing TVM takes a second, which a warm cache need not spend."""
-    return importlib.import_module("pullback.backends.cpu.codegen.functions")

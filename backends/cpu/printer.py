@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pullback.backends.common.tiling import LEVELS, Step, Strips
 from pullback.backends.cpu.loops import Branch, Loop, Nest, Routine, Runs, Statement
-from pullback.ir.kernels.printer import format_axes, format_conditions, format_size, format_step
+from pullback.ir.kernels.printer import (
+    format_axes,
+    format_block,
+    format_conditions,
+    format_size,
+    format_step,
+)
 
 
 def format_steps(steps: Sequence[Step]) -> str:
@@ -17,14 +22,14 @@ def format_steps(steps: Sequence[Step]) -> str:
 def format_routine(symbol: str, routine: Routine) -> str:
     """In terms of its own buffers, which are numbered as in `Canonical`."""
     scratch = [f"scratch {x}: {x.dtype}[{x.count}]" for x in routine.scratch]
-    tasks = _block(f"parallel {format_axes(routine.grid)}", map(_statement, routine.body))
-    return _block(symbol, [f"// {routine.summary}", *scratch, tasks])
+    tasks = format_block(f"parallel {format_axes(routine.grid)}", map(_statement, routine.body))
+    return format_block(symbol, [f"// {routine.summary}", *scratch, tasks])
 
 
 def _strips(strips: Strips) -> str:
     start, length = (format_size(name.size) for name in LEVELS[strips.level])
     header = f"strips {start} < {strips.total}, {length} <= {strips.length}"
-    return _block(header, [format_steps(strips.steps)])
+    return format_block(header, [format_steps(strips.steps)])
 
 
 def _statement(statement: Statement) -> str:
@@ -40,8 +45,4 @@ def _statement(statement: Statement) -> str:
             header = f"for each run of equal keys from {format_size(start)} to {format_size(stop)}"
         case Branch(when):
             header = f"if {format_conditions(when)}"
-    return _block(header, [*lines, *map(_statement, statement.body)])
-
-
-def _block(header: str, body: Iterable[str]) -> str:
-    return "\n".join([f"{header.strip()} {{", *(textwrap.indent(x, "  ") for x in body), "}"])
+    return format_block(header, [*lines, *map(_statement, statement.body)])

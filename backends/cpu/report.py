@@ -24,7 +24,8 @@ def describe(launches: Launches) -> str:
         if step.kernel is not previous:
             previous, count = step.kernel, count + 1
             lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
-            lines += [f"{indent}         from: {step.kernel.origin}"] * bool(step.kernel.origin)
+            if step.kernel.origin:
+                lines.append(f"{indent}         from: {step.kernel.origin}")
         lines.append(f"{indent}         schedule: {describe_routine(step.code.routine)}")
     arena, (*named, _) = launches.arena, context.typical_sizes.items()
     typical = "".join(f" at {name} = {n}" for name, n in named)

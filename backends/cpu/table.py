@@ -16,13 +16,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 
-from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.common.tiling import LEVELS
 from pullback.backends.cpu import frame
 from pullback.backends.cpu.frame import WORD, Frame
 from pullback.backends.cpu.launches import Launch, Launches, Step, StripLoop
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer
 
@@ -234,11 +234,11 @@ class Table:
 
     def _sum(self, total: int, size: Size, at: _Scope) -> int:
         for monomial, coefficient in sizes.terms_of(size).items():
-            *factors, last = (self._size(x, at) for x in (coefficient, *(a.size for a in monomial)))
-            product = self._constant(1) if not factors else factors[0]
+            factors = [self._size(atom.size, at) for atom in monomial] or [self._constant(1)]
+            product = self._constant(coefficient)
             for factor in factors[1:]:
                 product = self._add(_ZERO, product, factor)
-            total = self._add(total, product, last)
+            total = self._add(total, product, factors[0])
         return total
 
     @contextmanager

@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pullback.backends.common.arena import round_up
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cuda import driver
 from pullback.backends.cuda.image import Image, restore, store
 from pullback.backends.cuda.memory import ALIGNMENT, Allocation, Transfer
 from pullback.backends.cuda.queue import Queue
 from pullback.backends.gpu import Call
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.kernels import Buffer
 

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pullback.backends.common.arena import round_up
 from pullback.backends.cuda.driver import Device
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir import limits
 from pullback.ir.errors import OutOfMemoryError
 from pullback.ir.kernels import Buffer

@@ -6,9 +6,14 @@ import threading
 
 import numpy as np
 
-from pullback.backends.common.arena import CACHE_LINE
 from pullback.ir import Array, limits
 from pullback.ir.errors import OutOfMemoryError
+
+CACHE_LINE = 64
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def aligned_bytes(length: int) -> Array:

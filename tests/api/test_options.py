@@ -7,8 +7,7 @@ from compilations import compilations
 from torch.nn.functional import mse_loss
 
 import pullback as pb
-from pullback.backends.cpu import machine
-from pullback.backends.cpu.tools import tuning
+from pullback.backends.cpu import machine, tuning
 
 
 def small_integers(*shape):

@@ -10,7 +10,7 @@ from rounding import assert_agrees, interpret
 
 from pullback import ir
 from pullback.backends.cpu import machine
-from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
+from pullback.backends.cpu.guard_pages import GuardPageBackend
 from pullback.compiler import driver
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.overlap_add import gather_overlap_adds

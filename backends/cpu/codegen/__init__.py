@@ -1,4 +1,4 @@
 """Code generation: from loop nests to TVM's tensor IR, and through its LLVM backend to objects.
 
-Only this package imports TVM, and only a miss in the kernel cache imports this package.
+It needs TVM, so only a miss in the kernel cache imports this package.
 """

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
 from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.tir.llvm import LlvmBuilder, Module, assemble
+from pullback.backends.tir.llvm import LlvmBuilder, Module
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent, unflatten
@@ -28,18 +26,12 @@ def kernel_module(
     names = {name: b.integer_parameter() for name in (task.text, *size_names)}
     pointers = {x: b.pointer_parameter(x.dtype) for x in (*routine.buffers, *routine.scratch)}
     digits = unflatten(task.size, list(map(extent, routine.grid)))
-    _emit(
-        _defining(Scope(b, pointers, names), dict(zip(routine.grid, digits, strict=True))),
-        routine.body,
-    )
+    grid = dict(zip(routine.grid, digits, strict=True))
+    _emit(_defining(Scope(b, pointers, names), grid), routine.body)
     return b.module(symbol, machine.triple, machine.model)
 
 
-def assembler(source: str, machine: Machine) -> Callable[[Path], Path]:
-    return functools.partial(assemble, source, machine.triple)
-
-
-def _defining(scope: Scope, values: dict[Name, Size]) -> Scope:
+def _defining(scope: Scope, values: Mapping[Name, Size]) -> Scope:
     v = Vectorizer(scope)
     return scope.naming({name: v.size(value) for name, value in values.items()})
 
@@ -57,7 +49,7 @@ def _emit(scope: Scope, body: Sequence[Statement]) -> None:
         else:
             with scope.builder.loop(Vectorizer(scope).size(extent(statement.axis))) as counter:
                 inner = scope.naming({statement.axis: counter})
-                _emit(_defining(inner, dict(statement.derived)), statement.body)
+                _emit(_defining(inner, statement.derived), statement.body)
 
 
 def _emit_runs(scope: Scope, runs: Runs) -> None:

@@ -19,8 +19,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import TypeAlias
 
-from pullback.backends.cpu.codegen import hints
-from pullback.backends.cpu.codegen.tiling import Point, Tiling
+from pullback.backends.cpu.codegen.tiling import Point, TiledAxes
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes, is_transposed
 from pullback.backends.cpu.loops import Nest
@@ -47,7 +46,7 @@ def emit_nest(scope: Scope, nest: Nest) -> None:
         _Emitter(nest).emit(scope)
 
 
-class _Emitter(Tiling):
+class _Emitter(TiledAxes):
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
         self.stores = [self._bounded(store.rewritten(self.tiled)) for store in nest.kernel.stores]
@@ -103,7 +102,9 @@ class _Emitter(Tiling):
             for i, chain in itertools.product(self.sums, chains):
                 self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
             with _looping(outer, summing) as inner:
-                hints.look_ahead(inner, self, stores)
+                v = Vectorizer(inner)
+                for buffer, index in self.lines_ahead(stores):
+                    b.prefetch(scope.pointers[buffer], v.size(index))
                 body(inner, stores)
             self._store_sums(outer)
 
@@ -145,8 +146,9 @@ class _Emitter(Tiling):
     def _at_worst(self, condition: Size) -> list[Size]:
         """The condition wherever in the tile it may be hardest to meet, if a scalar can tell."""
         if scalars.data_in(condition):
-            is_uniform = self.lanes.names.isdisjoint(sizes.names_in(condition))
-            return [Substitution(dict(p)).size(condition) for p in self.points] * is_uniform
+            if self.lanes.names & sizes.names_in(condition):
+                return []
+            return [Substitution(dict(point)).size(condition) for point in self.points]
         corner: dict[Name, Size] = {}
         for name in (*self.copies.values(), *self.lane_names.values()):
             if not isinstance(step := sizes.slope(condition, name), int):

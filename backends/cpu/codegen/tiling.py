@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from pullback.backends.cpu.lanes import Lanes
 from pullback.backends.cpu.loops import Nest
+from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import scalars
+from pullback.ir.kernels import Buffer, MapReduce, Store, scalars
+from pullback.ir.kernels.axes import accesses
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
 
@@ -17,7 +19,7 @@ Point: TypeAlias = tuple[tuple[Name, int], ...]
 """A value for each copy's name."""
 
 
-class Tiling:
+class TiledAxes:
     """An axis has a trip, a copy or a lane only if that takes several values."""
 
     def __init__(self, nest: Nest) -> None:
@@ -38,8 +40,8 @@ class Tiling:
             )
             positions[axis] = trip * tile.count(axis) + copy * tile.lanes.get(axis, 1) + lane
         self.in_bounds = {
-            axis: scalars.conditions([extent(axis) - 1 - positions[axis]] * (tile.count(axis) > 1))
-            for axis in kernel.axes
+            axis: scalars.conditions([extent(axis) - 1 - at]) if tile.count(axis) > 1 else ()
+            for axis, at in positions.items()
         }
         self.tiled = scalars.MaskedSubstitution(positions, self.in_bounds)
         self.points = self.points_of(list(self.copies))
@@ -51,3 +53,27 @@ class Tiling:
 
     def loops_of(self, axes: Iterable[Name]) -> list[Name]:
         return [self.trips[axis] for axis in axes if axis in self.trips]
+
+    def lines_ahead(self, stores: Sequence[Store]) -> list[tuple[Buffer, Size]]:
+        """An element of each cache line to prefetch: a later tile touches it, and this one not."""
+        if (ahead := self.nest.prefetch) is None or ahead.axis not in self.trips:
+            return []
+        trip = self.trips[ahead.axis]
+        later = {trip: trip.size + ahead.distance // self.nest.tile.count(ahead.axis)}
+        touched = [
+            (access.buffer, sizes.substitute(access.index, dict(point)))
+            for access in accesses(MapReduce((), tuple(stores)))
+            if access.buffer in ahead.buffers and not scalars.data_in(access.index)
+            for point in self.points
+        ]
+        own = set(self._lines(touched))
+        wanted = self._lines((buffer, sizes.substitute(at, later)) for buffer, at in touched)
+        return [line for line in dict.fromkeys(wanted) if line not in own]
+
+    def _lines(self, places: Iterable[tuple[Buffer, Size]]) -> Iterator[tuple[Buffer, Size]]:
+        for buffer, index in places:
+            spread, per_line = self.lanes.spread(index), CACHE_LINE // buffer.dtype.itemsize
+            if spread.varying == 0:
+                start = spread.base - sizes.terms_of(spread.base).get((), 0) % per_line
+                for line in dict.fromkeys(offset // per_line for offset in spread.offsets):
+                    yield buffer, start + line * per_line

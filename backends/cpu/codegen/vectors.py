@@ -120,7 +120,8 @@ class Vectorizer:
         terms = []
         for monomial, coefficient in size.terms.items():
             factors = [self.size(atom.size) for atom in monomial]
-            factors += [integer(coefficient)] * (coefficient != 1)
+            if coefficient != 1:
+                factors.append(integer(coefficient))
             terms.append(reduce(lambda x, y: b.operation("Mul", x, y), factors))
         return reduce(lambda x, y: b.operation("Add", x, y), sorted(terms, key=lambda t: t.width))
 
@@ -146,7 +147,8 @@ class Vectorizer:
         b, tests, rest = self.b, [], list(when)
         for row in (c for c in when if isinstance(sizes.as_atom(c), scalars.Data)):
             # 0 ≤ row ≤ last is a single comparison without signs.
-            for other in [c for c in rest if isinstance(c + row, int) and c + row >= 0][:1]:
+            other = next((c for c in rest if isinstance(c + row, int) and c + row >= 0), None)
+            if other is not None:
                 sides = (b.cast(self.size(side), UINT64) for side in (row, other + row))
                 tests.append(b.operation("LE", *sides))
                 rest = [c for c in rest if c not in (row, other)]

@@ -12,9 +12,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pullback.backends.common.arena import round_up
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.operands import Coordinate, Side
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
 

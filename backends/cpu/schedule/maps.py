@@ -11,11 +11,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from pullback.backends.common import axes as ax
-from pullback.backends.common.arena import round_up
 from pullback.backends.cpu.loops import Nest, Routine, Tile
 from pullback.backends.cpu.schedule import small_operands, tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir.kernels import Buffer, Load, MapReduce
 from pullback.ir.kernels.indexing import extent, flat_index, volume
 from pullback.ir.sizes import Name

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pullback.backends.common import axes as ax
-from pullback.backends.common.arena import CACHE_LINE, round_up
 from pullback.backends.cpu.loops import Nest
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Operand, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import axes_in, extent

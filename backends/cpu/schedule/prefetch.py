@@ -9,9 +9,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from pullback.backends.common.arena import CACHE_LINE
 from pullback.backends.cpu.loops import Nest, Prefetch, Tile
 from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import sizes
 from pullback.ir.kernels import Buffer, scalars
 from pullback.ir.kernels.axes import accesses

@@ -4,7 +4,7 @@ import pytest
 
 import pullback as pb
 from pullback.backends.cpu import machine
-from pullback.backends.cpu.tools.guard_pages import GuardPageBackend
+from pullback.backends.cpu.guard_pages import GuardPageBackend
 from pullback.compiler import driver
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from pullback.backends.common.arena import round_up
 from pullback.backends.cpu.passes.winograd.matrices import POINTS, TAPS
 from pullback.backends.cpu.schedule import Context
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir import sizes
 from pullback.ir.kernels import Contraction, Scalar
 from pullback.ir.kernels.indexing import axes_in, extent

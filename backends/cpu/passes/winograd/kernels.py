@@ -21,13 +21,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.backends.common.arena import CACHE_LINE
 from pullback.backends.cpu.passes.winograd import matrices, spoilage
 from pullback.backends.cpu.passes.winograd.geometry import Tiling
 from pullback.backends.cpu.passes.winograd.matrices import TAPS, Matrix
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.cpu.schedule.contraction import with_product
 from pullback.backends.cpu.schedule.repairs import Repair
+from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,

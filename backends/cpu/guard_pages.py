@@ -20,13 +20,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.backends.common.arena import Arena, round_up
+from pullback.backends.common.arena import Arena
 from pullback.backends.contract import Executable
 from pullback.backends.cpu.backend import CpuBackend
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.frame import SCRATCH
 from pullback.backends.cpu.launches import Launches
 from pullback.backends.runtime import threads
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import Buffer, Plan

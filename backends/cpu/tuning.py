@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pullback.backends import cache
+from pullback.backends.cpu import profiling
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, sequence
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.schedule import Habits
-from pullback.backends.cpu.tools import profiling
 from pullback.ir.calls import out_of_memory
 from pullback.ir.kernels import Estimator, Guard, Plan
 
@@ -58,7 +58,7 @@ def _key(subject: str) -> str:
 
 
 def _timed(stages: Sequence[NativeStage], plan: Plan) -> list[dict[str, float]]:
-    """For each stage, the seconds of each kernel. They take turns, so that drift hits all alike."""
+    """For each stage, the seconds of each kernel. They alternate, so that drift hits all alike."""
     estimate = Estimator(plan.typical_sizes)
     try:
         arrays = [np.ones(estimate.size(x.count), x.dtype) for x in plan.arguments]

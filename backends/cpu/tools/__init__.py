@@ -1,1 +1,0 @@
-"""The profiler, the tuner, and the guard pages of `cpu:check`."""
