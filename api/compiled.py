@@ -36,7 +36,7 @@ class CompiledFunction(JitFunction):
             torch_adapter().compile_for(self, found.dispatcher, tensors)
         elif tensors:
             found.dispatcher.call_for(tensors)
-        return found.dispatcher.latest_program().explain()
+        return found.dispatcher.latest_compiled().explain()
 
     def export_onnx(
         self,
@@ -78,7 +78,7 @@ class CompiledFunction(JitFunction):
             types = [x.type for x in graph.inputs]
             typical = read_sizes(types, [x.shape for x in tensors]) | self.typical_sizes
         else:
-            typical = dict(found.dispatcher.latest_program().stage.typical_sizes)
+            typical = dict(found.dispatcher.latest_compiled().stage.typical_sizes)
         args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
         names = self.argument_names(len(args))
         arguments = dict(zip(names, args, strict=False)) | kwargs

@@ -18,12 +18,12 @@ from numpy.typing import ArrayLike
 from onnx import helper
 from onnx.backend import base
 
+from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.frontends.onnx.importer import OnnxModel, import_model
 from pullback.compiler.frontends.onnx.reading import Source, read
 from pullback.compiler.frontends.onnx.schemas import tensor_type
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError
-from pullback.compiler.program import Program
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
 from pullback.ir.lazy import cached_property
@@ -88,7 +88,7 @@ class _Variant:
         self._inputs, self._defaults = model.leaves, model.values
 
     @cached_property
-    def _program(self) -> Program:
+    def _program(self) -> CompiledGraph:
         return compile_graph(self._model.graph, self._target)
 
     def suits(self, feed: Mapping[str, Array]) -> bool:

@@ -91,7 +91,7 @@ class Module:
         )
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
         interface = dataclasses.replace(
-            interface, sizes=spans, alarms=program.alarms, counts=program.counts
+            interface, sizes=spans, assertions=program.assertions, counts=program.counts
         )
         return interface, program.executable
 

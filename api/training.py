@@ -12,7 +12,7 @@ from pullback import saving
 from pullback.backends.cpu import profiling
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.collector import collector_paused
+from pullback.compiler.driver import collector_paused
 from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
 from pullback.compiler.training.privacy import require_count
@@ -78,7 +78,7 @@ class TrainStep:
 
     def explain(self) -> str:
         """The graph of the latest step, then its kernels, their schedules and its memory."""
-        return "\n\n".join(stage.program.explain() for stage in self._variants[0].latest)
+        return "\n\n".join(stage.compiled.explain() for stage in self._variants[0].latest)
 
     @property
     def target(self) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from pullback.compiler.jit.arguments import is_present, is_tensor, is_torch, split
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.transforms import autodiff
-from pullback.compiler.transforms.per_example import PROOF_SIZE, Examples, require_apart
+from pullback.compiler.transforms.per_example import PROOF_SIZE, Vmap, require_apart
 from pullback.function import JitFunction, type_of
 from pullback.ir import Tensor, full, trees, types
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -86,7 +86,7 @@ def per_example_grad(
         require_apart(several.outputs[:1], several.inputs)
         one = trace_at(1, one_gradient)
         stacks = {x.node: rows[:, None] for x, rows in zip(one.inputs, batch, strict=True)}
-        examples = Examples(batch[0].shape[0], stacks)
+        examples = Vmap(batch[0].shape[0], stacks)
         return one.results.fill(examples.stack(y.node) for y in one.outputs)
 
     return _on_any_arguments(user, function, argnums, symbolic)

@@ -10,7 +10,7 @@ from pullback.backends import Executable
 from pullback.backends.cuda import CudaBackend, nvrtc
 from pullback.backends.gpu import Code, LaunchList
 from pullback.compiler import driver
-from pullback.compiler.program import Program
+from pullback.compiler.compiled_graph import CompiledGraph
 
 ARCHITECTURES = ("sm_80", "sm_90")
 REGISTERS_PER_BLOCK = 1 << 16
@@ -54,7 +54,7 @@ def _kernels_of(workload: Workload) -> list[Code]:
     recorder = _Recorder()
     with (
         mock.patch.object(driver, "backend_for", return_value=recorder),
-        mock.patch.object(Program, "launch"),
+        mock.patch.object(CompiledGraph, "launch"),
     ):
         for run in workload.shape.contest(Peers.EAGER).ours.values():
             run()

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 from pullback.backends import Backend, Executable, GraphBackend, backend_for
 from pullback.compiler import pipeline
 from pullback.compiler.claims import compile_with_claims
-from pullback.compiler.collector import collector_paused
+from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.fingerprint import fingerprint
-from pullback.compiler.program import Program
 from pullback.ir import Graph, Layout, Node, Stage, dump
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 
 DEFAULT_TYPICAL_SIZE = 32
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects and few cycles, and each search walks all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @collector_paused()
@@ -29,7 +41,7 @@ def compile_graph(
     output_layouts: Sequence[Layout] | None = None,
     typical_sizes: Mapping[str, int] | None = None,
     options: Options = DEFAULTS,
-) -> Program:
+) -> CompiledGraph:
     """Compile `graph` into one native call.
 
     `updates` maps an output to the input that it overwrites in place, in that input's layout.
@@ -38,7 +50,7 @@ def compile_graph(
     backend = backend_for(target)
     # A backend that takes the graph as it is has nothing to show. Folding constants is one use.
     with nullcontext() if isinstance(backend, GraphBackend) else dump.compilation(target, graph):
-        checked, alarms = pipeline.legalize(graph, backend)
+        checked, assertions = pipeline.legalize(graph, backend)
         stage = Stage(
             checked,
             _layouts(checked.inputs, input_layouts),
@@ -52,7 +64,7 @@ def compile_graph(
             options,
         )
         _verify_updates(stage)
-        return Program(graph, stage, alarms, _compile_stage(stage, backend))
+        return CompiledGraph(graph, stage, assertions, _compile_stage(stage, backend))
 
 
 def _compile_stage(stage: Stage, backend: Backend) -> Executable:

@@ -1,6 +1,8 @@
 """Every pass between a differentiated graph and a backend, in order.
 
-`PULLBACK_DUMP=folder` shows the result of each; docs/architecture.md follows a model through them.
+A CPU then goes on with `winograd`, `strips` and `schedule`, in backends/cpu/launches.py, and a GPU
+with `schedule` alone. `PULLBACK_DUMP=folder` shows the result of each;
+docs/architecture.md follows a model through them.
 """
 
 from __future__ import annotations
@@ -18,13 +20,13 @@ from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
-from pullback.ir.calls import Alarm
+from pullback.ir.calls import Assertion
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.kernels.verify import verify_plan
 
 
-def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Alarm]]:
+def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
     """What every backend can rely on. These run at each compilation, before the cache is asked."""
     verify(graph)
     graph = _graph_pass(inline_calls, graph)

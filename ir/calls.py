@@ -15,14 +15,14 @@ from pullback.ir.types import TensorType
 
 
 @dataclass(frozen=True)
-class Alarm:
-    """A check, and the type of the tensor that it watches."""
+class Assertion:
+    """A check, and the type of the tensor that it checks."""
 
     check: p.Check
-    watched: TensorType
+    checked: TensorType
 
     def error(self, position: int, value: object, bound: Mapping[str, int]) -> PullbackError:
-        index = [int(i) for i in np.unravel_index(position, concrete_shape(self.watched, bound))]
+        index = [int(i) for i in np.unravel_index(position, concrete_shape(self.checked, bound))]
         where = f" at position {index}" if index else ""
         mentioned = [name for name in bound if name in re.findall(r"\w+", self.check.message)]
         given = "".join(f", with {name} = {bound[name]}" for name in mentioned)

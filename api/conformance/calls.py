@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from pullback import ops
+from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.driver import compile_graph
-from pullback.compiler.program import Program
 from pullback.conformance.cases import Given, N, case, index
 from pullback.conformance.comparing import require_same
 from pullback.ir import Array, Shape, Tensor
@@ -98,7 +98,7 @@ def threads(target: str) -> None:
 
 def _prepared(
     function: Callable[..., Any], inputs: list[Any], target: str, **options: Any
-) -> tuple[Program, list[Array]]:
+) -> tuple[CompiledGraph, list[Array]]:
     subject = case(function.__name__, function, *inputs)
     return compile_graph(subject.graph("float64"), target, **options), subject.draw("float64", 5)
 

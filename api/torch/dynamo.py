@@ -20,9 +20,9 @@ from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
 from pullback.compiler.frontends.refusals import Refusals
-from pullback.compiler.frontends.torch.capture_checks import Watcher
+from pullback.compiler.frontends.torch.capture_checks import CaptureChecks
 from pullback.compiler.frontends.torch.locations import place_of
-from pullback.compiler.frontends.torch.lock import tracers_turn
+from pullback.compiler.frontends.torch.tracing import tracer_lock
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import Options
 from pullback.torch.regions import Recording, Region
@@ -58,15 +58,15 @@ def record(module: GraphModule, example_inputs: Sequence[Any]) -> Recording:
     grad_modes = [torch.is_grad_enabled()]
 
     def forward(*arguments: Any) -> Any:
-        with Watcher(module, refusals, signals) as watcher:
+        with CaptureChecks(module, refusals, signals) as checks:
             results = _Inliner(module).run(*arguments)
         for y in pytree.tree_leaves(results):
             if isinstance(y, torch.Tensor):
-                watcher.refuse_custom_backward(y)
+                checks.refuse_custom_backward(y)
         grad_modes.append(torch.is_grad_enabled())
         return results
 
-    with tracers_turn() as signals, fake_mode, enable_python_dispatcher(), preserve_node_meta():
+    with tracer_lock() as signals, fake_mode, enable_python_dispatcher(), preserve_node_meta():
         try:
             aten = make_fx(forward, pre_dispatch=True)(*fakes)
         except Exception as error:

@@ -11,8 +11,8 @@ import torch
 from pullback.backends.runtime import strides
 from pullback.backends.runtime.calls import Memo, read_sizes
 from pullback.compiler import driver
+from pullback.compiler.compiled_graph import labels_of
 from pullback.compiler.frontends.torch.metadata import layout_of
-from pullback.compiler.program import labels_of
 from pullback.ir import Graph
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.stage import Options
@@ -62,7 +62,7 @@ class InPlace:
         self._edges: list[int] = []
         self._calls: Memo[TensorCall] = Memo()
         types = [x.type for x in graph.inputs[: len(batch)]]
-        self.program = driver.compile_graph(
+        self.compiled = driver.compile_graph(
             graph,
             self.target,
             updates=updates,
@@ -77,9 +77,9 @@ class InPlace:
         """`scalars` holds their addresses."""
         call = self._calls.get(key := metadata_of(batch))
         if call is None:
-            if len(batch) != (count := len(self.program.inputs) - len(self._names)):
+            if len(batch) != (count := len(self.compiled.inputs) - len(self._names)):
                 raise ArgumentError(f"expected a batch of {count} tensors, got {len(batch)}")
-            call = TensorCall(self.program, batch, self._device, held=len(self._names))
+            call = TensorCall(self.compiled, batch, self._device, held=len(self._names))
             self._calls.remember(key, call)
         for i, layout in self._copied.items():
             state[i] = dense_copy(state[i], layout)

@@ -123,7 +123,7 @@ class Variant:
         entries = self._setup.objective.model.state_dict(keep_vars=True).items()
         state_dict = {key: name_of[id(x)] for key, x in entries if id(x) in name_of}
         step = self._step.with_values({name: x.numpy(force=True) for name, x in values.items()})
-        step, stage = step.replace(state_dict=state_dict, domain=self._domain), whole.program.stage
+        step, stage = step.replace(state_dict=state_dict, domain=self._domain), whole.compiled.stage
         positional, arguments = named_arguments(batch)
         sizes, layouts = stage.typical_sizes, stage.input_layouts
         return Module(step, stage.options, sizes, positional, arguments, layouts=layouts)

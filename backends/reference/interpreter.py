@@ -40,7 +40,7 @@ class _Interpreter(Executable):
         outputs = [np.array(value) for value in _interpret(graph, inputs, bound)]
         for view, output in zip(results, stage.results, strict=True):
             view[...] = outputs[output]
-        if all(outputs[alarm] < 0 for alarm in stage.alarms):
+        if all(outputs[flag] < 0 for flag in stage.alarms):
             for output, state in stage.updates.items():
                 inputs[state][...] = outputs[output]
 

@@ -18,7 +18,7 @@ from pullback.backends.contract import Executable
 from pullback.backends.runtime import strides
 from pullback.backends.runtime.interface import Port, Role, Span
 from pullback.ir import Array, DType, Size, TensorType, limits, sizes
-from pullback.ir.calls import Alarm, concrete_shape, out_of_memory
+from pullback.ir.calls import Assertion, concrete_shape, out_of_memory
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 
 Value = TypeVar("Value")
@@ -47,10 +47,15 @@ class Callee:
         executable: Executable,
         ports: Sequence[Port],
         spans: Mapping[str, Span],
-        alarms: Sequence[Alarm],
+        assertions: Sequence[Assertion],
         counts: Sequence[Size],
     ) -> None:
-        self.executable, self.spans, self.alarms, self.counts = executable, spans, alarms, counts
+        self.executable, self.spans, self.assertions, self.counts = (
+            executable,
+            spans,
+            assertions,
+            counts,
+        )
         self.inputs = [port for port in ports if port.role is not Role.OUTPUT]
         self.results = [port for port in ports if port.role is Role.OUTPUT]
         self._calls: Memo[ArrayCall] = Memo()
@@ -66,19 +71,21 @@ class Callee:
 
         If an assertion fails, this raises and no state has changed.
         """
-        if self.alarms:
+        if self.assertions:
             # For each, a position and the value there. numpy would cost every call microseconds.
-            flags = _BLANK_FLAG * len(self.alarms)
+            flags = _BLANK_FLAG * len(self.assertions)
             start, count = flags.buffer_info()
             addresses = [*addresses, *range(start, start + count * _WORD, _WORD)]
         try:
             self.executable.run(addresses, list(bound.values()))
         except MemoryError as error:
             raise out_of_memory(error) from None
-        for number, alarm in enumerate(self.alarms):
+        for number, assertion in enumerate(self.assertions):
             if (position := flags[2 * number]) >= 0:
-                (value,) = np.frombuffer(flags, alarm.watched.dtype, 1, (2 * number + 1) * _WORD)
-                raise alarm.error(position, value, bound)
+                (value,) = np.frombuffer(
+                    flags, assertion.checked.dtype, 1, (2 * number + 1) * _WORD
+                )
+                raise assertion.error(position, value, bound)
 
 
 class Call:

@@ -8,7 +8,7 @@ from typing import Any
 from pullback.backends.runtime.interface import Interface, Port, Role, Span
 from pullback.ir import Size, TensorType, errors, sizes, trees
 from pullback.ir import primitives as p
-from pullback.ir.calls import Alarm
+from pullback.ir.calls import Assertion
 from pullback.ir.types import as_dtype
 
 _OPERATORS: Mapping[str, Callable[..., Size]] = {
@@ -54,8 +54,8 @@ def encode_interface(x: Interface) -> dict[str, Any]:
         ],
         "sizes": [[name, span.least, span.most] for name, span in x.sizes.items()],
         "alarms": [
-            {"message": a.check.message, "error": _public(a.check.error), **_encode_type(a.watched)}
-            for a in x.alarms
+            {"message": a.check.message, "error": _public(a.check.error), **_encode_type(a.checked)}
+            for a in x.assertions
         ],
         "positional": x.positional,
         "returns": _encode_structure(x.returns),
@@ -77,7 +77,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
         ],
         {name: Span(least, most) for name, least, most in data["sizes"]},
         [
-            Alarm(p.Check(x["message"], vars(errors)[x["error"]]), _decode_type(x))
+            Assertion(p.Check(x["message"], vars(errors)[x["error"]]), _decode_type(x))
             for x in data["alarms"]
         ],
         data["positional"],

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pullback.ir import Layout, Size, TensorType, trees
-from pullback.ir.calls import Alarm
+from pullback.ir.calls import Assertion
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.ir.stage import row_major
@@ -68,7 +68,7 @@ class Interface:
     ports: Sequence[Port]
     """In the order of the addresses: inputs, what is held, outputs. The error flags follow."""
     sizes: Mapping[str, Span]
-    alarms: Sequence[Alarm]
+    assertions: Sequence[Assertion]
     positional: Sequence[str]
     """The names of the arguments that may come by position."""
     returns: trees.Structure

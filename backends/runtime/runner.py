@@ -31,7 +31,7 @@ _LOADERS = {
 class Runner:
     def __init__(self, bundle: Bundle) -> None:
         self.interface = interface = bundle.interface
-        signature = interface.ports, interface.sizes, interface.alarms, interface.counts
+        signature = interface.ports, interface.sizes, interface.assertions, interface.counts
         self._callee = Callee(_executable(bundle.code), *signature)
         self._inputs = [port.name for port in interface.having(Role.INPUT)]
         held = [(port, _allocated(port)) for port in self._callee.inputs[len(self._inputs) :]]

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 from pullback.backends.runtime import strides
 from pullback.backends.runtime.calls import ArrayCall, Callee, Memo, View, bind_sizes, view_of
 from pullback.compiler import driver
+from pullback.compiler.compiled_graph import CompiledGraph, labels_of
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.program import Program, labels_of
 from pullback.compiler.transforms.partition import Partition
 from pullback.ir import Array, Graph, Layout, Tensor
 from pullback.ir.errors import PullbackError
@@ -24,7 +24,7 @@ Layouts: TypeAlias = tuple[Layout, ...]
 
 MOST_SHARED_GRAPHS = 256
 
-_shared: OrderedDict[Hashable, Program] = OrderedDict()
+_shared: OrderedDict[Hashable, CompiledGraph] = OrderedDict()
 _sharing = threading.RLock()
 
 
@@ -48,7 +48,7 @@ class Dispatcher:
         self.calls: Memo[Any] = Memo()
         """Each adapter's calls, under keys that it can make quickly."""
         self.latest: Callee | None = None
-        self._compiled: dict[tuple[Layouts, str], dict[Layouts, Program]] = {}
+        self._compiled: dict[tuple[Layouts, str], dict[Layouts, CompiledGraph]] = {}
         self._partitions: dict[Hashable, Partition] = {}
         self._derived: dict[Graph, Dispatcher] = {}
 
@@ -63,7 +63,9 @@ class Dispatcher:
         self.latest = call.callee
         return call
 
-    def prepare(self, views: Sequence[View], output_layouts: Layouts, device_type: str) -> Program:
+    def prepare(
+        self, views: Sequence[View], output_layouts: Layouts, device_type: str
+    ) -> CompiledGraph:
         """The graph, compiled for tensors like `views`. Only new layouts compile anything."""
         target = driver.target_for(self.target, device_type)
         types = [x.type for x in self.graph.inputs]
@@ -80,9 +82,9 @@ class Dispatcher:
             known[layouts] = self._compile(layouts, output_layouts, target, typical)
         return known[layouts]
 
-    def latest_program(self) -> Program:
+    def latest_compiled(self) -> CompiledGraph:
         """What the latest call ran, or before that the graph compiled for row-major tensors."""
-        if isinstance(self.latest, Program):
+        if isinstance(self.latest, CompiledGraph):
             return self.latest
         return self._compile((), (), driver.target_for(self.target, "cpu"), {})
 
@@ -120,7 +122,7 @@ class Dispatcher:
 
     def _compile(
         self, inputs: Layouts, outputs: Layouts, target: str, typical: Mapping[str, int]
-    ) -> Program:
+    ) -> CompiledGraph:
         """Equal graphs share their code, so tracing a function again compiles nothing."""
         key = (self._structure, target, self.options, tuple(self.updates.items()), inputs, outputs)
         with _sharing:

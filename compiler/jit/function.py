@@ -42,10 +42,6 @@ class Specialization:
     arguments: Template
     results: Template
 
-    @property
-    def routine(self) -> Dispatcher:
-        return self.dispatcher
-
     def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
         """Whether the shapes are its own, but for named sizes."""
         for node, shape in zip(self.dispatcher.graph.inputs, shapes, strict=True):

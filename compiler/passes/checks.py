@@ -3,7 +3,7 @@
     y = gather(table, check(i, ok))   ->   y = gather(table, i)
     return y                               return y, first position where not ok, i there
 
-No primitive misbehaves on bad data, so the rest of the graph need not wait for a verdict. Only
+No primitive misbehaves on bad data, so the rest of the graph need not wait for a check. Only
 writes to state do.
 """
 
@@ -11,17 +11,17 @@ from __future__ import annotations
 
 from pullback.ir import Graph, Node, Tensor, iota
 from pullback.ir import primitives as p
-from pullback.ir.calls import Alarm
+from pullback.ir.calls import Assertion
 
 
-def lift_checks(graph: Graph) -> tuple[Graph, list[Alarm]]:
-    """Each alarm appends two outputs: the first bad position (or −1), and the value there."""
-    checks: dict[Node, Alarm] = {}
+def lift_checks(graph: Graph) -> tuple[Graph, list[Assertion]]:
+    """Each adds two outputs: an error flag, the first bad position or −1; and the value there."""
+    checks: dict[Node, Assertion] = {}
 
     def rule(node: Node) -> Node:
         if not isinstance(node.op, p.Check):
             return node
-        checks[node] = Alarm(node.op, node.type)
+        checks[node] = Assertion(node.op, node.type)
         return node.inputs[0]
 
     outputs = graph.rewrite(rule).outputs

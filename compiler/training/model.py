@@ -17,7 +17,7 @@ from pullback.backends.runtime.interface import Role
 from pullback.compiler.training.domain import ANY_SIZE, Domain
 from pullback.compiler.training.privacy import Privacy
 from pullback.compiler.transforms.autodiff import gradient_sources
-from pullback.compiler.transforms.vmap import Examples
+from pullback.compiler.transforms.vmap import Vmap
 from pullback.ir import Array, Graph, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
@@ -58,7 +58,7 @@ class Model:
     state_dict: Mapping[str, str] = field(default_factory=dict)
     """The variable behind each key of the original's `state_dict()`."""
     domain: Domain = ANY_SIZE
-    examples: Examples | None = None
+    examples: Vmap | None = None
     """If given, the outputs are those of one example, and this maps them over the batch."""
     hyperparameters: Sequence[Mapping[str, str]] = ()
     """Of a step: for each of the optimizer's groups, the variable of each setting."""

@@ -25,7 +25,7 @@ from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number, with_noise
 from pullback.compiler.transforms.autodiff import gradients
-from pullback.compiler.transforms.per_example import Examples, clipped_sums, require_apart
+from pullback.compiler.transforms.per_example import Vmap, clipped_sums, require_apart
 from pullback.ir import Graph, Size, Tensor, as_tensor, iota, placeholder, sizes
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.graph import ancestry
@@ -59,7 +59,7 @@ def per_example(one: Model, size: Size) -> Model:
     stacks = {one.inputs[name].node: x[:, None] for name, x in batch.items()}
     if (key := one.key) is not None:
         stacks[key.node] = ops.derive_key(key, iota(size)).astype(key.dtype)
-    return one.replace(inputs=batch, examples=Examples(size, stacks))
+    return one.replace(inputs=batch, examples=Vmap(size, stacks))
 
 
 def _refuse_records(model: Model) -> None:

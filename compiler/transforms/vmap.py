@@ -17,7 +17,7 @@ from pullback.ir import primitives as p
 from pullback.ir.graph import Cotangents, attributed_to, postorder
 
 
-class Examples:
+class Vmap:
     """`count` examples. `stacks` maps each input that differs among them to `[count, *shape]`."""
 
     def __init__(self, count: Size, stacks: Mapping[Node, Tensor]) -> None:
@@ -73,16 +73,14 @@ class Examples:
         differing = [x for x, varies in zip(body.inputs, varying, strict=True) if varies]
         stacks = {x: placeholder("stack", (count, *x.shape), x.dtype) for x in differing}
         inputs = tuple(stacks.get(x, Tensor(x)).node for x in body.inputs)
-        outputs = tuple(y.node for y in map(Examples(count, stacks).stack, body.outputs))
+        outputs = tuple(y.node for y in map(Vmap(count, stacks).stack, body.outputs))
 
         def backward(grads: Sequence[Tensor], arguments: Sequence[Tensor]) -> Cotangents:
             assert rule is not None
             given = [*zip(grads, [True] * len(grads), strict=True)]
             given += zip(arguments, varying, strict=True)
             ones = [placeholder("one", x.shape[1:], x.dtype) if v else x for x, v in given]
-            each = Examples(
-                count, {one.node: x for one, (x, v) in zip(ones, given, strict=True) if v}
-            )
+            each = Vmap(count, {one.node: x for one, (x, v) in zip(ones, given, strict=True) if v})
             found = rule(ones[: len(grads)], ones[len(grads) :])
             return [
                 None if grad is None else each.stack(grad.node).sum(() if varies else 0)

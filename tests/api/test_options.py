@@ -99,7 +99,7 @@ def test_whichever_candidate_wins_is_right_and_is_kept(winner, tmp_path, monkeyp
     tuned = pb.compile(pb.grad(loss), tune=True)
     expected = pb.compile(pb.grad(loss), "reference")(*arrays)
     np.testing.assert_allclose(tuned(*arrays), expected, rtol=1e-10)
-    program = tuned.latest.dispatcher.latest_program()
+    program = tuned.latest.dispatcher.latest_compiled()
     again = pb.compiler.driver.compile_graph(program.graph, options=program.stage.options)
     assert len(rounds) == 1 and again.explain() == program.explain()
 

@@ -77,9 +77,9 @@ def _summary(stage: Linkable, interface: Interface) -> Iterator[str]:
 def _tables(stage: Linkable, interface: Interface) -> Iterator[str]:
     ports, values = interface.ports, stage.size_values
     rows = [_row(port.role.name, str(port.type), port.name, port.type) for port in ports]
-    for alarm in interface.alarms:
-        reports = (TensorType((), dtype) for dtype in (INT64, alarm.watched.dtype))
-        rows += [_row("REPORT", alarm.check.message, "", type) for type in reports]
+    for assertion in interface.assertions:
+        reports = (TensorType((), dtype) for dtype in (INT64, assertion.checked.dtype))
+        rows += [_row("REPORT", assertion.check.message, "", type) for type in reports]
     yield "#include <math.h>"
     yield f"#define PORTS {len(rows)}"
     yield f"#define SIZES {len(interface.sizes)}"

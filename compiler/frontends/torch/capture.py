@@ -19,14 +19,14 @@ from torch.utils import _pytree as pytree
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.batches import Form, call_model
 from pullback.compiler.frontends.torch.capture_checks import (
-    Watcher,
+    CaptureChecks,
     containers_of,
     refuse_hooks,
     refusing_python_state,
     restoring_attributes,
 )
 from pullback.compiler.frontends.torch.locations import failure_place
-from pullback.compiler.frontends.torch.lock import tracers_turn, without_vendor_kernels
+from pullback.compiler.frontends.torch.tracing import tracer_lock, without_vendor_kernels
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
@@ -76,7 +76,7 @@ def capture(
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
-            checks = Watcher(self, refusals, signals)
+            checks = CaptureChecks(self, refusals, signals)
             before = dict(self.named_buffers(remove_duplicate=False))
             python_state = refusing_python_state(self, checks, refusals)
             with restoring_attributes(self), python_state, checks:
@@ -99,7 +99,7 @@ def capture(
 
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     with (
-        tracers_turn() as signals,
+        tracer_lock() as signals,
         restoring_attributes(objective),
         # Leaving inference mode also turns gradients on, whatever the caller's mode is.
         torch.inference_mode(False),

@@ -25,7 +25,7 @@ from torch.utils import _pytree as pytree
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.locations import current_place
-from pullback.compiler.frontends.torch.lock import CELLS
+from pullback.compiler.frontends.torch.tracing import CELLS
 from pullback.ir.graph import postorder
 
 _REFUSED: dict[Any, str] = {
@@ -38,7 +38,7 @@ _REFUSED: dict[Any, str] = {
 }
 
 
-class Watcher(TorchFunctionMode):
+class CaptureChecks(TorchFunctionMode):
     """Sees every torch call of the forward pass before `torch.export` does."""
 
     def __init__(self, root: nn.Module, refusals: Refusals, signals: Uninterrupted) -> None:
@@ -145,7 +145,9 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_python_state(root: nn.Module, checks: Watcher, refusals: Refusals) -> Iterator[None]:
+def refusing_python_state(
+    root: nn.Module, checks: CaptureChecks, refusals: Refusals
+) -> Iterator[None]:
     """Refuse a forward pass that would do something else the next time."""
     attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
     draws = _random_state()
@@ -159,7 +161,7 @@ def refusing_python_state(root: nn.Module, checks: Watcher, refusals: Refusals) 
                 refusals.add(what, f"{path}.{name}")
 
 
-def _is_carried_over(old: object, new: object, checks: Watcher) -> bool:
+def _is_carried_over(old: object, new: object, checks: CaptureChecks) -> bool:
     """Whether an attribute is state, rather than a result that is kept for people to look at."""
     if isinstance(old, torch.Tensor) and new is not old:
         return id(old) in checks.read

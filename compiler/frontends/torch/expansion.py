@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from pullback.compiler.frontends.torch.lock import tracers_turn, without_vendor_kernels
+from pullback.compiler.frontends.torch.tracing import tracer_lock, without_vendor_kernels
 from pullback.ir.errors import UnsupportedError
 
 _CPU = torch.device("cpu")
@@ -68,7 +68,7 @@ def _traced(op: OpOverload, node: Node) -> GraphModule:
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CPU)
         return x.detach()
 
-    with tracers_turn(), without_vendor_kernels(), mode, torch.no_grad():
+    with tracer_lock(), without_vendor_kernels(), mode, torch.no_grad():
         try:
             with enable_python_dispatcher():
                 expansion: GraphModule = make_fx(composition)(*map(argument, fakes))

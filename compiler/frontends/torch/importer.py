@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime import strides
-from pullback.compiler.collector import collector_paused
+from pullback.compiler.driver import collector_paused
 from pullback.compiler.frontends.torch.aliasing import Storage
 from pullback.compiler.frontends.torch.batches import flatten_batch, require_rows
 from pullback.compiler.frontends.torch.capture import Capture, Objective, capture

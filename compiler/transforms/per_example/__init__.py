@@ -9,6 +9,6 @@
 
 from pullback.compiler.transforms.per_example.clipping import clipped_sums
 from pullback.compiler.transforms.per_example.mixing import PROOF_SIZE, require_apart
-from pullback.compiler.transforms.vmap import Examples
+from pullback.compiler.transforms.vmap import Vmap
 
-__all__ = ["PROOF_SIZE", "Examples", "clipped_sums", "require_apart"]
+__all__ = ["PROOF_SIZE", "Vmap", "clipped_sums", "require_apart"]

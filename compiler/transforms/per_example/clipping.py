@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pullback import ops
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.per_example.norms import is_wide, measure
-from pullback.compiler.transforms.vmap import Examples, unused_labels
+from pullback.compiler.transforms.vmap import Vmap, unused_labels
 from pullback.ir import Graph, Node, Operand, Tensor
 from pullback.ir import primitives as p
 from pullback.ir.graph import attributed_to, postorder
@@ -23,7 +23,7 @@ from pullback.ir.graph import attributed_to, postorder
 _MOVEMENT = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast | p.Assembly
 
 
-def clipped_sums(examples: Examples, grads: Sequence[Tensor], limit: float) -> list[Tensor]:
+def clipped_sums(examples: Vmap, grads: Sequence[Tensor], limit: float) -> list[Tensor]:
     """`grads` are one example's, and are clipped together. If their norm is not finite, to zero."""
     norms = []
     for grad in inline_calls(Graph((), tuple(grad.node for grad in grads))).outputs:
@@ -41,7 +41,7 @@ def clipped_sums(examples: Examples, grads: Sequence[Tensor], limit: float) -> l
 class _Summation:
     """Adds up the examples' values, each times its `factor`."""
 
-    def __init__(self, examples: Examples, factor: Tensor) -> None:
+    def __init__(self, examples: Vmap, factor: Tensor) -> None:
         self._examples, self._factor = examples, factor
 
     def total(self, root: Node) -> Tensor:

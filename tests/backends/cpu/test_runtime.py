@@ -53,7 +53,7 @@ def test_strips_that_scatter_add_in_order():
     np.testing.assert_allclose(results[0][0], picks @ wide @ right, atol=0.05)
     np.testing.assert_allclose(results[0][1], picks[::-1] @ wide, atol=0.01)
 
-    launches = compiled.latest.dispatcher.latest_program().executable.launches
+    launches = compiled.latest.dispatcher.latest_compiled().executable.launches
     (loop,) = (step for step in launches.steps if isinstance(step, StripLoop))
     assert sum(is_ordered for is_ordered, _ in loop.sections) == 2
     teams = [sizes.evaluate(loop.team_count, {"%threads": count}) for count in (2, 3, 64)]

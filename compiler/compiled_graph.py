@@ -11,15 +11,15 @@ from pullback.backends.runtime.calls import Callee
 from pullback.backends.runtime.interface import Port, Role, Span
 from pullback.ir import Array, Graph, Size, Stage, sizes
 from pullback.ir import primitives as p
-from pullback.ir.calls import Alarm
+from pullback.ir.calls import Assertion
 from pullback.ir.errors import ArgumentError
 
 
-class Program(Callee):
+class CompiledGraph(Callee):
     """Call it on numpy arrays, or `launch` it on memory of your own."""
 
     def __init__(
-        self, graph: Graph, stage: Stage, alarms: Sequence[Alarm], executable: Executable
+        self, graph: Graph, stage: Stage, assertions: Sequence[Assertion], executable: Executable
     ) -> None:
         self.graph, self.stage = graph, stage
         updated = set(stage.updates.values())
@@ -32,7 +32,7 @@ class Program(Callee):
                 ports.append(Port(f"output.{i}", Role.OUTPUT, y.type, stage.output_layouts[i]))
         spans = dict.fromkeys(stage.typical_sizes, Span())
         counts = _largest_counts(stage.graph) if spans else []
-        super().__init__(executable, ports, spans, alarms, counts)
+        super().__init__(executable, ports, spans, assertions, counts)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         """The results. State is updated in place, so its arrays must already fit their layout."""

@@ -16,7 +16,7 @@ _decompositions: Any = torch._decomp.decompositions
 
 
 @contextlib.contextmanager
-def tracers_turn() -> Iterator[Uninterrupted]:
+def tracer_lock() -> Iterator[Uninterrupted]:
     """The tracers keep their state in globals, so only one thread may trace at a time.
 
     Signals wait meanwhile: a handler would find fake weights in the model, and an exception in one
