@@ -17,6 +17,7 @@ import resource
 import signal
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from pullback.backends.common.arena import Arena
 from pullback.backends.contract import Executable
 from pullback.backends.cpu.backend import CpuBackend
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.frame import SCRATCH
+from pullback.backends.cpu.frame import JOINED, SCRATCH, WORD
 from pullback.backends.cpu.launches import Launches
 from pullback.backends.runtime import threads
 from pullback.backends.runtime.workspace import round_up
@@ -66,6 +67,15 @@ class _Guarded:
     def freeze(self) -> None:
         _mprotect(self._start, self._room, mmap.PROT_READ)
 
+    def read(self) -> bytes:
+        return ctypes.string_at(self.address, self.length)
+
+
+class _Run(NamedTuple):
+    frame: _Guarded
+    scratch: _Guarded
+    copies: dict[Buffer, _Guarded]
+
 
 class _GuardedStage(Executable):
     def __init__(self, stage: NativeStage, plan: Plan) -> None:
@@ -76,24 +86,28 @@ class _GuardedStage(Executable):
     def run(self, addresses: Sequence[int], values: Sequence[int]) -> None:
         given = dict(zip(self._arguments, addresses, strict=True))
         sources = given | {buffer: x.ctypes.data for buffer, x in self._constants.items()}
-        low, high = (self._attempt(sources, values, is_high) for is_high in (False, True))
+        low, high = (self._set_up(sources, values, is_high) for is_high in (False, True))
+        if status := _in_a_child(self._stage.entry, [low.frame.address, high.frame.address]):
+            has_begun = ctypes.c_int64.from_address(high.frame.address + JOINED * WORD).value
+            raise VerificationError(
+                "cpu:check: expected kernels that keep to their buffers, got "
+                f"{signal.Signals(-status).name} with each buffer against its "
+                f"{'upper' if has_begun else 'lower'} guard page"
+            )
         for buffer in (buffer for buffer in given if buffer in self._written):
             first, second = (
-                ctypes.string_at(x[buffer].address, x[buffer].length) for x in (low, high)
+                np.frombuffer(x.copies[buffer].read(), buffer.dtype) for x in (low, high)
             )
-            runs = [np.frombuffer(x, buffer.dtype) for x in (first, second)]
-            if not np.array_equal(runs[0], runs[1], equal_nan=True):
+            if not np.array_equal(first, second, equal_nan=True):
                 raise VerificationError(
                     f"cpu:check: expected two runs to agree, got different values in {buffer}"
                 )
-            ctypes.memmove(given[buffer], second, len(second))
+            ctypes.memmove(given[buffer], second.ctypes.data, second.nbytes)
 
     def explain(self) -> str:
         return self._stage.explain()
 
-    def _attempt(
-        self, sources: dict[Buffer, int], values: Sequence[int], is_high: bool
-    ) -> dict[Buffer, _Guarded]:
+    def _set_up(self, sources: dict[Buffer, int], values: Sequence[int], is_high: bool) -> _Run:
         # One thread does the work of all, but cuts it up as they would.
         launches, layout = self._stage.launches, self._stage.linkable.frame
         bound = dict(zip(layout.size_names, [*values, threads.thread_count()], strict=True))
@@ -114,16 +128,10 @@ class _GuardedStage(Executable):
         words[SCRATCH] = scratch.address - frame.address
         content = array.array("q", words).tobytes().ljust(frame.length, b"\0")
         ctypes.memmove(frame.address, content, frame.length)
-        if status := _in_a_child(self._stage.entry, frame.address):
-            side = "upper" if is_high else "lower"
-            raise VerificationError(
-                f"cpu:check: expected kernels that keep to their buffers, got "
-                f"{signal.Signals(-status).name} with each buffer against its {side} guard page"
-            )
-        return copies
+        return _Run(frame, scratch, copies)
 
 
-def _in_a_child(entry: int, frame: int) -> int:
+def _in_a_child(entry: int, frames: Sequence[int]) -> int:
     """Returns 0, or minus the signal that ended it."""
     with warnings.catch_warnings():
         # Python warns of forking beside threads, whose locks this child never takes.
@@ -133,7 +141,8 @@ def _in_a_child(entry: int, frame: int) -> int:
         try:
             faulthandler.disable()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            threads.run_on_threads(entry, frame, 1)
+            for frame in frames:
+                threads.run_on_threads(entry, frame, 1)
         finally:
             os._exit(0)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

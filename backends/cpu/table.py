@@ -28,7 +28,8 @@ from pullback.ir.kernels import Buffer
 
 # The runner sets the first three registers. No instruction writes to the fourth.
 _FRAME, _SCRATCH, _THREAD, _ZERO = range(4)
-_SHARES_PER_THREAD = 4
+# Four for each thread. A single thread needs no queue.
+_SHARES = 4 * THREADS * sizes.minimum(THREADS - 1, 1)
 _SPIN_HINTS = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.hint(i32 1)"}
 
 
@@ -164,15 +165,14 @@ class Table:
         self._arities.add(len(arguments))
         functions = self._constant(f"call_{len(arguments)}"), self._constant(code.symbol)
         tasks, timer = self._size(code.routine.tasks, at), self._constant(self._timers[launch])
-        shares = _ZERO if at.is_alone else self._size(THREADS * _SHARES_PER_THREAD, at)
+        shares = _ZERO if at.is_alone else self._size(_SHARES, at)
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
         if not at.is_alone:
             self._advance(self._queue, CACHE_LINE)
 
     def _strips(self, loop: StripLoop, at: _Scope) -> None:
-        count, length = loop.count, loop.strips.length
-        if not at.is_alone:
-            count, length = loop.team_count, loop.team_length
+        count = loop.count if at.is_alone else loop.team_count
+        length = loop.strips.length if at.is_alone else loop.team_length
         number = self._add(_ZERO, _ZERO)
         with self._while_less(number, self._size(count, at)):
             self._steps(loop.steps, self._in_strip(loop, at, number, length, _ZERO))

@@ -44,8 +44,8 @@ class LlvmBuilder(Builder):
     def __init__(self, has_gathers: bool) -> None:
         super().__init__()
         self.has_gathers = has_gathers
-        self._helpers: dict[str, str] = {}
-        """Functions in LLVM's own language, for what TIR cannot say. They are inlined."""
+        self._helpers: dict[tuple[str, str], str] = {}
+        """The symbol for each result type and definition."""
 
     def pointer_parameter(self, dtype: DType) -> Pointer:
         self._parameters.append(tirx.Var("p", _pointer_type(BYTE if dtype == BOOL else dtype)))
@@ -95,16 +95,23 @@ class LlvmBuilder(Builder):
         loop = tirx.For(counter, integer(0).expr, count.expr, tirx.ForKind.SERIAL, sequence(body))
         self._statements.append(loop)
 
+    def _inlined(
+        self, body: str, dtype: DType, width: int, place: Any = None, **values: Value
+    ) -> Value:
+        """What TIR cannot say, in LLVM's language: %result, from the values and a pointer."""
+        parameters = [f"{_spelled(x.dtype, x.width)} %{name}" for name, x in values.items()]
+        arguments, type = [x.expr for x in values.values()], _spelled(dtype, width)
+        if place is not None:
+            parameters, arguments = ["ptr %place", *parameters], [place, *arguments]
+        text = f"({', '.join(parameters)}) {{\n{body}\nret {type} %result\n}}\n"
+        symbol = self._helpers.setdefault((type, text), f"pullback_helper_{len(self._helpers)}")
+        call = tirx.call_extern(vector_type(dtype, width), symbol, *arguments)
+        return self.bind(call, dtype, width)
+
     def wrapping(self, node: str, x: Value, y: Value) -> Value:
-        width = max(x.width, y.width)
-        type, symbol = _spelled(x.dtype, width), f"pullback_{node}_{x.dtype}x{width}"
-        self._helpers[symbol] = (
-            f"define {type} @{symbol}({type} %x, {type} %y) {{\n"
-            f"  %result = {node.lower()} {type} %x, %y\n  ret {type} %result\n}}\n"
-        )
-        operands = (self.widened(operand, width).expr for operand in (x, y))
-        call = tirx.call_pure_extern(vector_type(x.dtype, width), symbol, *operands)
-        return self.bind(call, x.dtype, width)
+        x, y = (self.widened(operand, max(x.width, y.width)) for operand in (x, y))
+        body = f"%result = {node.lower()} {_spelled(x.dtype, x.width)} %x, %y"
+        return self._inlined(body, x.dtype, x.width, x=x, y=y)
 
     def rounded(self, product: Value) -> Value:
         return self.intrinsic("arithmetic.fence", product)
@@ -149,20 +156,15 @@ class LlvmBuilder(Builder):
         """The lanes of a vector, through the stack, which spares the ports that shuffle."""
         dtype, width = integers.dtype, integers.width
         scalar, vector = _spelled(dtype), _spelled(dtype, width)
-        put, take = f"pullback_put_{dtype}x{width}", f"pullback_take_{dtype}"
+        slot = tirx.address_of(self._slot(dtype, width).current.expr)
         # Volatile, or LLVM would see through the detour.
-        self._helpers[put] = (
-            f"define i32 @{put}(ptr %slot, {vector} %x) {{\n"
-            f"  store volatile {vector} %x, ptr %slot, align 4\n  ret i32 0\n}}\n"
+        put = f"store volatile {vector} %x, ptr %place, align 4\n%result = add i32 0, 0"
+        take = (
+            f"%at = getelementptr {scalar}, ptr %place, i64 %lane\n"
+            f"%result = load volatile {scalar}, ptr %at"
         )
-        self._helpers[take] = (
-            f"define {scalar} @{take}(ptr %slot, i64 %lane) {{\n"
-            f"  %place = getelementptr {scalar}, ptr %slot, i64 %lane\n"
-            f"  %x = load volatile {scalar}, ptr %place\n  ret {scalar} %x\n}}\n"
-        )
-        slot = Value(tirx.address_of(self._slot(dtype, width).current.expr), INT64)
-        self.call(put, slot, integers, returns=INT32)
-        return lambda lane: self.call(take, slot, integer(lane), returns=dtype)
+        self._inlined(put, INT32, 1, slot, x=integers)
+        return lambda lane: self._inlined(take, dtype, 1, slot, lane=integer(lane))
 
     def integers(self, values: Sequence[int], dtype: DType) -> Value:
         """A constant vector."""
@@ -187,18 +189,14 @@ class LlvmBuilder(Builder):
         """An element for each lane of `offsets`. Masked lanes are zero, and touch no memory."""
         n, dtype = offsets.width, pointer.dtype
         type, name = _spelled(dtype, n), f"v{n}{dtype.kind.replace('u', 'i')}{8 * dtype.itemsize}"
-        symbol, intrinsic = f"pullback_gather_{name}", f"@llvm.masked.gather.{name}.v{n}p0"
-        self._helpers[symbol] = (
-            f"declare {type} {intrinsic}(<{n} x ptr>, i32, <{n} x i1>, {type})\n"
-            f"define {type} @{symbol}(ptr %start, <{n} x i64> %offsets, <{n} x i8> %flags) {{\n"
-            f"  %places = getelementptr {_spelled(dtype)}, ptr %start, <{n} x i64> %offsets\n"
-            f"  %mask = icmp ne <{n} x i8> %flags, zeroinitializer\n"
-            f"  %result = call {type} {intrinsic}(<{n} x ptr> %places, i32 {dtype.itemsize}, "
-            f"<{n} x i1> %mask, {type} zeroinitializer)\n  ret {type} %result\n}}\n"
+        body = (
+            f"%places = getelementptr {_spelled(dtype)}, ptr %place, <{n} x i64> %offsets\n"
+            f"%mask = icmp ne <{n} x i8> %flags, zeroinitializer\n"
+            f"%result = call {type} @llvm.masked.gather.{name}.v{n}p0(<{n} x ptr> "
+            f"align {dtype.itemsize} %places, <{n} x i1> %mask, {type} zeroinitializer)"
         )
         flags = self.cast(self.widened(mask, n), BYTE)
-        arguments = _address(pointer, start), offsets.expr, flags.expr
-        return self.bind(tirx.call_extern(vector_type(dtype, n), symbol, *arguments), dtype, n)
+        return self._inlined(body, dtype, n, _address(pointer, start), offsets=offsets, flags=flags)
 
     def prefetch(self, pointer: Pointer, index: Value) -> None:
         """A hint to read into the nearest cache, which is harmless at any address."""
@@ -221,17 +219,14 @@ class LlvmBuilder(Builder):
 
     def opaque(self, x: Value) -> Value:
         """The same int64, of which LLVM knows nothing."""
-        self._helpers["pullback_opaque"] = (
-            "define i64 @pullback_opaque(i64 %x) {\n"
-            '  %y = call i64 asm "", "=r,0"(i64 %x) nounwind memory(none)\n  ret i64 %y\n}\n'
-        )
-        return self.call("pullback_opaque", x, returns=INT64)
+        body = '%result = call i64 asm "", "=r,0"(i64 %x) nounwind memory(none)'
+        return self._inlined(body, INT64, 1, x=x)
 
     def module(self, symbol: str, triple: str, model: str) -> Module:
         """The finished function, for that processor."""
         body = sequence([*self._statements, tirx.Return(integer(0, INT32).expr)])
-        helpers = "".join([_NO_HALF_PRECISION, *self._helpers.values()])
-        body = tirx.AttrStmt(0, "pragma_import_llvm", helpers, body)
+        helpers = (f"define {type} @{name}{text}" for (type, text), name in self._helpers.items())
+        body = tirx.AttrStmt(0, "pragma_import_llvm", _NO_HALF_PRECISION + "".join(helpers), body)
         function = tirx.PrimFunc(self._parameters, body, vector_type(INT32))
         function = function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
         return Module(tvm.IRModule({symbol: function}), _target(triple, model))
