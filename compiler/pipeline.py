@@ -21,6 +21,7 @@ from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
 from pullback.ir.calls import Assertion
+from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.kernels.verify import verify_plan
@@ -35,12 +36,18 @@ def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
     return dump.run_pass("lift_checks", lift_checks, graph, show=lambda lifted: str(lifted[0]))
 
 
-def lower(stage: Stage, target: Target) -> Plan:
-    """From a legal graph to fused kernels."""
-    graph = _graph_pass(simplify, stage.graph)
+def optimize(graph: Graph) -> Graph:
+    """For backends that take kernels."""
+    graph = _graph_pass(simplify, graph)
     graph = _graph_pass(gather_overlap_adds, graph)
     verify(graph)
-    plan = _plan_pass(write_kernels, dataclasses.replace(stage, graph=graph), target)
+    return graph
+
+
+def lower(stage: Stage, target: Target) -> Plan:
+    """From a legal graph to fused kernels."""
+    stage = dataclasses.replace(stage, graph=optimize(stage.graph))
+    plan = _plan_pass(write_kernels, stage, target)
     plan = _plan_pass(fuse, plan)
     plan = _plan_pass(reorder, plan)
     plan = _plan_pass(rematerialize, plan, target)
@@ -49,10 +56,15 @@ def lower(stage: Stage, target: Target) -> Plan:
 
 
 def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:
-    graph = dump.run_pass(function.__name__, function, graph)
+    result = dump.run_pass(function.__name__, function, graph)
+    for old, new in zip(graph.outputs, result.outputs, strict=True):
+        if new.type != old.type:
+            raise VerificationError(
+                f"the pass {function.__name__}: expected an output of {old.type}, got {new.type}"
+            )
     if dump.is_on():  # Then a fault shows after the very pass that made it.
-        verify(graph)
-    return graph
+        verify(result)
+    return result
 
 
 def _plan_pass(function: Callable[..., Plan], *arguments: Stage | Plan | Target) -> Plan:

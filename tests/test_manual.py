@@ -60,6 +60,9 @@ def test_the_code_of_a_page_runs(name, granted, readers_folder):
                 assert not main(shlex.split(command, comments=True)), command
         elif need in ("", granted):
             exec(compile(code, name, "exec"), namespace)
+    for label, value in namespace.items():
+        if label.startswith("test_"):
+            value()
     assert granted in needs and {(name, need) for need in needs - {""}} <= {
         case.values for case in CASES if hasattr(case, "marks")
     }

@@ -64,7 +64,7 @@ def test_the_manual_shows_what_the_passes_make(target, tmp_path, monkeypatch):
     compile_graph(ir.trace(names["descend"], types), target)
     (folder,) = tmp_path.iterdir()
     passes = passes_in(folder)
-    for name in passes[: passes.index("rematerialize") + 1]:
+    for name in passes[:-1]:
         assert f"`{name}`" in ARCHITECTURE, f"docs/architecture.md does not name the pass {name}"
     pattern = rf"<!-- {target.partition(':')[0]} (\w+) -->\n```text\n(.*?)```"
     listings = re.findall(pattern, ARCHITECTURE, re.DOTALL)

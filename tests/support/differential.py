@@ -13,8 +13,8 @@ from pullback.backends.cpu import machine
 from pullback.backends.cpu.guard_pages import GuardPageBackend
 from pullback.compiler import driver
 from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
+from pullback.compiler.pipeline import optimize
 from pullback.compiler.transforms.autodiff import sparse_gradients
 from pullback.ir import primitives as p
 from pullback.ir import sizes
@@ -44,12 +44,11 @@ def occasions(subject, random):
 def check_optimised(subject, random):
     graph = subject.graph
     simplified = simplify(inline_calls(graph))
-    gathering = gather_overlap_adds(simplified)
-    ir.verify(gathering)
+    optimised = optimize(inline_calls(graph))
     for n, arrays in occasions(subject, random):
         assert_agrees(interpret(simplified, arrays, n), graph, arrays, n)
         if _convolves_finite_numbers(graph, arrays, n):
-            assert_agrees(interpret(gathering, arrays, n), graph, arrays, n)
+            assert_agrees(interpret(optimised, arrays, n), graph, arrays, n)
 
 
 def _convolves_finite_numbers(graph, arrays, n):
@@ -91,7 +90,7 @@ def check_cpu(subject, random):
             typical_sizes={"n": random.choice([32, 1, 5, 50_000])},
             options=Options("exact"),
         )
-    optimised = gather_overlap_adds(simplify(inline_calls(graph)))
+    optimised = optimize(inline_calls(graph))
     for n, arrays in occasions(subject, random):
         orders = program.stage.input_layouts
         own = [

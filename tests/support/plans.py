@@ -1,4 +1,4 @@
-"""Plans for tests of passes. No native code is built."""
+"""Graphs and plans for tests of passes. No native code is built."""
 
 import textwrap
 
@@ -13,10 +13,14 @@ from pullback.ir.kernels.printer import format_plan
 CPU = Target()
 
 
-def plan_of(function, *shapes, target=CPU, **options):
+def graph_of(function, *shapes):
     """Each input is a shape of float32, or a `TensorType`."""
     types = [x if isinstance(x, TensorType) else TensorType(x, np.dtype("f")) for x in shapes]
-    graph = trace(function, dict(zip(function.__code__.co_varnames, types, strict=False)))
+    return trace(function, dict(zip(function.__code__.co_varnames, types, strict=False)))
+
+
+def plan_of(function, *shapes, target=CPU, **options):
+    graph = graph_of(function, *shapes)
     return lower(compile_graph(graph, "reference", **options).stage, target)
 
 

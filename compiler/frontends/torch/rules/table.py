@@ -36,7 +36,9 @@ def rule(overloads: str) -> Callable[[R], R]:
 
     def register(function: R) -> R:
         for name in overloads.split():
-            RULES[name if "::" in name else f"aten::{name}"] = function
+            overload = name if "::" in name else f"aten::{name}"
+            assert overload not in RULES, f"{overload} has a rule already"
+            RULES[overload] = function
         return function
 
     return register
