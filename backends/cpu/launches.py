@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.backends import cache
 from pullback.backends.common.arena import Arena, plan_arena
 from pullback.backends.common.tiling import LEVELS, Strips, in_strips
-from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.passes.winograd import with_winograd
-from pullback.backends.cpu.printer import format_routine, format_steps
-from pullback.backends.cpu.schedule import Context, Habits, schedule
+from pullback.backends.cpu.printer import format_scheduled, format_steps
+from pullback.backends.cpu.schedule import Context, ScheduleConfig, schedule
+from pullback.backends.cpu.sharing import generalized
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
@@ -32,7 +33,7 @@ GENERATOR = (
 )
 """The backends' sources between a scheduled kernel and its object code."""
 
-Chooser: TypeAlias = Callable[[str], Habits]
+Chooser: TypeAlias = Callable[[str], ScheduleConfig]
 """From a kernel's `subject` to how it is scheduled."""
 
 
@@ -40,8 +41,10 @@ Chooser: TypeAlias = Callable[[str], Habits]
 class Code:
     """A scheduled kernel, which becomes one function in an object file of its own."""
 
-    routine: Routine
-    size_names: tuple[str, ...]
+    scheduled: ScheduledKernel
+    emitted: ScheduledKernel
+    """The same work, on the same buffers, in terms of the function's parameters."""
+    parameters: Mapping[str, Size]
     key: str
     """Equal only where the object code may be."""
     subject: str
@@ -54,7 +57,7 @@ class Code:
     @cached_property
     def scratch_offsets(self) -> list[int]:
         """Where each scratch buffer starts in a thread's memory, and where the last one ends."""
-        lengths = (int(x.count) * x.dtype.itemsize for x in self.routine.scratch)
+        lengths = (int(x.count) * x.dtype.itemsize for x in self.scheduled.scratch)
         return list(itertools.accumulate((round_up(n, CACHE_LINE) for n in lengths), initial=0))
 
 
@@ -147,7 +150,7 @@ class Launches:
 
     @cached_property
     def kernels(self) -> list[Code]:
-        """The distinct ones."""
+        """One for each function."""
         return list({launch.code.key: launch.code for launch in self.flat}.values())
 
     @property
@@ -158,7 +161,7 @@ class Launches:
     @property
     def is_parallel(self) -> bool:
         has_strips = any(isinstance(step, StripLoop) for step in self.steps)
-        return has_strips or any(code.routine.tasks not in (0, 1) for code in self.kernels)
+        return has_strips or any(x.code.scheduled.tasks not in (0, 1) for x in self.flat)
 
 
 def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
@@ -168,8 +171,8 @@ def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
             yield from walk(step.steps, depth + 1)
 
 
-def untuned(subject: str) -> Habits:
-    return Habits()
+def untuned(subject: str) -> ScheduleConfig:
+    return ScheduleConfig()
 
 
 def sequence(
@@ -192,11 +195,11 @@ def sequence(
 
 
 def _listing(launches: Launches) -> str:
-    calls = [
-        f"{x.code.symbol}({', '.join(map('{}={}'.format, x.code.routine.buffers, x.buffers))})"
-        for x in launches.flat
-    ]
-    bodies = [format_routine(code.symbol, code.routine) for code in launches.kernels]
+    calls = []
+    for code, buffers in ((launch.code, launch.buffers) for launch in launches.flat):
+        given = [*code.parameters.items(), *zip(code.emitted.buffers, buffers, strict=True)]
+        calls.append(f"{code.symbol}({', '.join(f'{name}={x}' for name, x in given)})")
+    bodies = [format_scheduled(code.symbol, code.emitted) for code in launches.kernels]
     return "\n\n".join(["\n".join(calls), *bodies])
 
 
@@ -224,19 +227,21 @@ class _Scheduler:
         if subject not in self._done:
             self._done[subject] = canonical, list(self._codes(canonical.kernel, subject, context))
         first, codes = self._done[subject]
-        actual = canonical.places(first, (x for code in codes for x in code.routine.buffers))
+        actual = canonical.places(first, (x for code in codes for x in code.scheduled.buffers))
         for code in codes:
-            yield Launch(code, tuple(actual[buffer] for buffer in code.routine.buffers), step)
+            yield Launch(code, tuple(actual[buffer] for buffer in code.scheduled.buffers), step)
 
     def _codes(self, kernel: Kernel, subject: str, context: Context) -> Iterator[Code]:
-        machine, names, habits = context.machine, context.typical_sizes, self._choose(subject)
-        for routine in schedule(kernel, Context(machine, names, habits)):
-            buffers = [(x.name, x.dtype, x.count) for x in (*routine.buffers, *routine.scratch)]
-            emitted: list[object] = [machine, list(names), buffers, routine]
+        machine, names, config = context.machine, context.typical_sizes, self._choose(subject)
+        for scheduled in schedule(kernel, Context(machine, names, config)):
+            named: dict[str, Size] = {name: sizes.Name(name).size for name in names}
+            emitted, parameters = generalized(scheduled) or (scheduled, named)
+            buffers = [(x.name, x.dtype, x.count) for x in (*emitted.buffers, *emitted.scratch)]
+            parts: list[object] = [machine, list(parameters), buffers, emitted]
             if len({name for name, _, _ in buffers}) < len(buffers):
                 # The text of the loops cannot tell such buffers apart.
-                emitted += subject, habits
-            code = Code(routine, tuple(names), cache.code_key(GENERATOR, *emitted), subject)
+                parts += subject, config
+            code = Code(scheduled, emitted, parameters, cache.code_key(GENERATOR, *parts), subject)
             self._on_scheduled(code)
             yield code
 

@@ -19,7 +19,7 @@ from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 THREADS = Name("%threads").size
-"""How many threads share a routine's tasks. No result may depend on it."""
+"""How many threads share a kernel's tasks. No result may depend on it."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ Statement: TypeAlias = Nest | Loop | Runs | Branch
 
 
 @dataclass(frozen=True)
-class Routine:
+class ScheduledKernel:
     """One task for each point of the grid. Tasks are independent, and any thread may take any."""
 
     grid: tuple[Name, ...]

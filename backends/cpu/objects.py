@@ -56,7 +56,7 @@ class Objects(contextlib.ExitStack):
         # Importing TVM takes a while, which a warm cache need not spend.
         from pullback.backends.cpu.codegen.functions import kernel_module
 
-        return kernel_module(code.symbol, code.routine, code.size_names, self._machine)
+        return kernel_module(code.symbol, code.emitted, list(code.parameters), self._machine)
 
     def _start_source(self, text: str) -> str:
         if self._is_missing(key := cache.code_key(GENERATOR, self._machine, text)):

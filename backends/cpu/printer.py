@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pullback.backends.common.tiling import LEVELS, Step, Strips
-from pullback.backends.cpu.loops import Branch, Loop, Nest, Routine, Runs, Statement
+from pullback.backends.cpu.loops import Branch, Loop, Nest, Runs, ScheduledKernel, Statement
 from pullback.ir.kernels.printer import (
     format_axes,
     format_block,
@@ -19,11 +19,11 @@ def format_steps(steps: Sequence[Step]) -> str:
     return "\n".join(_strips(x) if isinstance(x, Strips) else format_step(x) for x in steps)
 
 
-def format_routine(symbol: str, routine: Routine) -> str:
+def format_scheduled(symbol: str, scheduled: ScheduledKernel) -> str:
     """In terms of its own buffers, which are numbered as in `Canonical`."""
-    scratch = [f"scratch {x}: {x.dtype}[{x.count}]" for x in routine.scratch]
-    tasks = format_block(f"parallel {format_axes(routine.grid)}", map(_statement, routine.body))
-    return format_block(symbol, [f"// {routine.summary}", *scratch, tasks])
+    scratch = [f"scratch {x}: {x.dtype}[{x.count}]" for x in scheduled.scratch]
+    tasks = format_block(f"parallel {format_axes(scheduled.grid)}", map(_statement, scheduled.body))
+    return format_block(symbol, [f"// {scheduled.summary}", *scratch, tasks])
 
 
 def _strips(strips: Strips) -> str:

@@ -17,7 +17,7 @@ from contextvars import ContextVar
 
 from pullback.backends.common.report import describe_kernel
 from pullback.backends.cpu.launches import Launch
-from pullback.backends.cpu.report import describe_routine
+from pullback.backends.cpu.report import describe_schedule
 
 
 class Profile:
@@ -33,19 +33,17 @@ class Profile:
         return {launch: statistics.median(times) for launch, times in self._seconds.items()}
 
     def table(self, rows: int | None = 20) -> str:
-        """The slowest routines, with the launches of each added up."""
-        by_symbol = defaultdict(list)
+        """The slowest kernels, with the launches of each added up."""
+        by_code = defaultdict(list)
         for launch, seconds in self.medians().items():
-            by_symbol[launch.code.symbol].append((launch, seconds))
-        totals = {symbol: sum(s for _, s in uses) for symbol, uses in by_symbol.items()}
+            by_code[launch.code].append((launch, seconds))
+        totals = {code: sum(s for _, s in uses) for code, uses in by_code.items()}
         lines = [f"{1e3 * sum(totals.values()):9.3f} ms in {len(self._seconds)} launches"]
-        for symbol in sorted(totals, key=totals.__getitem__, reverse=True)[:rows]:
-            launch, count = by_symbol[symbol][0][0], len(by_symbol[symbol])
-            lines.append(
-                f"{1e3 * totals[symbol]:9.3f} ms  {count}× {describe_kernel(launch.kernel)}"
-            )
-            lines.append(f"{'':17}{describe_routine(launch.code.routine)}")
-            origins = dict.fromkeys(use.kernel.origin for use, _ in by_symbol[symbol])
+        for code in sorted(totals, key=totals.__getitem__, reverse=True)[:rows]:
+            launch, count = by_code[code][0][0], len(by_code[code])
+            lines.append(f"{1e3 * totals[code]:9.3f} ms  {count}× {describe_kernel(launch.kernel)}")
+            lines.append(f"{'':17}{describe_schedule(launch.code.scheduled)}")
+            origins = dict.fromkeys(use.kernel.origin for use, _ in by_code[code])
             lines += [f"{'':17}from {origin}" for origin in origins if origin]
         return "\n".join(lines)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pullback.backends.common.report import describe_kernel
 from pullback.backends.cpu.launches import Launch, Launches, StripLoop, walk
-from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.ir import sizes
 
 
@@ -26,7 +26,7 @@ def describe(launches: Launches) -> str:
             lines.append(f"{indent}{count:5}. {describe_kernel(step.kernel)}")
             if step.kernel.origin:
                 lines.append(f"{indent}         from: {step.kernel.origin}")
-        lines.append(f"{indent}         schedule: {describe_routine(step.code.routine)}")
+        lines.append(f"{indent}         schedule: {describe_schedule(step.code.scheduled)}")
     arena, (*named, _) = launches.arena, context.typical_sizes.items()
     typical = "".join(f" at {name} = {n}" for name, n in named)
     return "\n".join(
@@ -40,6 +40,6 @@ def describe(launches: Launches) -> str:
     )
 
 
-def describe_routine(routine: Routine) -> str:
-    follows_threads = THREADS.names <= sizes.names_in(routine.tasks)
-    return routine.summary if follows_threads else f"{routine.tasks} tasks, {routine.summary}"
+def describe_schedule(scheduled: ScheduledKernel) -> str:
+    follows_threads = THREADS.names <= sizes.names_in(scheduled.tasks)
+    return scheduled.summary if follows_threads else f"{scheduled.tasks} tasks, {scheduled.summary}"

@@ -101,7 +101,7 @@ class Table:
         self._emit(_Operation.RETURN, _ZERO)
 
         self._initial += [0] * (-len(self._initial) % (CACHE_LINE // WORD))
-        padded = [x.scratch_offsets[-1] for x in launches.kernels if x.routine.reads_padding]
+        padded = [x.scratch_offsets[-1] for x in launches.kernels if x.scheduled.reads_padding]
         self._padded_bytes = max(padded, default=0)
         own = round_up(len(self._initial) * WORD + launches.scratch_bytes, CACHE_LINE)
         self.frame = dataclasses.replace(layout, thread_bytes=own)
@@ -158,13 +158,13 @@ class Table:
     def _launch(self, launch: Launch, at: _Scope) -> None:
         code = launch.code
         arguments = [
-            *(at.names[name] for name in code.size_names),
+            *(self._size(size, at) for size in code.parameters.values()),
             *(at.addresses[buffer] for buffer in launch.buffers),
             *(self._scratch[offset] for offset in code.scratch_offsets[:-1]),
         ]
         self._arities.add(len(arguments))
         functions = self._constant(f"call_{len(arguments)}"), self._constant(code.symbol)
-        tasks, timer = self._size(code.routine.tasks, at), self._constant(self._timers[launch])
+        tasks, timer = self._size(code.scheduled.tasks, at), self._constant(self._timers[launch])
         shares = _ZERO if at.is_alone else self._size(_SHARES, at)
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
         if not at.is_alone:

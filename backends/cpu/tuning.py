@@ -17,15 +17,15 @@ from pullback.backends.cpu import profiling
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, sequence
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.cpu.schedule import Habits
+from pullback.backends.cpu.schedule import ScheduleConfig
 from pullback.ir.calls import out_of_memory
 from pullback.ir.kernels import Estimator, Guard, Plan
 
 CANDIDATES = (
-    Habits(),
-    Habits(cache_share=0.25, prefetches=False),
-    Habits(cache_share=1.5, points_per_task=65536),
-    Habits(narrowing=1, points_per_task=4096),
+    ScheduleConfig(),
+    ScheduleConfig(cache_share=0.25, prefetches=False),
+    ScheduleConfig(cache_share=1.5, points_per_task=65536),
+    ScheduleConfig(narrowing=1, points_per_task=4096),
 )
 _ROUNDS = 9
 # A challenger must take less than this share of the default's time, or it may only be noise.
@@ -38,8 +38,8 @@ def winners(plan: Plan, machine: Machine, build: Callable[[Plan, Chooser], Nativ
     chosen = {subject: CANDIDATES[entry[0]] for subject, entry in known.items() if entry}
     if undecided := [subject for subject in subjects if subject not in chosen]:
 
-        def trying(habits: Habits) -> NativeStage:
-            return build(trial, lambda subject: chosen.get(subject, habits))
+        def trying(config: ScheduleConfig) -> NativeStage:
+            return build(trial, lambda subject: chosen.get(subject, config))
 
         # The made-up data may well fail a check.
         steps = tuple(step for step in plan.steps if not isinstance(step, Guard))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pullback.backends.cpu.codegen.nests import emit_nest
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer
-from pullback.backends.cpu.loops import Branch, Nest, Routine, Runs, Statement
+from pullback.backends.cpu.loops import Branch, Nest, Runs, ScheduledKernel, Statement
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.tir.llvm import LlvmBuilder, Module
 from pullback.ir import Size, sizes
@@ -18,16 +18,16 @@ from pullback.ir.types import BOOL
 
 
 def kernel_module(
-    symbol: str, routine: Routine, size_names: Sequence[str], machine: Machine
+    symbol: str, scheduled: ScheduledKernel, size_names: Sequence[str], machine: Machine
 ) -> Module:
     """`symbol(task, sizes…, buffers…, scratch…)` runs one task."""
     b = LlvmBuilder(machine.has_gathers)
-    task = Name("%task", routine.tasks)
+    task = Name("%task", scheduled.tasks)
     names = {name: b.integer_parameter() for name in (task.text, *size_names)}
-    pointers = {x: b.pointer_parameter(x.dtype) for x in (*routine.buffers, *routine.scratch)}
-    digits = unflatten(task.size, list(map(extent, routine.grid)))
-    grid = dict(zip(routine.grid, digits, strict=True))
-    _emit(_defining(Scope(b, pointers, names), grid), routine.body)
+    pointers = {x: b.pointer_parameter(x.dtype) for x in (*scheduled.buffers, *scheduled.scratch)}
+    digits = unflatten(task.size, list(map(extent, scheduled.grid)))
+    grid = dict(zip(scheduled.grid, digits, strict=True))
+    _emit(_defining(Scope(b, pointers, names), grid), scheduled.body)
     return b.module(symbol, machine.triple, machine.model)
 
 

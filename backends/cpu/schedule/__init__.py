@@ -1,9 +1,9 @@
-"""Schedules: from a kernel's structure and the machine's numbers to routines of loop nests."""
+"""Schedules: from a kernel's structure and the machine's numbers to loop nests."""
 
 from __future__ import annotations
 
-from pullback.backends.cpu.loops import Routine
-from pullback.backends.cpu.schedule.context import Context, Habits
+from pullback.backends.cpu.loops import ScheduledKernel
+from pullback.backends.cpu.schedule.context import Context, ScheduleConfig
 from pullback.backends.cpu.schedule.contraction import schedule_contraction
 from pullback.backends.cpu.schedule.grouped import (
     packed_matrix,
@@ -16,11 +16,11 @@ from pullback.backends.cpu.schedule.repairs import Repair, schedule_repair
 from pullback.backends.cpu.schedule.scatter import schedule_scatter
 from pullback.ir.kernels import Contraction, Kernel, Recurrence, Scatter
 
-__all__ = ["Context", "Habits", "schedule"]
+__all__ = ["Context", "ScheduleConfig", "schedule"]
 
 
-def schedule(kernel: Kernel, context: Context) -> list[Routine]:
-    """Routines that do the kernel's work when they run one after the other."""
+def schedule(kernel: Kernel, context: Context) -> list[ScheduledKernel]:
+    """Those that do the kernel's work when they run one after the other."""
     if isinstance(kernel, Contraction):
         return schedule_contraction(kernel, context)
     if isinstance(kernel, Recurrence):

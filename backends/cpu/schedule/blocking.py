@@ -81,7 +81,7 @@ class Model:
         self.lanes = self.full_lanes
         if isinstance(extent(roles.column), int):
             self.lanes = min(self.lanes, 1 << (columns - 1).bit_length())
-        widest = max(context.machine.widest_tile - context.habits.narrowing, 1)
+        widest = max(context.machine.widest_tile - context.config.narrowing, 1)
         rows = math.prod(self.extents[axis] for axis in roles.rows)
         self.tile_vectors = min(
             range(widest, 0, -1),
@@ -175,7 +175,7 @@ class Model:
         cycles = tasks * (steps * block + sums_cost * (1 if parts == 1 else 3))
         if not ideal:
             filled = (broadcast + vectors + sums) * self.itemsize / self.context.machine.cache_bytes
-            cycles *= max(filled / self.context.habits.cache_share, 1) ** 0.5
+            cycles *= max(filled / self.context.config.cache_share, 1) ** 0.5
             # On average, half a task's time is lost on each of a few cores at the end.
             cycles *= 1 + self._is_shared / tasks
         return Blocking(lengths, parts, height, self.tile_vectors, self.lanes, cycles)

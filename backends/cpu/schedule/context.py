@@ -10,7 +10,7 @@ from pullback.ir.kernels import Estimator
 
 
 @dataclass(frozen=True)
-class Habits:
+class ScheduleConfig:
     """The choices that no model settles for every kernel, and that tuning therefore varies."""
 
     cache_share: float = 0.6
@@ -24,11 +24,14 @@ class Habits:
 
 class Context(Estimator):
     def __init__(
-        self, machine: Machine, typical_sizes: Mapping[str, int], habits: Habits | None = None
+        self,
+        machine: Machine,
+        typical_sizes: Mapping[str, int],
+        config: ScheduleConfig | None = None,
     ) -> None:
         super().__init__(typical_sizes)
-        self.machine, self.habits = machine, habits or Habits()
+        self.machine, self.config = machine, config or ScheduleConfig()
 
     def assuming(self, typical_sizes: Mapping[str, int]) -> Context:
         """With further named sizes."""
-        return Context(self.machine, {**self.typical_sizes, **typical_sizes}, self.habits)
+        return Context(self.machine, {**self.typical_sizes, **typical_sizes}, self.config)

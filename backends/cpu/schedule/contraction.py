@@ -7,7 +7,7 @@
     run the epilogue on sums
 
 A weight gradient has a small result and a long depth. Its depth is cut into a fixed number of
-parts, which a second routine adds up before the epilogue.
+parts, which a second kernel adds up before the epilogue.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import Loop, Nest, Routine, Statement, Tile
+from pullback.backends.cpu.loops import Loop, Nest, ScheduledKernel, Statement, Tile
 from pullback.backends.cpu.schedule import operands, tiles
 from pullback.backends.cpu.schedule.blocking import Blocking, Model, Roles
 from pullback.backends.cpu.schedule.context import Context
@@ -42,27 +42,27 @@ from pullback.ir.sizes import Name
 _UNROLLED_DEPTH = 7
 
 
-def schedule_contraction(kernel: Contraction, context: Context) -> list[Routine]:
+def schedule_contraction(kernel: Contraction, context: Context) -> list[ScheduledKernel]:
     kernel = _coalesced(kernel)
     sides = (kernel.left, kernel.right)
     choices = (r for pair in (sides, sides[::-1]) for r in _possible_roles(kernel, *pair, context))
     return _scheduled(kernel, [Model(roles, context) for roles in choices])
 
 
-def serial_contraction(kernel: Contraction, context: Context) -> Routine:
+def serial_contraction(kernel: Contraction, context: Context) -> ScheduledKernel:
     """As a single task, whose vectors come from the right operand."""
     kernel = _coalesced(kernel)
     choices = _possible_roles(kernel, kernel.left, kernel.right, context)
-    (routine,) = _scheduled(kernel, [Model(roles, context, is_shared=False) for roles in choices])
-    body = routine.body
-    for axis in reversed(routine.grid):
+    (scheduled,) = _scheduled(kernel, [Model(roles, context, is_shared=False) for roles in choices])
+    body = scheduled.body
+    for axis in reversed(scheduled.grid):
         body = (Loop(axis, body),)
-    return dataclasses.replace(routine, grid=(), body=body)
+    return dataclasses.replace(scheduled, grid=(), body=body)
 
 
-def _scheduled(kernel: Contraction, models: Sequence[Model]) -> list[Routine]:
+def _scheduled(kernel: Contraction, models: Sequence[Model]) -> list[ScheduledKernel]:
     model = min(models, key=Model.rough_cycles)
-    return _Schedule(kernel, model.roles, model.best(), model.context).routines()
+    return _Schedule(kernel, model.roles, model.best(), model.context).kernels()
 
 
 def _coalesced(kernel: Contraction) -> Contraction:
@@ -126,7 +126,7 @@ class _Schedule:
             for axis, pitch in zip(self.order, pitches, strict=True)
         )
 
-    def routines(self) -> list[Routine]:
+    def kernels(self) -> list[ScheduledKernel]:
         roles, blocking = self.roles, self.blocking
         packed = self._packed()
         values = [
@@ -160,7 +160,7 @@ class _Schedule:
         if direct is None:
             body, scratch = (*body, self._epilogue(stores)), (*scratch, self.sums)
         is_padded = extent(roles.column) % (blocking.tile_vectors * blocking.lanes) != 0
-        return [Routine(grid, body, summary, scratch, is_padded), *after]
+        return [ScheduledKernel(grid, body, summary, scratch, is_padded), *after]
 
     def _direct_store(self, steps: Sequence[Name]) -> Store | None:
         """The store, if the epilogue only copies, and register tiles can go straight to memory."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import THREADS, Loop, Nest, Routine, Runs
+from pullback.backends.cpu.loops import THREADS, Loop, Nest, Runs, ScheduledKernel
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.contraction import serial_contraction
@@ -61,7 +61,9 @@ def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
     return matrix if is_plain and is_wide and lies_along_depth else None
 
 
-def schedule_grouped_product(kernel: MapReduce, matrix: Load, context: Context) -> list[Routine]:
+def schedule_grouped_product(
+    kernel: MapReduce, matrix: Load, context: Context
+) -> list[ScheduledKernel]:
     (store,), (key,) = kernel.stores, scalars.data_in(matrix.index)
     (axis,) = key.names & set(kernel.axes)
     (other,) = (factor for factor in store.value.operands if factor is not matrix)
@@ -86,7 +88,7 @@ def schedule_grouped_product(kernel: MapReduce, matrix: Load, context: Context) 
     return [dataclasses.replace(run, grid=(task,), body=(runs,), summary=f"by runs, {run.summary}")]
 
 
-def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[Routine]:
+def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[ScheduledKernel]:
     (store,), axis = kernel.stores, kernel.colliding[0]
     at_first = scalars.Substitution({axis: _FIRST.size})
     row = [other for other in kernel.axes if other not in kernel.colliding]
@@ -109,4 +111,4 @@ def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[Routine]:
     is_own = scalars.conditions([*at_first.conditions(store.when), distance, -distance])
     (key,) = scalars.data_in(into.index)
     runs = Runs(0, extent(axis), key, _FIRST, _LENGTH, (body,), is_own)
-    return [Routine((owner,), (runs,), f"by runs, tiles of {tile}")]
+    return [ScheduledKernel((owner,), (runs,), f"by runs, tiles of {tile}")]

@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import Nest, Routine, Tile
+from pullback.backends.cpu.loops import Nest, ScheduledKernel, Tile
 from pullback.backends.cpu.schedule import small_operands, tiles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
@@ -28,15 +28,17 @@ _RESULTS_PER_TASK = 256
 _LIGHT_POINT, _HEAVIEST = 16, 8
 
 
-def schedule_map_reduce(kernel: MapReduce, context: Context, level: int = 0) -> list[Routine]:
+def schedule_map_reduce(
+    kernel: MapReduce, context: Context, level: int = 0
+) -> list[ScheduledKernel]:
     kernel = tiles.normalized(kernel, context)
     tile = tiles.choose_tile(kernel, context, movable=small_operands.small_loads(kernel, context))
     copies, kernel = small_operands.laid_out(kernel, tile, context)
-    before = [routine for copy in copies for routine in schedule_map_reduce(copy, context)]
-    return [*before, *_routines(kernel, tile, context, level)]
+    before = [scheduled for copy in copies for scheduled in schedule_map_reduce(copy, context)]
+    return [*before, *_kernels(kernel, tile, context, level)]
 
 
-def _routines(kernel: MapReduce, tile: Tile, context: Context, level: int) -> list[Routine]:
+def _kernels(kernel: MapReduce, tile: Tile, context: Context, level: int) -> list[ScheduledKernel]:
     reduced = kernel.reduced
     kept = [axis for axis in kernel.axes if axis not in reduced]
     most_terms = _TERMS_PER_SUM * (tile.width if set(tile.lanes) <= set(reduced) else 1)
@@ -44,20 +46,20 @@ def _routines(kernel: MapReduce, tile: Tile, context: Context, level: int) -> li
     # The first level cuts even a typically short sum if nothing bounds its length.
     is_tree = terms > 2 * most_terms or (level == 0 and not isinstance(volume(reduced), int))
     weight = min(max(tiles.operations(kernel) // _LIGHT_POINT, 1), _HEAVIEST)
-    results = context.habits.points_per_task // (min(terms, most_terms) * weight)
+    results = context.config.points_per_task // (min(terms, most_terms) * weight)
     if reduced and tile.lanes and set(tile.lanes) <= set(kept):
         results = max(results, _RESULTS_PER_TASK * _unrolled_whole(kept, tile))
     blocks = blocks_of(kept, tile, results, context)
     if not is_tree:
         return [
-            routine_of(
+            in_blocks(
                 kernel, tile, blocks | {axis: ax.cut(axis, None) for axis in reduced}, context
             )
         ]
     blocks |= blocks_of(reduced, tile, most_terms, context)
     first, second = _in_two_levels(kernel, tile, blocks)
     return [
-        routine_of(first, tile, blocks, context),
+        in_blocks(first, tile, blocks, context),
         *schedule_map_reduce(second, context, level + 1),
     ]
 
@@ -95,20 +97,20 @@ def _unrolled_whole(axes: Sequence[Name], tile: Tile) -> int:
     return int(volume(whole))
 
 
-def routine_of(
+def in_blocks(
     kernel: MapReduce,
     tile: Tile,
     blocks: Mapping[Name, ax.Block],
     context: Context,
     joins: str | None = None,
-) -> Routine:
+) -> ScheduledKernel:
     def moved(counts: Mapping[Name, int]) -> dict[Name, int]:
         return {blocks[axis].inner or axis: count for axis, count in counts.items()}
 
     local = kernel.reindexed(ax.inner_axes(blocks, kernel.axes), ax.within(blocks))
     across = blocks[tile.across].inner if tile.across else None
     body = Nest(local, Tile(moved(tile.lanes), moved(tile.unroll), across), joins)
-    return Routine(
+    return ScheduledKernel(
         ax.outer_axes(blocks, kernel.axes), (prefetching(body, context),), f"tiles of {tile}"
     )
 

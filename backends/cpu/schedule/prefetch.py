@@ -32,7 +32,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
         for buffer in (access.buffer for access in touched if not scalars.data_in(access.index))
         if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
     )
-    if not (far and tile.lanes and context.habits.prefetches):
+    if not (far and tile.lanes and context.config.prefetches):
         return nest
     # The innermost loop that is long enough to look ahead in.
     vectors = int(sizes.product(tile.unroll.values()))
@@ -50,7 +50,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
 def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
     """Prefetch the operands that no packing has brought near, if each step takes a new line."""
     kernel, tile = micro_kernel.kernel, micro_kernel.tile
-    if not kernel.reduced or not context.habits.prefetches:
+    if not kernel.reduced or not context.config.prefetches:
         return micro_kernel
     depth = kernel.reduced[-1]
     if depth in tile.unroll or context.extent(depth) < 4 * _STEPS_AHEAD:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import Routine, Tile
+from pullback.backends.cpu.loops import ScheduledKernel, Tile
 from pullback.backends.cpu.schedule.context import Context
-from pullback.backends.cpu.schedule.maps import blocks_of, routine_of
+from pullback.backends.cpu.schedule.maps import blocks_of, in_blocks
 from pullback.ir.kernels import MapReduce, Recurrence
 
 
-def schedule_recurrence(kernel: Recurrence, context: Context) -> list[Routine]:
+def schedule_recurrence(kernel: Recurrence, context: Context) -> list[ScheduledKernel]:
     apart = [axis for axis in kernel.axes if axis not in kernel.colliding]
-    chains = max(context.habits.points_per_task // context.volume(kernel.colliding), 1)
+    chains = max(context.config.points_per_task // context.volume(kernel.colliding), 1)
     blocks = blocks_of(apart, Tile(), chains, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
     plain = MapReduce((*apart, *kernel.colliding), kernel.stores)
-    return [routine_of(plain, Tile(), blocks, context)]
+    return [in_blocks(plain, Tile(), blocks, context)]

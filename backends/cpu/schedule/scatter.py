@@ -11,10 +11,10 @@ from __future__ import annotations
 import dataclasses
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import THREADS, Routine
+from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
-from pullback.backends.cpu.schedule.maps import blocks_of, routine_of
+from pullback.backends.cpu.schedule.maps import blocks_of, in_blocks
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scatter, scalars
 from pullback.ir.sizes import Name
@@ -27,7 +27,7 @@ _PERIOD = 64
 _LONGEST_PIECE = 4096
 
 
-def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
+def schedule_scatter(kernel: Scatter, context: Context) -> list[ScheduledKernel]:
     (store,) = kernel.stores
     picks = {name for value in scalars.data_in(store.index) for name in value.names}
     owned = sorted(
@@ -43,11 +43,11 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     order = (*outer, *sorted(row, key=lambda axis: not any(axis in x.names for x in vectors)))
     plain = MapReduce(order, plain.stores)
     piece = min(context.volume(row), _LONGEST_PIECE)
-    task = context.habits.points_per_task
+    task = context.config.points_per_task
     points = max(task // context.volume(kernel.colliding), piece)
     blocks = blocks_of(owned, tile, points, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
-    whole = routine_of(plain, tile, blocks, context, store.combine)
+    whole = in_blocks(plain, tile, blocks, context, store.combine)
     if context.volume(kernel.axes) < 4 * task or not picks:
         return [whole]
 
@@ -58,7 +58,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[Routine]:
     first, stop = ((owner.size + n) * _PERIOD // owners for n in (0, 1))
     when = scalars.conditions([*store.when, stripe - first, stop - 1 - stripe])
     dealt = MapReduce(order, (dataclasses.replace(plain.stores[0], when=when),))
-    shared = routine_of(dealt, tile, blocks, context, store.combine)
+    shared = in_blocks(dealt, tile, blocks, context, store.combine)
     # Only one of the two has any tasks.
     return [
         dataclasses.replace(whole, grid=(Name("%alone", 1 - is_shared), *whole.grid)),
