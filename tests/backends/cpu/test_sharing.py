@@ -16,7 +16,7 @@ def compiled(name, arrays, monkeypatch, **options):
     monkeypatch.setattr(driver, "backend_for", lambda target: Uncached())
     function = pb.compile(lambda a, b, c: normalized(a, b, c), name, **options)
     results = function(*arrays)
-    return results, function.latest.dispatcher.latest_program().executable.launches
+    return results, function.latest.dispatcher.latest_compiled().executable.launches
 
 
 class Uncached(CpuBackend):
