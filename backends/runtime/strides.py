@@ -24,6 +24,8 @@ def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bool:
     """An axis of one element is never stepped along, so its stride does not matter."""
+    if 0 in shape:
+        return True
     step = 1
     for axis in reversed(layout):
         if (size := shape[axis]) > 1:
