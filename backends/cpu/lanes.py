@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback.ir import Size, sizes
+from pullback.ir.interning import Interned, memoized
 from pullback.ir.kernels import Load, scalars
 from pullback.ir.kernels.axes import quotients_in
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 # Elements that lie within this many vectors are loaded whole and shuffled.
@@ -56,32 +57,37 @@ class ShortRow:
     length: int
 
 
-class Lanes:
+@dataclass(frozen=True, eq=False)
+class Lanes(metaclass=Interned):
     """The names that count within one vector, outermost first."""
 
-    def __init__(self, names: Sequence[Name] = ()) -> None:
-        self.names = frozenset(names)
-        counts = [int(name.bounds[1]) + 1 for name in names]
-        self.width = math.prod(counts)
-        self._points = [
-            {name.text: value for name, value in zip(names, point, strict=True)}
-            for point in itertools.product(*map(range, counts))
-        ]
-        self._offsets: dict[Size, tuple[int, ...]] = {}
-        self._spreads: dict[Size, Spread] = {}
+    order: tuple[Name, ...] = ()
+
+    @cached_property
+    def names(self) -> frozenset[Name]:
+        return frozenset(self.order)
+
+    @cached_property
+    def width(self) -> int:
+        return len(self._points)
+
+    @cached_property
+    def _points(self) -> list[dict[str, int]]:
+        ranges = (range(int(name.bounds[1]) + 1) for name in self.order)
+        texts = [name.text for name in self.order]
+        return [dict(zip(texts, point, strict=True)) for point in itertools.product(*ranges)]
 
     def spread(self, index: Size) -> Spread:
         """The accesses of an unrolled tile differ by constants, and share the work."""
         shift = sizes.terms_of(index).get((), 0)
-        if (moving := index - shift) not in self._spreads:
-            self._spreads[moving] = self._spread(moving)
-        known = self._spreads[moving]
+        known = self._spread(index - shift)
         return Spread(known.base + shift, known.offsets, known.varying)
 
     def short_row(self, load: Load) -> ShortRow | None:
         """The row that holds the element, if each lane picks a row of its own by data."""
-        varying = self.spread(load.index).varying
-        if not scalars.data_in(varying):
+        if not scalars.data_in(load.index):
+            return None
+        if not scalars.data_in(varying := self.spread(load.index).varying):
             return None
         # The step from one picked row to the next.
         length = math.gcd(*sizes.terms_of(varying).values())
@@ -91,6 +97,7 @@ class Lanes:
             return None
         return ShortRow(Load(load.buffer, start, load.when), length)
 
+    @memoized
     def _spread(self, index: Size) -> Spread:
         base: list[Size] = []
         static: list[Size] = []
@@ -107,11 +114,10 @@ class Lanes:
         shifted = tuple(offset - offsets[0] for offset in offsets)
         return Spread(sizes.total(base) + offsets[0], shifted, sizes.total(varying))
 
+    @memoized
     def values(self, static: Size) -> tuple[int, ...]:
         """A size that depends on nothing but the lane, for each lane."""
-        if static not in self._offsets:
-            self._offsets[static] = tuple(sizes.evaluate(static, point) for point in self._points)
-        return self._offsets[static]
+        return tuple(sizes.evaluate(static, point) for point in self._points)
 
 
 def is_transposed(index: Size, spread: Spread, across: Name | None) -> bool:

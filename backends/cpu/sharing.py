@@ -37,10 +37,10 @@ def generalized(scheduled: ScheduledKernel) -> tuple[ScheduledKernel, dict[str, 
 def _is_affine(nest: Nest, grid: tuple[Name, ...]) -> bool:
     """Without masks, gathers or divisions, whose code depends on what is known about the sizes."""
     kernel, tile = nest.kernel, nest.tile
-    used = (axes_in(size) for size in (*sizes_in(kernel), *map(extent, kernel.axes)))
-    if not {*tile.lanes, *tile.unroll}.union(*used) <= {*grid, *kernel.axes}:
+    everything = [*sizes_in(kernel), *map(extent, kernel.axes)]
+    if not {*tile.lanes, *tile.unroll}.union(*map(axes_in, everything)) <= {*grid, *kernel.axes}:
         return False
-    if any(x.when or scalars.data_in(x.index) for x in accesses(kernel)):
+    if any(access.when for access in accesses(kernel)) or any(map(scalars.data_in, everything)):
         return False
     if any(isinstance(x, scalars.Holds) for x in scalars.subexpressions(kernel.roots)):
         return False

@@ -27,7 +27,7 @@ from pullback.ir.types import BOOL, INT32, INT64
 # LLVM merges the copies of an expression in less time than it takes to remove a variable.
 _LARGEST_TREE = 24
 # For a literal index, TVM would describe each access by a dozen nodes of aliasing metadata.
-_FIRST = [tirx.Add(integer(0).expr, integer(0).expr)]
+_FIRST = tvm.runtime.convert([tirx.Add(integer(0).expr, integer(0).expr)])
 # TVM adds conversions of float16 to each module. No kernel uses them, and they take longer to
 # compile than a small one does. Common symbols displace them.
 _NO_HALF_PRECISION = "@__truncsfhf2 = common global i8 0\n@__extendhfsf2 = common global i8 0\n"

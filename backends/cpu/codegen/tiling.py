@@ -28,7 +28,7 @@ class TiledAxes:
         self.reduced = kernel.reduced
         self.kept = [axis for axis in kernel.axes if axis not in kernel.reduced]
         self.lane_names = {a: Name(a.text + "v", n) for a, n in tile.lanes.items() if n > 1}
-        self.lanes = Lanes(list(self.lane_names.values()))
+        self.lanes = Lanes(tuple(self.lane_names.values()))
         self.copies = {a: Name(a.text + "u", n) for a, n in tile.unroll.items() if n > 1}
         counts = {axis: sizes.ceil_divide(extent(axis), tile.count(axis)) for axis in kernel.axes}
         self.trips = {a: Name(a.text + "t", n) for a, n in counts.items() if n != 1}

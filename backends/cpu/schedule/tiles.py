@@ -105,7 +105,7 @@ class _Pricing:
 
     def per_point(self, tile: Tile) -> float:
         names = {axis: Name(axis.text + "v", count) for axis, count in tile.lanes.items()}
-        lanes = Lanes(list(names.values()))
+        lanes = Lanes(tuple(names.values()))
         tiled = scalars.Substitution(
             {a: Name(a.text + "t").size * tile.lanes[a] + lane.size for a, lane in names.items()}
         )

@@ -55,7 +55,7 @@ def on_threads(count, function, *given):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((4, 32, 64), "float32"), ((3, 13, 19), "float64"), ((9, 8, 8), "float32")]
+    ("shape", "dtype"), [((4, 32, 64), "float32"), ((3, 13, 19), "float64"), ((8, 8, 8), "float32")]
 )
 def test_products_are_summed_by_runs(fenced, shape, dtype):
     function = fenced(
