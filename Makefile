@@ -6,7 +6,7 @@ TREE := build/lint
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 GRAPHS ?= 10000
 
-.PHONY: demo test test-models fuzz supported-operators ops-reference lint bench gpu-pack
+.PHONY: demo test test-slow test-models fuzz supported-operators ops-reference lint bench gpu-pack
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/pullback demo $(ARGS)
@@ -14,6 +14,9 @@ demo: $(VENV)/demo.stamp
 # For example: make test ARGS="tests/ops -k conv"
 test: $(VENV)/dev.stamp
 	$(PYTEST) $(ARGS)
+
+test-slow: $(VENV)/dev.stamp
+	$(PYTEST) -m "slow and not models and not emulated" $(ARGS)
 
 # Random graphs with a new seed, for each of the four comparisons.
 fuzz: $(VENV)/dev.stamp

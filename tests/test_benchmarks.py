@@ -34,6 +34,7 @@ def run_without_data(shape):
         return cross_entropy(model(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", DRAWN_FAMILIES)
 def test_drawn_shapes_are_valid_odd_and_of_about_the_listed_size(family):
     found = drawn(family, 10, seed=7)
@@ -85,6 +86,7 @@ def test_an_environment_with_another_checkouts_pullback_is_refused(tmp_path):
         checkouts.python_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_checkout_against_itself_has_the_same_results():
     comparison = checkouts.Comparison(sys.executable, seconds=0)
     *_, row = comparison.speed([Workload("grid.small", SMALL["grid.small"])])

@@ -136,6 +136,7 @@ def test_a_sanitizer_that_checked_nothing_or_found_something_does_not_pass(
         checks.under_the_sanitizer("memcheck", "steps", "cuda")
 
 
+@pytest.mark.slow
 def test_each_launch_of_a_trace_is_matched_with_its_kernel():
     found = outcomes(parts.chosen(["kernels/conv.small"], "cuda-sim")[1:])
     kernels = found["conv.small"].value.ours

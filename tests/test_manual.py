@@ -50,6 +50,7 @@ def readers_folder(tmp_path, monkeypatch):
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "granted"), CASES)
 def test_the_code_of_a_page_runs(name, granted, readers_folder):
     namespace, needs = {}, set()

@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import onnx
+import pytest
 
 from pullback.cli import main
 
 
+@pytest.mark.slow
 def test_the_demo_trains_and_exports(tmp_path):
     output = tmp_path / "digits.onnx"
     command = [sys.executable, "-m", "pullback", "demo", "-o", output]

@@ -71,6 +71,7 @@ def test_forked_workers_run_what_was_compiled_and_compile_more():
     assert [y.unique().tolist() for y in loader] == [[0], [300], [600], [900]]
 
 
+@pytest.mark.slow
 def test_ten_thousand_steps_leave_nothing_behind():
     model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.1)).double()
     x, y = normal(10_000, 3), normal(10_000, 4)

@@ -85,6 +85,7 @@ class Scaled(nn.Linear):
         return self.finish(self, super().forward(x))
 
 
+@pytest.mark.slow
 def test_resnet18_in_training_mode(export):
     model = torchvision.models.resnet18(num_classes=10)
     file = export(model, F.cross_entropy, images(2, side=40))

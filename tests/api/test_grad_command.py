@@ -157,6 +157,7 @@ def test_a_recurrent_layer_needs_a_fixed_length(grad, tmp_path, capsys):
     assert grad(path, "--size", "time=4").session.get_inputs()[0].shape == [4, "n", 3]
 
 
+@pytest.mark.slow
 def test_one_node_test_of_each_operator_passes_the_self_check(tmp_path, capsys):
     """Which compares with onnxruntime's own kernel, and with finite differences."""
     checked = set()

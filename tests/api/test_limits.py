@@ -36,6 +36,7 @@ LINKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LINKS)
 def test_no_pass_recurses_on_the_depth_of_a_graph(name, tmp_path):
     def loss(x, key):

@@ -19,6 +19,7 @@ PROMISED = {
 }
 
 
+@pytest.mark.slow
 def test_every_node_test_passes_or_is_refused_by_name():
     passed = 0
     for name, case in node_cases().items():

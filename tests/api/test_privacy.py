@@ -242,6 +242,7 @@ def test_epsilon_at_the_edges():
         Probe(model, F.cross_entropy, batch, None).step.epsilon(1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     run_on_two_processes(__file__, tmp_path)
 

@@ -12,6 +12,7 @@ from torch import nn
 import pullback as pb
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     run_on_two_processes(__file__, tmp_path)
 

@@ -70,6 +70,7 @@ step.save("saved.pbk")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [cnn, spatial_transformer, deformable, embedding, transformer])
 def test_a_saved_step_follows_eager_torch_with_only_numpy_and_safetensors(make, path, tmp_path):
     model, draw = make()

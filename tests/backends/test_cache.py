@@ -33,6 +33,7 @@ def entries(tmp_path, monkeypatch):
     return tmp_path / "kernels"
 
 
+@pytest.mark.slow
 def test_processes_share_it_and_need_no_c_compiler(entries):
     def load_tvm(count):
         command, environment = [sys.executable, "-c", SCRIPT], os.environ | {"PATH": ""}

@@ -86,6 +86,7 @@ def test_a_stage_from_the_cache_is_planned_only_for_a_report(tmp_path, monkeypat
     assert "renamed" in kernels.table()
 
 
+@pytest.mark.slow
 def test_another_process_plans_nothing(tmp_path):
     for seed, state in enumerate(("cold", "warm")):
         environment = os.environ | {

@@ -40,6 +40,7 @@ def assert_matches_torch(*tensors, **options):
         assert_close(found.double(), wanted, rtol=0, atol=tolerance * largest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_torchs_own_samples(dtype):
     samples = list(CONV2D.sample_inputs("cpu", dtype, requires_grad=True))

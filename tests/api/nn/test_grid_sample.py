@@ -32,6 +32,7 @@ def assert_near(found, expected):
         torch.testing.assert_close(got, wanted.to(got.dtype), rtol=0, atol=1e-4 * largest)
 
 
+@pytest.mark.slow
 def test_torchs_own_samples():
     (info,) = (op for op in op_db if op.name == "nn.functional.grid_sample")
     samples = list(info.sample_inputs("cpu", torch.float32))

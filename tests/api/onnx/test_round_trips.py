@@ -122,6 +122,7 @@ def test_tensor_train_bags(tmp_path):
         assert_close(got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", small_models.MODELS)
 def test_whole_models(build, tmp_path):
     torch.manual_seed(0)

@@ -16,11 +16,13 @@ from pullback.ir.kernels import Buffer, Load, MapReduce, Plan, Store
 from pullback.ir.sizes import Name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CHECKS if not name.startswith("scalar/")])
 def test_conformance(name):
     CHECKS[name]("cpu:check")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", MODELS)
 def test_a_step_keeps_to_its_buffers(make):
     (model, draw), (twin, _) = make(), make()

@@ -68,6 +68,7 @@ def test_products_are_summed_by_runs(fenced, shape, dtype):
     assert "by runs" in function.explain()
 
 
+@pytest.mark.slow
 def test_no_term_is_lost_however_the_indices_lie(fenced):
     function = fenced(two_tables, dynamic_axes=COUNTED)
     for count in (3000, 5, 1, 0):

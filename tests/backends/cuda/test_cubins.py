@@ -17,6 +17,7 @@ def cubins_of(program):
     return list(program.executable.narrow.image.cubins.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target"),
     [("conv", "cuda:sm_80"), ("conv", "cuda:sm_90"), ("embedding", "cuda:sm_90")],

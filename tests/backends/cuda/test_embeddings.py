@@ -14,6 +14,8 @@ import pullback as pb
 from pullback.compiler import driver
 from pullback.compiler.jit.dispatcher import Dispatcher
 
+pytestmark = pytest.mark.slow
+
 TARGET = "cuda-sim:check"
 
 

@@ -12,6 +12,8 @@ from torch.nn.functional import cross_entropy
 
 import pullback as pb
 
+pytestmark = pytest.mark.slow
+
 TARGET = "cuda-sim:check"
 
 

@@ -13,7 +13,7 @@ def cuda(monkeypatch):
         yield
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def each_device(request, monkeypatch):
     """`Twins` compile their step for a model on each device."""
     if request.param == "cuda":
