@@ -16,8 +16,8 @@ from pullback.compiler.driver import collector_paused
 from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
 from pullback.compiler.training.privacy import require_count
-from pullback.compiler.training.step import StepConfig
-from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
+from pullback.compiler.training.step import MicroBatches, StepConfig
+from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
 from pullback.ir.stage import Options, Precision
 from pullback.privacy import Privacy, epsilon
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
@@ -50,7 +50,7 @@ class TrainStep:
         if group is None:
             variant.compile_whole(tensors)
         else:
-            variant.compile_split(tensors, self._sums)
+            variant.compile_split(tensors, self._sums, is_last=True)
             shared = [*setup.objective.parameters(), *setup.objective.buffers(), *variant.trained]
             copy_from_first_process(list(dict.fromkeys(shared)), group)
 
@@ -69,10 +69,12 @@ class TrainStep:
         """Let a micro-batch join the next step's batch, and return its own loss."""
         with self._lock:
             try:
-                variant, tensors = self._prepare(batch, keywords)
-                variant.compile_split(tensors, self._sums)
+                variant, tensors, is_empty = self._prepare_part(batch, keywords)
+                split = variant.compile_split(tensors, self._sums, is_last=False)
+                if is_empty:
+                    return split.loss_of_none(variant.arguments(split, tensors))
                 with Uninterrupted():
-                    return variant.accumulate(tensors, self._sums)
+                    return variant.accumulate(split, tensors, self._sums)
             except BaseException as error:
                 self._fail(error)
 
@@ -135,7 +137,7 @@ class TrainStep:
         return variant.module(self._latest_batch, tensors)
 
     def _prepare(
-        self, batch: Sequence[Any], keywords: dict[str, Any]
+        self, batch: Sequence[Any], keywords: dict[str, Any], may_be_empty: bool = False
     ) -> tuple[Variant, Sequence[torch.Tensor]]:
         batch = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
         metadata = metadata_of(batch)
@@ -143,7 +145,7 @@ class TrainStep:
         if is_like_latest and self._variants[0].is_valid():
             self._latest_batch: Sequence[Any] = batch
             return self._variants[0], batch
-        tensors, form = flatten_batch(batch, may_be_empty=self._noise is not None)
+        tensors, form = flatten_batch(batch, may_be_empty or self._noise is not None)
         for position, x in enumerate(tensors):
             if x.requires_grad:
                 raise UnsupportedError(
@@ -158,16 +160,32 @@ class TrainStep:
         self._latest_batch, self._latest_metadata = batch, metadata
         return variant, tensors
 
+    def _prepare_part(
+        self, batch: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Variant, Sequence[torch.Tensor], bool]:
+        """Also whether it is empty. It then adds nothing, and the latest batch stands in for it."""
+        whole = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
+        lengths = [len(x) for x in flatten_batch(whole, may_be_empty=True)[0] if x.ndim]
+        is_empty = self._noise is None and lengths[0] == lengths[-1] == 0
+        variant, tensors = self._prepare(self._latest_batch if is_empty else whole, {}, True)
+        return variant, tensors, is_empty
+
     def _join(self, batch: Sequence[Any], keywords: dict[str, Any]) -> torch.Tensor:
         """A step on this batch, the micro-batches that wait, and those of the other processes."""
         sums = self._sums
         with sums.announcing_failure():
-            variant, tensors = self._prepare(batch, keywords)
-            variant.compile_split(tensors, sums)
+            variant, tensors, is_empty = self._prepare_part(batch, keywords)
+            if is_empty and sums.is_empty:
+                raise ShapeError(
+                    "batch[0]: expected at least one example in this process, got none"
+                )
+            split = variant.compile_split(tensors, sums, is_last=True)
+            sums.require_one_batch(split, None if is_empty else tensors)
         with Uninterrupted(), sums.undone_on_failure(self._setup.objective.buffers()):
             with sums.announcing_failure():
-                own = variant.accumulate(tensors, sums)
-            return own.fill_(variant.apply(sums))
+                if not is_empty:
+                    variant.accumulate(split, tensors, sums)
+            return variant.apply(split, tensors, sums)
 
     def _fail(self, error: BaseException) -> NoReturn:
         """A private step drops its micro-batches. They would join the next draw, which may hold
@@ -193,6 +211,7 @@ def train_step(
     clip_grad_norm: float | None = None,
     process_group: Group = None,
     *,
+    micro_batches: MicroBatches = "exact",
     precision: Precision = "fast",
     tune: bool = False,
 ) -> TrainStep:
@@ -210,13 +229,16 @@ def train_step(
     initialised, gradients are averaged over `process_group`, by default over all processes, and
     each process starts from the first one's weights.
 
+    `step.accumulate` joins micro-batches into one batch, or refuses. With `micro_batches="mean"`
+    it averages their losses by their numbers of examples instead.
+
     With `privacy`, the step is differentially private, and a batch may be empty. `precision` and
     `tune` are as in `compile`.
     """
-    config, options = StepConfig(privacy, clip_grad_norm), Options(precision, tune)
+    config, options = StepConfig(privacy, clip_grad_norm, micro_batches), Options(precision, tune)
     group, noise = group_to_use(process_group), None
     if privacy is not None:
         noise = Noise(privacy, len(flatten_batch(example_batch, may_be_empty=True)[0][0]), group)
-        config = StepConfig(noise.privacy, clip_grad_norm)
+        config = StepConfig(noise.privacy, clip_grad_norm, micro_batches)
     setup = Setup(Objective(model, loss_fn), optimizer, config, target, options, noise)
     return TrainStep(setup, example_batch, group)

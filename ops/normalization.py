@@ -31,7 +31,8 @@ def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None =
 
 
 @standardize.backward
-def _in_two_passes(
+@Composite
+def standardize_cotangent(
     grad: Tensor, x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None
 ) -> Tensor:
     """dx = (g − mean(g) − y·mean(g·y)) / σ.

@@ -14,7 +14,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pullback.ir import Size, Tensor, full
+from pullback.ir import Composite, Size, Tensor, full
 from pullback.ir import primitives as p
 from pullback.ops.embedding import bag_of_each
 from pullback.ops.indexing import check_index, gather, scatter_add
@@ -96,6 +96,7 @@ def _cheapest_split(train: TensorTrain, first: int, stop: int) -> tuple[int, int
     return (cost(split) if split > first else 0), split
 
 
+@Composite
 def route(
     train: TensorTrain, indices: Tensor, offsets: Tensor, slots: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

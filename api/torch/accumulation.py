@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from pullback.compiler.frontends.torch.metadata import layout_of
-from pullback.ir.errors import ArgumentError, VerificationError
+from pullback.ir.errors import ArgumentError, PullbackError, VerificationError
+from pullback.torch.split import MicroBatch, Split, Values
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -37,15 +38,19 @@ def copy_from_first_process(tensors: Sequence[torch.Tensor], group: dist.Process
 
 
 class Accumulator:
-    """Weighted sums of gradients, each laid out as its parameter is, in one buffer per dtype."""
+    """The statistics of the micro-batches so far.
+
+    The gradients' `sums` are each laid out as their parameter is, in one buffer per dtype.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.sums: list[torch.Tensor] = []
         self._flats: list[torch.Tensor] = []
         self._owners: list[object] = []
-        self._parts: list[tuple[float, float, bool]] = []
-        """The loss and the weight of each batch so far, and whether that loss is a sum."""
+        self._parts: list[MicroBatch] = []
+        self._totals: Values = {}
+        self._sizes: Counter[str] = Counter()
 
     @property
     def is_empty(self) -> bool:
@@ -69,9 +74,46 @@ class Accumulator:
         self.sums = [_laid_out_as(x, next(pieces[x.dtype])) for x in parameters]
         self._owners = owners
 
-    def count(self, loss: float, weight: float, is_sum: bool) -> None:
-        """Note a batch whose gradients have been added to `sums`."""
-        self._parts.append((loss, weight, is_sum))
+    def sums_for(self, split: Split) -> Values:
+        return dict(zip(split.sum_names, self.sums, strict=True))
+
+    def require_alike(self, split: Split) -> None:
+        if self._parts and self._parts[-1].split.signature != split.signature:
+            raise ArgumentError(
+                "expected the same loss throughout a step, but it has changed its form since "
+                'accumulate() was called; pass micro_batches="mean" to average different losses'
+            )
+
+    def require_one_batch(self, split: Split, batch: Sequence[torch.Tensor] | None) -> None:
+        """Before the last micro-batch. No later call could complete those that wait, so they go."""
+        if self.is_empty:
+            return
+        bound = self._sizes.copy()
+        bound.update({} if batch is None else split.sizes_of(batch))
+        try:
+            if any(x._version != version for part in self._parts for x, version in part.versions):
+                raise ArgumentError(
+                    "expected the parameters to stay as they are throughout a step whose loss "
+                    "takes a second pass, but they have changed since accumulate() was called"
+                )
+            for own in {split, *(part.split for part in self._parts)}:
+                if own.one_batch is not None:
+                    own.one_batch.require_size(bound)
+        except PullbackError as error:
+            note = f"The step has discarded its micro-batches, {self.discard()} in all."
+            raise type(error)(f"{error}\n{note}") from None
+
+    def add(self, split: Split, batch: Sequence[torch.Tensor], values: Values) -> Values:
+        """The first pass over a micro-batch. Returns the model's own outputs."""
+        part = split.keep(values)
+        outputs = split.run(0, {**values, **self.sums_for(split)}, self.is_empty)
+        parts = {name: outputs.pop(name) for name in list(outputs) if name.startswith("total/")}
+        if self.is_empty:
+            self._totals, self._sizes = {}, Counter()
+        self._totals, self._sizes = _added(self._totals, parts, split), self._sizes.copy()
+        self._sizes.update(split.sizes_of(batch))
+        self._parts.append(part)
+        return outputs
 
     def discard(self) -> int:
         """Start afresh. Returns the number of batches that were waiting."""
@@ -86,7 +128,7 @@ class Accumulator:
         except BaseException:
             if self.group is not None:
                 with contextlib.suppress(RuntimeError):  # They may have stopped already.
-                    self._everywhere(1, 0, 0, 0)
+                    self._everywhere(1, 0, 0)
             raise
 
     @contextlib.contextmanager
@@ -96,38 +138,82 @@ class Accumulator:
             yield
             return
         written = list(buffers) if self.is_empty else [*buffers, *self._flats]
-        saved, parts = [x.clone() for x in written], self._parts.copy()
+        saved = [x.clone() for x in written]
+        found = self._parts.copy(), self._totals, self._sizes
         try:
             yield
         except Exception:
-            self._parts = parts
+            self._parts, self._totals, self._sizes = found
             for x, before in zip(written, saved, strict=True):
                 x.copy_(before)
             raise
 
-    def close(self) -> tuple[float, float]:
-        """Add up over the processes, and start afresh. Returns the loss and the sums' weight."""
+    def close(self, split: Split, values: Values) -> tuple[Values, torch.Tensor | None]:
+        """Run the further passes, add up over the processes, and start afresh.
+
+        Returns what the update reads, and the loss if the processes have averaged it.
+        """
         parts, self._parts = self._parts, []
-        total = sum(weight * loss for loss, weight, _ in parts if weight)
-        weight = 1 if any(is_sum for *_, is_sum in parts) else sum(w for _, w, _ in parts)
+        processes, totals, bound = 1, self._totals, self._sizes
         if self.group is not None:
-            count, size = sum(flat.numel() for flat in self._flats), self.group.size()
-            failures, counts, total, weight = self._everywhere(0, count, total, weight)
-            if failures:
-                raise VerificationError(f"the step failed on {failures:.0f} of {size} processes")
-            if counts != count * size:
-                raise VerificationError(
-                    "expected every process to train the same parameters, got different ones"
-                )
+            processes = self._agree(split)
+        is_joined = self.group is not None and not split.is_averaged
+        if is_joined:
+            names = sorted(bound)
+            totals, counts = self._joined(totals, split, *map(bound.__getitem__, names))
+            bound = Counter(dict(zip(names, map(int, counts), strict=True)))
+        known = {**self.sums_for(split), **split.scalars(bound, processes), **totals}
+        for number in range(1, split.passes):
+            totals = {}
+            for part in parts:
+                outputs = part.split.run(number, {**part.values, **known}, part is parts[0])
+                totals = _added(totals, outputs, split)
+            known |= self._joined(totals, split)[0] if is_joined else totals
+        values, loss = {**values, **parts[-1].values, **known}, None
+        if split.is_averaged:
+            loss = split.close(values)
+            loss.fill_(self._everywhere(loss.item())[0] / processes)
+        if self.group is not None:
             for flat in self._flats:
                 dist.all_reduce(flat, group=self.group)
-        return total / weight if weight else math.nan, weight
+        return values, loss
+
+    def _agree(self, split: Split) -> int:
+        """Raises on all processes or on none. Returns their number."""
+        assert self.group is not None
+        count, size = sum(flat.numel() for flat in self._flats), self.group.size()
+        # Small enough for float64 to hold sums of its square.
+        code = (count + (0 if split.is_averaged else split.signature)) % 1_000_003
+        failures, codes, squares = map(int, self._everywhere(0, code, code**2))
+        if failures:
+            raise VerificationError(f"the step failed on {failures} of {size} processes")
+        if codes**2 != squares * size:
+            raise VerificationError(
+                "expected every process to train the same parameters under the same loss, "
+                "got different ones"
+            )
+        return size
+
+    def _joined(self, totals: Values, split: Split, *counts: int) -> tuple[Values, list[float]]:
+        """Over all processes."""
+        for name, x in (joined := {name: x.clone() for name, x in totals.items()}).items():
+            how = dist.ReduceOp.MAX if name in split.maxima else dist.ReduceOp.SUM
+            dist.all_reduce(x, how, self.group)
+        return joined, self._everywhere(*counts) if counts else []
 
     def _everywhere(self, *values: float) -> list[float]:
         device = self._flats[0].device if self._flats else "cpu"
         sums = torch.tensor(values, dtype=torch.float64, device=device)
         dist.all_reduce(sums, group=self.group)
         return sums.tolist()
+
+
+def _added(totals: Values, parts: Values, split: Split) -> Values:
+    if not totals:
+        return parts
+    return {
+        n: x.maximum(parts[n]) if n in split.maxima else x + parts[n] for n, x in totals.items()
+    }
 
 
 def _laid_out_as(x: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:

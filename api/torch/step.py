@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from pullback.backends.runtime.interface import PRIVATE_STEPS
@@ -14,11 +14,14 @@ from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import Form, flatten_batch, named_arguments
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
-from pullback.compiler.frontends.torch.importer import import_loss
+from pullback.compiler.frontends.torch.importer import Trace, import_loss
+from pullback.compiler.frontends.torch.one_batch import OneBatch
 from pullback.compiler.frontends.torch.size_guards import lengths_of
 from pullback.compiler.training.domain import Domain
+from pullback.compiler.training.joining import by_examples
 from pullback.compiler.training.model import RANDOM_KEY, Model
-from pullback.compiler.training.step import StepConfig, differentiated, split_step, updated
+from pullback.compiler.training.step import StepConfig, differentiated, updated
+from pullback.ir.errors import UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.ir.stage import Options
 from pullback.saving import Module
@@ -27,6 +30,7 @@ from pullback.torch.guards import ModuleGuards
 from pullback.torch.in_place import InPlace
 from pullback.torch.noise import Noise, new_scalar
 from pullback.torch.optimizer import TorchOptimizer, own_updates, refuse_own_updates, rules_of
+from pullback.torch.split import Split, Values
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Setup:
 class Variant:
     """The step for one state of the model, one structure of the optimizer and one form of batch.
 
-    It is compiled whole, or split in two, when each is first needed.
+    It is compiled whole, or split, when each is first needed.
     """
 
     def __init__(self, setup: Setup, example: Sequence[Any]) -> None:
@@ -69,8 +73,8 @@ class Variant:
             model.holding({}, own), self._optimizer.weights, setup.config.privacy
         )
         self._whole: InPlace | None = None
-        self._split: tuple[InPlace, InPlace] | None = None
-        self._is_sum = False
+        self._one_batch: OneBatch | None = None
+        self._splits: dict[bool, Split] = {}
         self.latest: Sequence[InPlace] = ()
 
     def suits(self, batch: Sequence[torch.Tensor], form: Form) -> bool:
@@ -128,39 +132,65 @@ class Variant:
         sizes, layouts = stage.typical_sizes, stage.input_layouts
         return Module(step, stage.options, sizes, positional, arguments, layouts=layouts)
 
-    def compile_split(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> None:
-        """Before each `accumulate`. It also loads the optimizer, for `apply`."""
+    def compile_split(
+        self, batch: Sequence[torch.Tensor], sums: Accumulator, is_last: bool
+    ) -> Split:
+        """Before each micro-batch. It also loads the optimizer, for `apply`."""
         refuse_own_updates(self._setup.objective, "a step over micro-batches or processes")
         self._optimizer.load()
         sums.make_room(self.trained)
-        if self._split is None:
-            first, second, self._is_sum = split_step(
-                self._gradients, self._optimizer, self._setup.config
-            )
-            self._split = (
-                self._compile(first, batch, [*self._held, *self._keys, *sums.sums]),
-                self._compile(second, (), self._update_state(sums, 0)),
-            )
-        self.latest = self._split
+        is_alone = is_last and sums.is_empty
+        if is_alone not in self._splits:
+            self._splits[is_alone] = self._new_split(batch, sums, is_alone)
+        sums.require_alike(split := self._splits[is_alone])
+        self.latest = split.programs
+        return split
 
-    def accumulate(self, batch: Sequence[torch.Tensor], sums: Accumulator) -> torch.Tensor:
-        assert self._split is not None
-        first, is_first = self._split[0], np.array(sums.is_empty)
+    def accumulate(
+        self, split: Split, batch: Sequence[torch.Tensor], sums: Accumulator
+    ) -> torch.Tensor:
         self._draw_keys()
-        loss, weight = first(batch, [*self._held, *self._keys, *sums.sums], [is_first.ctypes.data])
-        sums.count(loss.item(), weight.item(), self._is_sum)
-        return loss
+        return sums.add(split, batch, self.arguments(split, batch))["loss"]
 
-    def apply(self, sums: Accumulator) -> float:
-        """Update from the sums of all processes, and return the loss."""
-        assert self._split is not None
-        loss, weight = sums.close()
+    def apply(self, split: Split, batch: Sequence[torch.Tensor], sums: Accumulator) -> torch.Tensor:
+        """Update from the micro-batches of all processes, and return the loss."""
+        values, averaged = sums.close(split, self.arguments(split, batch))
         if self._noise is not None:
             self._noise.draw()
-            loss = loss if weight else 0
-        self._split[1]((), self._update_state(sums, weight), self._optimizer.scalar_addresses)
+        results = split.update(values, self._update_state(), self._optimizer.scalar_addresses)
         self._optimizer.commit()
-        return loss
+        return results[0] if averaged is None else averaged
+
+    def arguments(self, split: Split, batch: Sequence[torch.Tensor]) -> Values:
+        return split.named(batch, [*self._held, *self._keys])
+
+    def _new_split(self, batch: Sequence[torch.Tensor], sums: Accumulator, is_alone: bool) -> Split:
+        """A batch that `is_alone` in its process needs joining only for a mean over them all."""
+        model, weights, config = self._gradients, self._optimizer.weights, self._setup.config
+        one_batch, joined = None, by_examples(model, are_sums=self._noise is not None)
+        if self._noise is None and config.micro_batches == "exact":
+            try:
+                self._one_batch = self._one_batch or OneBatch(
+                    self._trace, weights, batch, self._retrace
+                )
+            except UnsupportedError:
+                if not is_alone:
+                    raise
+            if self._one_batch and (self._one_batch.joined.spans_processes or not is_alone):
+                one_batch, joined = self._one_batch, self._one_batch.joined
+            else:
+                joined = dataclasses.replace(joined, spans_processes=False)
+        for known in self._splits.values():
+            if known.one_batch is one_batch:
+                return known
+        split = Split(model, joined, one_batch, weights, sums.group is not None)
+        values = {**self.arguments(split, batch), **sums.sums_for(split)}
+        update = updated(split.gradients, self._optimizer, config)
+        split.compile(self._compile, values, update, self._update_state())
+        return split
+
+    def _retrace(self, batch: Sequence[torch.Tensor]) -> Trace:
+        return import_loss(self._setup.objective, self._form.build(batch))
 
     @cached_property
     def _domain(self) -> Domain:
@@ -176,9 +206,8 @@ class Variant:
     def _whole_state(self) -> list[torch.Tensor]:
         return [*self._held, *self._keys, *self._noise_state, *self._optimizer.tensors]
 
-    def _update_state(self, sums: Accumulator, weight: float) -> list[torch.Tensor]:
-        total = torch.tensor(weight, dtype=torch.float64, device="cpu")
-        return [*sums.sums, total, *self.trained, *self._noise_state, *self._optimizer.tensors]
+    def _update_state(self) -> list[torch.Tensor]:
+        return [*self._noise_state, *self._optimizer.tensors]
 
     def _draw_keys(self) -> None:
         """From torch's generator, so that `torch.manual_seed` decides them."""

@@ -4,46 +4,52 @@
 
 Micro-batches and other processes come between the gradients and the rest, and split the step:
 
-    differentiated → accumulation  |  averaging → noised → updated
+    differentiated → passes over each micro-batch  |  closing → noised → updated
 
 In a private step the gradients are sums of clipped ones. Any other has nothing to be noised.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from pullback import ops
 from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
 from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.training.loss_weighting import batch_size, weight_of
+from pullback.compiler.training.joining import Joined
 from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number, with_noise
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.compiler.transforms.per_example import Vmap, clipped_sums, require_apart
-from pullback.ir import Graph, Size, Tensor, as_tensor, iota, placeholder, sizes
+from pullback.ir import Graph, Size, Tensor, iota, placeholder, sizes
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.graph import ancestry
-from pullback.ir.types import FLOAT64
 
 NOISE_KEY = "privacy/key"
+IS_FIRST = "sum/is_first"
+SHARE = "size/share"
+
+MicroBatches: TypeAlias = Literal["exact", "mean"]
 
 
 @dataclass(frozen=True)
 class StepConfig:
     privacy: Privacy | None = None
     clip_grad_norm: float | None = None
+    micro_batches: MicroBatches = "exact"
 
     def __post_init__(self) -> None:
         if not isinstance(privacy := self.privacy, Privacy | None):
             raise ArgumentError(f"privacy: expected a pullback.Privacy or None, got {privacy!r}")
         if (limit := self.clip_grad_norm) is not None:
             require_number("clip_grad_norm", limit, "a positive number", lambda x: x > 0)
+        if (how := self.micro_batches) not in get_args(MicroBatches):
+            raise ArgumentError(f"micro_batches: expected 'exact' or 'mean', got {how!r}")
 
 
 def require_independent_examples(model: Model) -> None:
@@ -128,39 +134,61 @@ def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
 
 
 class SplitStep(NamedTuple):
-    accumulation: Model
-    """Also holds the gradients' running sums and `is_first`. Returns the loss and its weight."""
-    update: Model
-    """Holds those sums, their total weight and the weights, and then what `updated` adds."""
-    is_sum: bool
-    """Whether the batches' losses add up, rather than average."""
+    """The totals are state: `sum/<name>_grad`, `total/<number>` and `size/<size>`."""
+
+    passes: list[Model]
+    """Each runs on every micro-batch in turn, and returns its parts of some `total/`s, by name.
+
+    The first also has the model's own outputs and updates. The last adds to the `sum/`s, from zero
+    if `sum/is_first`.
+    """
+    closing: Model
+    """From the totals, to the loss and the gradients that `updated` takes."""
 
 
-def split_step(model: Model, optimizer: Optimizer, config: StepConfig) -> SplitStep:
-    """As `updated`, for several batches: one call for each, and then one for the update."""
-    loss, grads = model.outputs["loss"], _gradients_of(model)
-    sums = {f"sum/{n}": Variable(placeholder(n, g.shape, g.dtype), None) for n, g in grads.items()}
-    is_first, total = Variable.of("is_first", np.array(True)), Variable.of("total", np.array(0.0))
-    terms, means = list(grads.values()), [x.tensor for x in sums.values()]
-    if config.privacy is None:
-        weight, is_sum = weight_of(model, optimizer.weights.values())
-        # A mean over nothing has no weight, and may have a gradient of NaN.
-        terms = [ops.where(weight == 0, 0, weight.astype(g.dtype) * g) for g in terms]
-        scale = ops.where(total.tensor == 0, 0, 1 / total.tensor)
-        means = [x * scale.astype(x.dtype) for x in means]
-    else:
-        # Clipped gradients just add up. Only the loss is a mean.
-        weight, is_sum = as_tensor(batch_size(model), FLOAT64), False
-    added = {
-        name: ops.where(is_first.tensor, 0, x.tensor) + term
-        for (name, x), term in zip(sums.items(), terms, strict=True)
+def split_step(model: Model, joined: Joined, weights: Collection[str]) -> SplitStep:
+    """After `differentiated`, for several batches."""
+    sums = {f"sum/{name}": x for name, x in joined.sums.items()}
+    statistics = {f"total/{i}": x for i, x in enumerate(joined.statistics)}
+    totals = {name: Variable(x.total, None) for name, x in (sums | statistics).items()}
+    totals |= {f"size/{size}": Variable(x, None) for size, x in joined.sizes.items()}
+    is_first = Variable.of("is_first", np.array(True))
+
+    def reading(outputs: Mapping[str, Tensor], updates: Mapping[str, Tensor]) -> Model:
+        read = set(ancestry(y.node for y in (*outputs.values(), *updates.values())))
+        state = {**model.state, **totals, IS_FIRST: is_first}
+        state = {name: x for name, x in state.items() if x.tensor.node in read or name in updates}
+        return Model(model.inputs, outputs, state, updates=updates)
+
+    passes = []
+    last = max((x.wait for x in (sums | statistics).values()), default=0)
+    for wait in range(last + 1):
+        outputs = {name: x.part for name, x in statistics.items() if x.wait == wait}
+        updates = {}
+        if wait == 0:
+            own = {name: y for name, y in model.outputs.items() if name not in _gradients_of(model)}
+            outputs, updates = own | outputs, dict(model.updates)
+        if wait == last:
+            updates |= {n: ops.where(is_first.tensor, 0, x.total) + x.part for n, x in sums.items()}
+        passes.append(reading(outputs, updates))
+    closing = reading(joined.outputs, {})
+    inputs = {name: x for name, x in model.inputs.items() if x.node in closing.graph.nodes}
+    state = {**closing.state, **{name: model.state[name] for name in weights}}
+    return SplitStep(passes, closing.replace(inputs=inputs, state=state))
+
+
+def averaged(closing: Model, weights: Collection[str]) -> tuple[Model, Model]:
+    """`closing` in two. Between them the processes add up their gradients, in the `sum/`s."""
+    grads = {f"sum/{name}": grad for name, grad in _gradients_of(closing).items()}
+    sums = {name: Variable(placeholder(name, x.shape, x.dtype), None) for name, x in grads.items()}
+    share = Variable.of(SHARE, np.array(1.0))
+    means = {
+        n.removeprefix("sum/"): x * share.tensor.astype(x.dtype) for n, (x, *_) in sums.items()
     }
-    first = model.replace(outputs={"loss": loss, "weight": weight})
-    state = {**sums, "sum/total": total, **{name: model.state[name] for name in optimizer.weights}}
-    return SplitStep(
-        first.holding({**sums, "sum/is_first": is_first}, added),
-        updated(Model({}, dict(zip(grads, means, strict=True)), state), optimizer, config),
-        is_sum,
+    state = {**sums, SHARE: share, **{name: closing.state[name] for name in weights}}
+    loss = {"loss": closing.outputs["loss"]}
+    return Model(closing.inputs, loss, sums | {**closing.state}, updates=grads), Model(
+        {}, means, state
     )
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from eager_training import assert_close, assert_same, eager_step, normal, state_of
+from eager_training import assert_close, assert_same, eager_step, normal, sgd, state_of
 from processes import joined_group, run_on_two_processes
 from torch import nn
 
@@ -40,6 +40,37 @@ def check_train_step(rank):
         expected = eager_step(alone, loss_fn, eager, batch, clip_grad_norm=0.5)
         assert_close(step(*last), expected)
         assert_close(state_of(model, optimizer), state_of(alone, eager))
+
+
+def check_means_are_joined_and_other_losses_averaged(rank):
+    def means(y, t):
+        return F.cross_entropy(y, t, ignore_index=0) + y.square().mean()
+
+    def dice(y, t):
+        return (y.sigmoid()[:, 0] * t).sum() / (y.sigmoid().sum() + t.sum())
+
+    def total(y, t):
+        return F.cross_entropy(y, t, reduction="sum")
+
+    def contrastive(y, t):
+        return F.cross_entropy(y @ y.T, torch.arange(y.shape[0]))
+
+    for loss_fn in (means, dice, total, contrastive):
+        model, alone = network(seed=0), network(seed=0)
+        step = pb.train_step(model, loss_fn, sgd(model), images(2), target="reference")
+        x, y = images(9)
+        # Only the first process has micro-batches.
+        own = slice(0, 6) if rank == 0 else slice(6, 9)
+        if rank == 0 and loss_fn is not contrastive:
+            step.accumulate(x[:4], y[:4])
+            own = slice(4, 6)
+
+        def averaged(out, t, loss_fn=loss_fn):
+            return (loss_fn(out[:6], t[:6]) + loss_fn(out[6:], t[6:])) / 2
+
+        expected = eager_step(alone, means if loss_fn is means else averaged, sgd(alone), (x, y))
+        assert_close(step(x[own], y[own]), expected)
+        assert_close(model.state_dict(), alone.state_dict())
 
 
 def press_ctrl_c(*_):
@@ -90,5 +121,6 @@ def check_distributed_data_parallel(rank):
 if __name__ == "__main__":
     with joined_group() as rank:
         check_train_step(rank)
+        check_means_are_joined_and_other_losses_averaged(rank)
         check_a_refusal_reaches_every_process(rank)
         check_distributed_data_parallel(rank)

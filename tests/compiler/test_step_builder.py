@@ -8,6 +8,7 @@ import pytest
 
 import pullback as pb
 from pullback.compiler.driver import compile_graph
+from pullback.compiler.training.joining import by_examples, joined
 from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.optimizers import RULES, Optimizer
 from pullback.compiler.training.step import (
@@ -74,14 +75,16 @@ def test_a_whole_step(config):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_split_step_is_that_of_the_joined_batch(config):
-    accumulation, update, is_sum = split_step(*pieces(config))
-    state = {"sum/w_grad": np.full(3, np.nan)}
-    _, first = run(accumulation, state, X[:2], Y[:2])
+    model, optimizer, _ = pieces(config)
+    how = by_examples(model, True) if config.privacy else joined(model.outputs, [])
+    (accumulation,), closing = split_step(model, how, ["w"])
+    state = {"sum/w_grad": np.full(3, np.nan), "size/batch": np.array(7)}
+    _, *first = run(accumulation, state, X[:2], Y[:2])
     state["sum/is_first"] = np.array(False)
-    _, second = run(accumulation, state, X[2:], Y[2:])
-    assert (first, second, is_sum) == (2, 5, False)
-    state["sum/total"] = np.array(first + second)
-    run(update, state)
+    _, *second = run(accumulation, state, X[2:], Y[2:])
+    state |= zip(list(accumulation.outputs)[1:], np.add(first, second), strict=True)
+    (loss,) = run(updated(closing, optimizer, config), state)
+    np.testing.assert_allclose(loss, np.mean((X @ W - Y) ** 2), rtol=1e-12)
     np.testing.assert_allclose(state["w"] - W, expected_weight(config) - W, rtol=1e-9)
 
 

@@ -38,10 +38,12 @@ def _route_by_masks(
     counters: list[Tensor], slots: Optional, indices: Tensor, offsets: Tensor, train: tt.TensorTrain
 ) -> Any:
     """In one graph, whose sizes cannot depend on data, both lists have all the look-ups."""
-    counters, (look_ups, hit_count) = _route(counters, slots, indices, offsets, train)
+    rows = tt.checked_rows(train, indices)
     if slots is None:
-        return counters, look_ups, None
-    is_hit = (ops.arange(indices.shape[0]) >= indices.shape[0] - hit_count)[:, None]
+        return counters, tt.route(train, rows, offsets)[0], None
+    counters, slots = _count(counters, slots, indices, train)
+    look_ups, is_hit = tt.route(train, rows, offsets, slots)
+    is_hit = is_hit[:, None]
     return counters, ops.where(is_hit, -1, look_ups), ops.where(is_hit, look_ups, -1)
 
 

@@ -10,7 +10,7 @@ from pullback.compiler.frontends.torch.rules.indexing import Picks, looked_up
 from pullback.compiler.frontends.torch.rules.table import direct, rule, with_an_axis
 from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
-from pullback.ops.embedding import bag_of_each
+from pullback.ops.embedding import bag_of_each, first_in_bag
 from pullback.ops.indexing import wrapped
 
 
@@ -172,9 +172,7 @@ def _embedding_bag(
     if mode == 2:
         # The first of the greatest gets all of the gradient.
         wins = rows == ops.gather(ops.scatter_max(rows, bags, count), bags)
-        precedence = (index.shape[0] - ops.arange(index.shape[0]))[:, None]
-        first = ops.scatter_max(ops.where(wins | ops.isnan(rows), precedence, 0), bags, count)
-        rows = ops.where(precedence == ops.gather(first, bags), rows, 0)
+        rows = ops.where(first_in_bag(wins | ops.isnan(rows), bags, count), rows, 0)
     sums = ops.scatter_add(rows if weights is None else rows * weights[:, None], bags, count)
     if mode == 1:
         lengths = ops.scatter_add(ops.ones(index.shape, sums.dtype), bags, count)

@@ -1,0 +1,247 @@
+"""Follow the examples of a batch through a graph, along the one axis whose size has a name.
+
+    x[n, c] -> reshape -> [n·c] -> exp      each element still belongs to one example
+    x[n, c] -> sum over n -> [1, c]         a sum, to which every micro-batch adds its part
+    x[n, c] @ x[n, c]ᵀ -> [n, n]            refused: examples meet each other
+    arange(n) * x[n]                        refused: it matters where an example stands
+
+Positions are harmless as long as they only lead each example to its own rows: `x[arange(n), y]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from pullback.compiler.passes.simplify import splat_value
+from pullback.ir import Node, Size, sizes
+from pullback.ir import primitives as p
+from pullback.ir.errors import UnsupportedError
+from pullback.ops.embedding import bag_of_each, first_in_bag
+from pullback.ops.normalization import standardize, standardize_cotangent
+from pullback.ops.tensor_train import route
+
+_BAGS = {bag_of_each.name, first_in_bag.name, route.name}
+_BATCH_NORM = {standardize.name, standardize_cotangent.name}
+
+
+class Rows(NamedTuple):
+    """Position i along the named axis belongs to example `i // run % n`."""
+
+    run: int | None = None
+    """None where any will do, as in a tensor of ones."""
+    stride: int | None = None
+    """Of an index: how much it grows from one example to the next. 0 if it only depends on n."""
+    is_bag: bool = False
+    """Whether it comes from the numbering of this batch's bags and look-ups."""
+
+
+def stays_in_its_batch(call: Node) -> bool:
+    """These look across examples, and are meant to see each micro-batch alone."""
+    assert isinstance(call.op, p.Call)
+    function = call.op.function
+    return function.name in _BAGS or (
+        function.name in _BATCH_NORM and function.options.get("axes.0") == 0
+    )
+
+
+def operands(node: Node) -> Sequence[Node]:
+    """The inputs that count. Conditions of checks and counters of random numbers do not."""
+    match node.op:
+        case p.Check():
+            return node.inputs[:1]
+        case p.Random():
+            return ()
+        case p.Call(function) if function.name in _BAGS:
+            return ()
+    return node.inputs
+
+
+def refuse(where: str, got: str) -> NoReturn:
+    raise UnsupportedError(
+        f"cannot join micro-batches into one batch{where and ', in '}{where}: expected a loss that "
+        f'is a function of sums over the examples, got {got}; pass micro_batches="mean" to '
+        "average the micro-batches' own losses"
+    )
+
+
+def axis_of(node: Node) -> int | None:
+    axes = [axis for axis, n in enumerate(node.shape) if not isinstance(n, int)]
+    if len(axes) > 1:
+        refuse(node.origin, f"pairs of examples in {node.type}")
+    return axes[0] if axes else None
+
+
+class ExampleAxes:
+    """Raises unless each node keeps the examples apart or reduces them. Operands come first."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Node, Rows] = {}
+        self._sizes: set[Node] = set()
+        """Integers that follow from the number of examples alone."""
+
+    def follow(self, node: Node) -> None:
+        if self._is_size(node):
+            self._sizes.add(node)
+        sources = {i: x for i, x in enumerate(operands(node)) if x in self.rows}
+        if isinstance(node.op, p.Slice | p.Pad):
+            starts = zip(node.op.starts, node.inputs[0].shape, strict=True)
+            if any(sizes.names_in(start) and isinstance(n, int) for start, n in starts):
+                _refuse_moving(node)
+        if isinstance(node.op, p.Gather | p.Scatter):
+            self._require_own_rows(node)
+        if (axis := axis_of(node)) is None:
+            if sources and not isinstance(node.op, p.Reduction | p.Contract | p.Scatter):
+                _refuse_moving(node)
+            self._stride(node)
+        elif sources:
+            runs = {self._run(node, i) for i in sources} - {None}
+            if len(runs) > 1:
+                _refuse_moving(node)
+            is_bag = node.dtype.kind == "i" and any(self.rows[x].is_bag for x in sources.values())
+            self.rows[node] = Rows(next(iter(runs), None), self._stride(node, is_bag), is_bag)
+        elif isinstance(node.op, p.Input | p.Iota):
+            run = _per_example(node.shape[axis])
+            self.rows[node] = Rows(run, (run or 1) if isinstance(node.op, p.Iota) else None)
+        elif isinstance(node.op, p.Broadcast | p.Random | p.Call):
+            self.rows[node] = Rows(is_bag=isinstance(node.op, p.Call))
+        else:
+            _refuse_moving(node)
+
+    def reduces(self, node: Node) -> bool:
+        return node not in self.rows and any(x in self.rows for x in operands(node))
+
+    def is_own_size(self, x: Node, user: Node) -> bool:
+        """In an index, a size is that of the micro-batch. Anywhere else it is that of them all."""
+        return x in self._sizes and user not in self._sizes and self._is_index(user)
+
+    def _is_index(self, node: Node) -> bool:
+        return node in self.rows and (self.rows[node].is_bag or self.rows[node].stride is not None)
+
+    def _is_size(self, node: Node) -> bool:
+        if isinstance(node.op, p.SizeValue):
+            return True
+        return (
+            node.dtype.kind == "i"
+            and isinstance(node.op, p.Elementwise | p.Broadcast | p.Reshape)
+            and any(x in self._sizes for x in node.inputs)
+            and all(x in self._sizes or splat_value(x) is not None for x in node.inputs)
+        )
+
+    def _run(self, node: Node, position: int) -> int | None:
+        """That of the result, going by one input."""
+        source = node.inputs[position]
+        axis, to, run = axis_of(source), axis_of(node), self.rows[source].run
+        assert axis is not None
+        assert to is not None
+        length = source.shape[axis]
+        match node.op:
+            case p.Reshape() if run is not None and node.type.count != 0:
+                step = run * int(sizes.product(source.shape[axis + 1 :]))
+                inner = int(sizes.product(node.shape[to + 1 :]))
+                run = step // inner
+                is_kept = step % inner == 0 and _are_whole([node.shape[to]], run)
+            case p.Flip(axes):
+                is_kept = axis not in axes
+            case p.Slice(starts, steps, shape) | p.Pad(starts, steps, shape):
+                # Offsets have one element more than there are bags, and are cut on either side.
+                is_kept = () in sizes.terms_of(length) or (
+                    axis == to and steps[axis] == 1 and _are_whole([starts[axis], shape[to]], run)
+                )
+            case p.Concat(along) if along == axis:
+                is_kept = all(x in self.rows for x in node.inputs)
+                run = run if _per_example(node.shape[to]) else None
+            case p.Interleave(steps):
+                is_kept = steps[axis] == 1
+            case p.Window(slides):
+                is_kept = axis < source.type.rank - len(slides)
+            case p.Unwindow(slides):
+                is_kept = to < node.type.rank - len(slides)
+            case p.Tally():
+                is_kept = axis < node.type.rank - 1
+            case p.Gather(batch) if position == 0 and axis == batch:
+                return None
+            case p.Scatter(batch) if to == batch:
+                return self.rows[node.inputs[1]].stride or None
+            case _:
+                is_kept = True
+        if not is_kept:
+            _refuse_moving(node)
+        return run
+
+    def _require_own_rows(self, node: Node) -> None:
+        """Where an index picks among the rows of examples, each must keep to its own."""
+        assert isinstance(node.op, p.Gather | p.Scatter)
+        index = node.inputs[1]
+        table = node.inputs[0] if isinstance(node.op, p.Gather) else node
+        picks, names = self.rows.get(index), sizes.names_in(table.shape[node.op.batch])
+        if not names:
+            is_own = picks is None or picks.stride is None
+        elif picks is None:
+            is_own = False
+        elif names != sizes.names_in(index.type.count):
+            # Data that links two lists, such as a graph's edges and nodes, cannot leave its batch.
+            is_own = not picks.stride
+        else:
+            run = self.rows.get(table, Rows()).run
+            is_own = picks.is_bag or (bool(picks.stride) and run in (None, picks.stride))
+        if not is_own:
+            _refuse_moving(node)
+
+    def _stride(self, node: Node, is_bag: bool = False) -> int | None:
+        inputs = node.inputs[:1] if isinstance(node.op, p.Gather | p.Scatter) else operands(node)
+        if is_bag or node in self._sizes:
+            return None
+        is_index = node.dtype.kind == "i" and axis_of(node) is not None
+        strides = [
+            0 if is_index and x in self._sizes else self.rows.get(x, Rows()).stride for x in inputs
+        ]
+        found = [stride for stride in strides if stride is not None]
+        if not found:
+            return None
+        stride, *others = [stride for stride in found if stride != 0] or [0]
+        plain = [splat_value(x) for x, own in zip(inputs, strides, strict=True) if own is None]
+        match node.op, plain:
+            case p.Elementwise("less"), [0] if strides[1] is None:
+                return None
+            case p.Elementwise("less_equal"), [0] if strides[0] is None:
+                return None
+            case p.Elementwise("select"), _ if stride == 0 or strides[1] == strides[2]:
+                return stride
+            case p.Elementwise("multiply"), [factor] if stride == 0 or (factor or 0) > 0:
+                return stride * int(factor or 0)
+            case p.Elementwise("add"), [] if not others:
+                return stride
+            # What is added to the start of an example's rows is taken to stay within them.
+            case p.Elementwise("add"), [None] if stride != 1:
+                return stride
+            case p.Elementwise("add"), [_] if stride == 0 or plain[0] in range(stride):
+                return stride
+            case p.Reshape() | p.Transpose() | p.Broadcast() | p.Check(), _:
+                return stride
+            case p.Gather() | p.ScatterMax(), _ if is_index:
+                return stride
+        refuse(
+            node.origin, f"a {node.op.name} that depends on where in the batch an example stands"
+        )
+
+
+def _refuse_moving(node: Node) -> NoReturn:
+    refuse(node.origin, f"a {node.op.name} across the examples, from {node.inputs[0].type}")
+
+
+def _per_example(length: Size) -> int | None:
+    """The k of a length k·n."""
+    match list(sizes.terms_of(length).items()):
+        case [((sizes.Name(),), factor)]:
+            return factor
+    return None
+
+
+def _are_whole(lengths: Sequence[Size], run: int | None) -> bool:
+    """Whether each holds every example equally often, in whole runs."""
+    terms = [term for length in lengths for term in sizes.terms_of(length).items()]
+    return all(
+        len(atoms) == 1 and isinstance(atoms[0], sizes.Name) and factor % (run or 1) == 0
+        for atoms, factor in terms
+    )
