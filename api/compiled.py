@@ -29,6 +29,8 @@ Rule = TypeVar("Rule", bound=Function)
 class CompiledFunction(JitFunction):
     """What `compile` returns. Call it as you would the function."""
 
+    follows_python = True
+
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The graph, kernels, schedules and memory, for these arguments or the latest call's."""
         found, tensors = self._example("explain", args, kwargs)
@@ -160,8 +162,10 @@ def compile(
     """`function`, traced and compiled at its first call with each signature.
 
     numpy arrays give numpy arrays. torch tensors give torch tensors, and autograd sees through
-    the call. Every other argument, and all that the function reads from outside, is a constant
-    of the compiled code. `dynamic_axes={"x": {0: "batch"}}` names sizes that may vary freely.
+    the call. Every other argument is a constant of the compiled code. So is what the function
+    reads from outside, and a change to that traces it again.
+
+    `dynamic_axes={"x": {0: "batch"}}` names sizes that may vary freely.
     Without a `target`, it runs on the device that its tensors are on.
 
     `precision="exact"` rules out Winograd's algorithm. `tune=True` times a few schedules for each

@@ -15,6 +15,7 @@ from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.driver import collector_paused
 from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
+from pullback.compiler.jit.python.guards import liftable
 from pullback.compiler.training.privacy import require_count
 from pullback.compiler.training.step import MicroBatches, StepConfig
 from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
@@ -74,7 +75,8 @@ class TrainStep:
                 if is_empty:
                     return split.loss_of_none(variant.arguments(split, tensors))
                 with Uninterrupted():
-                    return variant.accumulate(split, tensors, self._sums)
+                    variant.write(outputs := variant.accumulate(split, tensors, self._sums))
+                    return outputs["loss"]
             except BaseException as error:
                 self._fail(error)
 
@@ -142,7 +144,7 @@ class TrainStep:
         batch = (*batch[:-1], keywords, *batch[-1:]) if keywords else batch
         metadata = metadata_of(batch)
         is_like_latest = metadata is not None and metadata == self._latest_metadata
-        if is_like_latest and self._variants[0].is_valid():
+        if is_like_latest and self._variants[0].is_valid(batch):
             self._latest_batch: Sequence[Any] = batch
             return self._variants[0], batch
         tensors, form = flatten_batch(batch, may_be_empty or self._noise is not None)
@@ -153,7 +155,10 @@ class TrainStep:
                     "where the tensor came from; detach it"
                 )
         variant = next((known for known in self._variants if known.suits(tensors, form)), None)
-        variant = variant or Variant(self._setup, batch)
+        if variant is None:
+            varying = [x for known in self._variants for x in known.python.guards.varying()]
+            variant = Variant(self._setup, batch, liftable(varying))
+            variant.python.load(tensors)
         if self._variants[:1] != [variant]:
             others = [known for known in self._variants if known is not variant]
             self._variants = [variant, *others][:MOST_VARIANTS]
@@ -183,9 +188,11 @@ class TrainStep:
             sums.require_one_batch(split, None if is_empty else tensors)
         with Uninterrupted(), sums.undone_on_failure(self._setup.objective.buffers()):
             with sums.announcing_failure():
-                if not is_empty:
-                    variant.accumulate(split, tensors, sums)
-            return variant.apply(split, tensors, sums)
+                outputs = None if is_empty else variant.accumulate(split, tensors, sums)
+            loss = variant.apply(split, tensors, sums)
+            if outputs is not None:
+                variant.write(outputs)
+            return loss
 
     def _fail(self, error: BaseException) -> NoReturn:
         """A private step drops its micro-batches. They would join the next draw, which may hold

@@ -14,7 +14,7 @@ from pullback.backends.runtime.interface import Role
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import Form, call_model
 from pullback.compiler.frontends.torch.capture import Objective
-from pullback.compiler.frontends.torch.capture_checks import restoring_attributes
+from pullback.compiler.frontends.torch.watching import undoing_writes
 from pullback.compiler.training.step import StepConfig
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, OutOfRangeError
@@ -76,7 +76,8 @@ class EagerOracle(Oracle):
         *features, target = self.form.build([values[name].clone() for name in self.batch])
         before = dict(self.objective.named_buffers())
         try:
-            with restoring_attributes(self.objective), suspending_own_updates(), mode:
+            undone = undoing_writes(self.objective.model, self.objective.loss_fn)
+            with undone, suspending_own_updates(), mode:
                 loss = self.objective.loss_fn(call_model(self.objective.model, features), target)
                 after = dict(self.objective.named_buffers())
         except Exception as error:

@@ -1,7 +1,7 @@
 """Telling, in microseconds, whether a model is still the one that was traced.
 
-A trace depends on more than the tensors' values: on `training` flags, options such as `eps`,
-submodules, hooks, and each tensor's shape, strides and `requires_grad`.
+A trace depends on more than the tensors' values: on all that it read from Python, and on each
+tensor's shape, strides and `requires_grad`.
 
 Each step checks with caches that its kernels have emptied, so no check runs a Python loop.
 """
@@ -14,18 +14,10 @@ from itertools import chain, compress
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules import module as every_module
 
-from pullback.compiler.frontends.torch.capture_checks import containers_of
+from pullback.compiler.frontends.torch.importer import Trace, is_parameter
 from pullback.torch.tensors import metadata_of
 
-_GLOBAL_HOOKS = (
-    every_module._global_backward_hooks,
-    every_module._global_backward_pre_hooks,
-    every_module._global_forward_hooks,
-    every_module._global_forward_pre_hooks,
-)
 _gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _END = (object(),)
 
@@ -60,23 +52,40 @@ class Contents:
         return True
 
 
-class ModuleGuards:
-    def __init__(self, root: nn.Module, read: Sequence[torch.Tensor]) -> None:
-        """`read` holds the tensors that the trace takes as inputs."""
-        self._contents = Contents([*containers_of(root), *_GLOBAL_HOOKS])
-        self._read = read
-        self._metadata = metadata_of(read)
+class StepGuards:
+    """Of a trace of a model and its loss, and of the tensors that it reads."""
 
-    def hold(self) -> bool:
-        if not (self._contents.are_same() or self._contents.follow(self._is_alike)):
+    def __init__(self, trace: Trace, held: list[torch.Tensor]) -> None:
+        """`held` has the trace's inputs. They are replaced in it as they are in Python."""
+        self._trace, self._held, self._python = trace, held, trace.python
+        self._read = [*(self._python.tensors | {id(x): x for x in held}).values()]
+        self._metadata = metadata_of(self._read)
+        self._has_tape = self._python.has_tape
+
+    def hold(self, batch: Sequence[torch.Tensor]) -> bool:
+        """If so, the lifted numbers are now read."""
+        if not (self._python.guards.are_same() or self._follow()):
             return False
         hooks = chain.from_iterable(map(_gradient_hooks, self._read))
-        return metadata_of(self._read) == self._metadata and not any(hooks)
-
-    def _is_alike(self, old: object, new: object) -> bool:
-        if type(old) is not type(new):
+        if metadata_of(self._read) != self._metadata or any(hooks):
             return False
-        if isinstance(old, torch.Tensor):
-            # Such as an activation that an eager call has left behind.
-            return not any(old is x for x in self._read)
-        return isinstance(old, int | float | str) and old == new
+        return not self._has_tape or self._python.load(batch)
+
+    def _follow(self) -> bool:
+        read = set(map(id, self._read))
+
+        def may_replace(old: Any, new: Any) -> bool:
+            if not isinstance(old, torch.Tensor) or type(new) is not type(old):
+                return False
+            if id(old) not in read:
+                return True  # such as an activation that an earlier call has left behind
+            is_free = not is_parameter(old) and id(old) not in self._python.frozen
+            return is_free and metadata_of([old]) == metadata_of([new])
+
+        if (moves := self._python.guards.follow(may_replace)) is None:
+            return False
+        if not read.isdisjoint(moves):
+            self._trace.replace_tensors(moves)
+            for tensors in (self._held, self._read):
+                tensors[:] = [moves.get(id(x), (x, x))[1] for x in tensors]
+        return True

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,20 +18,24 @@ from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.importer import Trace, import_loss
 from pullback.compiler.frontends.torch.one_batch import OneBatch
 from pullback.compiler.frontends.torch.size_guards import lengths_of
+from pullback.compiler.jit.python.places import Place
+from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.domain import Domain
 from pullback.compiler.training.joining import by_examples
 from pullback.compiler.training.model import RANDOM_KEY, Model
 from pullback.compiler.training.step import StepConfig, differentiated, updated
+from pullback.ir import Graph
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.ir.stage import Options
 from pullback.saving import Module
 from pullback.torch.accumulation import Accumulator
-from pullback.torch.guards import ModuleGuards
+from pullback.torch.guards import StepGuards
 from pullback.torch.in_place import InPlace
 from pullback.torch.noise import Noise, new_scalar
 from pullback.torch.optimizer import TorchOptimizer, own_updates, refuse_own_updates, rules_of
 from pullback.torch.split import Split, Values
+from pullback.torch.tensors import metadata_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Setup:
     """By default, that of the device that the model is on."""
     options: Options
     noise: Noise | None
+    programs: weakref.WeakKeyDictionary[InPlace, object] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    """Those of all variants, each with what it is for besides its graph."""
 
 
 class Variant:
@@ -52,17 +61,22 @@ class Variant:
     It is compiled whole, or split, when each is first needed.
     """
 
-    def __init__(self, setup: Setup, example: Sequence[Any]) -> None:
+    def __init__(
+        self, setup: Setup, example: Sequence[Any], lifted: Sequence[Place] | None
+    ) -> None:
+        """`lifted` is as in `import_loss`."""
         self._setup, self._noise, objective = setup, setup.noise, setup.objective
         tensors, self._form = flatten_batch(example, may_be_empty=True)
         self._devices = [x.device for x in tensors]
         if self._noise is not None:
             refuse_own_updates(objective, "a private step")
         rules_of(setup.optimizer)  # refuses before the long work of tracing
-        self._trace = import_loss(objective, example, by_example=self._noise is not None)
+        self._trace = import_loss(objective, example, self._noise is not None, lifted)
         model = self._trace.model
         self._held = list(model.values.values())
-        self._guards = ModuleGuards(objective, self._held)
+        self._guards = StepGuards(self._trace, self._held)
+        self.python = self._trace.python
+        self._kept = {f"kept/{i}": x for i, x in enumerate(self._trace.kept)}
         self._keys = [] if model.key is None else [new_scalar()]
         self._noise_state = [] if self._noise is None else self._noise.state
 
@@ -81,17 +95,18 @@ class Variant:
         has_moved = any(x.device != at for x, at in zip(batch, self._devices, strict=False))
         if form != self._form or has_moved:
             return False
-        return self.is_valid() and self._trace.suits(lengths_of(batch))
+        return self.is_valid(batch) and self._trace.suits(lengths_of(batch))
 
-    def is_valid(self) -> bool:
-        """Whether the optimizer and the model are as they were traced."""
-        return self._optimizer.is_valid() and self._guards.hold()
+    def is_valid(self, batch: Sequence[torch.Tensor]) -> bool:
+        """Whether the optimizer, the model and Python are as they were traced."""
+        return self._optimizer.is_valid() and self._guards.hold(batch)
 
     def compile_whole(self, batch: Sequence[torch.Tensor]) -> InPlace:
         self._optimizer.load()
         if self._whole is None:
             self._step = updated(self._gradients, self._optimizer, self._setup.config)
-            self._whole = self._compile(self._step, batch, self._whole_state())
+            step = self._step.replace(outputs={**self._step.outputs, **self._kept})
+            self._whole = self._compile(step, batch, self._whole_state())
         self.latest = [self._whole]
         return self._whole
 
@@ -101,8 +116,10 @@ class Variant:
             self._noise.draw()
         self._draw_keys()
         with Uninterrupted():
-            (loss,) = whole(batch, self._whole_state(), optimizer.scalar_addresses)
+            loss, *kept = whole(batch, self._whole_state(), optimizer.scalar_addresses)
             optimizer.commit()
+            if self.python.writes.places:
+                self.python.write(kept)
         return loss
 
     def dry_run(self, batch: Sequence[torch.Tensor]) -> Callable[[], object]:
@@ -113,6 +130,12 @@ class Variant:
 
     def module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Module:
         """The next step, with all its state, to be saved."""
+        if self.python.lifted:
+            return Variant(self._setup, batch, None)._module(batch, tensors)
+        self._trace.refuse_carried_state("a file")
+        return self._module(batch, tensors)
+
+    def _module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Module:
         whole = self.compile_whole(tensors)
         whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
         live = self._trace.model.values
@@ -146,11 +169,14 @@ class Variant:
         self.latest = split.programs
         return split
 
-    def accumulate(
-        self, split: Split, batch: Sequence[torch.Tensor], sums: Accumulator
-    ) -> torch.Tensor:
+    def accumulate(self, split: Split, batch: Sequence[torch.Tensor], sums: Accumulator) -> Values:
         self._draw_keys()
-        return sums.add(split, batch, self.arguments(split, batch))["loss"]
+        return sums.add(split, batch, self.arguments(split, batch))
+
+    def write(self, outputs: Values) -> None:
+        """Leave in Python what the forward pass of that micro-batch would have."""
+        if self.python.writes.places:
+            self.python.write([outputs[name] for name in self._kept])
 
     def apply(self, split: Split, batch: Sequence[torch.Tensor], sums: Accumulator) -> torch.Tensor:
         """Update from the micro-batches of all processes, and return the loss."""
@@ -183,6 +209,7 @@ class Variant:
         for known in self._splits.values():
             if known.one_batch is one_batch:
                 return known
+        model = model.replace(outputs={**model.outputs, **self._kept})
         split = Split(model, joined, one_batch, weights, sums.group is not None)
         values = {**self.arguments(split, batch), **sums.sums_for(split)}
         update = updated(split.gradients, self._optimizer, config)
@@ -190,7 +217,9 @@ class Variant:
         return split
 
     def _retrace(self, batch: Sequence[torch.Tensor]) -> Trace:
-        return import_loss(self._setup.objective, self._form.build(batch))
+        return import_loss(
+            self._setup.objective, self._form.build(batch), lifted=self.python.lifted
+        )
 
     @cached_property
     def _domain(self) -> Domain:
@@ -200,8 +229,16 @@ class Variant:
     def _compile(
         self, step: Model, batch: Sequence[torch.Tensor], state: Sequence[torch.Tensor]
     ) -> InPlace:
-        setup = self._setup
-        return InPlace(step.graph, step.aliases, batch, state, setup.target, setup.options)
+        """A change in Python often leaves the graph as it was. Its program then serves again."""
+        setup, graph = self._setup, step.graph
+        tensors = list(map(id, self.trained)), metadata_of(state), [x.device for x in batch]
+        purpose = tensors, step.aliases, list(step.state), [x.type for x in graph.inputs]
+        for program, own in setup.programs.items():
+            if own == purpose and _is_same(program.compiled.graph, graph):
+                return program
+        program = InPlace(graph, step.aliases, batch, state, setup.target, setup.options)
+        setup.programs[program] = purpose
+        return program
 
     def _whole_state(self) -> list[torch.Tensor]:
         return [*self._held, *self._keys, *self._noise_state, *self._optimizer.tensors]
@@ -213,3 +250,8 @@ class Variant:
         """From torch's generator, so that `torch.manual_seed` decides them."""
         for key in self._keys:
             key.random_()
+
+
+def _is_same(one: Graph, other: Graph) -> bool:
+    one, other = inline_calls(one), inline_calls(other)
+    return one.outputs == other.apply(one.inputs)

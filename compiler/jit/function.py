@@ -1,6 +1,7 @@
 """A Python function that is traced once for each signature it is called with.
 
 A signature is the types of the tensors among the arguments, and the values of everything else.
+A user's function is traced again when something else that it has read from Python changes.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from pullback.compiler.jit import dynamic_axes as axes
 from pullback.compiler.jit.arguments import Arguments, Template
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
+from pullback.compiler.jit.python.following import guarded
+from pullback.compiler.jit.python.guards import Guards
+from pullback.compiler.jit.python.observer import inherit
 from pullback.ir import Tensor, TensorType
 from pullback.ir.errors import ArgumentError
 from pullback.ir.lazy import cached_property
@@ -27,6 +31,9 @@ from pullback.ir.stage import DEFAULTS, Options
 Types: TypeAlias = dict[str, TensorType]
 TypeOf: TypeAlias = Callable[[Any, str], TensorType]
 """An adapter's way to the type of a tensor, given its label for errors."""
+
+MOST_STATES = 8
+"""Of Python, for which the traces at one signature are kept."""
 
 FUNCTIONS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By handle, for recorders whose graphs can hold numbers but no functions."""
@@ -41,6 +48,10 @@ class Specialization:
     dispatcher: Dispatcher
     arguments: Template
     results: Template
+    guards: Guards | None = None
+
+    def holds(self) -> bool:
+        return self.guards is None or self.guards.are_same() or self.guards.follow() is not None
 
     def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
         """Whether the shapes are its own, but for named sizes."""
@@ -55,6 +66,9 @@ class Specialization:
 
 class TracedFunction:
     """It finds the dispatcher for some arguments. Calling that is up to an adapter."""
+
+    follows_python = False
+    """pullback's own functions read nothing that changes."""
 
     def __init__(
         self,
@@ -73,7 +87,7 @@ class TracedFunction:
         """Values of named sizes to tune for, in place of the first call's."""
         self.latest: Specialization | None = None
         self._dynamic = axes.parse(dynamic_axes)
-        self._by_signature: dict[Hashable, Specialization] = {}
+        self._by_signature: dict[Hashable, list[Specialization]] = {}
         # Calls differ in their dynamic sizes too. Remembering them skips working out a signature.
         self._by_call: Memo[Specialization] = Memo()
         self._latest_of_kind: dict[Hashable, Specialization] = {}
@@ -93,9 +107,9 @@ class TracedFunction:
             # This says which argument is not hashable, or has no shape.
             self.trace(given, self.signature_of(given, inputs, type_of))
             raise
-        if found is None:
+        if found is None or not found.holds():
             found = self._latest_of_kind.get(kind)
-            if found is None or not (self._are_axes_named and found.takes(shapes)):
+            if not (found and self._are_axes_named and found.takes(shapes) and found.holds()):
                 found = self.trace(given, self.signature_of(given, inputs, type_of))
             self._latest_of_kind[kind] = self._by_call.remember((kind, shapes), found)
         self.latest = found
@@ -121,13 +135,15 @@ class TracedFunction:
                     f"{self.name}: expected arguments that are tensors, hashable values, or "
                     f"tuples, lists and dicts of those; got a {type(leaf).__name__}"
                 )
-        key = (given.key, *signature.values())
-        if key not in self._by_signature:
-            trace = Trace(functools.partial(self.invoke, template), signature)
-            self._by_signature[key] = Specialization(
-                self.dispatcher_of(trace), template, trace.results
-            )
-        return self._by_signature[key]
+        known = self._by_signature.setdefault((given.key, *signature.values()), [])
+        if (found := next((x for x in known if x.holds()), None)) is None:
+            run = functools.partial(Trace, functools.partial(self.invoke, template), signature)
+            trace, guards = guarded(self.function, run) if self.follows_python else (run(), None)
+            found = Specialization(self.dispatcher_of(trace), template, trace.results, guards)
+            known[:] = [found, *known][:MOST_STATES]
+        if found.guards is not None:
+            inherit(found.guards.places)
+        return found
 
     def dispatcher_of(self, trace: Trace) -> Dispatcher:
         return Dispatcher(trace.graph, self.target, self.options, self.typical_sizes, origin=trace)

@@ -193,4 +193,4 @@ def averaged(closing: Model, weights: Collection[str]) -> tuple[Model, Model]:
 
 
 def _gradients_of(model: Model) -> dict[str, Tensor]:
-    return {name: y for name, y in model.outputs.items() if name != "loss"}
+    return {name: y for name, y in model.outputs.items() if name.endswith("_grad")}

@@ -169,22 +169,20 @@ def test_a_loaded_step_is_taken_whole_or_not_at_all(tmp_path):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_a_trace_stops_at_its_next_operator_or_at_a_second_ctrl_c(presses):
-    passed = []
-
+def test_a_trace_stops_at_its_next_operator_or_at_a_second_ctrl_c(presses, capsys):
     def forward(m, x):
         for _ in range(presses):
             signal.raise_signal(signal.SIGINT)
-        passed.append("the signal")
+        print("the signal")
         y = m.layer(x)
-        passed.append("the layer")
+        print("the layer")
         return y
 
     model = Formula(forward, layer=nn.Linear(3, 2).double())
     weights = list(model.parameters())
     with pytest.raises(KeyboardInterrupt):
         pb.train_step(model, F.mse_loss, sgd(model), batch(), target="reference")
-    assert passed == (["the signal"] if presses == 1 else [])
+    assert capsys.readouterr().out == ("the signal\n" if presses == 1 else "")
     assert all(map(operator.is_, model.parameters(), weights))
 
 

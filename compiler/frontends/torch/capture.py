@@ -22,11 +22,12 @@ from pullback.compiler.frontends.torch.capture_checks import (
     CaptureChecks,
     containers_of,
     refuse_hooks,
-    refusing_python_state,
     restoring_attributes,
 )
 from pullback.compiler.frontends.torch.locations import failure_place
+from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.tracing import tracer_lock, without_vendor_kernels
+from pullback.compiler.jit.python.places import Place
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 
 LossFunction: TypeAlias = Callable[..., torch.Tensor]
@@ -44,12 +45,13 @@ class Objective(nn.Module):
 @dataclass(frozen=True)
 class Capture:
     program: ExportedProgram
-    """Takes `state`, then the batch. Returns the loss, then the new value of each of `rebound`."""
+    """From `state` and the batch to the loss, the next `rebound`, and what Python keeps."""
     state: list[tuple[str, torch.Tensor]]
     """The path and the live tensor of each parameter, buffer and other tensor that is read."""
     rebound: list[torch.Tensor]
     """The buffers that the forward pass assigns to, rather than writes into."""
     refusals: Refusals
+    python: PythonState
 
     @property
     def placeholders(self) -> list[torch.fx.Node]:
@@ -62,10 +64,15 @@ class Capture:
 
 
 def capture(
-    objective: Objective, batch: Sequence[torch.Tensor], form: Form, varying: list[bool]
+    objective: Objective,
+    batch: Sequence[torch.Tensor],
+    form: Form,
+    varying: list[bool],
+    lifted: Sequence[Place],
 ) -> Capture:
     """Trace on `batch`. Where `varying` says so, the first axis is symbolic if it can be."""
     refusals = Refusals()
+    python = PythonState(lifted, refusals)
     refuse_hooks(objective, refusals)
     live: dict[str, torch.Tensor] = {
         **dict(objective.named_parameters(remove_duplicate=False)),
@@ -76,10 +83,9 @@ def capture(
 
     class Traced(Objective):
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
-            checks = CaptureChecks(self, refusals, signals)
+            checks = CaptureChecks(self, refusals, signals, python)
             before = dict(self.named_buffers(remove_duplicate=False))
-            python_state = refusing_python_state(self, checks, refusals)
-            with restoring_attributes(self), python_state, checks:
+            with python.watching(objective.model, objective.loss_fn, batch) as kept, checks:
                 *inputs, target = form.build(batch)
                 loss = self.loss_fn(call_model(self.model, inputs), target)
                 # torch.export forgets `self.buffer = value`, so such values become results.
@@ -89,13 +95,11 @@ def capture(
                 raise ShapeError(f"loss_fn: expected a tensor of one element, got {got}")
             checks.refuse_custom_backward(loss)
             read.update(checks.read)
-            for name in before.keys() ^ after.keys():
-                refusals.add("creating or deleting a buffer in the forward pass", name)
             assigned = [
                 name for name in before if after.get(name, before[name]) is not before[name]
             ]
             rebound[:] = [live[name] for name in assigned]
-            return [loss, *(after[name] for name in assigned)]
+            return [loss, *(after[name] for name in assigned), *kept]
 
     shapes = tuple({0: Dim.AUTO} if varies else None for varies in varying)
     with (
@@ -121,7 +125,8 @@ def capture(
         if spec.kind == InputKind.CUSTOM_OBJ or not isinstance(value, torch.Tensor):
             raise UnsupportedError(f"expected the model to read only tensors, got {spec.target}")
         state.append((str(spec.target), _original(value, read)))
-    return Capture(program, state, rebound, refusals)
+    python.guard()
+    return Capture(program, state, rebound, refusals, python)
 
 
 def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:

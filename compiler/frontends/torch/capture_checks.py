@@ -1,19 +1,17 @@
 """Catching what `torch.export` drops without a word.
 
-It records the operators of one forward pass and nothing else: no custom backward, no hook, and
-no Python state. Each of these is rewritten into operators here, or refused.
+It records the operators of one forward pass and nothing else: no custom backward, and no hook.
+Each of these is rewritten into operators here, or refused.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
@@ -25,7 +23,9 @@ from torch.utils import _pytree as pytree
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.tracing import CELLS
+from pullback.compiler.frontends.torch.watching import unwatched
 from pullback.ir.graph import postorder
 
 _REFUSED: dict[Any, str] = {
@@ -41,9 +41,15 @@ _REFUSED: dict[Any, str] = {
 class CaptureChecks(TorchFunctionMode):
     """Sees every torch call of the forward pass before `torch.export` does."""
 
-    def __init__(self, root: nn.Module, refusals: Refusals, signals: Uninterrupted) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        refusals: Refusals,
+        signals: Uninterrupted,
+        python: PythonState | None = None,
+    ) -> None:
         super().__init__()
-        self._refusals, self._signals = refusals, signals
+        self._refusals, self._signals, self._python = refusals, signals, python
         self.read: dict[int, torch.Tensor] = {}
         """Every tensor that a call has taken, by identity."""
         # With momentum=None, batch norm reads its count of batches into a Python float.
@@ -58,13 +64,17 @@ class CaptureChecks(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self._signals.stop_at_ctrl_c()  # Here the tracer expects errors, as the model's own.
-        kwargs = kwargs or {}
-        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        with unwatched():
+            return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         self.read.update({id(x): x for x in tensors})
         if func in _REFUSED:
             self._refusals.add(_REFUSED[func], current_place())
         elif func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
-            return args[0].detach()
+            func = torch.Tensor.detach
         elif func is torch.Tensor.__float__ and any(args[0] is n for n in self._counts.values()):
             return 1.0
         elif func is nn.functional.batch_norm and id(args[1]) in self._counts:
@@ -73,7 +83,10 @@ class CaptureChecks(TorchFunctionMode):
             # Inference mode and a custom function's forward switch forward-mode autograd off.
             kind = "inference_mode" if torch.is_inference_mode_enabled() else "autograd.Function"
             self._refusals.add(f"torch.{kind} on a tensor that needs a gradient", current_place())
-        return CELLS.get(func, func)(*args, **kwargs)
+        func = CELLS.get(func, func)
+        return (
+            self._python.call(func, args, kwargs, leaves) if self._python else func(*args, **kwargs)
+        )
 
     def refuse_custom_backward(self, loss: torch.Tensor) -> None:
         """Name each custom function, also one whose forward calls nothing."""
@@ -130,6 +143,7 @@ def containers_of(root: nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def restoring_attributes(root: nn.Module) -> Iterator[None]:
+    """torch.export leaves copies in the place of the modules' lists and dicts."""
     saved = [(container, copy.copy(container)) for container in containers_of(root)]
     try:
         yield
@@ -142,32 +156,3 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
                     container.clear()
                     for key, value in content.items():
                         container[key] = value
-
-
-@contextlib.contextmanager
-def refusing_python_state(
-    root: nn.Module, checks: CaptureChecks, refusals: Refusals
-) -> Iterator[None]:
-    """Refuse a forward pass that would do something else the next time."""
-    attributes = [(path, vars(module), dict(vars(module))) for path, module in root.named_modules()]
-    draws = _random_state()
-    yield
-    if _random_state() != draws:
-        refusals.add("random numbers from Python or numpy", "the forward pass")
-    for path, after, before in attributes:
-        for name, old in before.items():
-            if _is_carried_over(old, after.get(name), checks):
-                what = "an attribute that each forward pass changes; make it a buffer"
-                refusals.add(what, f"{path}.{name}")
-
-
-def _is_carried_over(old: object, new: object, checks: CaptureChecks) -> bool:
-    """Whether an attribute is state, rather than a result that is kept for people to look at."""
-    if isinstance(old, torch.Tensor) and new is not old:
-        return id(old) in checks.read
-    return isinstance(old, int | float | str) and new != old
-
-
-def _random_state() -> object:
-    _, key, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position

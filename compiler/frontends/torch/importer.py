@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime import strides
 from pullback.compiler.driver import collector_paused
+from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage
 from pullback.compiler.frontends.torch.batches import flatten_batch, require_rows
 from pullback.compiler.frontends.torch.capture import Capture, Objective, capture
@@ -26,23 +28,34 @@ from pullback.compiler.frontends.torch.size_guards import (
 )
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
+from pullback.compiler.jit.python.guards import Moves, liftable
+from pullback.compiler.jit.python.places import Place
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.domain import BATCH
 from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.step import per_example, require_independent_examples
 from pullback.compiler.transforms.per_example import PROOF_SIZE
-from pullback.ir import Tensor, as_tensor, named, placeholder, sizes
+from pullback.ir import Node, Tensor, as_tensor, named, placeholder, sizes
 from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
+from pullback.ir.graph import ancestry
 
 MOST_VERDICTS = 4096
 
 
 @collector_paused()
-def import_loss(objective: Objective, batch: Sequence[Any], by_example: bool = False) -> Trace:
+def import_loss(
+    objective: Objective,
+    batch: Sequence[Any],
+    by_example: bool = False,
+    lifted: Sequence[Place] | None = None,
+) -> Trace:
     """`loss_fn(model(*batch[:-1]), batch[-1])`, in the model's present mode.
 
     With `by_example`, example i's loss is that of `[x[i:i+1] for x in batch]`, and any batch size
     fits, 0 too.
+
+    The Python numbers in `lifted` are inputs if they can be, and so are those that the code changes
+    itself. Without it the trace is for a file, which takes all that Python holds for constant.
     """
     if not isinstance(objective.model, nn.Module) or not callable(objective.loss_fn):
         raise ArgumentError(
@@ -52,11 +65,35 @@ def import_loss(objective: Objective, batch: Sequence[Any], by_example: bool = F
     if by_example:
         whole = _Tracer(Objective(objective.model, _sum_of_outputs), batch, by_example)
         require_independent_examples(whole.at(whole.resized(PROOF_SIZE)).model)
-        tracer = _Tracer(objective, batch, by_example)
+
+    def lifting(places: Sequence[Place]) -> Trace | None:
+        # Some code takes nothing but a real number.
+        with contextlib.suppress(PullbackError):
+            return _import(objective, batch, by_example, places)
+        return None
+
+    first = trace = (lifted and lifting(lifted)) or _import(objective, batch, by_example, ())
+    while len(more := liftable([*trace.python.lifted, *trace.python.unlifted])) > len(
+        trace.python.lifted
+    ):
+        if (wider := lifting(more)) is None:
+            break
+        trace = wider
+    if lifted is None or by_example:
+        trace.refuse_carried_state("a file" if lifted is None else "a private step")
+    if lifted is not None and by_example:
+        trace.refuse_kept_data()
+    return first if lifted is None else trace
+
+
+def _import(
+    objective: Objective, batch: Sequence[Any], by_example: bool, lifted: Sequence[Place]
+) -> Trace:
+    tracer = _Tracer(objective, batch, by_example, lifted)
+    if by_example:
         trace = tracer.at(tracer.resized(1))
         trace.model = per_example(trace.model, named(BATCH))
         return trace
-    tracer = _Tracer(objective, batch)
     captured = functools.cache(tracer.capture)
     for lengths, varying, anchor in tracer.guesses():
         try:
@@ -83,8 +120,13 @@ class _Tracer:
     """Traces at any lengths, on tensors with the strides, dtypes and devices of a batch's."""
 
     def __init__(
-        self, objective: Objective, batch: Sequence[Any], by_example: bool = False
+        self,
+        objective: Objective,
+        batch: Sequence[Any],
+        by_example: bool = False,
+        lifted: Sequence[Place] = (),
     ) -> None:
+        self.lifted = lifted
         batch, self._form = flatten_batch(batch, may_be_empty=by_example)
         if by_example:
             require_rows(batch)
@@ -115,7 +157,7 @@ class _Tracer:
         for (given, layout, like), n in zip(self._views, lengths, strict=True):
             shape = (n, *given[1:]) if given else ()
             batch.append(like.new_empty_strided(shape, strides.dense_strides(shape, layout)))
-        return capture(self._objective, batch, self._form, list(varying))
+        return capture(self._objective, batch, self._form, list(varying), self.lifted)
 
 
 class Trace:
@@ -129,8 +171,41 @@ class Trace:
         if {name.text for size in self._sizes for name in sizes.names_in(size)} - set(self.example):
             raise ShapeError(f"expected each name to be a whole axis, got {self._sizes}")
         self.guards = SizeGuards(captured.batch, symbols, {})
-        self.model = _translate(captured, symbols)
+        self.python = captured.python
+        tracer.lifted = self.python.lifted  # These move along with their owners.
+        whole = _translate(captured, symbols)
+        loss, *self.kept = whole.outputs.values()
+        """The tensors that the code leaves in Python."""
+        self.model = whole.replace(outputs={"loss": loss})
+        self._data = {x.node for x in (*whole.inputs.values(), whole.key) if x is not None}
         self.suits = functools.lru_cache(MOST_VERDICTS)(self._suits)
+
+    def replace_tensors(self, moves: Moves) -> None:
+        """Python now holds others in the place of some that the model reads."""
+
+        def now(x: torch.Tensor) -> Any:
+            return moves.get(id(x), (x, x))[1]
+
+        state = self._captured.state
+        state[:] = [(path, now(x)) for path, x in state]
+        self._captured.rebound[:] = map(now, self._captured.rebound)
+        values = self.model.values.items()
+        self.model = self.model.with_values({name: now(x) for name, x in values if id(x) in moves})
+
+    def refuse_carried_state(self, user: str) -> None:
+        weights = {self.model.state[name].tensor.node for name in self.model.weights}
+        # What starts as None and is then set from constants alone is merely a cache.
+        started = self.python.started.intersection(self._kept_from(self._data | weights))
+        what = f"for {user}, Python state that each call reads and changes; make it a buffer"
+        _refuse(what, [*self.python.carried, *sorted(started)])
+
+    def refuse_kept_data(self) -> None:
+        what = "for a private step, keeping what is computed from the examples"
+        _refuse(what, self._kept_from(self._data))
+
+    def _kept_from(self, sources: set[Node]) -> list[str]:
+        pairs = zip(self.python.kept_by, self.kept, strict=True)
+        return [label for label, x in pairs if not sources.isdisjoint(ancestry([x.node]))]
 
     def lengths_at(self, bound: Mapping[str, int]) -> Lengths:
         return tuple(sizes.evaluate(size, bound) for size in self._sizes)
@@ -148,7 +223,7 @@ class Trace:
         symbols = {n: sizes.substitute(size, fixed) for n, size in traced if n.is_Symbol}
         values = {n: sizes.substitute(size, fixed) for n, size in self.guards.symbols.items()}
         guards = SizeGuards(own.batch, symbols, {name.text: n for name, n in fixed.items()})
-        return guards, self._is_alike(_translate(own, symbols), values)
+        return guards, self._is_alike(own, symbols, values)
 
     def _suits(self, lengths: Lengths) -> bool:
         """True also for lengths that contradict each other, which the program then reports."""
@@ -160,25 +235,44 @@ class Trace:
         bound = self._bound(lengths)
         if self.lengths_at(bound) != lengths or self.guards.hold(bound):
             return True
-        return self._is_alike(self._tracer.at(lengths).model, self.guards.values(bound))
+        other = self._tracer.capture(lengths, [False] * len(lengths))
+        is_alike = self._is_alike(other, {}, self.guards.values(bound))
+        if not is_alike or other.python.signature != self.python.signature:
+            return False
+        self.python.guards.extend(other.python.guards)
+        return True
 
     def _bound(self, lengths: Lengths) -> dict[str, int]:
         pairs = reversed(list(zip(map(sizes.as_atom, self._sizes), lengths, strict=True)))
         return {atom.text: length for atom, length in pairs if isinstance(atom, sizes.Name)}
 
-    def _is_alike(self, other: Model, values: Symbols) -> bool:
-        """Whether this trace, with those values for its symbols, is the same graph as `other`."""
+    def _is_alike(self, captured: Capture, symbols: Symbols, values: Symbols) -> bool:
+        """Whether this trace, with those values for its symbols, is the same graph as another."""
+        other = _translate(captured, symbols)
         try:
             own = _translate(self._captured, values)
         except PullbackError:
             return False
-        reads_alike = list(map(id, own.values.values())) == list(map(id, other.values.values()))
+        reads_alike = _identities(own, self._captured) == _identities(other, captured)
         if not reads_alike or (own.key is None) != (other.key is None):
             return False
         # Nodes are interned, so equal computations are the same objects.
         mine, theirs = (inline_calls(model.graph) for model in (own, other))
         same_updates = list(own.updates) == list(other.updates)
         return same_updates and theirs.outputs == mine.apply(theirs.inputs)
+
+
+def _identities(model: Model, captured: Capture) -> list[int]:
+    """Of the live tensors. Each trace has its own for the lifted numbers, which count by order."""
+    lifted = {id(x): position for position, (x, *_) in enumerate(captured.python.inputs)}
+    return [lifted.get(id(x), id(x)) for x in model.values.values()]
+
+
+def _refuse(what: str, labels: Sequence[str]) -> None:
+    refusals = Refusals()
+    for label in labels:
+        refusals.add(what, label)
+    refusals.raise_if_any()
 
 
 def is_parameter(x: torch.Tensor) -> bool:
@@ -218,7 +312,8 @@ def _translate(captured: Capture, symbols: Symbols) -> Model:
     arguments += map(Storage, batch.values())
     loss, *assigned = translator.run(captured.program.graph_module, arguments)
     refusals.raise_if_any()
-    storages |= zip(map(id, captured.rebound), assigned, strict=True)
+    storages |= zip(map(id, captured.rebound), assigned, strict=False)
+    kept = {f"kept_{i}": x.read() for i, x in enumerate(assigned[len(captured.rebound) :])}
     updates = {}
     for name, (old, live, _) in state.items():
         if not is_parameter(live) and (new := storages[id(live)].read()).node is not old.node:
@@ -227,5 +322,5 @@ def _translate(captured: Capture, symbols: Symbols) -> Model:
                     f"buffer {name}: expected it to stay {old.type}, got {new.type}"
                 )
             updates[name] = new
-    model = Model(batch, {"loss": loss.read().reshape()}, state, weights, updates)
+    model = Model(batch, {"loss": loss.read().reshape(), **kept}, state, weights, updates)
     return model.drawing_from(translator.key)

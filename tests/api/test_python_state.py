@@ -1,0 +1,399 @@
+"""Loops whose model and loss read and write Python's state, against eager torch.
+
+A habit is one way to use that state. It returns what it does to a tensor within a step, what the
+loop does between steps, and a function that shows the state.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import logging
+import math
+import random
+import time
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from compilations import compilations
+from eager_training import Formula, assert_close, eager_step, normal, sgd, weight
+from torch import nn
+
+import pullback as pb
+from pullback.compiler.frontends.torch import importer
+
+GAIN = 1.0
+
+
+def nothing(*_):
+    return None
+
+
+def closure(_):
+    beta = 0
+
+    def anneal(i):
+        nonlocal beta
+        beta += 0.25
+
+    return lambda h: h + beta / h.shape[0] * h.tanh(), anneal, nothing
+
+
+def global_variable(_):
+    globals()["GAIN"] = 1.0
+    return lambda h: GAIN - h / GAIN, lambda i: globals().update(GAIN=2 + i / 8), nothing
+
+
+def schedule(_):
+    args = argparse.Namespace(step=0, total=8, idle=0)
+
+    def use(h):
+        warm = min(1, float(args.step) / 2) * math.cos(args.step / args.total)
+        return (h * warm + np.exp(-args.step) * h.clamp(-0.5, args.step + 0.5)) / 2
+
+    return use, lambda i: vars(args).update(step=args.step + 1, idle=i), nothing
+
+
+def table(_):
+    at, temperatures = {"epoch": 0}, np.linspace(1, 2, 16)
+    return lambda h: h / temperatures[at["epoch"]], lambda i: at.update(epoch=i + 1), nothing
+
+
+def mixup(_):
+    state = {"mix": (0.5, torch.arange(3))}
+
+    def use(h):
+        share, order = state["mix"]
+        return share * h + (1 - share) * h[:, order]
+
+    return use, lambda i: state.update(mix=(1 / (i + 3), torch.arange(3).roll(i))), nothing
+
+
+def listed_weights(model):
+    model.shares = [1.0, 2.0, 3.0]
+
+    def use(h):
+        return h * torch.tensor(model.shares, dtype=h.dtype) / sum(model.shares)
+
+    return use, lambda i: setattr(model, "shares", [1.0, i / 2, 3.0]), nothing
+
+
+def array(_):
+    shares = np.ones(3)
+    return lambda h: h * torch.from_numpy(shares), lambda i: shares.put(i % 3, i / 4), nothing
+
+
+def class_attribute(_):
+    class Base:
+        scale = 1.0
+
+    class Scaled(Base):
+        __slots__ = ()
+
+        @property
+        def twice(self):
+            return 2 * super().scale
+
+        def __call__(self, h):
+            return h * self.twice
+
+    return Scaled(), lambda i: setattr(Base, "scale", 1 / (i + 2)), nothing
+
+
+def partial_keyword(_):
+    use = functools.partial(torch.add, other=0.5)
+    return use, lambda i: use.keywords.update(other=i / 4), nothing
+
+
+def replaced_config(model):
+    config = dataclasses.make_dataclass("Config", ["w1", "name"], frozen=True)
+    model.config = config(1.0, "first")
+
+    def change(i):
+        model.config = config(i / 2, str(i))
+
+    return lambda h: h * getattr(model.config, f"w{h.ndim - 1}"), change, nothing
+
+
+def switch(_):
+    options = types.SimpleNamespace(kinds=["tanh"])
+
+    def change(i):
+        options.kinds[0] = ("sin", "tanh")[i % 2]
+
+    return lambda h: getattr(torch, next(iter(options.kinds)))(h), change, nothing
+
+
+def teacher(_):
+    net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double().requires_grad_(False)
+
+    def change(i):
+        net.train(i % 2 == 1)
+        net[0].weight.mul_(0.9)
+
+    return lambda h: h + net(h.detach()), change, net.state_dict
+
+
+def counters(model):
+    model.calls, model.ticks, counts = 0, torch.tensor(0.0), collections.Counter(rows=0)
+
+    def use(h):
+        model.calls += 1
+        model.ticks += 1
+        counts["rows"] += h.shape[0]
+        return h / model.calls + model.ticks / 8
+
+    return use, nothing, lambda: (model.calls, model.ticks, dict(counts))
+
+
+class Meter:
+    def __init__(self):
+        self.sum = self.count = 0
+        self.best = math.inf
+
+    def update(self, value, count):
+        self.sum += value * count
+        self.count += count
+        self.mean, self.best = self.sum / self.count, min(self.best, value)
+
+
+def metrics(_):
+    meter, history, window = Meter(), {"means": []}, collections.deque(maxlen=2)
+
+    def use(h):
+        meter.update(h.square().mean().item(), h.shape[0])
+        history["means"].append({"mean": float(h.detach().mean()), "signs": (h > 0).sum()})
+        window.append(h.detach()[0])
+        return h
+
+    return use, nothing, lambda: (vars(meter), history, list(window))
+
+
+def running_average(model):
+    model.center = None
+
+    def use(h):
+        mean = h.detach().mean(0)
+        model.center = mean if model.center is None else 0.9 * model.center + 0.1 * mean
+        return h - model.center / 2
+
+    return use, nothing, lambda: [] if model.center is None else model.center
+
+
+def hook(_):
+    layer, seen, stack = nn.Tanh(), {}, []
+
+    @layer.register_forward_hook
+    def keep(module, inputs, y):
+        seen["y"] = y
+        stack.append(y)
+
+    def use(h):
+        stack.clear()
+        return layer(h) + seen["y"] * stack[0]
+
+    return use, nothing, lambda: (seen, stack)
+
+
+def bystanders(model):
+    logger = logging.getLogger("bystander")
+    model.trainer = types.SimpleNamespace(step=0, losses=[], scale=0.5, is_verbose=False)
+
+    def use(h):
+        logger.debug("in the step of %s", model.trainer)
+        if model.trainer.is_verbose:
+            print(model.trainer.step)
+        return h * model.trainer.scale
+
+    def change(i):
+        model.trainer.step = model.epoch = i + 1
+        model.trainer.losses.append(i)
+
+    return use, change, nothing
+
+
+# With the most programs that each may compile, and the most states that it may trace.
+HABITS = {
+    **dict.fromkeys([closure, global_variable, schedule, table, mixup, listed_weights], (2, 2)),
+    **dict.fromkeys([array, class_attribute, partial_keyword, replaced_config], (2, 2)),
+    **dict.fromkeys([switch, teacher, running_average], (2, 2)),
+    **dict.fromkeys([counters, metrics, hook, bystanders], (1, 1)),
+}
+
+
+class Loop:
+    """The first half of the habits is the model's, and the rest is the loss function's."""
+
+    def __init__(self, habits):
+        torch.manual_seed(0)
+        self.model = Formula(lambda m, x: self.through(0, x @ m.w), w=weight(3, 3))
+        self.uses, self.changes, self.shows = zip(*(x(self.model) for x in habits), strict=True)
+        self.optimizer = sgd(self.model)
+
+    def through(self, half, h):
+        middle = len(self.uses) // 2
+        for use in self.uses[middle:] if half else self.uses[:middle]:
+            h = use(h)
+        return h
+
+    def loss_fn(self, h, target):
+        return F.mse_loss(self.through(1, h), target)
+
+    def state(self):
+        shown = [self.model.w, *(show() for show in self.shows)]
+        return torch.utils._pytree.tree_map(_frozen, shown)
+
+    def compiled(self):
+        example = normal(4, 3), normal(4, 3)
+        return pb.train_step(self.model, self.loss_fn, self.optimizer, example, target="reference")
+
+    def eager(self):
+        return lambda *batch: eager_step(self.model, self.loss_fn, self.optimizer, batch)
+
+    def run(self, step, sizes, is_changed=lambda: True):
+        torch.manual_seed(1)
+        log = [self.state()]
+        for i, size in enumerate(sizes):
+            log.append((step(normal(size, 3), normal(size, 3)), self.state()))
+            for change in self.changes:
+                if is_changed():
+                    change(i)
+        return log
+
+
+def _frozen(x):
+    return x.detach().clone() if torch.is_tensor(x) else 0 if x is None else x
+
+
+@contextlib.contextmanager
+def imports():
+    with mock.patch("pullback.torch.step.import_loss", wraps=importer.import_loss) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+def test_each_habit_is_followed_without_compiling_again_and_again(habit):
+    sizes = [4, 4, 5, 4, 3, 4]
+    expected = (loop := Loop([habit])).run(loop.eager(), sizes)
+    with compilations() as programs, imports() as spy:
+        assert_close((loop := Loop([habit])).run(loop.compiled(), sizes), expected)
+    assert len(programs) <= HABITS[habit][0] and spy.call_count <= HABITS[habit][1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loops(seed):
+    logs = []
+    for make_step in (Loop.eager, Loop.compiled):
+        chance = random.Random(seed)
+        loop, sizes = Loop(chance.sample(list(HABITS), 4)), chance.choices([2, 4, 5], k=6)
+        logs.append(loop.run(make_step(loop), sizes, lambda c=chance: c.random() < 0.5))
+    assert_close(*logs)
+
+
+def test_a_failed_call_and_a_profile_write_nothing():
+    loop = Loop([counters, metrics])
+    step, before = loop.compiled(), loop.state()
+    with pytest.raises(pb.ShapeError):
+        step(normal(4, 3), normal(5, 3))
+    with pytest.raises(pb.UnsupportedError, match="cpu target"):
+        step.profile(normal(4, 3), normal(4, 3))
+    assert_close(loop.state(), before)
+
+
+def test_each_micro_batch_has_its_own_numbers_and_writes():
+    ours, eager = Loop([closure, metrics]), Loop([closure, metrics])
+    step = ours.compiled()
+    for i, call in enumerate([step.accumulate, step.accumulate, step]):
+        x, target = normal(4, 3), normal(4, 3)
+        call(x, target)
+        eager.loss_fn(eager.model(x), target)
+        assert_close(ours.state()[1:], eager.state()[1:])
+        ours.changes[0](i), eager.changes[0](i)
+
+
+def test_files_take_numbers_as_they_are_and_write_nothing(tmp_path):
+    loop, batch = Loop([closure, metrics]), (normal(4, 3), normal(4, 3))
+    loop.run(step := loop.compiled(), [4, 4])
+    before = loop.state()
+    step.save(tmp_path / "step.pbk", target="cpu")
+    pb.export_gradient(loop.model, loop.loss_fn, batch, tmp_path / "gradient.onnx")
+    assert_close(loop.state(), before)
+    x, target = normal(6, 3), normal(6, 3)
+    saved = pb.load(tmp_path / "step.pbk")(x.numpy(), target.numpy())
+    assert_close(float(saved), step(x, target).item())
+
+
+@pytest.mark.parametrize(("habit", "name"), [(counters, "calls"), (running_average, "center")])
+def test_a_file_refuses_state_that_it_cannot_carry(habit, name, tmp_path):
+    loop = Loop([habit])
+    with pytest.raises(pb.UnsupportedError, match=f"(?s)make it a buffer.*model.{name}"):
+        loop.compiled().save(tmp_path / "step.pbk")
+
+
+def test_a_private_step_keeps_nothing_of_its_examples():
+    loop, privacy = Loop([hook]), pb.Privacy(noise_multiplier=1.0, max_grad_norm=1.0)
+    with pytest.raises(pb.UnsupportedError, match=r"(?s)private step.*stack"):
+        pb.train_step(loop.model, loop.loss_fn, loop.optimizer, [normal(4, 3)] * 2, privacy)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda m: m.chance.random(), r"(?s)random numbers.*model\.chance"),
+        (lambda m: np.random.default_rng().random(), "random numbers"),
+        (lambda m: next(m.numbers), r"iterator model\.numbers"),
+        (lambda m: time.time(), "reading the time"),
+        (lambda m: m.log.append(io.BufferedReader(io.BytesIO())) or 1, "cannot be copied"),
+        (lambda m: m.log.append(f"{m.w.sum().item()}") or 1, "as text"),
+    ],
+)
+def test_a_refusal_leaves_everything_as_it_was(function, reason):
+    def forward(m, x):
+        m.log.append(x)
+        return x * m.w * function(m)
+
+    model = Formula(
+        forward, w=weight(3), log=[], chance=random.Random(0), numbers=itertools.count()
+    )
+    with pytest.raises(pb.UnsupportedError, match=reason):
+        pb.train_step(model, F.mse_loss, sgd(model), [normal(4, 3)] * 2, target="reference")
+    assert not model.log and next(model.numbers) == 0
+    assert model.chance.random() == random.Random(0).random()
+
+
+def test_an_operator_follows_what_it_and_its_backward_rule_read():
+    options, shift = types.SimpleNamespace(scale=1.0, reversal=1.0), np.zeros(3)
+    scaled = pb.op(lambda x: x * options.scale + shift, target="reference")
+    scaled.backward(lambda grad, x: -options.reversal * grad)
+    with compilations() as programs:
+        for round in range(2):
+            for options.scale, options.reversal, shift[0] in [
+                (1, 1, 0),
+                (2, 1, 0),
+                (2, 3, 0),
+                (2, 3, 1),
+            ]:
+                y = scaled(x := normal(3).requires_grad_())
+                y.sum().backward()
+                assert_close(y, x * options.scale + torch.tensor(shift))
+                assert_close(x.grad, torch.full_like(x, -options.reversal))
+            programs[:] = programs if round else []
+    assert not programs
+
+
+def test_a_step_follows_what_its_operators_read():
+    def habit(_):
+        options = {"scale": 1.0}
+        scaled = pb.op(lambda x: x * options["scale"], target="reference")
+        scaled(normal(4, 3))
+        return scaled, lambda i: options.update(scale=i + 2.0), nothing
+
+    expected = (loop := Loop([habit])).run(loop.eager(), [4, 4, 4])
+    assert_close((loop := Loop([habit])).run(loop.compiled(), [4, 4, 4]), expected)
