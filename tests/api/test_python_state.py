@@ -250,9 +250,9 @@ class Loop:
         shown = [self.model.w, *(show() for show in self.shows)]
         return torch.utils._pytree.tree_map(_frozen, shown)
 
-    def compiled(self):
-        example = normal(4, 3), normal(4, 3)
-        return pb.train_step(self.model, self.loss_fn, self.optimizer, example, target="reference")
+    def compiled(self, **options):
+        example, options["target"] = (normal(4, 3), normal(4, 3)), "reference"
+        return pb.train_step(self.model, self.loss_fn, self.optimizer, example, **options)
 
     def eager(self):
         return lambda *batch: eager_step(self.model, self.loss_fn, self.optimizer, batch)
@@ -307,9 +307,19 @@ def test_a_failed_call_and_a_profile_write_nothing():
     assert_close(loop.state(), before)
 
 
+def test_micro_batches_are_joined_by_the_size_that_a_changing_number_is_divided_by():
+    ours, eager = Loop([closure]), Loop([closure])
+    step, whole = ours.compiled(), eager.eager()
+    for i in range(2):
+        ours.changes[0](i), eager.changes[0](i)
+        x, target = normal(7, 3), normal(7, 3)
+        step.accumulate(x[:3], target[:3])
+        assert_close((step(x[3:], target[3:]), ours.state()), (whole(x, target), eager.state()))
+
+
 def test_each_micro_batch_has_its_own_numbers_and_writes():
     ours, eager = Loop([closure, metrics]), Loop([closure, metrics])
-    step = ours.compiled()
+    step = ours.compiled(micro_batches="mean")
     for i, call in enumerate([step.accumulate, step.accumulate, step]):
         x, target = normal(4, 3), normal(4, 3)
         call(x, target)

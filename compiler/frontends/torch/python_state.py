@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -34,6 +35,7 @@ from pullback.ir import Array
 
 _TO_PYTHON = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "format"}
 _TO_PYTHON |= {"equal", "allclose", "is_nonzero", "contains"}
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 _IN_PLACE = re.compile(r".*[^_]_|__(i[a-z]+|setitem)__")
 # A recurrent layer's list of its own parameters, which it renews when it meets the tracer's.
 _IGNORED = ("._flat_weights", "._flat_weight_refs")
@@ -77,6 +79,8 @@ class PythonState:
         self._refusals, self._tape = refusals, Tape(self._lift_symbolic)
         self._symbols: dict[str, Any] = {}
         self._axes: dict[str, int] = {}
+        self._sizes: dict[int, Any] = {}
+        """By their steps on the tape."""
         self._items: dict[str, tuple[torch.Tensor, int]] = {}
         self._elements: dict[str, tuple[int, int]] = {}
         self._kept: list[torch.Tensor] = []
@@ -142,6 +146,8 @@ class PythonState:
             try:
                 with observer.watching():
                     yield kept
+                for index in self._tape.sources(self._tape.conditions) & self._sizes.keys():
+                    float(self._sizes[index])  # With this, torch too holds for this size only.
                 self._record_writes(observer)
             finally:
                 with Uninterrupted(), _for_real():
@@ -205,6 +211,8 @@ class PythonState:
         self.frozen |= {i: self.tensors[i] for i in sources if i in self._heap.known}
 
     def _input_of(self, number: Lifted, dtype: torch.dtype) -> torch.Tensor:
+        if not self._sizes.keys().isdisjoint(self._tape.sources([number._index])):
+            return self._from_sizes(number).to(dtype)
         found = next((x for x, _, own in self.inputs if own is number), None)
         if found is None:
             fixed(lifting(np.shape)(number))
@@ -221,6 +229,17 @@ class PythonState:
         self.tensors[id(found)], self._sources[id(y)] = found, (y, {id(found)})
         return y
 
+    def _from_sizes(self, number: Lifted) -> torch.Tensor:
+        """The graph must show what follows a batch's size, since micro-batches are joined by it."""
+        function, arguments, _ = self._tape.steps[number._index]
+        if number._index in self._sizes:
+            return torch.ones((), dtype=torch.float64).mul(self._sizes[number._index])
+        if function not in _ARITHMETIC or not is_number(value_of(number)):
+            return torch.tensor(fixed(number), dtype=torch.float64)
+        operands = [self._input_of(x, torch.float64) if is_a(x, Lifted) else x for x in arguments]
+        result: torch.Tensor = function(*operands)
+        return result
+
     def _lift_symbolic(self, x: Any) -> Any:
         if not is_a(x, SYMBOLIC):
             return x
@@ -232,6 +251,8 @@ class PythonState:
             elif name not in self._elements:
                 tensor, index = self._items[name]
                 self._elements[name] = self._keep(tensor), index
+        if not late:
+            self._sizes[len(self._tape.steps)] = x
         return self._tape.leaf(formula, MISSING if late else formula())
 
     def _keep(self, x: torch.Tensor) -> int:
@@ -258,7 +279,7 @@ class PythonState:
         heap, refusals = self._heap, self._refusals
         for label in heap.drawn_from():
             refusals.add(RANDOM, label)
-        feeding = self._tape.sources([number._index for *_, number in self.inputs])
+        feeding = self._tape.sources([*self._tape.conditions, *(x._index for *_, x in self.inputs)])
         self.unlifted += observer.tables
         for place, old, new in list(heap.changes()):
             # An assignment to a buffer is an update of the program's state.

@@ -14,7 +14,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pullback.compiler.jit.python.places import MISSING, Place, value_key
@@ -75,9 +75,9 @@ class Tape:
             if step.is_late:
                 self.values[index] = self._evaluate(step)
 
-    def sources(self, indices: Sequence[int]) -> set[int]:
-        """The steps that those, or a condition, depend on."""
-        needed = {*indices, *self.conditions}
+    def sources(self, indices: Iterable[int]) -> set[int]:
+        """Those steps, and all that they depend on."""
+        needed = set(indices)
         for index in reversed(range(len(self.steps))):
             if index in needed:
                 needed.update(x._index for x in self.steps[index].arguments if type(x) is Lifted)
