@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -11,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from pullback.compiler.frontends.torch.metadata import layout_of
+from pullback.compiler.frontends.torch.size_guards import lengths_of
 from pullback.ir.errors import ArgumentError, PullbackError, VerificationError
-from pullback.torch.split import MicroBatch, Split, Values
+from pullback.torch.split import MicroBatch, Split, Values, share
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -50,7 +50,6 @@ class Accumulator:
         self._owners: list[object] = []
         self._parts: list[MicroBatch] = []
         self._totals: Values = {}
-        self._sizes: Counter[str] = Counter()
 
     @property
     def is_empty(self) -> bool:
@@ -88,30 +87,27 @@ class Accumulator:
         """Before the last micro-batch. No later call could complete those that wait, so they go."""
         if self.is_empty:
             return
-        bound = self._sizes.copy()
-        bound.update({} if batch is None else split.sizes_of(batch))
+        lengths = [part.lengths for part in self._parts] + ([lengths_of(batch)] if batch else [])
         try:
             if any(x._version != version for part in self._parts for x, version in part.versions):
                 raise ArgumentError(
                     "expected the parameters to stay as they are throughout a step whose loss "
                     "takes a second pass, but they have changed since accumulate() was called"
                 )
-            for own in {split, *(part.split for part in self._parts)}:
-                if own.one_batch is not None:
-                    own.one_batch.require_size(bound)
+            whole = tuple(map(sum, zip(*lengths, strict=False)))
+            for own in {split.one_batch, *(part.split.one_batch for part in self._parts)}:
+                if own and len(lengths) > 1 and (own is split.one_batch or own.is_current()):
+                    own.require_lengths(whole)
         except PullbackError as error:
             note = f"The step has discarded its micro-batches, {self.discard()} in all."
             raise type(error)(f"{error}\n{note}") from None
 
     def add(self, split: Split, batch: Sequence[torch.Tensor], values: Values) -> Values:
         """The first pass over a micro-batch. Returns the model's own outputs."""
-        part = split.keep(values)
+        part = split.keep(lengths_of(batch), values)
         outputs = split.run(0, {**values, **self.sums_for(split)}, self.is_empty)
         parts = {name: outputs.pop(name) for name in list(outputs) if name.startswith("total/")}
-        if self.is_empty:
-            self._totals, self._sizes = {}, Counter()
-        self._totals, self._sizes = _added(self._totals, parts, split), self._sizes.copy()
-        self._sizes.update(split.sizes_of(batch))
+        self._totals = _added({} if self.is_empty else self._totals, parts, split)
         self._parts.append(part)
         return outputs
 
@@ -139,11 +135,11 @@ class Accumulator:
             return
         written = list(buffers) if self.is_empty else [*buffers, *self._flats]
         saved = [x.clone() for x in written]
-        found = self._parts.copy(), self._totals, self._sizes
+        found = self._parts.copy(), self._totals
         try:
             yield
         except Exception:
-            self._parts, self._totals, self._sizes = found
+            self._parts, self._totals = found
             for x, before in zip(written, saved, strict=True):
                 x.copy_(before)
             raise
@@ -154,23 +150,17 @@ class Accumulator:
         Returns what the update reads, and the loss if the processes have averaged it.
         """
         parts, self._parts = self._parts, []
-        processes, totals, bound = 1, self._totals, self._sizes
-        if self.group is not None:
-            processes = self._agree(split)
-        is_joined = self.group is not None and not split.is_averaged
-        if is_joined:
-            names = sorted(bound)
-            totals, counts = self._joined(totals, split, *map(bound.__getitem__, names))
-            bound = Counter(dict(zip(names, map(int, counts), strict=True)))
-        known = {**self.sums_for(split), **split.scalars(bound, processes), **totals}
+        processes = 1 if self.group is None else self._agree(split)
+        known = {**self.sums_for(split), **self._joined(self._totals, split)}
         for number in range(1, split.passes):
-            totals = {}
+            totals: Values = {}
             for part in parts:
                 outputs = part.split.run(number, {**part.values, **known}, part is parts[0])
                 totals = _added(totals, outputs, split)
-            known |= self._joined(totals, split)[0] if is_joined else totals
+            known |= self._joined(totals, split)
         values, loss = {**values, **parts[-1].values, **known}, None
         if split.is_averaged:
+            values |= share(processes)
             loss = split.close(values)
             loss.fill_(self._everywhere(loss.item())[0] / processes)
         if self.group is not None:
@@ -194,12 +184,14 @@ class Accumulator:
             )
         return size
 
-    def _joined(self, totals: Values, split: Split, *counts: int) -> tuple[Values, list[float]]:
-        """Over all processes."""
-        for name, x in (joined := {name: x.clone() for name, x in totals.items()}).items():
-            how = dist.ReduceOp.MAX if name in split.maxima else dist.ReduceOp.SUM
-            dist.all_reduce(x, how, self.group)
-        return joined, self._everywhere(*counts) if counts else []
+    def _joined(self, totals: Values, split: Split) -> Values:
+        """Over all processes, if they share one batch."""
+        if self.group is not None and not split.is_averaged:
+            totals = {name: x.clone() for name, x in totals.items()}
+            for name, x in totals.items():
+                how = dist.ReduceOp.MAX if name in split.maxima else dist.ReduceOp.SUM
+                dist.all_reduce(x, how, self.group)
+        return totals
 
     def _everywhere(self, *values: float) -> list[float]:
         device = self._flats[0].device if self._flats else "cpu"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,10 +11,11 @@ import torch
 
 from pullback.compiler.frontends.torch.importer import is_parameter
 from pullback.compiler.frontends.torch.one_batch import OneBatch
+from pullback.compiler.frontends.torch.size_guards import Lengths
 from pullback.compiler.training.joining import Joined
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.step import IS_FIRST, SHARE, averaged, split_step
-from pullback.ir import Tensor, full, sizes
+from pullback.ir import Tensor, full
 from pullback.ir.graph import dependents, replace
 from pullback.torch.in_place import InPlace
 
@@ -25,6 +25,7 @@ Compile: TypeAlias = Callable[[Model, Sequence[torch.Tensor], Sequence[torch.Ten
 
 class MicroBatch(NamedTuple):
     split: Split
+    lengths: Lengths
     values: Values
     """What is read after the first pass, as that pass found it."""
     versions: list[tuple[torch.Tensor, int]]
@@ -77,7 +78,7 @@ class Split:
             f"total/{i}": like.new_zeros(int(x.total.size), dtype=torch.float64)
             for i, x in enumerate(self._joined.statistics)
         }
-        values = {**values, **totals, **self.scalars(Counter(), 1)}
+        values = {**values, **totals, **share(1)}
         compiled = {}
         for model in filter(None, [*self._passes, self._before_averaging]):
             compiled[model] = compile(model, *_arguments(model, values))
@@ -88,23 +89,14 @@ class Split:
         """The arguments of the model."""
         return dict(zip(_names(self._model), [*batch, *state], strict=True))
 
-    def sizes_of(self, batch: Sequence[torch.Tensor]) -> Mapping[str, int]:
-        return {} if self.one_batch is None else self.one_batch.sizes_of(batch)
-
-    def scalars(self, bound: Mapping[str, int], processes: int) -> Values:
-        """The one batch's sizes, given its named ones."""
-        found = {SHARE: torch.tensor(1 / processes, dtype=torch.float64, device="cpu")}
-        for size in self._joined.sizes:
-            found[f"size/{size}"] = torch.tensor(sizes.evaluate(size, bound), device="cpu")
-        return found
-
-    def keep(self, values: Values) -> MicroBatch:
+    def keep(self, lengths: Lengths, values: Values) -> MicroBatch:
         """Before the first pass, which may write to buffers."""
         parameters = {name for name in self._replayed if is_parameter(values[name])}
         copied = self._replayed - parameters | self._overwritten
         kept = {name: values[name] for name in parameters}
         versions = [(x, x._version) for x in kept.values()]
-        return MicroBatch(self, kept | {x: values[x].detach().clone() for x in copied}, versions)
+        kept |= {name: values[name].detach().clone() for name in copied}
+        return MicroBatch(self, lengths, kept, versions)
 
     def run(self, number: int, values: Values, is_first: bool) -> dict[str, torch.Tensor]:
         """One of the passes."""
@@ -147,6 +139,10 @@ class Split:
         steps = [(names.get(x, x.op.name), x.type, *map(numbers.get, x.inputs)) for x in numbers]
         statistics = [(x.total.type, x.wait, x.is_maximum) for x in self._joined.statistics]
         return zlib.crc32(repr((steps, statistics, self.passes)).encode())
+
+
+def share(processes: int) -> Values:
+    return {SHARE: torch.tensor(1 / processes, dtype=torch.float64, device="cpu")}
 
 
 def _names(model: Model) -> list[str]:

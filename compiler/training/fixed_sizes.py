@@ -8,6 +8,7 @@ Two traces at different sizes show which numbers follow it:
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -103,7 +104,7 @@ def _zipped(a: Sequence[Any], b: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 
 def _number(a: Node, b: Node, at: tuple[int, int]) -> Node | None:
-    """A constant that Python has computed from n, as i·n + j, c·n or c / n."""
+    """A constant that Python has computed from n, as i·n + c, or as c times or over n or √n."""
     if not (isinstance(a.op, p.Const) and isinstance(b.op, p.Const)):
         return None
     if a.type != b.type or a.type.count != 1 or a.dtype.kind == "b":
@@ -116,11 +117,13 @@ def _number(a: Node, b: Node, at: tuple[int, int]) -> Node | None:
     if a.type.is_float:
         # Each of the two was rounded when it was written down.
         rounding = 4 * float(np.finfo(a.dtype).eps) * abs(y)
-        count = as_tensor(n, FLOAT64)
-        for value, expected in (
-            (x / at[0] * count, x / at[0] * at[1]),
-            (x * at[0] / count, x * at[0] / at[1]),
-        ):
-            if abs(y - expected) <= rounding:
-                return value.astype(a.dtype).reshape(a.shape).node
+        count, slope = as_tensor(n, FLOAT64), float(np.round(slope))
+        if slope > 0 and abs(y - x - slope * (at[1] - at[0])) <= rounding:
+            return (slope * count + (x - slope * at[0])).astype(a.dtype).reshape(a.shape).node
+        for law, power in (count, 1.0), (count.map("sqrt"), 0.5):
+            first, second = math.pow(at[0], power), math.pow(at[1], power)
+            if abs(y - x / first * second) <= rounding:
+                return (x / first * law).astype(a.dtype).reshape(a.shape).node
+            if abs(y - x * first / second) <= rounding:
+                return (x * first / law).astype(a.dtype).reshape(a.shape).node
     return None

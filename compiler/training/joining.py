@@ -15,8 +15,8 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from pullback.compiler.passes.inline import inline_calls
@@ -33,7 +33,7 @@ from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.ir import Graph, Node, Size, Tensor, as_tensor, full, named, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, attributed_to, dependents, postorder
-from pullback.ir.types import FLOAT64, INT64
+from pullback.ir.types import FLOAT64
 from pullback.ops.normalization import standardize_cotangent
 
 # Each is compiled, and runs the model again. Batch norm written by hand takes four for each layer.
@@ -58,8 +58,6 @@ class Joined:
     """The bulk of each gradient, shaped like it. Only `outputs` reads these."""
     statistics: Sequence[Statistic]
     """All others, as float64 vectors."""
-    sizes: Mapping[Size, Tensor] = field(default_factory=dict)
-    """Placeholders for sizes of the one batch."""
     spans_processes: bool = True
     """Whether the one batch is that of all processes. If not, they average what each has found."""
 
@@ -93,7 +91,7 @@ def by_examples(model: Model, are_sums: bool = False) -> Joined:
 def joined(outputs: Mapping[str, Tensor], weights: Iterable[Tensor]) -> Joined:
     """`outputs` are the loss and the gradients of a batch whose examples lie on named axes."""
     graph = inline_calls(Graph((), tuple(y.node for y in outputs.values())), stays_in_its_batch)
-    joiner = _Joiner()
+    joiner = _Joiner({n for node in graph.nodes for n in node.shape})
     for node in postorder(graph.outputs, operands):
         with attributed_to(node.origin):
             joiner.visit(node)
@@ -107,15 +105,12 @@ def joined(outputs: Mapping[str, Tensor], weights: Iterable[Tensor]) -> Joined:
         return [statistics[node].part.node] if node in statistics else node.inputs
 
     needed = set(postorder([y.node for y in results.values()], sources))
-    whole_sizes = {size: x for size, x in joiner.sizes.items() if x.node in needed}
-    counts = {x.node for x in whole_sizes.values()}
     nodes = postorder([results["loss"].node], sources)
     return Joined(
         results,
         joiner.sums,
         [x for x in joiner.statistics.values() if x.total.node in needed],
-        whole_sizes,
-        _is_mean(nodes, statistics, counts, {x.node for x in weights}),
+        _is_mean(nodes, statistics, {x.node for x in weights}),
     )
 
 
@@ -133,10 +128,10 @@ _PLAIN = _Kind()
 
 
 class _Joiner:
-    def __init__(self) -> None:
+    def __init__(self, lengths: Collection[Size]) -> None:
+        self._lengths = lengths
         self.statistics: dict[Node, Statistic] = {}
         self.sums: dict[str, Statistic] = {}
-        self.sizes: dict[Size, Tensor] = {}
         self._axes = ExampleAxes()
         self._terms: dict[Node, _Terms] = {}
         self._waits: dict[Node, int] = {}
@@ -297,10 +292,22 @@ class _Joiner:
         return self.statistics[part].total.astype(x.dtype).reshape(x.shape)
 
     def _size(self, size: Size) -> Tensor:
-        if size not in self.sizes:
-            self.sizes[size] = placeholder("size", (), INT64)
-            self._waits[self.sizes[size].node] = 1
-        return self.sizes[size]
+        """What it is in the one batch."""
+        terms = [
+            functools.reduce(operator.mul, map(self._atom, atoms), as_tensor(factor))
+            for atoms, factor in sizes.terms_of(size).items()
+        ]
+        return functools.reduce(operator.add, terms or [as_tensor(0)])
+
+    def _atom(self, atom: sizes.Atom) -> Tensor:
+        match atom:
+            case sizes.Quotient(dividend, divisor):
+                return self._size(dividend) // self._size(divisor)
+            case sizes.Extremum(kind, left, right):
+                return self._size(left).map(f"{kind}imum", self._size(right))
+        # Offsets may include the last, of which the one batch has only one.
+        spare = int(atom.size - 1 in self._lengths)
+        return self._total(as_tensor(atom.size - spare).node) + spare
 
     def _wait_for_part(self, part: Node) -> int:
         if (wait := self._wait(part)) >= MOST_PASSES:
@@ -340,7 +347,6 @@ def _linear_in(node: Node) -> Sequence[int]:
 def _is_mean(
     nodes: Sequence[Node],
     statistics: Mapping[Node, Statistic],
-    counts: set[Node],
     weights: set[Node],
 ) -> bool:
     """Whether the last of `nodes` is linear in the sums that are trained, and divides each by a
@@ -360,7 +366,7 @@ def _is_mean(
             degrees[node] = sum(inputs)
         else:
             numbers = (x for x in node.inputs if x.dtype.kind != "b" and splat_value(x) != 0)
-            degrees[node] = max((degrees[x] for x in numbers), default=int(node in counts))
+            degrees[node] = max((degrees[x] for x in numbers), default=0)
     loss, sums = Tensor(nodes[-1]), [x for x in statistics if x in trained]
     slopes = gradients([loss], [full((), 1, loss.dtype)], list(map(Tensor, sums)))
     read = ancestry([*(x.node for x in slopes), *(statistics[x].part.node for x in sums)])

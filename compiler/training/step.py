@@ -32,7 +32,7 @@ from pullback.ir.graph import ancestry
 
 NOISE_KEY = "privacy/key"
 IS_FIRST = "sum/is_first"
-SHARE = "size/share"
+SHARE = "sum/share"
 
 MicroBatches: TypeAlias = Literal["exact", "mean"]
 
@@ -134,7 +134,7 @@ def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
 
 
 class SplitStep(NamedTuple):
-    """The totals are state: `sum/<name>_grad`, `total/<number>` and `size/<size>`."""
+    """The totals are state: `sum/<name>_grad` and `total/<number>`."""
 
     passes: list[Model]
     """Each runs on every micro-batch in turn, and returns its parts of some `total/`s, by name.
@@ -151,7 +151,6 @@ def split_step(model: Model, joined: Joined, weights: Collection[str]) -> SplitS
     sums = {f"sum/{name}": x for name, x in joined.sums.items()}
     statistics = {f"total/{i}": x for i, x in enumerate(joined.statistics)}
     totals = {name: Variable(x.total, None) for name, x in (sums | statistics).items()}
-    totals |= {f"size/{size}": Variable(x, None) for size, x in joined.sizes.items()}
     is_first = Variable.of("is_first", np.array(True))
 
     def reading(outputs: Mapping[str, Tensor], updates: Mapping[str, Tensor]) -> Model:

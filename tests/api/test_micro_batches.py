@@ -83,7 +83,9 @@ def test_any_function_of_sums(name):
         lambda y, t, w: 0.5 * y.square().sum() / 4,
         lambda y, t, w: y.square().mean(0).sum() + w.square().sum() * (len(y) / 1000),
         lambda y, t, w: masked(y, t) + y.square().sum() * (1 / len(y)),
-        lambda y, t, w: y[torch.arange(len(y)), t].sum() / (len(y) + 1),
+        lambda y, t, w: y[torch.arange(len(y)), t].sum() / (len(y) + 1e-3),
+        lambda y, t, w: sum(1 - CE(y[i], t[i]) for i in range(len(t))) / len(t),
+        lambda y, t, w: masked(torch.stack([row.softmax(0) * w[0, 0] for row in y]), t),
     ],
 )
 def test_a_trace_of_a_fixed_size(loss_fn):
@@ -115,6 +117,7 @@ def test_a_model_that_spells_out_its_size():
         lambda y, t, w: (each(y, t) * torch.arange(y.shape[0])).mean(),
         lambda y, t, w: CE(y.T.reshape(-1, 3), t),
         lambda y, t, w: each(y, t).max(),
+        lambda y, t, w: sum(i * row.sum() for i, row in enumerate(y)),
     ],
 )
 def test_examples_that_meet_are_refused(loss_fn):
@@ -215,6 +218,36 @@ def test_bags(mode):
     twins.step.accumulate(*hollow)
     assert_close(twins.step(*last), expected)
     assert_close(twins.model.state_dict(), twins.eager_model.state_dict())
+
+
+def test_the_last_offset_is_no_bag():
+    bag, indices = nn.EmbeddingBag(9, 3, include_last_offset=True), torch.arange(9)
+    first = indices[:5], torch.tensor([0, 2, 5]), None
+    twins = Twins(bag, lambda y, _: y.square().mean(), first)
+    expected = bag(indices, torch.tensor([0, 2, 5, 6, 7, 9])).square().mean()
+    twins.step.accumulate(*first)
+    assert_close(twins.step(indices[5:], torch.tensor([0, 1, 2, 4]), None), expected)
+
+
+def test_each_micro_batch_has_its_own_scalars():
+    def mixed(y, target):
+        return target[1] * CE(y, target[0]) + (1 - target[1]) * CE(y, 2 - target[0])
+
+    parts = [(x, (t, normal())) for x, t in (rows(5), rows(3))]
+    twins = Twins(nn.Linear(4, 3), mixed, parts[0])
+    expected = sum(len(x) / 8 * mixed(twins.eager_model(x), target) for x, target in parts)
+    expected.backward()
+    twins.eager_optimizer.step()
+    twins.step.accumulate(*parts[0])
+    assert_close(twins.step(*parts[1]), expected)
+    assert_close(twins.model.state_dict(), twins.eager_model.state_dict())
+
+
+def test_a_changing_number_over_a_fixed_size():
+    beta = [0.5]
+    twins = twins_of(lambda y, t, w: beta[0] / len(y) * y.square().sum())
+    beta[0] = 0.3
+    twins.check_step(*rows(4), after=[rows(4)])
 
 
 def test_a_language_model():

@@ -78,7 +78,7 @@ def test_a_split_step_is_that_of_the_joined_batch(config):
     model, optimizer, _ = pieces(config)
     how = by_examples(model, True) if config.privacy else joined(model.outputs, [])
     (accumulation,), closing = split_step(model, how, ["w"])
-    state = {"sum/w_grad": np.full(3, np.nan), "size/batch": np.array(7)}
+    state = {"sum/w_grad": np.full(3, np.nan)}
     _, *first = run(accumulation, state, X[:2], Y[:2])
     state["sum/is_first"] = np.array(False)
     _, *second = run(accumulation, state, X[2:], Y[2:])

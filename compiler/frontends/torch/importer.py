@@ -207,6 +207,10 @@ class Trace:
         pairs = zip(self.python.kept_by, self.kept, strict=True)
         return [label for label, x in pairs if not sources.isdisjoint(ancestry([x.node]))]
 
+    def at(self, lengths: Lengths) -> Trace:
+        """Another trace, for just those lengths."""
+        return self._tracer.at(lengths)
+
     def lengths_at(self, bound: Mapping[str, int]) -> Lengths:
         return tuple(sizes.evaluate(size, bound) for size in self._sizes)
 

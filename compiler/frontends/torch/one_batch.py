@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from pullback import ops
 from pullback.backends.runtime.calls import read_sizes
 from pullback.compiler.frontends.torch.importer import MOST_VERDICTS, Trace
+from pullback.compiler.frontends.torch.size_guards import Lengths, lengths_of
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.example_axis import refuse
 from pullback.compiler.training.fixed_sizes import EXAMPLES, generalized, specialized
 from pullback.compiler.training.joining import Joined, Statistic, joined
+from pullback.compiler.training.model import Model
+from pullback.compiler.training.rerolling import rerolled
 from pullback.compiler.training.step import differentiated
-from pullback.ir import Graph, Tensor, sizes
-from pullback.ir.errors import PullbackError, ShapeError
+from pullback.ir import Graph, Shape, Size, Tensor, as_tensor, sizes
+from pullback.ir import primitives as p
+from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 from pullback.ir.graph import ancestry
 
 # A prime that few models have as a size, so that it marks the tensors that hold examples.
@@ -43,22 +49,31 @@ class OneBatch:
         self._likes = [(x.shape, x.new_empty(0)) for x in batch]
         self._trace, self._fixed = trace, [False] * len(batch)
         self._graph, self._size = self._graph_of(trace), 0
-        self._generalize()
-        self._types = [x.type for x in self._graph.inputs[: len(batch)]]
-        self.joined = self._joined()
+        shapes = [x.shape for x in trace.model.inputs.values()]
+        try:
+            self._generalize(shapes)
+            self.joined = self._joined(trace.model)
+        except UnsupportedError:
+            # `for i in range(len(x))` fixes x, and leaves y free though it reads y[i].
+            is_free = not any(isinstance(shape[0], int) for shape in shapes if shape)
+            if is_free or len({len(x) for x in batch if x.ndim}) > 1:
+                raise
+            self._retrace = lambda batch: trace.at(lengths_of(batch))
+            self._own, self._fixed = self._retrace(batch), [False] * len(batch)
+            self._generalize([tuple(x.shape) for x in batch])
+            self.joined = self._joined(trace.model)
         self._suits = functools.lru_cache(MOST_VERDICTS)(self._is_traced_alike)
 
-    def sizes_of(self, batch: Sequence[torch.Tensor]) -> dict[str, int]:
-        return read_sizes(self._types, [x.shape for x in batch])
+    def is_current(self) -> bool:
+        """If Python has moved on, a trace of the one batch would differ for that reason."""
+        return self._own.python.holds()
 
-    def require_size(self, bound: Mapping[str, int]) -> None:
-        """Python may branch on the number of examples."""
-        if not self._suits(tuple(bound.items())):
-            lengths = [sizes.evaluate(x.shape[0], bound) for x in self._types if x.rank]
-            refuse("", f"a model that does other things to a batch of the lengths {lengths}")
+    def require_lengths(self, lengths: Lengths) -> None:
+        """Those of the one batch. Python may branch on them."""
+        if not self._suits(lengths):
+            refuse("", f"a model that does other things to a batch of the lengths {list(lengths)}")
 
-    def _generalize(self) -> None:
-        shapes = [x.shape for x in self._own.model.inputs.values()]
+    def _generalize(self, shapes: Sequence[Shape]) -> None:
         ends = [shape[0] for shape in shapes if shape]
         for n in dict.fromkeys(n for n in (ends[0], ends[-1]) if isinstance(n, int)):
             earlier, self._fixed = self._fixed, [shape[:1] == (n,) for shape in shapes]
@@ -80,16 +95,19 @@ class OneBatch:
         if not isinstance(graph.inputs[self._fixed.index(True)].shape[0], int):
             return trace, size, graph
         try:
-            return trace, size, self._between(graph, size, 2 * size)
+            return trace, size, self._between(trace, size, 2 * size)
         except _NoTraceError:
             if not is_first:
                 raise
         with _StretchedViews(size):
-            return trace, size, self._between(graph, size, _STRETCH * size)
+            return trace, size, self._between(trace, size, _STRETCH * size)
 
-    def _between(self, graph: Graph, size: int, other: int) -> Graph:
+    def _between(self, trace: Trace, size: int, other_size: int) -> Graph:
+        other, at = self._at(other_size), (size, other_size)
+        with contextlib.suppress(UnsupportedError, ShapeError):
+            return generalized(self._graph_of(trace), self._graph_of(other), at)
         try:
-            return generalized(graph, self._graph_of(self._at(other)), (size, other))
+            return generalized(self._graph_of(trace, size), self._graph_of(other, other_size), at)
         except ShapeError:
             refuse("", "a model with sizes that are no multiples of the number of examples")
 
@@ -103,16 +121,21 @@ class OneBatch:
         except PullbackError as error:
             raise _NoTraceError from error
 
-    def _graph_of(self, trace: Trace) -> Graph:
+    def _graph_of(self, trace: Trace, turns: int = 0) -> Graph:
+        """Of the loss and the gradients, with loops of that many `turns` rerolled."""
         model, own = trace.model, self._own.model
         if [*model.state, *model.updates] != [*own.state, *own.updates]:
             refuse("", "a model that reads or writes other tensors at other numbers of examples")
+        if trace.python.hidden_constants != self._own.python.hidden_constants:
+            refuse("", "a changing Python number that is computed from the number of examples")
+        if turns:
+            model = model.replace(outputs={"loss": rerolled(model.outputs["loss"], turns)})
         weights = {name: model.state[name].tensor for name in self._weights}
         return differentiated(model, weights).replace(updates={}).graph
 
-    def _joined(self) -> Joined:
+    def _joined(self, own: Model) -> Joined:
         """In terms of the trace's own inputs."""
-        own, graph = self._own.model, self._graph
+        graph = self._graph
         leaves = dict(zip([*own.inputs, *own.state], map(Tensor, graph.inputs), strict=True))
         names = ["loss", *(f"{name}_grad" for name in self._weights)]
         outputs = dict(zip(names, map(Tensor, graph.outputs), strict=True))
@@ -124,8 +147,11 @@ class OneBatch:
         if not any(self._fixed):
             return found
         inputs = dict(zip(graph.inputs, own.graph.inputs, strict=True))
-        named = ((sizes.as_atom(a.shape[0]), b.shape[0]) for a, b in inputs.items() if a.shape)
-        bound = {name: size for name, size in named if isinstance(name, sizes.Name)}
+        bound: dict[sizes.Name, Size] = {}
+        for a, b, (shape, _) in zip(graph.inputs, own.graph.inputs, self._likes, strict=False):
+            if a.shape and isinstance(atom := sizes.as_atom(a.shape[0]), sizes.Name):
+                bound[atom] = shape[0] if atom.text == EXAMPLES else b.shape[0]
+                inputs[a] = _of_length(Tensor(b), bound[atom]).node
         statistics = [*found.sums.values(), *found.statistics]
         roots = [y.node for y in (*found.outputs.values(), *(x.part for x in statistics))]
         new = dict(zip(roots, map(Tensor, specialized(roots, inputs, bound)), strict=True))
@@ -140,20 +166,29 @@ class OneBatch:
             statistics=list(map(moved, found.statistics)),
         )
 
-    def _is_traced_alike(self, items: tuple[tuple[str, int], ...]) -> bool:
+    def _is_traced_alike(self, lengths: Lengths) -> bool:
         """True also where torch cannot run the one batch, since nothing then says otherwise."""
-        bound = dict(items)
+        types = [x.type for x in self._graph.inputs[: len(lengths)]]
+        bound = read_sizes(types, [(n,) for n in lengths])
         try:
             if EXAMPLES not in bound:
                 return self._trace.suits(self._trace.lengths_at(bound))
             if bound[EXAMPLES] in (self._size, 2 * self._size):
                 return True
             # Nodes are interned, so equal computations are the same objects.
-            again = self._between(self._graph_of(self._trace), self._size, bound[EXAMPLES])
+            again = self._between(self._trace, self._size, bound[EXAMPLES])
             mine, other = map(inline_calls, (self._graph, again))
             return other.apply(mine.inputs) == mine.outputs
         except (_NoTraceError, ShapeError):
             return True
+
+
+def _of_length(x: Tensor, length: Size) -> Tensor:
+    if x.shape[0] == length:
+        return x
+    cut = x.apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, (length, *x.shape[1:])))
+    message = f"expected {length} examples in each tensor of the micro-batch"
+    return ops.check(cut, as_tensor(x.shape[0]) == length, message, ShapeError)
 
 
 class _NoTraceError(Exception):

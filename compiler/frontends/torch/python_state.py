@@ -105,6 +105,10 @@ class PythonState:
             memory[...] = value_of(number)
         return True
 
+    def holds(self) -> bool:
+        """Whether a new trace would find Python as this one has."""
+        return self.guards.are_same() and self._tape.run()
+
     def write(self, kept: list[torch.Tensor]) -> None:
         self._kept = kept
         for name, (position, index) in self._elements.items():
@@ -127,6 +131,13 @@ class PythonState:
         places = [(x.label, type(x.key) is Whole and x.key) for x in self.writes.places]
         inputs = [number._index for *_, number in self.inputs]
         return self._tape.signature, inputs, places, self.writes.recipe, self._elements
+
+    @property
+    def hidden_constants(self) -> list[str]:
+        """Those that reach the graph only within a lifted number."""
+        feeding = sorted(self._tape.sources(number._index for *_, number in self.inputs))
+        operands = (x for index in feeding for x in self._tape.steps[index].arguments)
+        return [repr(x) for x in operands if is_number(x)]
 
     # During the trace
 
@@ -211,7 +222,11 @@ class PythonState:
         self.frozen |= {i: self.tensors[i] for i in sources if i in self._heap.known}
 
     def _input_of(self, number: Lifted, dtype: torch.dtype) -> torch.Tensor:
-        if not self._sizes.keys().isdisjoint(self._tape.sources([number._index])):
+        function, arguments, _ = self._tape.steps[number._index]
+        # A plain factor may be `len(x)`.
+        is_scaled = function in (operator.mul, operator.truediv) and any(map(is_number, arguments))
+        is_scaled = is_scaled and type(value_of(number)) is float
+        if is_scaled or not self._sizes.keys().isdisjoint(self._tape.sources([number._index])):
             return self._from_sizes(number).to(dtype)
         found = next((x for x, _, own in self.inputs if own is number), None)
         if found is None:
