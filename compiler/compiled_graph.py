@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -50,6 +50,17 @@ class CompiledGraph(Callee):
     def explain(self) -> str:
         """The graph, then the backend's kernels, schedules and memory."""
         return f"{self.graph}\n\n{self.executable.explain()}"
+
+
+class PartlyApplied(CompiledGraph):
+    """A compiled graph without updates, whose first inputs are given."""
+
+    def __init__(self, compiled: CompiledGraph, given: Sequence[Array]) -> None:
+        super().__init__(compiled.graph, compiled.stage, compiled.assertions, compiled.executable)
+        self.inputs, self._given = self.inputs[len(given) :], list(map(np.array, given))
+
+    def launch(self, addresses: Sequence[int], bound: Mapping[str, int]) -> None:
+        super().launch([*(x.ctypes.data for x in self._given), *addresses], bound)
 
 
 def labels_of(graph: Graph) -> list[str]:

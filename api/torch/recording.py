@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard, TracingContext
 
 from pullback.compiler.frontends.torch.metadata import dtype_of
 from pullback.compiler.jit.arguments import Arguments
@@ -52,7 +54,16 @@ def specialize(
         pairs = zip(types[label].shape, x.shape, strict=True)
         fixed = [int(actual) if size in symbols.values() else size for size, actual in pairs]
         types[label] = types[label].with_shape(fixed)
-    return function.trace(given, types)
+    found = function.trace(given, types)
+    if found.guards is not None and (context := TracingContext.try_get()) is not None:
+        # Dynamo does not see what the function reads from Python.
+        def install(builder: Any, _: Guard) -> None:
+            builder.add_python_lambda_leaf_guard_to_root(
+                ["holds()"], [f"what {function.name} reads"], closure_vars={"holds": found.holds}
+            )
+
+        context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), install))
+    return found
 
 
 def _guarded(value: Any) -> Any:

@@ -11,12 +11,14 @@ from typing import Any, TypeAlias
 from pullback.backends.runtime import strides
 from pullback.backends.runtime.calls import ArrayCall, Callee, Memo, View, bind_sizes, view_of
 from pullback.compiler import driver
-from pullback.compiler.compiled_graph import CompiledGraph, labels_of
+from pullback.compiler.compiled_graph import CompiledGraph, PartlyApplied, labels_of
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.partition import Partition
-from pullback.ir import Array, Graph, Layout, Tensor
+from pullback.ir import Array, Graph, Layout, Node, Tensor, placeholder
+from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError
+from pullback.ir.graph import replace
 from pullback.ir.lazy import cached_property
 from pullback.ir.stage import DEFAULTS, Options, row_major
 
@@ -45,6 +47,8 @@ class Dispatcher:
         self.typical, self.updates = dict(typical or {}), dict(updates or {})
         self.labels = labels_of(graph)
         self.row_major_outputs = tuple(row_major(y.type.rank) for y in graph.outputs)
+        self.earlier: Dispatcher | None = None
+        """One from before some Python numbers changed. Constants that it lacks are inputs here."""
         self.calls: Memo[Any] = Memo()
         """Each adapter's calls, under keys that it can make quickly."""
         self.latest: Callee | None = None
@@ -106,6 +110,7 @@ class Dispatcher:
             return self
         if graph not in self._derived:
             self._derived[graph] = Dispatcher(graph, self.target, self.options, self.typical)
+            self._derived[graph].earlier = self.earlier
         return self._derived[graph]
 
     def _partition(self, wanted: tuple[int, ...], with_residuals: bool) -> Partition:
@@ -124,6 +129,10 @@ class Dispatcher:
         self, inputs: Layouts, outputs: Layouts, target: str, typical: Mapping[str, int]
     ) -> CompiledGraph:
         """Equal graphs share their code, so tracing a function again compiles nothing."""
+        if self.earlier is not None and (lifted := self._lifted(self.earlier)) is not None:
+            general, values = lifted
+            inputs = (*(row_major(x.ndim) for x in values), *inputs)
+            return PartlyApplied(general._compile(inputs, outputs, target, typical), values)
         key = (self._structure, target, self.options, tuple(self.updates.items()), inputs, outputs)
         with _sharing:
             compiled = _shared.pop(key, None) or driver.compile_graph(
@@ -140,10 +149,30 @@ class Dispatcher:
                 _shared.popitem(last=False)
         return compiled
 
+    def _lifted(self, earlier: Dispatcher) -> tuple[Dispatcher, list[Array]] | None:
+        """The graph with its new constants as its first inputs, and their values."""
+        steady = {x for own in (earlier, *earlier._derived.values()) for x in own._constants}
+        new = {x: value for x, value in self._constants.items() if x not in steady}
+        if not new:
+            return None
+        inputs = {x: placeholder("constant", x.shape, x.dtype).node for x in new}
+        outputs = replace(self._inlined.outputs, inputs)
+        graph = Graph((*inputs.values(), *self._inlined.inputs), outputs)
+        return Dispatcher(graph, self.target, self.options), list(new.values())
+
+    @cached_property
+    def _inlined(self) -> Graph:
+        return inline_calls(self.graph)
+
+    @cached_property
+    def _constants(self) -> dict[Node, Array]:
+        nodes = self._inlined.nodes
+        return {x: x.op.value for x in nodes if isinstance(x.op, p.Const) and x.type.is_float}
+
     @cached_property
     def _structure(self) -> Hashable:
         """What the graph computes, free of the identities of its inputs and functions."""
-        graph = inline_calls(self.graph)
+        graph = self._inlined
         numbers = graph.numbers
         return (
             tuple(zip(self.labels, (x.type for x in graph.inputs), strict=True)),

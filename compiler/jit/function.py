@@ -140,6 +140,8 @@ class TracedFunction:
             run = functools.partial(Trace, functools.partial(self.invoke, template), signature)
             trace, guards = guarded(self.function, run) if self.follows_python else (run(), None)
             found = Specialization(self.dispatcher_of(trace), template, trace.results, guards)
+            if known and (latest := known[0]).guards is not None and latest.guards.varying():
+                found.dispatcher.earlier = latest.dispatcher.earlier or latest.dispatcher
             known[:] = [found, *known][:MOST_STATES]
         if found.guards is not None:
             inherit(found.guards.places)

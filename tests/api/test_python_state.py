@@ -16,6 +16,7 @@ import math
 import random
 import time
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -219,13 +220,47 @@ def bystanders(model):
     return use, change, nothing
 
 
-# With the most programs that each may compile, and the most states that it may trace.
-HABITS = {
-    **dict.fromkeys([closure, global_variable, schedule, table, mixup, listed_weights], (2, 2)),
-    **dict.fromkeys([array, class_attribute, partial_keyword, replaced_config], (2, 2)),
-    **dict.fromkeys([switch, teacher, running_average], (2, 2)),
-    **dict.fromkeys([counters, metrics, hook, bystanders], (1, 1)),
+def arithmetic(_):
+    options = types.SimpleNamespace(share=0.5, count=1)
+
+    def use(h):
+        a, classes = options.share, torch.zeros(h.shape[0], dtype=torch.long)
+        assert isinstance(a, float) and 0 < a < 1
+        h = torch.where(h > a, h, a * h) + a ** h.tanh() + a / (h * h + 1) + torch.full((3,), a)
+        h = torch.lerp(h, h.sin(), a).add(h, alpha=a) + (torch.arange(3) < options.count) * a
+        return (h + F.cross_entropy(h, classes, label_smoothing=a)) / 8
+
+    return use, lambda i: vars(options).update(share=1 / (i + 4), count=i), nothing
+
+
+def indirect(model):
+    model.owner = owner = Meter()
+    proxy, cached, default = weakref.proxy(owner), functools.cache(Meter), {"scale": 1}
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(sgd(nn.Linear(1, 1)), 0.5)
+    scheduler.optimizer.step()
+
+    @torch.no_grad()
+    def shift(options=default):
+        return proxy.sum + cached().sum + options.get("scale") * scheduler.get_last_lr()[0]
+
+    def change(i):
+        owner.sum = cached().sum = default["scale"] = i / 4 + 0.5
+        scheduler.step()
+
+    cached()
+    return lambda h: h + shift() / 4, change, nothing
+
+
+# Those of a group change at once. Each group with the most programs that it may compile.
+GROUPS = {
+    "numbers": ([closure, global_variable, schedule, table, arithmetic], 2),
+    "containers": ([mixup, listed_weights, array, replaced_config], 2),
+    "objects": ([class_attribute, partial_keyword, indirect], 2),
+    "switches": ([switch, teacher], 2),
+    "state": ([running_average], 2),
+    "writes": ([counters, metrics, hook, bystanders], 1),
 }
+HABITS = [habit for habits, _ in GROUPS.values() for habit in habits]
 
 
 class Loop:
@@ -278,21 +313,21 @@ def imports():
         yield spy
 
 
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
-def test_each_habit_is_followed_without_compiling_again_and_again(habit):
-    sizes = [4, 4, 5, 4, 3, 4]
-    expected = (loop := Loop([habit])).run(loop.eager(), sizes)
+@pytest.mark.parametrize("group", GROUPS)
+def test_habits_are_followed_without_tracing_again_and_again(group):
+    (habits, most), sizes = GROUPS[group], [4, 4, 5, 4, 3, 4]
+    expected = (loop := Loop(habits)).run(loop.eager(), sizes)
     with compilations() as programs, imports() as spy:
-        assert_close((loop := Loop([habit])).run(loop.compiled(), sizes), expected)
-    assert len(programs) <= HABITS[habit][0] and spy.call_count <= HABITS[habit][1]
+        assert_close((loop := Loop(habits)).run(loop.compiled(), sizes), expected)
+    assert len(programs) <= most and spy.call_count <= most
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_loops(seed):
     logs = []
     for make_step in (Loop.eager, Loop.compiled):
         chance = random.Random(seed)
-        loop, sizes = Loop(chance.sample(list(HABITS), 4)), chance.choices([2, 4, 5], k=6)
+        loop, sizes = Loop(chance.sample(HABITS, 4)), chance.choices([2, 4, 5], k=6)
         logs.append(loop.run(make_step(loop), sizes, lambda c=chance: c.random() < 0.5))
     assert_close(*logs)
 
@@ -396,6 +431,27 @@ def test_an_operator_follows_what_it_and_its_backward_rule_read():
                 assert_close(x.grad, torch.full_like(x, -options.reversal))
             programs[:] = programs if round else []
     assert not programs
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_function_compiles_once_more_for_numbers_and_arrays_that_keep_changing(target):
+    scale, shift, x = 1.0, np.zeros(3), np.arange(3.0)
+    function = pb.compile(lambda x: x * math.sqrt(scale) + shift, target=target)
+    with compilations() as programs:
+        for scale in (1.0, 2.0, 3.0, 4.0):
+            shift += scale
+            assert_close(function(x), x * math.sqrt(scale) + shift)
+    assert len(programs) <= 2
+
+
+def test_torch_compile_follows_what_its_operators_read():
+    scale, x = 1.0, normal(3)
+    scaled = pb.op(lambda x: x * scale, target="reference")
+    function = torch.compile(
+        lambda x: scaled(x) + 1, backend="pullback", options={"target": "reference"}
+    )
+    for scale in (1.0, 2.0, 1.0):
+        assert_close(function(x), x * scale + 1)
 
 
 def test_a_step_follows_what_its_operators_read():

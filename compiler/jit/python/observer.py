@@ -227,8 +227,11 @@ class _Frame:
         code, nested = self._frame.f_code, self.observer.nested
         nested.update(x for x in code.co_consts if type(x) is types.CodeType)
         free = [name for name in code.co_freevars if name != "__class__"]
+        if free and code.co_argcount and code not in self._heap.functions:
+            first = self._frame.f_locals.get(code.co_varnames[0])
+            self._heap.class_attribute(type(first), code.co_name)  # Perhaps it is a method.
         if free and code not in self._heap.functions and code not in nested:
-            self._heap.functions[code] = []
+            self._heap.functions[code] = []  # Searching all objects is slow.
             if not is_library(self._frame.f_globals.get("__name__")):
                 for function in filter(
                     lambda x: type(x) is types.FunctionType, gc.get_referrers(code)
