@@ -14,6 +14,7 @@ import itertools
 import logging
 import math
 import random
+import sys
 import time
 import types
 import weakref
@@ -330,6 +331,26 @@ def test_random_loops(seed):
         loop, sizes = Loop(chance.sample(HABITS, 4)), chance.choices([2, 4, 5], k=6)
         logs.append(loop.run(make_step(loop), sizes, lambda c=chance: c.random() < 0.5))
     assert_close(*logs)
+
+
+def test_what_is_imported_or_looked_up_by_name_is_followed(monkeypatch):
+    def habit(_):
+        monkeypatch.setitem(sys.modules, "settings", module := types.ModuleType("settings"))
+        module.scale = globals()["GAIN"] = 1.0
+
+        def use(h):
+            from settings import scale
+
+            return h * scale + globals()["GAIN"]
+
+        return (
+            use,
+            lambda i: globals().update(GAIN=0.5) if i else setattr(module, "scale", 2),
+            nothing,
+        )
+
+    expected = (loop := Loop([habit])).run(loop.eager(), [4, 4, 4])
+    assert_close((loop := Loop([habit])).run(loop.compiled(), [4, 4, 4]), expected)
 
 
 def test_a_failed_call_and_a_profile_write_nothing():

@@ -260,6 +260,8 @@ class Heap:
         if (found := self._places.get((id(owner), key))) is not None:
             return found
         parent = self.known[id(owner)][1] if id(owner) in self.known else None
+        if label is None and type(owner) is dict and "__builtins__" in owner:
+            label = str(key)  # a module's globals
         if label is None:
             if parent is None:
                 return None

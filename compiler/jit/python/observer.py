@@ -14,6 +14,7 @@ import dataclasses
 import dis
 import functools
 import gc
+import importlib.util
 import operator
 import sys
 import types
@@ -193,6 +194,7 @@ class _Frame:
         self._stack: list[Any] = []
         self._escaped: dict[int, Any] = {}
         """What may lie below the shadow."""
+        self._imported = ""
         self._latest: object = None
         self._shadowed: tuple[Place, Any] | None = None
         self._functions = self._find_functions()
@@ -305,6 +307,13 @@ class _Frame:
                 elif is_a(value, np.ndarray) and "NONE" not in op:
                     self._heap.items(value)
             stack += [_OneOf()] * (effect + 1)
+        elif op == "IMPORT_NAME":
+            _, level = self._pop(), self._pop()
+            package = self._frame.f_globals.get("__package__")
+            self._imported = importlib.util.resolve_name("." * level + name, package)
+            stack.append(_OneOf())
+        elif op == "IMPORT_FROM":
+            stack.append(self._attribute(sys.modules.get(self._imported), name))
         elif op == "COPY":
             stack.append(stack[-name] if name <= len(stack) else _OneOf(self._escaped.values()))
         elif op == "SWAP" and name <= len(stack):
@@ -420,6 +429,8 @@ class _Frame:
             return _OneOf()
         if callee is super and "__class__" in self._frame.f_locals:
             return _OneOf(self._frame.f_locals["__class__"].__mro__[1:])
+        if callee is globals:
+            return self._frame.f_globals
         if callee is vars and arguments:
             return self._attribute(first, "__dict__")
         if type(callee) is _Lookup:
