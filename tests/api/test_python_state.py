@@ -109,6 +109,28 @@ def class_attribute(_):
     return Scaled(), lambda i: setattr(Base, "scale", 1 / (i + 2)), nothing
 
 
+def mixin(_):
+    class Mixin:
+        scale = 1.0
+
+    class Scaled:
+        def __call__(self, h):
+            return h * super().scale
+
+    class Both(Scaled, Mixin):
+        scale = None
+
+    return Both(), lambda i: setattr(Mixin, "scale", 1 / (i + 2)), nothing
+
+
+def comprehension(_):
+    def use(h, options):
+        return torch.stack([options.scale * column for column in h.unbind(1)], dim=1)
+
+    args = argparse.Namespace(scale=1.0)
+    return lambda h: use(h, options=args), lambda i: setattr(args, "scale", 1 / (i + 2)), nothing
+
+
 def partial_keyword(_):
     use = functools.partial(torch.add, other=0.5)
     return use, lambda i: use.keywords.update(other=i / 4), nothing
@@ -256,7 +278,7 @@ def indirect(model):
 GROUPS = {
     "numbers": ([closure, global_variable, schedule, table, arithmetic], 2),
     "containers": ([mixup, listed_weights, array, replaced_config], 2),
-    "objects": ([class_attribute, partial_keyword, indirect], 2),
+    "objects": ([class_attribute, mixin, comprehension, partial_keyword, indirect], 2),
     "switches": ([switch, teacher], 2),
     "state": ([running_average], 2),
     "writes": ([counters, metrics, hook, bystanders], 1),

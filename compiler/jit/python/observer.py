@@ -144,8 +144,9 @@ class Observer:
             return self._leave_import
         if self._imports or not (_is_watched(module) or self._is_helping(frame, str(module))):
             return None
-        frame.f_trace_lines, frame.f_trace_opcodes = False, True
         self.frames[frame] = shadow = _Frame(self, frame)
+        frame.f_trace = shadow.receive  # Python 3.13 reports no instruction unless this is first.
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return shadow.receive
 
     def _is_helping(self, frame: types.FrameType, module: str) -> bool:
@@ -275,6 +276,14 @@ class _Frame:
         # Python pads a callee with a null, on one side or the other. Here it is there twice.
         if op.startswith("LOAD_FAST") or op in ("LOAD_DEREF", "LOAD_CLOSURE"):
             stack += map(self._variable, name if type(name) is tuple else [name])
+        elif op == "STORE_FAST_LOAD_FAST":
+            stored = self._pop()
+            stack.append(stored if name[0] == name[1] else self._variable(name[1]))
+        elif op == "STORE_FAST_STORE_FAST":
+            del stack[-2:]
+        elif op == "LOAD_SUPER_ATTR":
+            del stack[-3:]
+            stack += [self._attribute(self._bases(), name)] * (effect + 3)
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL"):
             stack.append(name)
         elif op == "LOAD_GLOBAL":
@@ -284,7 +293,9 @@ class _Frame:
         elif op == "BINARY_SUBSCR" or (op, instruction.argrepr) == ("BINARY_OP", "[]"):
             key = self._pop()
             stack.append(self._item(self._pop(), key))
-        elif op == "CALL":
+        elif op in ("CALL", "CALL_KW"):
+            if op == "CALL_KW":
+                self._pop()  # The keywords' names.
             arguments = [self._pop() for _ in range(name)][::-1]
             second, first = self._pop(), self._pop()
             stack.append(self._call(first if second is None else second, arguments))
@@ -323,7 +334,15 @@ class _Frame:
         else:
             if op == "GET_ITER" and stack:
                 self.observer.notice_call(iter, stack[-1:], self._frame)
+            if "LOAD_FAST" in op:  # Of a later Python.
+                stack += self._frame.f_locals.values()
             self._flush()
+
+    def _bases(self) -> _OneOf:
+        """The classes in which `super()` may find an attribute, those of mixins included."""
+        code, values = self._frame.f_code, self._frame.f_locals
+        first = values.get(code.co_varnames[0]) if code.co_argcount else None
+        return _OneOf((first if is_a(first, type) else type(first)).__mro__)
 
     def _pop(self) -> Any:
         return self._stack.pop() if self._stack else _OneOf(self._escaped.values())
@@ -428,7 +447,7 @@ class _Frame:
             heap.read(first, Whole.LENGTH)
             return _OneOf()
         if callee is super and "__class__" in self._frame.f_locals:
-            return _OneOf(self._frame.f_locals["__class__"].__mro__[1:])
+            return self._bases()
         if callee is globals:
             return self._frame.f_globals
         if callee is vars and arguments:
