@@ -321,6 +321,7 @@ def test_dropout_takes_a_key_and_its_gradient_has_the_same_mask(export):
     assert_matches_autograd(got, model[:1], lambda y, t: F.mse_loss(y * mask / 0.7, t), batch)
 
 
+@pytest.mark.slow
 def test_a_transformer_in_training_mode_with_every_kind_of_draw(export):
     def noisy(y, target):
         y = y + 0.1 * torch.randn_like(y) + torch.rand_like(y) * torch.empty_like(y).bernoulli_(0.5)

@@ -35,6 +35,7 @@ def test_every_node_test_passes_or_is_refused_by_name():
     assert passed >= 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -62,6 +62,7 @@ SCALES = st.integers(-30, 38).map(lambda power: 10.0**power) | st.just(0.0)
 FAULTS = st.sampled_from([None, math.nan, math.inf, -math.inf])
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
     seed=st.integers(0, 2**31),

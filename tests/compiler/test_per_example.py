@@ -193,6 +193,7 @@ def built(name):
     return model, (x, torch.randint(3, scores[:, 0].shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name):
     model, batch = built(name)

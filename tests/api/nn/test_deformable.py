@@ -43,6 +43,7 @@ def assert_matches_torchvision(tensors, **geometry):
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_geometries(seed):
     draw = random.Random(seed)
@@ -105,6 +106,7 @@ def test_a_nan_offset_spoils_only_its_own_point():
     assert dx.isfinite().all()
 
 
+@pytest.mark.slow
 def test_derivatives_of_both_orders_and_modes():
     torch.manual_seed(0)
     leaves = list(operands(1, 1, 1, 2, 2, (2, 1), (3, 2)).values())
@@ -142,6 +144,7 @@ def network(kind):
     return Formula(forward, predict=predict, deform=kind(8, 8, 3, padding=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torchvision.ops.DeformConv2d, pb.nn.DeformConv2d])
 def test_within_a_training_step(kind):
     batches = [tuple(torch.randn(2, n, 8, 6, 5, dtype=torch.float64)) for n in (4, 3)]

@@ -109,6 +109,7 @@ def test_an_index_cast_from_nan_stays_in_bounds():
     assert pick(np.array([5.0, 7.0]), at).tolist() == [0, 7, 0, 0, 0] * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "padding", "shapes"),
     [
@@ -154,6 +155,7 @@ def test_an_unwanted_gradient_is_not_computed_and_torch_does_no_sampling():
     assert not any("grid_sampler" in name for name in operators)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [F, pb.nn.functional], ids=["torch", "pullback"])
 def test_within_a_training_step(module):
     def forward(m, x):

@@ -252,6 +252,7 @@ def recommender(**options):
     return Formula(forward, bag=bag, top=torch.nn.Linear(12, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -294,6 +295,7 @@ def test_a_step_that_trains_nothing_but_the_bag_and_what_it_rules_out():
         pb.train_step(bag, F.mse_loss, torch.optim.SGD(bag.parameters()), data, pb.Privacy(1, 1))
 
 
+@pytest.mark.slow
 def test_an_export_has_dense_gradients(tmp_path):
     model, data = recommender(), (*look_ups(8, 100), torch.randn(8, 2))
     model.bag.update_cache(data[0][:9])

@@ -73,6 +73,7 @@ def assert_close(got, expected):
         np.testing.assert_allclose(y, truth, rtol=0, atol=1e-4 * np.abs(truth).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_by_the_input_and_every_parameter(name, tmp_path):
     def batch(count):

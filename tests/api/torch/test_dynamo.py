@@ -179,7 +179,7 @@ def hooked(x):
     ("function", "message"),
     [
         (nn.Sequential(nn.Tanh(), nn.RReLU()), r"aten.rrelu\w*\n +in \w+.1 \(RReLU\)"),
-        (lambda x: x.lgamma().i0(), r"(?s)aten.lgamma.*test_backend.py:\d+.*aten.i0"),
+        (lambda x: x.lgamma().i0(), r"(?s)aten.lgamma.*test_dynamo.py:\d+.*aten.i0"),
         (lambda x: Reversal.apply(x), "autograd.Function"),
         (lambda x: x.half() * 2, "float16"),
     ],

@@ -9,6 +9,7 @@ import pullback as pb
 from pullback import ops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("channels", "dtype", "memory", "mode"),
     [
