@@ -16,7 +16,19 @@ import numpy as np
 
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.example_axis import refuse, stays_in_its_batch
-from pullback.ir import Graph, Node, Size, as_tensor, named, placeholder, sizes
+from pullback.ir import (
+    DType,
+    Graph,
+    Node,
+    Shape,
+    Size,
+    as_tensor,
+    full,
+    iota,
+    named,
+    placeholder,
+    sizes,
+)
 from pullback.ir import primitives as p
 from pullback.ir.graph import attributed_to, postorder
 from pullback.ir.types import FLOAT64
@@ -58,6 +70,8 @@ def generalized(first: Graph, second: Graph, at: tuple[int, int]) -> Graph:
             continue
         with attributed_to(a.origin):
             number = _number(a, b, at) if a is not b else None
+            if (line := _progression(a)) is not None and line == _progression(b) and a is not b:
+                number = _counting(*line, a.dtype, merged(a.shape, b.shape))
             sources = (done[pair] for pair in zip(a.inputs, b.inputs, strict=True))
             done[a, b] = number or Node(merged(a.op, b.op), *sources)
     return Graph(inputs, tuple(done[pair] for pair in outputs))
@@ -103,6 +117,27 @@ def _zipped(a: Sequence[Any], b: Sequence[Any]) -> list[tuple[Any, Any]]:
     return list(zip(a, b, strict=True))
 
 
+def _progression(node: Node) -> tuple[float, float] | None:
+    """The start and the step of a constant such as `range(len(x))` or `[0.5] * len(x)`."""
+    if not isinstance(node.op, p.Const) or node.op.value.size < 2:
+        return None
+    values = node.op.value.reshape(-1)
+    if (values == values[0]).all():
+        return values[0].item(), 0
+    steps = np.diff(values)
+    is_even = node.dtype.kind == "i" and (steps == steps[0]).all()
+    return (values[0].item(), steps[0].item()) if is_even else None
+
+
+def _counting(start: float, step: float, dtype: DType, shape: Shape) -> Node:
+    if step == 0:
+        return full(shape, start, dtype).node
+    values = iota(sizes.product(shape))
+    if (start, step) != (0, 1):
+        values = values * step + start
+    return values.astype(dtype).reshape(shape).node
+
+
 def _number(a: Node, b: Node, at: tuple[int, int]) -> Node | None:
     """A constant that Python has computed from n, as i·n + c, or as c times or over n or √n."""
     if not (isinstance(a.op, p.Const) and isinstance(b.op, p.Const)):
@@ -112,7 +147,7 @@ def _number(a: Node, b: Node, at: tuple[int, int]) -> Node | None:
     x: float = a.op.value.item()
     y, n = b.op.value.item(), named(EXAMPLES)
     slope = (y - x) / (at[1] - at[0])
-    if slope > 0 and x % 1 == 0 and slope % 1 == 0:
+    if (slope > 0 or a.dtype.kind == "i") and x % 1 == 0 and slope % 1 == 0:
         return as_tensor(int(x) + int(slope) * (n - at[0]), a.dtype).reshape(a.shape).node
     if a.type.is_float:
         # Each of the two was rounded when it was written down.

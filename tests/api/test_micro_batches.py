@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,9 @@ def test_any_function_of_sums(name):
         lambda y, t, w: y.square().mean(0).sum() + w.square().sum() * (len(y) / 1000),
         lambda y, t, w: masked(y, t) + y.square().sum() * (1 / len(y)),
         lambda y, t, w: y[torch.arange(len(y)), t].sum() / (len(y) + 1e-3),
+        lambda y, t, w: -y.log_softmax(1)[range(len(y)), t].mean(),
+        lambda y, t, w: y[np.arange(len(y)), t] @ torch.tensor([0.5] * len(y), dtype=y.dtype),
+        lambda y, t, w: y.flatten()[torch.tensor(range(0, y.numel(), y.shape[1])) + t].mean(),
         lambda y, t, w: sum(1 - CE(y[i], t[i]) for i in range(len(t))) / len(t),
         lambda y, t, w: masked(torch.stack([row.softmax(0) * w[0, 0] for row in y]), t),
     ],
