@@ -5,6 +5,7 @@ loop does between steps, and a function that shows the state.
 """
 
 import argparse
+import array as arrays
 import collections
 import contextlib
 import dataclasses
@@ -15,6 +16,7 @@ import logging
 import math
 import random
 import sys
+import threading
 import time
 import types
 import weakref
@@ -274,6 +276,70 @@ def indirect(model):
     return lambda h: h + shift() / 4, change, nothing
 
 
+def per_thread(_):
+    local = threading.local()
+    local.scale = 1.0
+    return lambda h: h * local.scale, lambda i: setattr(local, "scale", 1 / (i + 2)), nothing
+
+
+def outer_gradient(_):
+    x = torch.ones(3, requires_grad=True)
+    x.grad = torch.ones(3)
+    return lambda h: h * x.grad, lambda i: setattr(x, "grad", torch.rand(3)), nothing
+
+
+def large_table(_):
+    rows = np.ones(5000)
+    return lambda h: h * float(rows[-1]), lambda i: rows.put(-1, 1 / (i + 2)), nothing
+
+
+def tagged_parameter(model):
+    model.w.decay, model.w.uses = 0.5, 0
+    rates, chosen, identities = {model.w: 0.5}, {model.w}, {id(model.w)}
+
+    def use(h):
+        (w,) = model.parameters()
+        w.uses += 1
+        return h * getattr(w, "decay", 0) + rates.get(w, 0) * (w in chosen) * (id(w) in identities)
+
+    def change(i):
+        model.w.decay = rates[model.w] = 1 / (i + 3)
+
+    return use, change, lambda: (model.w.uses, model.w in rates, model.w in chosen)
+
+
+def logged(model):
+    logger, args = logging.getLogger("logged"), argparse.Namespace(step=0)
+
+    def use(h):
+        start = time.perf_counter()
+        model.last = h.detach()
+        logger.debug(f"step {args.step} of {h.shape[0]} took {time.perf_counter() - start:.3f}")
+        return h
+
+    return use, lambda i: setattr(args, "step", i + 1), nothing
+
+
+def packed_array(_):
+    scales = arrays.array("d", [1.0])
+    return lambda h: h * scales[0], lambda i: scales.insert(0, 1 / (i + 2)), nothing
+
+
+def size_as_text(_):
+    counts = collections.Counter()
+
+    def use(h):
+        counts[f"{h.shape[0]}"] += 1
+        return h * {"4": 1.0}.get(str(h.shape[0]), 0.5)
+
+    return use, nothing, lambda: dict(counts)
+
+
+def progress_bar(_):
+    bar = pytest.importorskip("tqdm").tqdm(total=9, file=io.StringIO())
+    return lambda h: bar.set_description("train") or h, lambda i: bar.update(), nothing
+
+
 # Those of a group change at once. Each group with the most programs that it may compile.
 GROUPS = {
     "numbers": ([closure, global_variable, schedule, table, arithmetic], 2),
@@ -343,6 +409,22 @@ def test_habits_are_followed_without_tracing_again_and_again(group):
     with compilations() as programs, imports() as spy:
         assert_close((loop := Loop(habits)).run(loop.compiled(), sizes), expected)
     assert len(programs) <= most and spy.call_count <= most
+
+
+@pytest.mark.parametrize(
+    ("habits", "most"),
+    [
+        ([per_thread, outer_gradient, large_table, tagged_parameter], 2),
+        ([logged, progress_bar], 3),
+        ([packed_array], 4),
+        ([size_as_text], 4),
+    ],
+)
+def test_rarer_habits_are_followed(habits, most):
+    expected = (loop := Loop(habits)).run(loop.eager(), sizes := [4, 4, 5, 4])
+    with imports() as spy:
+        assert_close((loop := Loop(habits)).run(loop.compiled(), sizes), expected)
+    assert spy.call_count <= most
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -438,6 +520,10 @@ def test_a_private_step_keeps_nothing_of_its_examples():
         (lambda m: np.random.default_rng().random(), "random numbers"),
         (lambda m: next(m.numbers), r"iterator model\.numbers"),
         (lambda m: time.time(), "reading the time"),
+        (lambda m: m.log.append(time.time() > m.deadline) or 1, "reading the time"),
+        (lambda m: max(m.w.sum().item(), 1.0), "a number taken from a tensor"),
+        (lambda m: len(m.optimizer.state[m.w]), "the optimizer's state"),
+        (lambda m: m.w is m.optimizer.param_groups[0]["params"][0], "`is` on a parameter"),
         (lambda m: m.log.append(io.BufferedReader(io.BytesIO())) or 1, "cannot be copied"),
         (lambda m: m.log.append(f"{m.w.sum().item()}") or 1, "as text"),
     ],
@@ -450,6 +536,7 @@ def test_a_refusal_leaves_everything_as_it_was(function, reason):
     model = Formula(
         forward, w=weight(3), log=[], chance=random.Random(0), numbers=itertools.count()
     )
+    model.optimizer, model.deadline = sgd(model), time.time() + 3600
     with pytest.raises(pb.UnsupportedError, match=reason):
         pb.train_step(model, F.mse_loss, sgd(model), [normal(4, 3)] * 2, target="reference")
     assert not model.log and next(model.numbers) == 0
@@ -485,6 +572,14 @@ def test_a_function_compiles_once_more_for_numbers_and_arrays_that_keep_changing
             shift += scale
             assert_close(function(x), x * math.sqrt(scale) + shift)
     assert len(programs) <= 2
+
+
+def test_the_rest_of_a_large_array_is_not_guarded():
+    rows = np.ones(5000)
+    loop = Loop([lambda _: (lambda h: h * rows[0], lambda i: rows.put(1, i), nothing)])
+    with imports() as spy:
+        loop.run(loop.compiled(), [4, 4])
+    assert spy.call_count == 1
 
 
 def test_torch_compile_follows_what_its_operators_read():

@@ -85,7 +85,9 @@ def capture(
         def forward(self, *batch: torch.Tensor) -> list[torch.Tensor]:
             checks = CaptureChecks(self, refusals, signals, python)
             before = dict(self.named_buffers(remove_duplicate=False))
-            with python.watching(objective.model, objective.loss_fn, batch) as kept, checks:
+            fakes = dict(self.named_parameters(remove_duplicate=False)) | before
+            twins = [(x, live[name]) for name, x in fakes.items() if live.get(name, x) is not x]
+            with python.watching(objective.model, objective.loss_fn, batch, twins) as kept, checks:
                 *inputs, target = form.build(batch)
                 loss = self.loss_fn(call_model(self.model, inputs), target)
                 # torch.export forgets `self.buffer = value`, so such values become results.

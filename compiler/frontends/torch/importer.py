@@ -28,6 +28,7 @@ from pullback.compiler.frontends.torch.size_guards import (
 )
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
+from pullback.compiler.frontends.torch.watching import racing_clocks
 from pullback.compiler.jit.python.guards import Moves, liftable
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.passes.inline import inline_calls
@@ -127,6 +128,8 @@ class _Tracer:
         lifted: Sequence[Place] = (),
     ) -> None:
         self.lifted = lifted
+        self._is_timeless = False
+        """Whether two traces at different times have been found the same."""
         batch, self._form = flatten_batch(batch, may_be_empty=by_example)
         if by_example:
             require_rows(batch)
@@ -157,7 +160,17 @@ class _Tracer:
         for (given, layout, like), n in zip(self._views, lengths, strict=True):
             shape = (n, *given[1:]) if given else ()
             batch.append(like.new_empty_strided(shape, strides.dense_strides(shape, layout)))
-        return capture(self._objective, batch, self._form, list(varying), self.lifted)
+        again = functools.partial(capture, self._objective, batch, self._form)
+        captured = again(list(varying), self.lifted)
+        if captured.python.clocks and not self._is_timeless:
+            self._is_timeless = True
+            now = self.at(lengths)
+            with racing_clocks():
+                later = again([False] * len(lengths), self.lifted)
+            if not now.is_same(later):
+                self._is_timeless = False
+                _refuse("reading the time, to keep it or compute with it", captured.python.clocks)
+        return captured
 
 
 class Trace:
@@ -228,6 +241,10 @@ class Trace:
         values = {n: sizes.substitute(size, fixed) for n, size in self.guards.symbols.items()}
         guards = SizeGuards(own.batch, symbols, {name.text: n for name, n in fixed.items()})
         return guards, self._is_alike(own, symbols, values)
+
+    def is_same(self, other: Capture) -> bool:
+        """Of a trace for fixed lengths, and another for the same."""
+        return self._is_alike(other, {}, {}) and other.python.signature == self.python.signature
 
     def _suits(self, lengths: Lengths) -> bool:
         """True also for lengths that contradict each other, which the program then reports."""

@@ -26,12 +26,20 @@ from torch.utils._sympy.printers import PythonPrinter
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.lifted_operands import ELEMENTWISE, call_lifted
-from pullback.compiler.frontends.torch.watching import RANDOM, SYMBOLIC, ModelHeap, ModelObserver
+from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.watching import (
+    RANDOM,
+    SYMBOLIC,
+    ModelHeap,
+    ModelObserver,
+    Twins,
+)
 from pullback.compiler.jit.python.guards import Guards
 from pullback.compiler.jit.python.lifted import Lifted, Tape, fixed, lifting, substituted, value_of
 from pullback.compiler.jit.python.places import MISSING, Place, Whole, is_a, is_number
 from pullback.compiler.jit.python.writes import Supplier, Writes
 from pullback.ir import Array
+from pullback.ir.errors import UnsupportedError
 
 _TO_PYTHON = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "format"}
 _TO_PYTHON |= {"equal", "allclose", "is_nonzero", "contains"}
@@ -75,6 +83,8 @@ class PythonState:
         """The places by which one call's writes reach the next call's graph."""
         self.started: set[str] = set()
         """Those that were read while they held nothing, and then written."""
+        self.clocks: list[str] = []
+        """Where the time was read."""
         self.writes = Writes(self._supplier_of)
         self._refusals, self._tape = refusals, Tape(self._lift_symbolic)
         self._symbols: dict[str, Any] = {}
@@ -143,7 +153,11 @@ class PythonState:
 
     @contextlib.contextmanager
     def watching(
-        self, model: nn.Module, loss_fn: Callable[..., Any], batch: Sequence[torch.Tensor]
+        self,
+        model: nn.Module,
+        loss_fn: Callable[..., Any],
+        batch: Sequence[torch.Tensor],
+        twins: Twins,
     ) -> Iterator[list[torch.Tensor]]:
         """Once the block ends, the list holds the tensors that it has left in Python."""
         for position, x in enumerate(batch):
@@ -152,15 +166,18 @@ class PythonState:
                 self._symbols[name] = length.node.hint
         kept = self._kept
         with substituted(self.lifted, self._tape) as tuples:
-            self._heap = heap = ModelHeap(model, loss_fn)
+            self._heap = heap = ModelHeap(model, loss_fn, twins)
             observer = ModelObserver(heap, self._tape)
+            self.clocks, self._tape.is_showing = observer.clocks, observer.is_showing
             try:
-                with observer.watching():
+                with observer.spelling_sizes(), observer.watching():
                     yield kept
+                heap.restore_keys()
                 for index in self._tape.sources(self._tape.conditions) & self._sizes.keys():
                     float(self._sizes[index])  # With this, torch too holds for this size only.
-                self._record_writes(observer)
+                self._record_writes(observer, twins)
             finally:
+                self._tape.is_showing = bool
                 with Uninterrupted(), _for_real():
                     heap.undo()
                     for identity, original in self._originals.items():
@@ -192,6 +209,11 @@ class PythonState:
                 self._originals |= {
                     i: self.tensors[i].clone() for i in sources - {*self._originals}
                 }
+        if any(type(x) is Lifted and value_of(x) is MISSING for x in leaves):
+            raise UnsupportedError(
+                "cannot compile computing with a number taken from a tensor, "
+                f"in {current_place()}; keep it a tensor, with detach() in the place of item()"
+            )
         if Lifted in map(type, leaves):
             return call_lifted(func, args, kwargs, self._input_of)
         result = func(*args, **kwargs)
@@ -290,13 +312,17 @@ class PythonState:
             self._refusals.add("keeping a tensor's value as text", self._writing)
         return None
 
-    def _record_writes(self, observer: ModelObserver) -> None:
+    def _record_writes(self, observer: ModelObserver, twins: Twins) -> None:
         heap, refusals = self._heap, self._refusals
         for label in heap.drawn_from():
             refusals.add(RANDOM, label)
         feeding = self._tape.sources([*self._tape.conditions, *(x._index for *_, x in self.inputs)])
         self.unlifted += observer.tables
+        owners = {id(vars(fake)): vars(x) for fake, x in twins}
         for place, old, new in list(heap.changes()):
+            was_read = heap.was_read(place)
+            if id(place.owner) in owners and type(place.key) is str:
+                place = Place(owners[id(place.owner)], place.key, place.label)
             # An assignment to a buffer is an update of the program's state.
             is_update = is_a(old, FakeTensor) and is_a(new, torch.Tensor)
             if (is_update and not isinstance(old, nn.Parameter)) or place.label.endswith(_IGNORED):
@@ -304,7 +330,7 @@ class PythonState:
             self._writing = place.label
             if not self.writes.record(place, new):
                 refusals.add(f"keeping a {type(new).__name__}, which cannot be copied", place.label)
-            if not heap.was_read(place):
+            if not was_read:
                 continue
             if is_number(old):
                 self.unlifted.append(place)
@@ -314,5 +340,3 @@ class PythonState:
                 self.carried += [place.label] * (old._index in feeding)
             elif not is_a(old, torch.Tensor) or id(old) in self.tensors:
                 self.carried.append(place.label)
-        for where in observer.clocks if self.writes.places else ():
-            refusals.add("reading the time in code that keeps results", where)

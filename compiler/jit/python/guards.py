@@ -158,9 +158,10 @@ class Guards:
         now, _, broken = self._compare(is_)
         positions = {i for i, test in enumerate(self._tests) if test is _is_same_kind}
         for i in broken:
-            is_array = is_a(owner := self.places[i].owner, np.ndarray)
-            if is_array or (not is_a(self._values[i], list) and is_liftable(self._values[i])):
-                positions.update(self._holders[id(owner)] if is_array else [i])
+            if is_a(owner := self.places[i].owner, np.ndarray):
+                positions.update(self._holders.get(id(owner)) or self._holders[id(owner.base)])
+            elif not is_a(self._values[i], list) and is_liftable(self._values[i]):
+                positions.add(i)
         found = [now[i][0] if i in now else self.places[i] for i in sorted(positions)]
         return liftable(found)
 

@@ -7,11 +7,13 @@ reveals every later change to it, whoever makes it.
 
 from __future__ import annotations
 
+import array
 import functools
 import gc
 import itertools
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections import Counter, deque
@@ -21,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from pullback.compiler.jit.python.places import (
+    ARRAYS,
     CONTAINERS,
     MISSING,
     SEQUENCES,
@@ -34,6 +37,7 @@ from pullback.compiler.jit.python.places import (
 ATOMS = frozenset([int, float, bool, str, bytes, complex, type(None), object])
 _LIBRARIES = {*sys.stdlib_module_names, "pullback", "torch", "numpy", "sympy", "mpmath"}
 _IMMUTABLE_TYPE = 1 << 8
+_LARGE = 4096
 _VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 _WRAPPED = {
     types.MethodType: ("__func__", "__self__"),
@@ -63,8 +67,9 @@ def referent(value: Any) -> Any:
 
 
 def attributes_of(value: object) -> dict[str, Any] | None:
+    base: Any = threading.local if is_a(value, threading.local) else object
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = base.__getattribute__(value, "__dict__")
     except AttributeError:
         return None
     return found if is_a(found, dict) else None
@@ -122,6 +127,8 @@ class Heap:
         if (own := attributes_of(value)) is not None:
             self.name_entries(own, f"{place.label}.")
             self.know(own, place)
+            if is_a(value, threading.local):  # Each thread has its own.
+                self.read(value, "__dict__")
             if "__wrapped__" in own:
                 self.read(own, "__wrapped__")
         for name in next((names for base, names in _WRAPPED.items() if is_a(value, base)), ()):
@@ -165,9 +172,9 @@ class Heap:
 
     def items(self, container: Any) -> list[Any]:
         """Read which items it has, but nothing within them."""
-        if is_a(container, np.ndarray):
+        if is_a(container, ARRAYS):
             if id(container) in self.known:
-                self._copies.setdefault(id(container), (container, container.copy()))
+                self._copies.setdefault(id(container), (container, _copy(container)))
                 self.read(container, Whole.CONTENTS)
             return []
         if (found := self._copies.get(id(container))) is not None:
@@ -177,6 +184,17 @@ class Heap:
                 for key in range(len(found[1])) if is_listed else found[1]:
                     self.read(container, key)
         return list(dict.values(container) if is_a(container, dict) else container)
+
+    def row(self, table: np.ndarray[Any, Any], index: int) -> None:
+        """Of a large array, each call need compare no more than this."""
+        if table.size < _LARGE or table.base is not None or not -len(table) <= index < len(table):
+            self.items(table)
+        elif id(table) in self.known:
+            if id(table) not in self._copies:
+                self._copies[id(table)] = table, table.copy()
+            self.read(table, Whole.LENGTH)
+            label = self.known[id(table)][1].label
+            self.reads[Place(table[index, ...], Whole.CONTENTS, label)] = None
 
     def item(self, sequence: Any, index: int) -> Any:
         old = self._copies.get(id(sequence), (None, sequence))[1]
@@ -194,7 +212,7 @@ class Heap:
         while waiting:
             if type(value := waiting.pop()) not in ATOMS and id(value) not in reached:
                 reached[id(value)] = value
-                if is_a(value, (*CONTAINERS, np.ndarray)):
+                if is_a(value, (*CONTAINERS, *ARRAYS)):
                     waiting += self.items(value)
         return list(reached.values())
 
@@ -284,6 +302,8 @@ def _is_library_namespace(owner: Any) -> bool:
 def _copy(container: Any) -> Any:
     if is_a(container, dict):
         return dict(container.items() if type(container) is dict else _entries(container))
+    if is_a(container, array.array):
+        return container[:]
     return list(container) if is_a(container, SEQUENCES) else container.copy()
 
 
@@ -295,7 +315,7 @@ def _entries(mapping: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _is_same(container: Any, old: Any) -> bool:
-    if is_a(container, (np.ndarray, set)):
+    if is_a(container, (*ARRAYS, set)):
         return value_key(container) == value_key(old)
     new = _copy(container)
     if is_a(container, dict):

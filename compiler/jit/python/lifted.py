@@ -37,6 +37,8 @@ class Tape:
         self.values: list[Any] = []
         """Of each step, at the latest run."""
         self.convert = convert
+        self.is_showing: Callable[[], bool] = bool
+        """Whether text that is made now is merely printed or logged."""
 
     def leaf(self, read: Callable[[], Any], value: Any = MISSING) -> Lifted:
         """Without a value, it is late."""
@@ -189,6 +191,14 @@ def _define_operators() -> None:
 
         return method
 
+    def text(function: Any) -> Any:
+        def method(self: Lifted, *rest: Any) -> Any:
+            if not self._tape.is_showing():
+                return fixed(self._tape.apply(function, self, *rest))
+            return "?" if value_of(self) is MISSING else function(value_of(self), *rest)
+
+        return method
+
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
         setattr(Lifted, f"__{name}__", binary(getattr(operator, f"__{name}__")))
         setattr(Lifted, f"__r{name}__", binary(getattr(operator, f"__{name}__"), True))
@@ -197,8 +207,10 @@ def _define_operators() -> None:
     for pure in (operator.neg, operator.pos, abs, round, math.floor, math.ceil, math.trunc):
         setattr(Lifted, f"__{pure.__name__}__", unary(pure, is_fixed=False))
     # Python insists on plain results from these.
-    for plain in (bool, int, float, operator.index, str, repr, format, hash):
+    for plain in (bool, int, float, operator.index, hash):
         setattr(Lifted, f"__{plain.__name__}__", unary(plain, is_fixed=True))
+    for spelling in (str, repr, format):
+        setattr(Lifted, f"__{spelling.__name__}__", text(spelling))
 
 
 _define_operators()

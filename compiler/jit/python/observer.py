@@ -18,6 +18,7 @@ import importlib.util
 import operator
 import sys
 import types
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -33,7 +34,15 @@ from pullback.compiler.jit.python.heap import (
     is_record,
     referent,
 )
-from pullback.compiler.jit.python.places import CONTAINERS, MISSING, SEQUENCES, Place, Whole, is_a
+from pullback.compiler.jit.python.places import (
+    ARRAYS,
+    CONTAINERS,
+    MISSING,
+    SEQUENCES,
+    Place,
+    Whole,
+    is_a,
+)
 
 _LAYERS = ("torch.nn.", "torch.distributions.", "torch.ao.nn.")
 _MACHINERY = ("torch.nn.modules.module", "torch.nn.functional", "torch.nn.parameter")
@@ -66,7 +75,7 @@ class _OneOf(tuple[Any, ...]):
     """One of these objects, or one that the trace has made."""
 
 
-def _options(value: Any) -> Sequence[Any]:
+def options(value: Any) -> Sequence[Any]:
     return value if type(value) is _OneOf else (value,)
 
 
@@ -80,13 +89,24 @@ def _is_watched(module: object) -> bool:
     return not is_library(name) or (name.startswith(_LAYERS) and name not in _MACHINERY)
 
 
+def _only_shows(callee: Any) -> bool:
+    """Whether all that it does with text is to print, log or raise it."""
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    if type(function) is not types.FunctionType:
+        return callee is print or callee is warnings.warn
+    module = str(function.__module__)
+    is_check = module == "torch" and function.__name__.startswith(("_assert", "_check"))
+    return is_check or module.partition(".")[0] in _SILENT
+
+
 class Observer:
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
         self.frames: dict[types.FrameType, _Frame] = {}
         self.nested: set[types.CodeType] = set()
         """The code of the functions that the trace may have made."""
-        self._imports = 0
+        self._muted = 0
+        """How many imports are running, and progress bars being drawn. Neither is watched."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -114,6 +134,16 @@ class Observer:
     def notice_index(self, container: Any, key: Any) -> None:
         """For subclasses."""
 
+    def notice_identity(self, first: Any, second: Any) -> None:
+        """Of the operands of `is`. For subclasses."""
+
+    def is_showing(self) -> bool:
+        """Whether text that the code makes now goes straight to `print` or to a log."""
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None and frame not in self.frames:
+            frame = frame.f_back
+        return frame is not None and self.frames[frame].is_showing()
+
     def attribute(self, base: Any, name: str) -> Any:
         """`base.name`, as far as that can be told without running any code."""
         heap, own = self.heap, attributes_of(base := referent(base))
@@ -138,11 +168,12 @@ class Observer:
 
     def _enter(self, frame: types.FrameType, event: str, _: object) -> Any:
         module = frame.f_globals.get("__name__")
-        if module == "importlib._bootstrap":
-            self._imports += 1
+        is_bar = module == "tqdm.std" and frame.f_code.co_name not in ("__iter__", "update")
+        if is_bar or module == "importlib._bootstrap":
+            self._muted += 1
             frame.f_trace_lines = False
-            return self._leave_import
-        if self._imports or not (_is_watched(module) or self._is_helping(frame, str(module))):
+            return self._leave_muted
+        if self._muted or not (_is_watched(module) or self._is_helping(frame, str(module))):
             return None
         self.frames[frame] = shadow = _Frame(self, frame)
         frame.f_trace = shadow.receive  # Python 3.13 reports no instruction unless this is first.
@@ -158,9 +189,9 @@ class Observer:
             is_method and id(frame.f_locals.get("self")) in self.heap.known
         )
 
-    def _leave_import(self, frame: types.FrameType, event: str, _: object) -> Any:
-        self._imports -= event == "return"
-        return self._leave_import
+    def _leave_muted(self, frame: types.FrameType, event: str, _: object) -> Any:
+        self._muted -= event == "return"
+        return self._leave_muted
 
 
 def _bound(found: Any, instance: Any, kind: Any) -> Any:
@@ -197,6 +228,8 @@ class _Frame:
         """What may lie below the shadow."""
         self._imported = ""
         self._latest: object = None
+        self._callee: Any = None
+        """Of the instruction that is running."""
         self._shadowed: tuple[Place, Any] | None = None
         self._functions = self._find_functions()
         for function in self._functions:
@@ -219,6 +252,11 @@ class _Frame:
         elif event == "return":
             self._leave(result)
         return self.receive
+
+    def is_showing(self) -> bool:
+        waiting = next(filter(callable, reversed(self._stack)), None)
+        is_spelling = any(self._callee is x for x in (None, str, repr, format))
+        return _only_shows(waiting if is_spelling else self._callee)
 
     def unshadow(self) -> None:
         if self._shadowed is not None:
@@ -273,6 +311,7 @@ class _Frame:
 
     def _execute(self, instruction: dis.Instruction, effect: int) -> None:
         op, name, stack = instruction.opname, instruction.argval, self._stack
+        self._callee = None
         # Python pads a callee with a null, on one side or the other. Here it is there twice.
         if op.startswith("LOAD_FAST") or op in ("LOAD_DEREF", "LOAD_CLOSURE"):
             stack += map(self._variable, name if type(name) is tuple else [name])
@@ -298,7 +337,8 @@ class _Frame:
                 self._pop()  # The keywords' names.
             arguments = [self._pop() for _ in range(name)][::-1]
             second, first = self._pop(), self._pop()
-            stack.append(self._call(first if second is None else second, arguments))
+            self._callee = first if second is None else second
+            stack.append(self._call(self._callee, arguments))
         elif op == "STORE_ATTR":
             self._assign(self._pop(), name)
             self._pop()
@@ -312,11 +352,11 @@ class _Frame:
             self._pop()
             self._assign_variable(op, name)
         elif op.startswith("POP_JUMP") or op == "TO_BOOL":
-            for value in _options(self._pop()):
+            for value in options(self._pop()):
                 if is_a(value, CONTAINERS) and "NONE" not in op:
                     self._heap.read(value, Whole.LENGTH)
-                elif is_a(value, np.ndarray) and "NONE" not in op:
-                    self._heap.items(value)
+                elif "NONE" not in op:
+                    self._heap.escape([value])
             stack += [_OneOf()] * (effect + 1)
         elif op == "IMPORT_NAME":
             _, level = self._pop(), self._pop()
@@ -341,7 +381,7 @@ class _Frame:
     def _bases(self) -> _OneOf:
         """The classes in which `super()` may find an attribute, those of mixins included."""
         code, values = self._frame.f_code, self._frame.f_locals
-        first = values.get(code.co_varnames[0]) if code.co_argcount else None
+        first: Any = values.get(code.co_varnames[0]) if code.co_argcount else None
         return _OneOf((first if is_a(first, type) else type(first)).__mro__)
 
     def _pop(self) -> Any:
@@ -352,7 +392,7 @@ class _Frame:
         self._stack.clear()
 
     def _escape(self, operands: Iterable[Any]) -> _OneOf:
-        return _OneOf(self._heap.escape(x for operand in operands for x in _options(operand)))
+        return _OneOf(self._heap.escape(x for operand in operands for x in options(operand)))
 
     def _variable(self, name: str) -> Any:
         if name in self._frame.f_code.co_freevars and name != "__class__":
@@ -367,7 +407,7 @@ class _Frame:
             value = self._frame.f_builtins.get(name)
         if value is getattr or value is hasattr:
             self._shadow(space, name, value := _Lookup(value, self))
-        elif is_called:
+        elif is_called or value is id:
             self._offer(space, name, value)
         return value
 
@@ -382,10 +422,10 @@ class _Frame:
 
     def _attribute(self, base: Any, name: str) -> Any:
         if type(base) is _OneOf:
-            return _OneOf(y for x in base for y in _options(self.observer.attribute(x, name)))
+            return _OneOf(y for x in base for y in options(self.observer.attribute(x, name)))
         value = self.observer.attribute(base, name)
-        if is_a(base, types.ModuleType) and name in vars(base):
-            self._offer(vars(base), name, value)
+        if callable(value) and (own := attributes_of(base)) and dict.get(own, name) is value:
+            self._offer(own, name, value)
         return value
 
     def _item(self, container: Any, key: Any) -> Any:
@@ -396,13 +436,16 @@ class _Frame:
             return _OneOf() if found is MISSING else found if is_plain else _OneOf([found])
         if type(container) in SEQUENCES and type(key) is int:
             return self._heap.item(container, key)
+        if type(container) is np.ndarray and type(key) is int:
+            self._heap.row(container, key)
+            return _OneOf()
         reached = list(self._escape([key]))
-        for x in _options(container):
-            reached += self._heap.items(x) if is_a(x, (*CONTAINERS, np.ndarray)) else []
+        for x in options(container):
+            reached += self._heap.items(x) if is_a(x, (*CONTAINERS, *ARRAYS)) else []
         return _OneOf(x for x in reached if type(x) not in ATOMS)
 
     def _assign(self, base: Any, name: str) -> None:
-        for x in map(referent, _options(base)):
+        for x in map(referent, options(base)):
             own, found = attributes_of(x), self._heap.class_attribute(type(x), "__setattr__")
             slot = next((vars(k)[name] for k in type(x).__mro__ if name in vars(k)), None)
             is_sure = x is base and not _is_watched(getattr(found, "__module__", "builtins"))
@@ -428,6 +471,7 @@ class _Frame:
     def _compute(self, instruction: dis.Instruction, operands: list[Any]) -> Any:
         op = instruction.opname
         if op == "IS_OP":
+            self.observer.notice_identity(*operands)
             return _OneOf()
         if op == "CONTAINS_OP" and is_a(operands[1], dict) and _is_key(operands[0]):
             self._heap.read(operands[1], operands[0])
@@ -484,8 +528,8 @@ class _Frame:
         module = function.__module__ if type(function) is types.FunctionType else "builtins"
         if _is_watched(module) or module == _MACHINERY[0] or str(module).startswith(_SILENT):
             return _OneOf()  # Its result is added as it returns.
-        operands = [*arguments, *(_receiver(x) for x in _options(callee))]
-        for x in _options(callee):
+        operands = [*arguments, *(_receiver(x) for x in options(callee))]
+        for x in options(callee):
             self.observer.notice_call(x, arguments, self._frame)
         reached = [*self._escape(operands), *self._heap.results_of(callee)]
         for x in filter(is_record, arguments if type(callee) is not _OneOf else ()):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import enum
 import operator
+import sys
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -16,6 +19,7 @@ import numpy as np
 MISSING: Any = object()
 SEQUENCES = (list, tuple, deque)
 CONTAINERS = (dict, set, *SEQUENCES)
+ARRAYS = (np.ndarray, array.array, bytearray)
 
 
 class Whole(enum.Enum):
@@ -43,9 +47,13 @@ def is_number(value: object) -> bool:
 def value_key(value: Any) -> object:
     """Equal for what traces alike. `==` alone mixes up 1 and 1.0, and ±0.0, and fails on NaN."""
     if hasattr(type(value), "numpy"):
-        value = value.numpy(force=True)
+        torch = sys.modules["torch"]
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     if is_a(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
+    if is_a(value, ARRAYS):
+        return bytes(value)
     return type(value), repr(value) if is_a(value, (float, np.floating, list)) else value
 
 
@@ -79,7 +87,8 @@ class Place:
             return partial(owner.get, MISSING)
         if is_a(owner, SEQUENCES):
             return partial(operator.getitem, owner, key)
-        return partial(object.__getattribute__, owner, key)
+        base: Any = threading.local if is_a(owner, threading.local) else object
+        return partial(base.__getattribute__, owner, key)
 
     def read(self) -> Any:
         try:
@@ -113,6 +122,8 @@ class Place:
 def refill(container: Any, contents: Any) -> None:
     if is_a(container, np.ndarray):
         container[...] = contents
+    elif is_a(container, ARRAYS):
+        container[:] = contents
     elif is_a(container, dict):
         base = _dict_base(container)
         base.clear(container)
