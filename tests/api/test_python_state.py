@@ -574,6 +574,16 @@ def test_a_function_compiles_once_more_for_numbers_and_arrays_that_keep_changing
     assert len(programs) <= 2
 
 
+def test_an_operator_follows_the_values_of_a_module_s_tensors():
+    net, x = nn.Sequential(nn.Linear(3, 3)).double(), normal(3)
+    whole = pb.op(lambda x: x * net[0].bias.detach().numpy(), target="reference")
+    first = pb.op(lambda x: x * next(net.parameters())[0, 0].item(), target="reference")
+    for _ in range(2):
+        assert_close((whole(x), first(x)), (x * net[0].bias, x * net[0].weight[0, 0]))
+        for parameter in net.parameters():
+            parameter.data.add_(1)
+
+
 def test_the_rest_of_a_large_array_is_not_guarded():
     rows = np.ones(5000)
     loop = Loop([lambda _: (lambda h: h * rows[0], lambda i: rows.put(1, i), nothing)])
