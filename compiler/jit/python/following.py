@@ -8,9 +8,10 @@ from typing import Any
 
 from pullback.compiler.jit.arguments import is_torch
 from pullback.compiler.jit.derivatives import Trace
+from pullback.compiler.jit.python.frames import options
 from pullback.compiler.jit.python.guards import Guards
 from pullback.compiler.jit.python.heap import Heap, attributes_of
-from pullback.compiler.jit.python.observer import Observer, options
+from pullback.compiler.jit.python.observer import Observer
 from pullback.compiler.jit.python.places import Place, Whole
 from pullback.ir import Graph, placeholder
 from pullback.ir import primitives as p
