@@ -198,7 +198,55 @@ class Gpt2(Encoder):
         return super().size + self.tokens * self.width * self.vocabulary / 2
 
     def model(self) -> nn.Module:
-        return _Gpt2Model(self)
+        import transformers
+
+        config = transformers.GPT2Config(
+            vocab_size=self.vocabulary,
+            n_embd=self.width,
+            n_layer=self.depth,
+            n_head=self.heads,
+            n_inner=self.inner,
+            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+            **dict.fromkeys(["bos_token_id", "eos_token_id"], 0),
+        )
+        return _OwnLoss(transformers.GPT2LMHeadModel(config))
+
+
+@dataclass(frozen=True)
+class Llama(Gpt2):
+    """With RMS norms, rotary positions, grouped queries, SwiGLU and an untied head."""
+
+    tokens: int = 512
+    depth: int = 4
+    width: int = 512
+    heads: int = 8
+    inner: int = 1408
+    vocabulary: int = 8192
+    key_heads: int = 4
+
+    def __str__(self) -> str:
+        return super().__str__().replace(" heads", f" heads over {self.key_heads}")
+
+    def varied(self, random: Random) -> Self:
+        key_heads = near(random, self.key_heads)
+        heads = key_heads * near(random, self.heads // self.key_heads)
+        width = heads * near(random, self.width // self.heads)
+        return replace(super().varied(random), width=width, heads=heads, key_heads=key_heads)
+
+    def model(self) -> nn.Module:
+        import transformers
+
+        config = transformers.LlamaConfig(
+            vocab_size=self.vocabulary,
+            hidden_size=self.width,
+            num_hidden_layers=self.depth,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.key_heads,
+            # Rotary positions turn pairs of channels.
+            head_dim=self.width // self.heads // 2 * 2,
+            intermediate_size=self.inner,
+        )
+        return _OwnLoss(transformers.LlamaForCausalLM(config))
 
 
 class _EncoderModel(nn.Module):
@@ -230,21 +278,10 @@ class _DecoderModel(nn.Module):
         return self.head(self.norm(x)).transpose(1, 2)
 
 
-class _Gpt2Model(nn.Module):
-    def __init__(self, shape: Gpt2) -> None:
-        import transformers
-
+class _OwnLoss(nn.Module):
+    def __init__(self, language_model: nn.Module) -> None:
         super().__init__()
-        config = transformers.GPT2Config(
-            vocab_size=shape.vocabulary,
-            n_embd=shape.width,
-            n_layer=shape.depth,
-            n_head=shape.heads,
-            n_inner=shape.inner,
-            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
-            **dict.fromkeys(["bos_token_id", "eos_token_id"], 0),
-        )
-        self.gpt2 = transformers.GPT2LMHeadModel(config)
+        self.language_model = language_model
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.gpt2(tokens, labels=tokens).loss
+        return self.language_model(tokens, labels=tokens).loss

@@ -10,15 +10,13 @@ import torch
 import pullback as pb
 from benchmarks.contest import Contest, Peers, Run
 from benchmarks.privacy import LIMIT, flat, judge
-from benchmarks.steps import Training, in_a_loop
+from benchmarks.steps import LanguageModel, in_a_loop, own_loss
 
 # The time is the same for any. So little can be subtracted again from 50 million float32.
 NOISE = 0.01
 
 
-class Price(Training):
-    """Its network returns the loss."""
-
+class Price(LanguageModel):
     def plain_in_eager(self) -> Run:
         model, x, _ = self.parts()
         return in_a_loop(lambda: model(x), torch.optim.AdamW(model.parameters(), fused=True))
@@ -29,7 +27,7 @@ class Price(Training):
         def compiled(privacy: pb.Privacy | None) -> tuple[Any, torch.optim.AdamW]:
             twin = copy.deepcopy(model)
             optimizer = torch.optim.AdamW(twin.parameters(), 1e-4)
-            step = pb.train_step(twin, _own_loss, optimizer, (x, y), privacy, x.device.type)
+            step = pb.train_step(twin, own_loss, optimizer, (x, y), privacy, x.device.type)
             return step, optimizer
 
         private, optimizer = compiled(pb.Privacy(LIMIT, NOISE, seed=0))
@@ -47,14 +45,10 @@ class Price(Training):
 
         def compare() -> None:
             # Under a seed, an empty batch gives the same noise and nothing else.
-            judge(model, _own_loss, x, y)(first_gradient(len(x)) - first_gradient(0))
+            judge(model, own_loss, x, y)(first_gradient(len(x)) - first_gradient(0))
 
         rivals = {}
         if peers is not Peers.NONE:
             plain, _ = compiled(None)
             rivals["its plain step"] = lambda: plain(x, y)
         return Contest({"pullback": lambda: private(x, y)}, rivals, compare, None)
-
-
-def _own_loss(loss: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-    return loss

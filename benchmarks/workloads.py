@@ -8,11 +8,12 @@ from random import Random
 from benchmarks.contest import Shape, Workload
 from benchmarks.convolutions import Convolution
 from benchmarks.embeddings import Bags
-from benchmarks.networks import Cnn, Decoder, Encoder, Gpt2, Mlp, MobileNetV2, ResNet18
+from benchmarks.networks import Cnn, Decoder, Encoder, Gpt2, Llama, Mlp, MobileNetV2, ResNet18
 from benchmarks.price import Price
 from benchmarks.privacy import PrivateTraining
+from benchmarks.products import Linear
 from benchmarks.sampling import Deformable, Grid
-from benchmarks.steps import Training
+from benchmarks.steps import LanguageModel, Training
 
 LISTED: dict[str, Shape] = {
     "conv.56": Convolution(32, 64, 64, (56, 56)),
@@ -22,6 +23,8 @@ LISTED: dict[str, Shape] = {
     "conv.stem": Convolution(16, 3, 64, (224, 224), taps=7, stride=2, needs_input_gradient=False),
     "conv.grouped": Convolution(16, 128, 128, (56, 56), groups=32),
     "conv.depthwise": Convolution(16, 144, 144, (56, 56), groups=144),
+    "matmul.wide": Linear(2048, 768, 3072),
+    "matmul.thin": Linear(64, 1024, 4096),
     "grid.features": Grid(8, 32, (128, 128)),
     "grid.image": Grid(16, 3, (256, 256)),
     "grid.grid_only": Grid(16, 3, (256, 256), needs_input_gradient=False),
@@ -34,6 +37,8 @@ LISTED: dict[str, Shape] = {
     "step.resnet18": Training(ResNet18((128, 128), 1000), 16),
     "step.mobilenet_v2": Training(MobileNetV2((128, 128), 1000), 16),
     "step.encoder": Training(Encoder(), 16),
+    "lm.gpt2": LanguageModel(Gpt2(), 4),
+    "lm.llama": LanguageModel(Llama(), 2),
     "private.cnn": PrivateTraining(Cnn((32, 32), 10), 128),
     "private.resnet18": PrivateTraining(ResNet18((32, 32), 10, has_group_norm=True), 32),
     "price.gpt2": Price(Gpt2(), 8),
@@ -44,7 +49,7 @@ LISTED: dict[str, Shape] = {
     "short.deform": Deformable(1, 27, (41, 41)),
     "short.encoder": Training(Encoder(tokens=97), 1),
 }
-DRAWN_FAMILIES = ("conv", "grid", "deform", "tt", "step", "private", "price")
+DRAWN_FAMILIES = ("conv", "matmul", "grid", "deform", "tt", "step", "lm", "private", "price")
 
 # These are timed from the model to the end of its first step.
 COLD: dict[str, Shape] = {

@@ -14,7 +14,7 @@ from benchmarks.contest import Workload
 from benchmarks.embeddings import Bags
 from benchmarks.isolation import Process
 from benchmarks.operators import Operation
-from benchmarks.price import Price
+from benchmarks.steps import LanguageModel
 from benchmarks.workloads import DRAWN_FAMILIES, FAMILIES, LISTED, SMALL, chosen
 
 
@@ -32,7 +32,7 @@ def run_without_data(shape):
         if isinstance(shape, Operation):
             return shape.operators()[1](*shape.inputs())
         model, x, y = shape.parts()
-        return model(x) if isinstance(shape, Price) else cross_entropy(model(x), y)
+        return model(x) if isinstance(shape, LanguageModel) else cross_entropy(model(x), y)
 
 
 @pytest.mark.slow

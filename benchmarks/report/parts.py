@@ -34,7 +34,7 @@ def _cases(target: str) -> Iterator[Case]:
     if target == "cuda":
         leading = LEADING
         # A machine without network may lack transformers.
-        others = [name for name in LISTED if name not in (*LEADING, "price.gpt2")]
+        others = [x for x in LISTED if x not in LEADING and not x.startswith(("lm.", "price."))]
         # Whole networks compile longest, and would otherwise end long after the rest.
         others.sort(key=lambda name: not name.startswith(("private.", "step.")))
     else:
