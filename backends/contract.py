@@ -42,6 +42,9 @@ class Executable(ABC):
         on a device may still be queued at the return, but the host's memory must be done with.
         """
 
+    def refresh(self) -> None:  # noqa: B027
+        """Some of `Stage.frozen` have new values. No run is under way."""
+
     @abstractmethod
     def explain(self) -> str:
         """What the backend made of the stage, for people to read."""

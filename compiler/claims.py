@@ -123,6 +123,10 @@ class _Pipeline(Executable):
             places = [addresses[x] if isinstance(x, int) else memory[x][0] for x in piece.arguments]
             piece.executable.run(places, values)
 
+    def refresh(self) -> None:
+        for piece in self._pieces:
+            piece.executable.refresh()
+
     def explain(self) -> str:
         pieces = enumerate(self._pieces, start=1)
         return "\n\n".join(f"piece {i}:\n{piece.executable.explain()}" for i, piece in pieces)

@@ -56,6 +56,11 @@ class Stage:
     typical_sizes: Mapping[str, int] = field(default_factory=dict)
     """Every named size, in the order a call passes them, with the value to tune for."""
     options: Options = DEFAULTS
+    frozen: tuple[int, ...] = ()
+    """The inputs that keep their values from call to call, until `Executable.refresh`.
+
+    A backend may keep whatever it computes from these and from constants.
+    """
 
     @property
     def results(self) -> list[int]:
