@@ -25,6 +25,7 @@ from pullback.ir.errors import (
 from pullback.loading import LoadedFunction, LoadedStep, load
 from pullback.privacy import Privacy
 from pullback.transforms import grad, jvp, per_example_grad, value_and_grad, vjp
+from pullback.vectorizing import vmap
 
 if TYPE_CHECKING:
     from pullback import nn, onnx_backend
@@ -64,6 +65,7 @@ __all__ = [
     "train_step",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 # The names that need torch or onnx, and the module of each.

@@ -7,20 +7,25 @@ import functools
 import hashlib
 from pathlib import Path
 
-from pullback.ir import Node, Stage
+from pullback.ir import Graph, Node, Stage
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Target
 
 
 def fingerprint(stage: Stage, target: Target) -> str:
     """It holds none of the user's labels. The stage's calls must be inlined."""
-    graph, digest = stage.graph, hashlib.sha256(_lowering())
-    numbers = graph.numbers
+    rest = [getattr(stage, x.name) for x in dataclasses.fields(stage) if x.name != "graph"]
+    return hashlib.sha256(
+        repr((_lowering(), _digest(stage.graph), rest, target)).encode()
+    ).hexdigest()
+
+
+def _digest(graph: Graph) -> bytes:
+    numbers, digest = graph.numbers, hashlib.sha256()
     for node in numbers:
         digest.update(repr((_operation(node), [numbers[x] for x in node.inputs])).encode())
-    rest = [getattr(stage, x.name) for x in dataclasses.fields(stage) if x.name != "graph"]
-    digest.update(repr(([numbers[y] for y in graph.outputs], rest, target)).encode())
-    return digest.hexdigest()
+    digest.update(repr([numbers[y] for y in graph.outputs]).encode())
+    return digest.digest()
 
 
 def _operation(node: Node) -> object:
@@ -29,6 +34,8 @@ def _operation(node: Node) -> object:
             return type
         case p.Const(data, type):
             return type, hashlib.sha256(data).digest()
+        case p.Scan(loop, output):
+            return _digest(loop.body), loop.carries, loop.slices, loop.length, loop.reverse, output
     return node.op
 
 

@@ -22,10 +22,11 @@ from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
 from pullback.ir.calls import Assertion
-from pullback.ir.errors import VerificationError
+from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.kernels.verify import verify_plan
+from pullback.ir.loops import runs_in
 
 
 def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
@@ -41,6 +42,8 @@ def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
 
 def optimize(graph: Graph) -> Graph:
     """For backends that take kernels."""
+    if runs_in(graph.nodes):
+        raise UnsupportedError('scan: expected target="reference"')
     graph = _graph_pass(simplify, graph)
     graph = _graph_pass(gather_overlap_adds, graph)
     verify(graph)

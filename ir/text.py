@@ -15,21 +15,21 @@ from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from pullback.ir.graph import Graph, Node
-    from pullback.ir.primitives import Function
+    from pullback.ir.primitives import Function, Loop
 
-Titles: TypeAlias = "Callable[[Function], str]"
+Titles: TypeAlias = "Callable[[Function | Loop], str]"
 
 
 def format_graph(graph: Graph) -> str:
-    """The graph, after the functions that it calls."""
+    """The graph, after the functions that it calls and the bodies of its loops."""
     titles: dict[tuple[str, str], str] = {}
 
     @functools.cache
-    def title(function: Function) -> str:
+    def title(function: Function | Loop) -> str:
         # Every call traces a function of its own; equal ones are shown once.
-        key = (function.name, _format_body(function.body, title))
-        count = sum(name == function.name for name, _ in titles)
-        return titles.setdefault(key, f"{function.name}.{count}" if count else function.name)
+        key = (own := getattr(function, "name", "step"), _format_body(function.body, title))
+        count = sum(name == own for name, _ in titles)
+        return titles.setdefault(key, f"{own}.{count}" if count else own)
 
     main = "graph" + _format_body(graph, title)
     return "\n\n".join([*(f"function {name}{text}" for (_, text), name in titles.items()), main])

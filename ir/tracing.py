@@ -81,7 +81,7 @@ class Composite(Generic[Parameters, Result]):
         inputs = [
             placeholder(labels[i], x.shape, x.dtype) for i, x in zip(slots, arguments, strict=True)
         ]
-        with _one_level_deeper(self.name):
+        with one_level_deeper(self.name):
             results, result_structure = trees.flatten(invoke(self.forward, inputs))
         body, captured = _close([x.node for x in inputs], [as_tensor(y).node for y in results])
         rule = self.rule
@@ -121,7 +121,7 @@ class Composite(Generic[Parameters, Result]):
 
 
 @contextmanager
-def _one_level_deeper(name: str) -> Iterator[None]:
+def one_level_deeper(name: str) -> Iterator[None]:
     limits.NESTING.require(depth := _depth.get() + 1, f"the operator {name}")
     token = _depth.set(depth)
     try:

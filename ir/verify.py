@@ -25,13 +25,18 @@ def verify(graph: Graph) -> None:
     """Raise unless the graph is closed, well typed, and uses only sizes that its inputs bind."""
     bound = set(size_names(graph))
     functions = postorder(_callees(graph), lambda function: _callees(function.body))
-    for where, body in [("the graph", graph), *((f.name, f.body) for f in functions)]:
+    for where, body in [("the graph", graph), *((_title(f), f.body) for f in functions)]:
         if fault := _first_fault(body, bound):
             raise VerificationError(f"in {where}: {fault}")
 
 
-def _callees(graph: Graph) -> list[p.Function]:
-    return [node.op.function for node in graph.nodes if isinstance(node.op, p.Call)]
+def _callees(graph: Graph) -> list[p.Function | p.Loop]:
+    ops = (node.op for node in graph.nodes if isinstance(node.op, p.Call | p.Scan))
+    return [op.function if isinstance(op, p.Call) else op.loop for op in ops]
+
+
+def _title(callee: p.Function | p.Loop) -> str:
+    return callee.name if isinstance(callee, p.Function) else "a scan's body"
 
 
 def _first_fault(graph: Graph, bound: set[str]) -> str | None:
@@ -60,6 +65,8 @@ def _names(value: object) -> set[str]:
     """In a size, or in the tuples and attributes that hold sizes."""
     if isinstance(value, sizes.Symbolic):
         return {name.text for name in value.names}
+    if isinstance(value, p.Loop):
+        return _names(value.length) | sizes_used(value.body)
     if isinstance(value, Primitive | p.Slide):
         value = tuple(vars(value).values())
     parts = value if isinstance(value, tuple) else ()

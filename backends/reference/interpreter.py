@@ -13,11 +13,15 @@ import numpy as np
 from pullback.backends.contract import Executable, GraphBackend
 from pullback.backends.reference.primitives import evaluate
 from pullback.ir import Array, Graph, Layout, Node, Stage, TensorType, sizes
+from pullback.ir import primitives as p
+from pullback.ir.calls import concrete_shape
+from pullback.ir.loops import runs_in
 
 
 class ReferenceBackend(GraphBackend):
     runs_tallies = True
     runs_chacha20 = True
+    runs_loops = True
 
     def compile(self, stage: Stage) -> Executable:
         return _Interpreter(stage)
@@ -52,15 +56,35 @@ class _Interpreter(Executable):
 def _interpret(graph: Graph, inputs: Sequence[Array], bound: Mapping[str, int]) -> list[Array]:
     values: dict[Node, Array] = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter([*graph.outputs, *(source for node in graph.nodes for source in node.inputs)])
+    runs = runs_in(graph.nodes)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            if node not in values:
+            if node not in values and isinstance(node.op, p.Scan):
+                used = runs[node.op.loop, node.inputs]
+                results = _scan(node.op.loop, [values[x] for x in node.inputs], used, bound)
+                values |= {result: results[i] for i, result in used.items()}
+            elif node not in values:
                 values[node] = evaluate(node, [values[source] for source in node.inputs], bound)
             for source in node.inputs:
                 uses[source] -= 1
                 if not uses[source]:
                     del values[source]
     return [values[output] for output in graph.outputs]
+
+
+def _scan(
+    loop: p.Loop, inputs: Sequence[Array], used: Mapping[int, Node], bound: Mapping[str, int]
+) -> dict[int, Array]:
+    carries, xs, invariants = loop.split(inputs)
+    stacked = ((i, y) for i, y in used.items() if i >= loop.carries)
+    stacks = {i: np.empty(concrete_shape(y.type, bound), y.dtype) for i, y in stacked}
+    steps = range(sizes.evaluate(loop.length, bound))
+    for step in reversed(steps) if loop.reverse else steps:
+        outputs = _interpret(loop.body, [*carries, *(x[step, ...] for x in xs), *invariants], bound)
+        carries = outputs[: loop.carries]
+        for i, stack in stacks.items():
+            stack[step] = outputs[i]
+    return dict(enumerate(carries)) | stacks
 
 
 def _view(address: int, type: TensorType, layout: Layout, bound: Mapping[str, int]) -> Array:

@@ -8,11 +8,12 @@ from __future__ import annotations
 from pullback import ops
 from pullback.ir import Graph, Node, Tensor, full
 from pullback.ir import primitives as p
+from pullback.ir.loops import everywhere
 from pullback.ir.types import UINT32
 
 
 def spell_out_chacha20(graph: Graph) -> Graph:
-    return graph.rewrite(_spelled_out)
+    return graph.rewrite(everywhere(_spelled_out))
 
 
 def _spelled_out(node: Node) -> Node:

@@ -16,6 +16,7 @@ from pullback.ir import primitives as p
 def inline_calls(graph: Graph, keep: Callable[[Node], bool] = lambda call: False) -> Graph:
     """Inline every call, at any depth, except those that `keep` selects."""
     bodies: dict[p.Function, Graph] = {}
+    loops: dict[p.Loop, p.Loop] = {}
     inlined: dict[tuple[p.Function, tuple[Node, ...]], tuple[Node, ...]] = {}
 
     def flatten(graph: Graph) -> Graph:
@@ -30,6 +31,10 @@ def inline_calls(graph: Graph, keep: Callable[[Node], bool] = lambda call: False
         return graph.rewrite(rule)
 
     def rule(node: Node) -> Node:
+        if isinstance(node.op, p.Scan):
+            if (loop := node.op.loop) not in loops:
+                loops[loop] = loop.with_body(flatten(loop.body))
+            return Node(p.Scan(loops[loop], node.op.output), *node.inputs)
         if not isinstance(node.op, p.Call) or keep(node):
             return node
         function = node.op.function

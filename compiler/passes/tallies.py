@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from pullback.ir import Graph, Node, Tensor
 from pullback.ir import primitives as p
+from pullback.ir.loops import everywhere
 from pullback.ops.scan import tally_in_blocks
 
 
 def spell_out_tallies(graph: Graph) -> Graph:
-    return graph.rewrite(spell_out_tally)
+    return graph.rewrite(everywhere(spell_out_tally))
 
 
 def spell_out_tally(node: Node) -> Node:

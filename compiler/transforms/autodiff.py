@@ -9,11 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.loops import prune_loops
+from pullback.compiler.transforms.loops import LoopGradient
 from pullback.ir import Graph, Node, Tensor, TensorType, full, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError, UnsupportedError
 from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, postorder, replace
 from pullback.ir.interning import memoized
+from pullback.ir.loops import runs_in
 
 
 def gradients(
@@ -51,7 +54,11 @@ def sparse_gradients(
         with attributed_to(node.origin and f"backward of {node.origin}"):
             if isinstance(node.op, p.Call) and known:
                 grads = _through_call(node.op.function, known, sources)
-            elif node in sums and not isinstance(node.op, p.Call | p.Leaf):
+            elif isinstance(node.op, p.Scan) and known:
+                wanted = [source in active for source in node.inputs]
+                loop = LoopGradient(node.op.loop, known, wanted, sparse_gradients, gradient_inputs)
+                grads = loop.cotangents(sources, known)
+            elif node in sums and not isinstance(node.op, p.Call | p.Scan | p.Leaf):
                 grads = node.op.pullback(sums[node], Tensor(node), sources)
             else:
                 continue
@@ -93,7 +100,7 @@ def tangents(
     """
     dummies = [placeholder("cotangent", y.shape, y.dtype) for y in outputs]
     pushed = gradients(gradients(outputs, dummies, inputs), directions, dummies)
-    flat = inline_calls(Graph((), tuple(t.node for t in pushed)))
+    flat = prune_loops(inline_calls(Graph((), tuple(t.node for t in pushed))))
     if not {u.node for u in dummies}.isdisjoint(flat.nodes):
         raise UnsupportedError(
             "jvp: expected every backward rule to be linear in its gradient, got one that is not"
@@ -103,11 +110,12 @@ def tangents(
 
 
 def _calls_by_first_output(nodes: Sequence[Node]) -> dict[Node, dict[int, Node]]:
+    """The outputs of each call, and of each run of a loop."""
     calls: dict[tuple[p.Function, tuple[Node, ...]], dict[int, Node]] = {}
     for node in nodes:
         if isinstance(node.op, p.Call):
             calls.setdefault((node.op.function, node.inputs), {})[node.op.output] = node
-    return {next(iter(outputs.values())): outputs for outputs in calls.values()}
+    return {next(iter(x.values())): x for x in (*calls.values(), *runs_in(nodes).values())}
 
 
 def _through_call(

@@ -1,6 +1,6 @@
 """The primitives, each with its shape rule and its derivative. The set is closed under both."""
 
-from pullback.ir.primitives.control import Call, Check, Function
+from pullback.ir.primitives.control import Call, Check, Function, Loop, Scan
 from pullback.ir.primitives.indexed import Gather, Scatter, ScatterAdd, ScatterMax, Tally
 from pullback.ir.primitives.leaves import Const, Input, Iota, Leaf, SizeValue
 from pullback.ir.primitives.movement import (
@@ -38,11 +38,13 @@ __all__ = [
     "Interleave",
     "Iota",
     "Leaf",
+    "Loop",
     "Max",
     "Pad",
     "Random",
     "Reduction",
     "Reshape",
+    "Scan",
     "Scatter",
     "ScatterAdd",
     "ScatterMax",

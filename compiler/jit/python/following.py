@@ -17,6 +17,7 @@ from pullback.compiler.jit.python.opaque import is_clock
 from pullback.compiler.jit.python.places import Place, Whole, attributes_of
 from pullback.ir import Graph, placeholder
 from pullback.ir import primitives as p
+from pullback.ir.loops import all_nodes
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _LISTINGS = ("parameters", "named_parameters", "buffers", "named_buffers", "state_dict")
@@ -77,7 +78,7 @@ def guarded(function: Any, trace: Callable[[], Trace]) -> tuple[Trace, Guards]:
 
 def _run_backward_rules(graph: Graph, seen: set[int]) -> None:
     """They are traced only when a gradient is wanted, which is too late to watch them."""
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if isinstance(node.op, p.Call) and id(function := node.op.function) not in seen:
             seen.add(id(function))
             _run_backward_rules(body := function.body, seen)

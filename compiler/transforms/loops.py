@@ -1,0 +1,277 @@
+"""The gradient of a scan: a scan the other way, over what the first one saved.
+
+    h, hs, zs = scan(h -> tanh(z), h, z  where z = h @ w)
+    dh, dzs = reversed scan(dh -> dz @ wᵀ, dz  where dz = dh * tanh'(z))
+    dw = contract(hs, dzs)
+
+The carries and the products are saved, and the rest of a step is computed again. Where that is far
+more than the xs and ys, only every √n-th carry is kept, and the steps between run a second time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from pullback import ops
+from pullback.compiler.lowering.phases import barrier_of
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.stacking import unused_labels
+from pullback.ir import Graph, Node, Size, Tensor, full, placeholder, sizes
+from pullback.ir import primitives as p
+from pullback.ir.graph import Cotangents, ancestry, dependents, postorder, replace
+from pullback.ir.loops import OpenLoop, Tensors, all_nodes, scan, usual, volume
+
+Vjp: TypeAlias = Callable[[Tensors, Cotangents, Tensors], Cotangents]
+
+# A product's operands are stacked if they are at most this many times a step's carry, x and y.
+_STACKED = 8
+# In elements, the most to save for cheap steps, which is what a cache holds, and for steps with
+# matrix products.
+_MOST_IF_CHEAP = 1 << 16
+_MOST_IF_COSTLY = 1 << 26
+_SHORTEST_BLOCKED = 16
+# For a length that is a named size.
+_USUAL_LENGTH = 1024
+_USUAL_BLOCK = 64
+
+
+class LoopGradient:
+    """For the cotangents of the results in `given`, and the inputs that are `wanted`."""
+
+    def __init__(
+        self,
+        loop: p.Loop,
+        given: Collection[int],
+        wanted: Sequence[bool],
+        vjp: Vjp,
+        gradient_inputs: Callable[[Node], Sequence[Node]],
+    ) -> None:
+        self._inputs = [placeholder("step", x.shape, x.dtype).node for x in loop.inputs]
+        outputs, active = loop.body.apply(self._inputs), loop.reached(wanted)
+        is_active = [x in active and x.type.is_float for x in loop.inputs]
+        # A carry needs a cotangent if that of another carry, or of a y, reaches it.
+        flowing: set[int] = set()
+        seeded = {i for i in given if i >= loop.carries or is_active[i]}
+        while flowing != seeded:
+            flowing, reached = seeded, set(postorder((outputs[i] for i in seeded), gradient_inputs))
+            carries = range(loop.carries)
+            seeded = flowing | {i for i in carries if is_active[i] and self._inputs[i] in reached}
+        self._seeds = {i: placeholder("grad", outputs[i].shape, outputs[i].dtype) for i in seeded}
+        self._carried = sorted(i for i in seeded if i < loop.carries)
+        positions = [i for i, is_wanted in enumerate(is_active) if is_wanted]
+        found = vjp(
+            list(map(Tensor, outputs)),
+            [self._seeds.get(i) for i in range(len(outputs))],
+            [Tensor(self._inputs[i]) for i in positions],
+        )
+        self._grads = {i: g.node for i, g in zip(positions, found, strict=True) if g is not None}
+        self._sliced = [i for i in self._grads if 0 <= i - loop.carries < loop.slices]
+        self._summed = [i for i in self._grads if i >= loop.carries + loop.slices]
+        self._saved = self._worth_saving(self._inputs[: loop.carries], outputs[: loop.carries])
+        self._loop = loop
+        self._saving = loop.with_body(Graph(tuple(self._inputs), (*outputs, *self._saved)))
+        """With the same inputs and carries, so that it later merges with the loop itself."""
+
+    def cotangents(self, inputs: Tensors, grads: Mapping[int, Tensor]) -> Cotangents:
+        loop = self._loop
+        last = {i: full(inputs[i].shape, 0, inputs[i].dtype) for i in self._carried}
+        grads = last | {i: grad for i, grad in grads.items() if i in self._seeds}
+        if (block := self._block_length()) is None:
+            found = self._sweep(self._saving, inputs, grads)
+        elif loop.reverse:
+            xs = range(loop.carries, loop.carries + loop.slices)
+            inputs = [ops.flip(x, 0) if i in xs else x for i, x in enumerate(inputs)]
+            grads = {i: g if i < loop.carries else ops.flip(g, 0) for i, g in grads.items()}
+            found = self._in_blocks(block, inputs, grads)
+            found |= {i: ops.flip(found[i], 0) for i in self._sliced}
+        else:
+            found = self._in_blocks(block, inputs, grads)
+        return [found.get(i) for i in range(len(inputs))]
+
+    def _worth_saving(self, carries: Sequence[Node], nexts: Sequence[Node]) -> list[Node]:
+        step = Graph((), tuple(self._grads.values()))
+        seeds = (seed.node for seed in self._seeds.values())
+        late = dependents(step.nodes, [*seeds, *filter(barrier_of, step.nodes)])
+        early = dependents(step.nodes, carries) - late
+        worth = {*carries, *early.intersection(nexts)}
+        for node in (x for x in step.nodes if x in early):
+            # What adds to a product takes no more room than the product.
+            is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Reshape)
+            follows = any(x in worth and x.inputs and step.users[x] == [node] for x in node.inputs)
+            if _work(node) or (is_sum and follows):
+                worth.add(node)
+        read = postorder(step.outputs, lambda node: () if node in worth else node.inputs)
+        return [node for node in read if node in worth]
+
+    def _block_length(self) -> int | None:
+        loop, length = self._loop, self._loop.length
+        carries, xs, _ = loop.split(loop.inputs)
+        nexts = self._saving.body.apply(self._inputs)[: loop.carries]
+        # A carry and its next value are one history.
+        kept = {self._inputs[nexts.index(x)] if x in nexts else x for x in self._saved}
+        is_cheap = sum(map(_work, loop.body.nodes)) <= _STACKED * volume(carries)
+        steps = length if isinstance(length, int) else _USUAL_LENGTH
+        is_large = steps * volume(kept) > (_MOST_IF_CHEAP if is_cheap else _MOST_IF_COSTLY)
+        is_wide = volume(kept) > 2 * volume([*xs, *loop.outputs[loop.carries :]])
+        if steps < _SHORTEST_BLOCKED or not (is_large and is_wide):
+            return None
+        if not isinstance(length, int):
+            return _USUAL_BLOCK
+        root = math.isqrt(length)
+        return next((k for k in range(root, root // 2, -1) if length % k == 0), root)
+
+    def _in_blocks(
+        self, block: int, inputs: Tensors, grads: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """As a loop that runs forwards. The steps that fill no block are its last."""
+        forward, saving = (
+            dataclasses.replace(x, reverse=False) for x in (self._loop, self._saving)
+        )
+        (_, xs, invariants), length = forward.split(inputs), forward.length
+        count, rest = length // block, length % block
+        outputs = (*forward.outputs, *forward.inputs[: forward.carries])
+        histories = forward.with_body(Graph(forward.inputs, outputs)).results(
+            x.node for x in inputs
+        )
+        starts = [
+            _rows(Tensor(history), 0, sizes.ceil_divide(length, block), block)
+            for history in histories[len(forward.outputs) :]
+        ]
+        stacked = [i for i in grads if i >= forward.carries]
+        wholes, carried = [*xs, *(grads[i] for i in stacked)], [*self._carried, *self._summed]
+
+        def sweep(steps: Size, state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:
+            """`given` holds the carries at the block's start, its xs and its ys' cotangents."""
+            own, cut = dict(zip(carried, state, strict=True)), len(starts) + len(xs)
+            seeds = {i: own[i] for i in self._carried} | dict(
+                zip(stacked, given[cut:], strict=True)
+            )
+            loop = dataclasses.replace(saving, length=steps)
+            found = self._sweep(loop, [*given[:cut], *invariants], seeds)
+            found |= {i: own[i] + found[i] for i in self._summed}
+            return [found[i] for i in carried], [found[i] for i in self._sliced]
+
+        state: Tensors = [grads[i] for i in self._carried]
+        state = [*state, *(full(inputs[i].shape, 0, inputs[i].dtype) for i in self._summed)]
+        if rest != 0:
+            given = [_rows(x, count, 1).reshape(x.shape[1:]) for x in starts]
+            given += [_rows(x, count * block, rest) for x in wholes]
+            state, tails = sweep(rest, state, given)
+        given = [_rows(x, 0, count) for x in starts]
+        given += [_rows(x, 0, count * block).reshape(count, block, x.shape[1:]) for x in wholes]
+        state, blocks = scan(lambda *step: sweep(block, *step), state, given, count, reverse=True)
+        rows = [x.reshape(count * block, x.shape[2:]) for x in blocks]
+        if rest != 0:
+            rows = [ops.concat(pair) for pair in zip(rows, tails, strict=True)]
+        return dict(zip([*carried, *self._sliced], [*state, *rows], strict=True))
+
+    def _sweep(
+        self, saving: p.Loop, inputs: Tensors, grads: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """One pass that saves, and one back. Cotangents go by the positions of the inputs."""
+        back = OpenLoop(saving.length, not saving.reverse, {}, {})
+        (_, own_xs, own_invariants), nodes = saving.split(self._inputs), [x.node for x in inputs]
+        _, xs, invariants = saving.split(nodes)
+        stacks = saving.results(nodes)[len(self._loop.outputs) :]
+        actual = dict(zip([*own_xs, *self._saved], map(back.slice, [*xs, *stacks]), strict=True))
+        actual |= zip(own_invariants, invariants, strict=True)
+        for i in sorted(self._seeds):
+            enter = back.carry if i < saving.carries else back.slice
+            actual[self._seeds[i].node] = enter(grads[i].node)
+        step = dict(zip(self._grads, replace(list(self._grads.values()), actual), strict=True))
+        nexts = [step.get(i) or _zeros(inputs[i].node) for i in self._carried]
+        ys = [step[i] for i in self._sliced]
+        most = _STACKED * volume([*saving.inputs[: saving.carries], *own_xs, *self._loop.outputs])
+        totals = _Totals([step[i] for i in self._summed], ys, back, most)
+        back.nexts = [
+            *nexts,
+            *(Tensor(back.carry(_zeros(x))).map("add", Tensor(x)).node for x in totals.running),
+        ]
+        results = back.results([*ys, *totals.stacked])
+        finals, stacks = results[: len(back.nexts)], results[len(back.nexts) :]
+        summed = totals.finished(finals[len(nexts) :], stacks[len(ys) :])
+        found = [*finals[: len(nexts)], *stacks[: len(ys)], *summed]
+        positions = [*self._carried, *self._sliced, *self._summed]
+        return dict(zip(positions, map(Tensor, found), strict=True))
+
+
+class _Totals:
+    """Sums over all steps, with as much as may be done once, after the loop.
+
+    Σₜ contract(aₜ, bₜ) is one large product of the stacks. And Σₜ sum(aₜ) is sum(Σₜ aₜ), in which
+    the rows of a batch do not meet until the end.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], ys: Sequence[Node], loop: OpenLoop, most: int
+    ) -> None:
+        self._roots, largest = roots, max((volume([x]) for x in loop.init), default=0)
+        varying = dependents(ancestry(roots), [*loop.init, *loop.xs])
+
+        def terms(node: Node) -> Sequence[Node]:
+            is_linear = isinstance(node.op, p.Reshape | p.Transpose | p.Flip | p.Concat)
+            is_linear |= isinstance(node.op, p.Pad) and node.op.fill == 0
+            is_linear |= isinstance(node.op, p.Sum) and volume(node.inputs) <= largest
+            is_linear |= node.op in (p.Elementwise("add"), p.Elementwise("negative"))
+            return node.inputs if is_linear and node in varying else ()
+
+        order = postorder(roots, terms)
+        self._joined = [
+            x
+            for x in order
+            if isinstance(x.op, p.Contract | p.ScatterAdd) and volume(x.inputs) <= most
+        ]
+        held = {*ys, *loop.xs, *(x for node in self._joined for x in node.inputs)}
+        worth = {*self._joined, *held}
+        for node in order:
+            if terms(node) and (isinstance(node.op, p.Sum) or not worth.isdisjoint(node.inputs)):
+                worth.add(node)
+        opened = {x for x in order if x in worth and x not in held and terms(x)}
+        order = postorder(roots, lambda x: x.inputs if x in opened else ())
+        self._joined = [x for x in self._joined if x in order and x not in held]
+        self._added = [x for x in order if x in held]
+        self.running = [x for x in order if x not in worth]
+        """These are added up in carries."""
+        self.stacked = [*self._added, *(x for node in self._joined for x in node.inputs)]
+
+    def finished(self, sums: Sequence[Node], stacks: Sequence[Node]) -> Sequence[Node]:
+        stack = dict(zip(self.stacked, map(Tensor, stacks), strict=True))
+        totals = dict(zip(self.running, sums, strict=True))
+        totals |= {x: stack[x].sum(0).node for x in self._added}
+        for node in self._joined:
+            first, second = (stack[x] for x in node.inputs)
+            if isinstance(op := node.op, p.Contract):
+                t = next(unused_labels(op))
+                total = first.apply(p.Contract(t + op.left, t + op.right, op.result), second)
+            else:
+                assert isinstance(op, p.ScatterAdd)
+                total = ops.moveaxis(first, 0, op.batch).apply(
+                    op, ops.moveaxis(second, 0, op.batch)
+                )
+            totals[node] = total.node
+        return replace(self._roots, totals)
+
+
+def _work(node: Node) -> int:
+    """The usual number of multiplications in its sums of products."""
+    match node.op:
+        case p.Contract() as op if op.summed:
+            return usual(sizes.product(op.extents([x.type for x in node.inputs]).values()))
+        case p.Call(function):
+            return sum(map(_work, all_nodes(inline_calls(function.body))))
+    return 0
+
+
+def _rows(x: Tensor, start: Size, count: Size, step: int = 1) -> Tensor:
+    """Those beyond x's end are zeros."""
+    if (start, count) == (0, x.shape[0]):
+        return x
+    rest = x.ndim - 1
+    return x.apply(p.Slice((start, *[0] * rest), (step, *[1] * rest), (count, *x.shape[1:])))
+
+
+def _zeros(like: Node) -> Node:
+    return full(like.shape, 0, like.dtype).node
