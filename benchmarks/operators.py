@@ -46,7 +46,8 @@ def _contest(
     ) -> Callable[[], list[torch.Tensor]]:
         def own(x: torch.Tensor, is_reformatted: bool) -> torch.Tensor:
             order = memory if is_reformatted else torch.contiguous_format
-            copy = x.detach().to(dtype, memory_format=order, copy=True)
+            kind = dtype if x.is_floating_point() else x.dtype
+            copy = x.detach().to(kind, memory_format=order, copy=True)
             return copy.requires_grad_(x.requires_grad)
 
         arguments = [own(x, i in reformatted) for i, x in enumerate(inputs)]
@@ -62,7 +63,7 @@ def _contest(
         return {
             name + label: contestant(operator, memory)
             for name, operator in operators.items()
-            for label, memory in formats(peers, inputs[0]).items()
+            for label, memory in formats(peers, cotangent).items()
         }
 
     mine = entrants({"pullback": ours})

@@ -43,7 +43,7 @@ class Grid(Operation):
         grid = functional.affine_grid(theta, list(x.shape), align_corners=False)
         lengths = torch.tensor(self.image[::-1])  # A grid has x before y.
         pixels = (grid + 1) * lengths / 2 - 0.5 + 0.25 * torch.randn_like(grid)
-        grid = (_off_the_kinks(pixels) + 0.5) * 2 / lengths - 1
+        grid = (off_the_kinks(pixels) + 0.5) * 2 / lengths - 1
         return [x.requires_grad_(self.needs_input_gradient), grid.requires_grad_()]
 
     def operators(self) -> tuple[Operator, Operator]:
@@ -79,7 +79,7 @@ class Deformable(Operation):
     def inputs(self) -> list[torch.Tensor]:
         inputs = [
             torch.randn(self.batch, self.channels, *self.image),
-            _off_the_kinks(torch.randn(self.batch, 18 * self.groups, *self.image)),
+            off_the_kinks(torch.randn(self.batch, 18 * self.groups, *self.image)),
             torch.randn(self.channels, self.channels // self.groups, 3, 3),
             torch.randn(self.channels),
             torch.rand(self.batch, 9 * self.groups, *self.image),
@@ -93,6 +93,6 @@ class Deformable(Operation):
         return padded(pb.nn.functional.deform_conv2d), padded(torchvision.ops.deform_conv2d)
 
 
-def _off_the_kinks(pixels: torch.Tensor) -> torch.Tensor:
+def off_the_kinks(pixels: torch.Tensor) -> torch.Tensor:
     """The slope jumps at whole numbers, where rounding would decide a comparison of gradients."""
     return pixels.floor() + (pixels - pixels.floor()).clamp(0.001, 0.999)

@@ -9,6 +9,7 @@ from benchmarks.contest import Shape, Workload
 from benchmarks.convolutions import Convolution
 from benchmarks.embeddings import Bags
 from benchmarks.networks import Cnn, Decoder, Encoder, Gpt2, Llama, Mlp, MobileNetV2, ResNet18
+from benchmarks.own import Correlation, DeformableAttention, Messages
 from benchmarks.price import Price
 from benchmarks.privacy import PrivateTraining
 from benchmarks.products import Linear
@@ -32,6 +33,9 @@ LISTED: dict[str, Shape] = {
     "deform.groups": Deformable(2, 256, (28, 28), groups=4),
     "tt.11M": Bags(512),
     "tt_cache.zipf": Bags(512, zipf=True),
+    "own.attention": DeformableAttention(2, (32, 32)),
+    "own.correlation": Correlation(4, 64, (48, 64)),
+    "own.messages": Messages(20_000, 200_000, 64),
     "step.mlp": Training(Mlp(), 64),
     "step.cnn": Training(Cnn((32, 32), 10), 128),
     "step.resnet18": Training(ResNet18((128, 128), 1000), 16),
@@ -49,7 +53,7 @@ LISTED: dict[str, Shape] = {
     "short.deform": Deformable(1, 27, (41, 41)),
     "short.encoder": Training(Encoder(tokens=97), 1),
 }
-DRAWN_FAMILIES = ("conv", "matmul", "grid", "deform", "tt", "step", "lm", "private", "price")
+DRAWN_FAMILIES = ("conv", "matmul", "grid", "deform", "tt", "own", "step", "lm", "private", "price")
 
 # These are timed from the model to the end of its first step.
 COLD: dict[str, Shape] = {
