@@ -41,11 +41,13 @@ def compile_graph(
     output_layouts: Sequence[Layout] | None = None,
     typical_sizes: Mapping[str, int] | None = None,
     options: Options = DEFAULTS,
+    frozen: Sequence[int] = (),
 ) -> CompiledGraph:
     """Compile `graph` into one native call.
 
     `updates` maps an output to the input that it overwrites in place, in that input's layout.
     Layouts default to row-major. `typical_sizes` only steers schedules: any size runs.
+    The `frozen` inputs must keep their values from call to call.
     """
     backend = backend_for(target)
     # A backend that takes the graph as it is has nothing to show. Folding constants is one use.
@@ -62,6 +64,7 @@ def compile_graph(
                 for name in size_names(graph)
             },
             options,
+            tuple(frozen),
         )
         _verify_updates(stage)
         return CompiledGraph(graph, stage, assertions, _compile_stage(stage, backend))

@@ -58,7 +58,7 @@ def lower(stage: Stage, target: Target) -> Plan:
     plan = _plan_pass(reorder, plan)
     plan = _plan_pass(rematerialize, plan, target)
     verify_plan(plan)
-    return plan
+    return dataclasses.replace(plan, frozen=tuple(plan.arguments[i] for i in stage.frozen))
 
 
 def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from pullback.backends.common.arena import Arena, plan_arena
 from pullback.backends.common.tiling import LEVELS, Strips, in_strips
 from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.backends.cpu.machine import Machine
-from pullback.backends.cpu.passes.winograd import with_winograd
+from pullback.backends.cpu.passes.pipeline import rewritten
 from pullback.backends.cpu.printer import format_scheduled, format_steps
 from pullback.backends.cpu.schedule import Context, ScheduleConfig, schedule
 from pullback.backends.cpu.sharing import generalized
@@ -132,12 +132,29 @@ Step: TypeAlias = Launch | StripLoop | Guard
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """Launches that read only frozen weights. They run first, if `memory` starts with a word < 1.
+
+    The caller keeps that memory between calls. After its first cache line comes their arena.
+    """
+
+    steps: tuple[Step, ...]
+    arena: Arena
+    memory: Buffer
+
+
+@dataclass(frozen=True)
 class Launches:
     steps: tuple[Step, ...]
     context: Context
     external: tuple[Buffer, ...]
-    """The arguments, then the constants."""
+    """The arguments, then any preparation's memory, then the constants."""
     arena: Arena
+    preparation: Preparation | None = None
+
+    @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return (*self.preparation.steps, *self.steps) if self.preparation else self.steps
 
     @property
     def size_names(self) -> tuple[str, ...]:
@@ -146,7 +163,7 @@ class Launches:
 
     @cached_property
     def flat(self) -> list[Launch]:
-        return [step for _, step in walk(self.steps) if isinstance(step, Launch)]
+        return [step for _, step in walk(self.all_steps) if isinstance(step, Launch)]
 
     @cached_property
     def kernels(self) -> list[Code]:
@@ -183,15 +200,13 @@ def sequence(
 ) -> Launches:
     external = (*plan.arguments, *plan.constants)
     context = Context(machine, {**plan.typical_sizes, str(THREADS): 1})
-    steps: Sequence[Kernel | Guard | Strips] = plan.steps
-    if plan.options.precision != "exact":
-        steps = dump.run_pass("winograd", with_winograd, steps, context, show=format_steps)
+    once, kernels = rewritten(plan, context)
     room = machine.cache_bytes // 2
     steps = dump.run_pass(
-        "strips", in_strips, steps, set(external), context, room, show=format_steps
+        "strips", in_strips, kernels, set(external), context, room, show=format_steps
     )
     scheduler = _Scheduler(choose, on_scheduled)
-    return dump.run_pass("schedule", scheduler.stage, steps, external, context, show=_listing)
+    return dump.run_pass("schedule", scheduler.stage, once, steps, plan, context, show=_listing)
 
 
 def _listing(launches: Launches) -> str:
@@ -211,12 +226,26 @@ class _Scheduler:
         self._done: dict[str, tuple[Canonical, list[Code]]] = {}
 
     def stage(
-        self, cut: Iterable[Kernel | Guard | Strips], external: tuple[Buffer, ...], context: Context
+        self,
+        once: Iterable[Kernel],
+        cut: Iterable[Kernel | Guard | Strips],
+        plan: Plan,
+        context: Context,
     ) -> Launches:
         steps: list[Step] = []
         for step in cut:
             steps += [step] if isinstance(step, Guard) else self._launches(step, context)
-        return Launches(tuple(steps), context, external, _arena(steps, set(external), context))
+        external, preparation = [*plan.arguments, *plan.constants], None
+        outside = set(external)
+        if first := [launch for kernel in once for launch in self._launches(kernel, context)]:
+            uses = [[x for x in launch.buffers if x not in outside] for launch in first]
+            made = {x for used in uses for x in used}
+            arena = plan_arena([*uses, [x for step in steps for x in step.buffers if x in made]])
+            memory = Buffer("prepared", as_dtype("uint8"), CACHE_LINE + arena.size)
+            external.insert(len(plan.arguments), memory)
+            outside, preparation = outside | made, Preparation(tuple(first), arena, memory)
+        arena = _arena(steps, outside, context)
+        return Launches(tuple(steps), context, tuple(external), arena, preparation)
 
     def _launches(self, step: Kernel | Strips, context: Context) -> Iterator[Launch | StripLoop]:
         if isinstance(step, Strips):

@@ -19,7 +19,7 @@ from importlib import resources
 from pullback.backends.common.tiling import LEVELS
 from pullback.backends.cpu import frame
 from pullback.backends.cpu.frame import WORD, Frame
-from pullback.backends.cpu.launches import Launch, Launches, Step, StripLoop
+from pullback.backends.cpu.launches import Launch, Launches, Preparation, Step, StripLoop
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
@@ -87,7 +87,7 @@ class Table:
             launches.size_names,
             len(launches.external),
             len(launches.flat),
-            _queue_count(launches.steps),
+            _queue_count(launches.all_steps),
             launches.arena.size,
         )
         self._timers = {launch: i for i, launch in enumerate(launches.flat, layout.first_timer)}
@@ -97,7 +97,10 @@ class Table:
         }
         self._queue = self._add(_FRAME, self._constant(layout.queue_start))
         """The first that is still unused."""
-        self._steps(launches.steps, self._outermost(launches, layout))
+        scope = self._outermost(launches, layout)
+        if launches.preparation is not None:
+            scope = self._prepare(launches.preparation, scope)
+        self._steps(launches.steps, scope)
         self._emit(_Operation.RETURN, _ZERO)
 
         self._initial += [0] * (-len(self._initial) % (CACHE_LINE // WORD))
@@ -138,6 +141,15 @@ class Table:
                 addresses[buffer] = self._add(_FRAME, distance, is_filled)
         addresses |= self._placed(launches.arena.offsets, arena, scope)
         return scope
+
+    def _prepare(self, preparation: Preparation, at: _Scope) -> _Scope:
+        """Returns the scope with its buffers."""
+        memory = at.addresses[preparation.memory]
+        start = self._add(memory, self._constant(CACHE_LINE))
+        addresses = {**at.addresses, **self._placed(preparation.arena.offsets, start, at)}
+        with self._if_less(self._computed(_Operation.LOAD, memory), self._constant(1)):
+            self._steps(preparation.steps, _Scope(at.names, addresses))
+        return dataclasses.replace(at, addresses=addresses)
 
     def _placed(self, offsets: Mapping[Buffer, Size], start: int, at: _Scope) -> dict[Buffer, int]:
         places = {x: self._sum(start, x, at) for x in dict.fromkeys(offsets.values())}

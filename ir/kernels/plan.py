@@ -221,6 +221,8 @@ class Plan:
     """Any other buffer that they mention is a temporary, which the backend places."""
     typical_sizes: Mapping[str, int]
     options: Options = DEFAULTS
+    frozen: tuple[Buffer, ...] = ()
+    """The arguments that stand for `Stage.frozen`."""
 
     @property
     def temporaries(self) -> list[Buffer]:
