@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from random import Random
 
+from torch import nn
+
 from benchmarks.contest import Shape, Workload
 from benchmarks.convolutions import Convolution
 from benchmarks.embeddings import Bags
@@ -13,6 +15,7 @@ from benchmarks.own import Correlation, DeformableAttention, Messages
 from benchmarks.price import Price
 from benchmarks.privacy import PrivateTraining
 from benchmarks.products import Linear
+from benchmarks.recurrences import Recurrent, SelectiveScan
 from benchmarks.sampling import Deformable, Grid
 from benchmarks.steps import LanguageModel, Training
 
@@ -43,6 +46,9 @@ LISTED: dict[str, Shape] = {
     "step.encoder": Training(Encoder(), 16),
     "lm.gpt2": LanguageModel(Gpt2(), 4),
     "lm.llama": LanguageModel(Llama(), 2),
+    "scan.lstm": Training(Recurrent(nn.LSTM, steps=100, width=256, depth=2), 32),
+    "scan.gru": Training(Recurrent(nn.GRU, steps=200, width=128), 16),
+    "scan.selective": SelectiveScan(4, 256, 256, 16),
     "private.cnn": PrivateTraining(Cnn((32, 32), 10), 128),
     "private.resnet18": PrivateTraining(ResNet18((32, 32), 10, has_group_norm=True), 32),
     "price.gpt2": Price(Gpt2(), 8),
@@ -53,7 +59,19 @@ LISTED: dict[str, Shape] = {
     "short.deform": Deformable(1, 27, (41, 41)),
     "short.encoder": Training(Encoder(tokens=97), 1),
 }
-DRAWN_FAMILIES = ("conv", "matmul", "grid", "deform", "tt", "own", "step", "lm", "private", "price")
+DRAWN_FAMILIES = (
+    "conv",
+    "matmul",
+    "grid",
+    "deform",
+    "tt",
+    "own",
+    "step",
+    "lm",
+    "scan",
+    "private",
+    "price",
+)
 
 # These are timed from the model to the end of its first step.
 COLD: dict[str, Shape] = {
