@@ -15,7 +15,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.backends.common.disjoint import Slice, disjoint_slice
@@ -24,23 +23,22 @@ from pullback.ir.kernels import (
     Buffer,
     Contraction,
     Estimator,
-    Guard,
     Kernel,
     Load,
     MapReduce,
     Scatter,
+    Step,
     Store,
+    Strips,
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
 from pullback.ir.kernels.dependence import Dependences
 from pullback.ir.kernels.indexing import axes_in, extent
-from pullback.ir.lazy import cached_property
+from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.sizes import Name
 
-# For each level of nesting, the named sizes that tell a kernel which strip it is on.
-LEVELS = [(Name(f"%start{level}"), Name(f"%length{level}")) for level in range(2)]
-
+_DEEPEST_LEVEL = 1
 # A temporary this many times the size of a strip is worth cutting.
 _LARGE = 8
 # A named size may later be far above its typical value, so it counts as at least this.
@@ -54,35 +52,6 @@ _SHORTEST_RUN = 64
 _NEARBY = 16
 
 
-@dataclass(frozen=True, eq=False)
-class Strips:
-    steps: tuple[Kernel | Strips, ...]
-    level: int
-    total: Size
-    length: int
-    """What fits one core's cache."""
-    is_elastic: bool
-    """Whether strips of any other length give the same bits."""
-    accumulated: frozenset[Buffer]
-    """Strips add to the same cells of these, and so must do that in order."""
-    overlap: int
-    """How many strips can be under way at once, if they wait only at those buffers."""
-    private: frozenset[Buffer]
-
-    @cached_property
-    def reads(self) -> list[Buffer]:
-        return [b for step in self.steps for b in step.reads if b not in self.private]
-
-    @cached_property
-    def writes(self) -> list[Buffer]:
-        return [b for step in self.steps for b in step.writes if b not in self.private]
-
-    @cached_property
-    def buffers(self) -> list[Buffer]:
-        return list(dict.fromkeys([*self.reads, *self.writes]))
-
-
-Step: TypeAlias = Kernel | Guard | Strips
 Axes: TypeAlias = dict[int, Name]
 """The members of a group by their position, each with the axis that it is cut along."""
 
@@ -127,7 +96,7 @@ class _Flow:
 
     def kernel(self, position: int) -> Kernel | None:
         step = self.steps[position]
-        return None if isinstance(step, Guard | Strips) else step
+        return step if isinstance(step, Kernel) else None
 
     def groups_around(self, seed: Buffer, estimate: Estimator) -> Iterator[Axes]:
         """For each axis of `seed`, outermost first, as many kernels as can be cut along it."""
@@ -247,16 +216,15 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) 
     span: Size = 1 if length == 1 else named.size
     small = {b: dataclasses.replace(b, count=b.count // total * span) for b in private}
     steps: list[Step] = [_on_strip(*member, small, start.size, span) for member in members]
-    if length == 1 and level + 1 < len(LEVELS):
+    if length == 1 and level < _DEEPEST_LEVEL:
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
         steps = in_strips(steps, set(flow.touched(axes)), inner, budget, level + 1)
     is_summed = any(axis not in kernel.axes for kernel, axis in members)
     ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
     whole = sum(_work(kernel, estimate) for kernel, _ in members)
     longest = max((_work(kernel, estimate) for kernel in ordered), default=whole)
-    nested = tuple(step for step in steps if not isinstance(step, Guard))
     return Strips(
-        nested,
+        tuple(steps),
         level,
         total,
         length,

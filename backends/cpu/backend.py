@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import pickle
 from collections.abc import Callable
 
@@ -27,6 +28,9 @@ class CpuBackend(KernelBackend):
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or this_machine()
+        # Two vectors, and no less than a cache line.
+        panel = max(2 * self.machine.vector_bytes, 64)
+        self.target_description = dataclasses.replace(self.target_description, panel_bytes=panel)
 
     @classmethod
     def variant(cls, name: str) -> CpuBackend:

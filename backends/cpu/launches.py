@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from pullback.backends import cache
 from pullback.backends.common.arena import Arena, plan_arena
-from pullback.backends.common.tiling import LEVELS, Strips, in_strips
+from pullback.backends.common.tiling import in_strips
 from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.passes.pipeline import rewritten
@@ -18,8 +18,9 @@ from pullback.backends.cpu.schedule import Context, ScheduleConfig, schedule
 from pullback.backends.cpu.sharing import generalized
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
-from pullback.ir.kernels import Buffer, Guard, Kernel, Plan
+from pullback.ir.kernels import Buffer, Guard, Kernel, Plan, Strips
 from pullback.ir.kernels.canonical import Canonical, canonicalize
+from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.lazy import cached_property
 from pullback.ir.types import as_dtype
 
@@ -276,11 +277,13 @@ class _Scheduler:
 
     def _strip_loop(self, cut: Strips, context: Context) -> StripLoop:
         start, length = LEVELS[cut.level]
-        inner = context.assuming({start.text: 0, length.text: cut.length})
-        steps = [launch for step in cut.steps for launch in self._launches(step, inner)]
+        most = {length: cut.length, **{x.name: x.most for x in cut.lookups}}
+        inner = context.assuming({start.text: 0, **{x.text: context.size(most[x]) for x in most}})
+        body = (step for step in cut.steps if not isinstance(step, Guard))
+        steps = [launch for step in body for launch in self._launches(step, inner)]
         outside = dict.fromkeys([*cut.reads, *cut.writes])
         arena = _arena(steps, outside)
-        count = sizes.substitute(arena.size, {length: cut.length})
+        count = sizes.substitute(arena.size, most)
         if not cut.accumulated or cut.overlap > 1 or cut.is_elastic:
             for_one = sizes.substitute(count, {sizes.Name(str(THREADS)): 1})
             count = sizes.ceil_divide(for_one, CACHE_LINE) * CACHE_LINE * THREADS

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.backends.common.tiling import LEVELS, Step, Strips
 from pullback.backends.cpu.loops import Branch, Loop, Nest, Runs, ScheduledKernel, Statement
+from pullback.ir.kernels import Step
 from pullback.ir.kernels.printer import (
     format_axes,
     format_block,
@@ -16,7 +16,7 @@ from pullback.ir.kernels.printer import (
 
 
 def format_steps(steps: Sequence[Step]) -> str:
-    return "\n".join(_strips(x) if isinstance(x, Strips) else format_step(x) for x in steps)
+    return "\n".join(map(format_step, steps))
 
 
 def format_scheduled(symbol: str, scheduled: ScheduledKernel) -> str:
@@ -24,12 +24,6 @@ def format_scheduled(symbol: str, scheduled: ScheduledKernel) -> str:
     scratch = [f"scratch {x}: {x.dtype}[{x.count}]" for x in scheduled.scratch]
     tasks = format_block(f"parallel {format_axes(scheduled.grid)}", map(_statement, scheduled.body))
     return format_block(symbol, [f"// {scheduled.summary}", *scratch, tasks])
-
-
-def _strips(strips: Strips) -> str:
-    start, length = (format_size(name.size) for name in LEVELS[strips.level])
-    header = f"strips {start} < {strips.total}, {length} <= {strips.length}"
-    return format_block(header, [format_steps(strips.steps)])
 
 
 def _statement(statement: Statement) -> str:

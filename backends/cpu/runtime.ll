@@ -144,7 +144,8 @@ fetch:
   switch i32 %operation, label %return [
     i32 $MULTIPLY_ADD, label %multiply_add  i32 $MIN, label %min  i32 $MAX, label %max
     i32 $DIVIDE, label %divide  i32 $LOAD, label %load  i32 $INCREMENT, label %increment
-    i32 $BRANCH, label %branch  i32 $AWAIT, label %await  i32 $LAUNCH, label %launch ]
+    i32 $AGREE, label %agree  i32 $BRANCH, label %branch  i32 $AWAIT, label %await
+    i32 $LAUNCH, label %launch ]
 multiply_add:
   %product = mul i64 %y, %z
   %sum = add i64 %x, %product
@@ -170,9 +171,16 @@ load:
 increment:
   %counted = atomicrmw add ptr %address, i64 1 release
   br label %assign
+agree:
+  %exchanged = cmpxchg ptr %address, i64 0, i64 %z acq_rel acquire
+  %former = extractvalue { i64, i1 } %exchanged, 0
+  %is_ours = extractvalue { i64, i1 } %exchanged, 1
+  %agreed = select i1 %is_ours, i64 %z, i64 %former
+  br label %assign
 assign:
   %result = phi i64 [ %sum, %multiply_add ], [ %lesser, %min ], [ %greater, %max ], [ 0, %divide ],
-                    [ %quotient, %round_down ], [ %loaded, %load ], [ %counted, %increment ]
+                    [ %quotient, %round_down ], [ %loaded, %load ], [ %counted, %increment ],
+                    [ %agreed, %agree ]
   store i64 %result, ptr %w_place
   br label %continue
 branch:

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 
-from pullback.backends.common.tiling import LEVELS
 from pullback.backends.cpu import frame
 from pullback.backends.cpu.frame import WORD, Frame
 from pullback.backends.cpu.launches import Launch, Launches, Preparation, Step, StripLoop
@@ -25,6 +24,7 @@ from pullback.backends.cpu.machine import Machine
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer
+from pullback.ir.kernels.strips import LEVELS, Lookup
 
 # The runner sets the first three registers. No instruction writes to the fourth.
 _FRAME, _SCRATCH, _THREAD, _ZERO = range(4)
@@ -44,6 +44,8 @@ class _Operation(enum.IntEnum):
     """w = the word at x + y"""
     INCREMENT = enum.auto()
     """The same, and add one to that word atomically."""
+    AGREE = enum.auto()
+    """Set the word at x + y to z atomically, unless it has been set. w = that word"""
     BRANCH = enum.auto()
     """Go to w, unless x < y."""
     AWAIT = enum.auto()
@@ -220,10 +222,23 @@ class Table:
         left = self._add(self._size(loop.strips.total, at), start, self._constant(-1))
         first, span = LEVELS[loop.strips.level]
         bounds = {first.text: start, span.text: self._computed(_Operation.MIN, length, left)}
+        started = _Scope({**at.names, **bounds}, at.addresses, at.is_alone)
+        bounds |= {x.name.text: self._looked_up(x, started) for x in loop.strips.lookups}
         scratch = self._add(at.addresses[loop.scratch], owner, self._size(loop.scratch.count, at))
         inside = _Scope({**at.names, **bounds}, addresses := dict(at.addresses), at.is_alone)
         addresses |= self._placed(loop.arena.offsets, scratch, inside)
         return inside
+
+    def _looked_up(self, lookup: Lookup, at: _Scope) -> int:
+        """A late thread may find the buffer overwritten, so a team agrees on the first reading."""
+        offset = self._size(lookup.index * WORD, at)
+        value = self._computed(_Operation.LOAD, at.addresses[lookup.buffer], offset)
+        if at.is_alone:
+            return value
+        raised = self._add(value, self._constant(1))
+        agreed = self._computed(_Operation.AGREE, self._queue, _ZERO, raised)
+        self._advance(self._queue, CACHE_LINE)
+        return self._add(agreed, self._constant(-1))
 
     def _size(self, size: Size, at: _Scope) -> int:
         if isinstance(size, int):
@@ -296,7 +311,7 @@ class Table:
 def _queue_count(steps: Sequence[Step]) -> Size:
     """The team takes one for each launch, and a loop takes some for the strips of lone threads."""
     return sizes.total(
-        step.team_count * _queue_count(step.steps) + step.queue_count
+        step.team_count * (_queue_count(step.steps) + len(step.strips.lookups)) + step.queue_count
         if isinstance(step, StripLoop)
         else 1
         for step in steps

@@ -20,7 +20,7 @@ from pullback.backends.gpu.schedule import schedule
 from pullback.backends.gpu.threads import ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
 from pullback.ir import dump
-from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Store, scalars
+from pullback.ir.kernels import Buffer, Kernel, Load, MapReduce, Plan, Step, Store, scalars
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.types import INT64
 
@@ -71,11 +71,11 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
     return kernels
 
 
-def _with_error_flags(steps: Sequence[Kernel | Guard]) -> Iterator[tuple[Kernel, Buffer | None]]:
+def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Buffer | None]]:
     """Each kernel, and the scalar that must be negative for it to run."""
     flags: list[Buffer] = []
     for step in steps:
-        if not isinstance(step, Guard):
+        if isinstance(step, Kernel):
             yield step, next(iter(flags), None)
         elif len(flags := flags + step.reads) > 1:
             loads: list[scalars.Scalar] = [Load(flag, 0, ()) for flag in flags]

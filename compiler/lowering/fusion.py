@@ -24,13 +24,13 @@ from pullback.ir.graph import postorder
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
-    Guard,
     Kernel,
     Load,
     MapReduce,
     Plan,
     Recurrence,
     Scalar,
+    Step,
     Store,
     scalars,
 )
@@ -52,7 +52,7 @@ _CANDIDATES = 4
 
 @dataclass(eq=False)
 class _Group:
-    step: Kernel | Guard
+    step: Step
     after: dict[_Group, None] = field(default_factory=dict)
     """The groups that must run first, as an ordered set."""
     position: int = 0
@@ -142,7 +142,7 @@ class _Fuser:
         return True
 
 
-def _are_pieces(first: Kernel | Guard, second: Kernel | Guard) -> bool:
+def _are_pieces(first: Step, second: Step) -> bool:
     """Maps that only write one buffer fill disjoint pieces of it, and so need no order."""
     if not (isinstance(first, MapReduce) and isinstance(second, MapReduce)):
         return False
@@ -251,9 +251,9 @@ def _is_small(kernel: Joinable) -> bool:
 
 def without_dead_stores(plan: Plan) -> Plan:
     needed = set(plan.arguments)
-    kept: list[Kernel | Guard] = []
+    kept: list[Step] = []
     for step in reversed(plan.steps):
-        if not isinstance(step, Guard):
+        if isinstance(step, Kernel):
             stores = tuple(store for store in step.stores if store.buffer in needed)
             if not stores:
                 continue

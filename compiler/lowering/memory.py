@@ -11,7 +11,6 @@ import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from pullback.compiler.lowering.fusion import without_dead_stores
 from pullback.compiler.lowering.phases import phase_of
@@ -19,20 +18,17 @@ from pullback.ir.kernels import (
     Buffer,
     Contraction,
     Estimator,
-    Guard,
     Kernel,
     Load,
     MapReduce,
     Plan,
     Scalar,
-    Scatter,
+    Step,
     Target,
     scalars,
 )
 from pullback.ir.kernels.axes import all_axes, redirected
 from pullback.ir.kernels.dependence import Dependences
-
-Step: TypeAlias = Kernel | Guard
 
 # In bytes: a buffer whose life does not matter.
 _SMALL = 1 << 16
@@ -106,7 +102,7 @@ class _Rematerialization:
             changes[users[0]] += self.footprint.of(buffer)
             changes[users[-1] + 1] -= self.footprint.of(buffer)
         self.live = list(itertools.accumulate(changes))
-        self.work = sum(self._work(step) for step in steps if not isinstance(step, Guard))
+        self.work = sum(self._work(step) for step in steps if isinstance(step, Kernel))
 
     def _work(self, kernel: Kernel) -> int:
         return self.footprint.estimate.volume(all_axes(kernel))
@@ -123,6 +119,8 @@ class _Rematerialization:
             is_waiting = is_waiting and late[0] - users[-len(late) - 1] > _BRIEF
             if not is_waiting or self.footprint.of(buffer) < large or buffer in self.relied_on:
                 continue
+            if not all(isinstance(self.steps[position], Kernel) for position in late):
+                continue
             self.dropped.add(buffer)
             # A little early if need be: before a bias that it reads is updated, say.
             for at in range(late[0], max(late[0] - _SOON - 1, peak), -1):
@@ -134,7 +132,7 @@ class _Rematerialization:
             self.relied_on.update(read for kernel in again for read in kernel.reads)
             inserted[at] += again
             for position in late:
-                if not isinstance(step := self.steps[position], Guard):
+                if isinstance(step := self.steps[position], Kernel):
                     self.steps[position] = _reading(step, buffer, again[-1].writes[0])
         return [new for i, step in enumerate(self.steps) for new in (*inserted[i], step)]
 
@@ -142,7 +140,7 @@ class _Rematerialization:
         """Kernels that can run at `position`, the last of which writes a copy of the buffer."""
         (written, *others) = self.writers[buffer]
         kernel = self.steps[written]
-        if others or not most or isinstance(kernel, Guard | Scatter):
+        if others or not most or not isinstance(kernel, MapReduce | Contraction):
             return None
         siblings = {
             store.value: Load(store.buffer, store.index, ())

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from pullback.ir import Graph, Node
 from pullback.ir import primitives as p
-from pullback.ir.kernels import Guard, Kernel
+from pullback.ir.kernels import Guard, Step
 
 
 def barrier_of(node: Node) -> int:
     return node.op.barrier if isinstance(node.op, p.Elementwise) else 0
 
 
-def phase_of(step: Kernel | Guard) -> int:
+def phase_of(step: Step) -> int:
     return 0 if isinstance(step, Guard) else step.phase
 
 

@@ -11,9 +11,11 @@ from pullback.ir.kernels.plan import (
     Plan,
     Recurrence,
     Scatter,
+    Step,
     Store,
 )
 from pullback.ir.kernels.scalars import Buffer, Load, Scalar
+from pullback.ir.kernels.strips import Strips
 from pullback.ir.kernels.target import Target
 
 __all__ = [
@@ -30,6 +32,8 @@ __all__ = [
     "Recurrence",
     "Scalar",
     "Scatter",
+    "Step",
     "Store",
+    "Strips",
     "Target",
 ]

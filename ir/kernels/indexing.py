@@ -52,6 +52,19 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
     return tuple(index)
 
 
+def dense_axes_at(index: Size, count: Size, address: Size) -> dict[Name, Size] | None:
+    """The axes' values where `index` equals `address`, if it visits each of `count` places once."""
+    axes = axes_in(index)
+    by_stride = {sizes.slope(index, axis): axis for axis in axes}
+    values: dict[Name, Size] = {}
+    stride: Size = 1
+    while (axis := by_stride.pop(stride, None)) is not None:
+        values[axis] = address % extent(axis) if by_stride else address
+        index, address = index - axis.size * stride, address // extent(axis)
+        stride *= extent(axis)
+    return values if index == 0 and stride == count else None
+
+
 class Estimator:
     """Numbers for decisions about speed, from the typical value of each named size.
 

@@ -24,6 +24,7 @@ from pullback.ir.kernels.scalars import (
     data_in,
     loads_in,
 )
+from pullback.ir.kernels.strips import Strips
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name, Size
 from pullback.ir.stage import DEFAULTS, Options
@@ -210,6 +211,8 @@ class Guard:
 
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
+Step: TypeAlias = Kernel | Guard | Strips
+"""Only a backend whose target has `panel_bytes` meets strips."""
 
 
 @dataclass(frozen=True)
@@ -217,7 +220,7 @@ class Plan:
     arguments: tuple[Buffer, ...]
     """The caller's memory, in the order of a call's addresses."""
     constants: Mapping[Buffer, Array]
-    steps: tuple[Kernel | Guard, ...]
+    steps: tuple[Step, ...]
     """Any other buffer that they mention is a temporary, which the backend places."""
     typical_sizes: Mapping[str, int]
     options: Options = DEFAULTS
@@ -230,5 +233,5 @@ class Plan:
         outside = {*self.arguments, *self.constants}
         return [buffer for buffer in touched if buffer not in outside]
 
-    def with_steps(self, steps: Iterable[Kernel | Guard]) -> Plan:
+    def with_steps(self, steps: Iterable[Step]) -> Plan:
         return dataclasses.replace(self, steps=tuple(steps))

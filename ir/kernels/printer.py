@@ -20,8 +20,9 @@ from pullback.ir import sizes
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent
-from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Store
+from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Step, Store
 from pullback.ir.kernels.scalars import Buffer, Conditions, Scalar
+from pullback.ir.kernels.strips import LEVELS, Strips
 from pullback.ir.sizes import Atom, Name, Size
 
 _COMBINES = {None: "=", "add": "+=", "maximum": "max="}
@@ -49,7 +50,14 @@ def format_stores(stores: Sequence[Store]) -> str:
     return "\n".join(body.lines)
 
 
-def format_step(step: Kernel | Guard) -> str:
+def format_step(step: Step) -> str:
+    if isinstance(step, Strips):
+        start, length = (format_size(name.size) for name in LEVELS[step.level])
+        header = f"strips {start} < {step.total}, {length} <= {step.length}"
+        sizes_read = (
+            f"{format_size(x.name.size)} = {x.buffer}[{format_size(x.index)}]" for x in step.lookups
+        )
+        return format_block(header, [*sizes_read, *map(format_step, step.steps)])
     if isinstance(step, Guard):
         return "stop if " + " or ".join(f"{buffer}[0] >= 0" for buffer in step.reads)
     body = _Body(step.roots)

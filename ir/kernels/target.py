@@ -15,3 +15,5 @@ class Target:
     """Rows up to this length leave vector lanes idle, and are padded or turned. 1 for never."""
     matrix_side: int = 8
     """The rows and the columns that a contraction needs to fill a register tile."""
+    panel_bytes: int = 0
+    """The width of a matrix kernel's register tile. With 0, a plan has no strips."""

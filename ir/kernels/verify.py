@@ -7,17 +7,25 @@ from collections.abc import Iterable, Iterator, Set
 from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import scalars
-from pullback.ir.kernels.plan import Contraction, Guard, Kernel, MapReduce, Plan, Scatter
+from pullback.ir.kernels.plan import Contraction, Guard, Kernel, MapReduce, Plan, Scatter, Step
 from pullback.ir.kernels.printer import format_step
 from pullback.ir.kernels.scalars import Buffer, Scalar
+from pullback.ir.kernels.strips import LEVELS, Strips
 from pullback.ir.sizes import Name
 from pullback.ir.types import INT64
 
 
 def verify_plan(plan: Plan) -> None:
     named = {Name(text) for text in plan.typical_sizes}
-    filled = {*plan.arguments, *plan.constants}
-    for number, step in enumerate(plan.steps, start=1):
+    _verify_steps(plan.steps, named, {*plan.arguments, *plan.constants}, plan)
+
+
+def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], plan: Plan) -> None:
+    for number, step in enumerate(steps, start=1):
+        if isinstance(step, Strips):
+            own = {*LEVELS[step.level], *(lookup.name for lookup in step.lookups)}
+            _verify_steps(step.steps, named | own, filled, plan)
+            continue
         faults = list(_order_faults(step, filled, plan))
         if not isinstance(step, Guard):
             faults += [*_axis_faults(step, named), *_value_faults(step), *_races(step)]

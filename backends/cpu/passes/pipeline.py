@@ -8,12 +8,12 @@ from pullback.backends.cpu.passes.winograd import with_winograd
 from pullback.backends.cpu.printer import format_steps
 from pullback.backends.cpu.schedule import Context
 from pullback.ir import dump
-from pullback.ir.kernels import Guard, Kernel, Plan
+from pullback.ir.kernels import Kernel, Plan, Step
 
 
-def rewritten(plan: Plan, context: Context) -> tuple[Sequence[Kernel], Sequence[Kernel | Guard]]:
+def rewritten(plan: Plan, context: Context) -> tuple[Sequence[Kernel], Sequence[Step]]:
     """The kernels that prepare frozen weights, and the steps of every call."""
-    steps: Sequence[Kernel | Guard] = plan.steps
+    steps: Sequence[Step] = plan.steps
     if plan.options.precision != "exact":
         steps = dump.run_pass("winograd", with_winograd, steps, context, show=format_steps)
     return [], steps

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pullback.backends.cpu.passes.winograd.geometry import best_tiling
 from pullback.backends.cpu.passes.winograd.kernels import winograd_kernels
 from pullback.backends.cpu.schedule import Context
-from pullback.ir.kernels import Contraction, Guard, Kernel
+from pullback.ir.kernels import Contraction, Step
 
 
-def with_winograd(steps: Sequence[Kernel | Guard], context: Context) -> list[Kernel | Guard]:
-    rewritten: list[Kernel | Guard] = []
+def with_winograd(steps: Sequence[Step], context: Context) -> list[Step]:
+    rewritten: list[Step] = []
     for step in steps:
         tiling = best_tiling(step, context) if isinstance(step, Contraction) else None
         rewritten += [step] if tiling is None else winograd_kernels(tiling, context)
