@@ -1,0 +1,36 @@
+"""Rows that end inside a vector, and rows that are prefetched by indices further on."""
+
+import numpy as np
+import pytest
+
+from pullback import ops
+
+
+@pytest.mark.parametrize("width", [3, 15, 22])
+def test_a_rows_last_vector_leaves_its_neighbour_alone(fenced, width):
+    def products(table, index, x):
+        rows = (ops.gather(table, index)[:, None] * x[:, :, None]).sum(1)
+        return rows, ops.scatter_add(rows, index, table.shape[0])
+
+    random = np.random.default_rng(width)
+    table, x = (random.integers(-9, 9, shape).astype("f") for shape in [(5, width), (37, 6)])
+    index = random.integers(5, size=37)
+    rows, sums = table[index] * x.sum(1, keepdims=True), np.zeros_like(table)
+    np.add.at(sums, index, rows)
+    np.testing.assert_equal(tuple(fenced(products)(table, index, x)), (rows, sums))
+
+
+@pytest.mark.parametrize("count", [0, 3, 2001])
+def test_looking_ahead_stops_at_the_last_index(fenced, count):
+    def messages(table, source, target):
+        rows = ops.gather(table, source) * ops.gather(table, target)
+        return ops.scatter_add(rows, target, table.shape[0])
+
+    random = np.random.default_rng(count)
+    table = random.integers(-9, 9, (16_000, 43)).astype("f")
+    source, target = random.integers(-50, 16_050, (2, count))
+    is_inside = (np.minimum(source, target) >= 0) & (np.maximum(source, target) < len(table))
+    expected = np.zeros_like(table)
+    np.add.at(expected, target[is_inside], table[source[is_inside]] * table[target[is_inside]])
+    function = fenced(messages, dynamic_axes={name: {0: "edges"} for name in ("source", "target")})
+    np.testing.assert_array_equal(function(table, source, target), expected)
