@@ -54,6 +54,8 @@ class Contest:
     work: Work | None
     baselines: Mapping[str, Run] = field(default_factory=dict)
     """Callables that do less, and are timed alongside to show what the rest costs."""
+    lead_in: float = 0
+    """Seconds that each runs untimed before its turn, so that other pools' threads go to sleep."""
 
 
 class Shape(Protocol):
@@ -112,18 +114,22 @@ def wrong(contestant: str, how: str) -> AssertionError:
 
 
 def median_seconds(
-    runs: Mapping[Key, Run], budget: float, fewest_rounds: int = FEWEST_ROUNDS
+    runs: Mapping[Key, Run], budget: float, fewest_rounds: int = FEWEST_ROUNDS, lead_in: float = 0
 ) -> dict[Key, float]:
     """Time the callables in turn, round after round, so that drift hits all of them alike."""
     for _ in range(_WARM_UP_ROUNDS):
         first = {name: _seconds(run, 1) for name, run in runs.items()}
     repeats = {name: max(1, round(_SHORTEST_SAMPLE / first[name])) for name in runs}
-    rounds = max(fewest_rounds, round(budget / sum(repeats[name] * first[name] for name in runs)))
-    samples = [[_seconds(runs[name], repeats[name]) for name in runs] for _ in range(rounds)]
+    one_round = sum(repeats[name] * first[name] + lead_in for name in runs)
+    rounds = range(max(fewest_rounds, round(budget / one_round)))
+    samples = [[_seconds(runs[name], repeats[name], lead_in) for name in runs] for _ in rounds]
     return dict(zip(runs, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
 
-def _seconds(run: Run, repeats: int) -> float:
+def _seconds(run: Run, repeats: int, lead_in: float = 0) -> float:
+    until = time.perf_counter() + lead_in
+    while lead_in and time.perf_counter() < until:
+        run()
     start = time.perf_counter()
     for _ in range(repeats):
         run()

@@ -61,7 +61,7 @@ def timed(
     workload: Workload, contest: Contest, budget: float, fewest_rounds: int = FEWEST_ROUNDS
 ) -> Result:
     runs = {**contest.ours, **contest.peers, **contest.baselines}
-    seconds = median_seconds(runs, budget, fewest_rounds)
+    seconds = median_seconds(runs, budget, fewest_rounds, contest.lead_in)
     peers: dict[str, float] = {}
     for peer in sorted(contest.peers, key=seconds.__getitem__):
         peers.setdefault(peer.removesuffix(", channels-last"), seconds[peer])

@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.contest import Shape, Workload
 from benchmarks.convolutions import Convolution
 from benchmarks.embeddings import Bags
+from benchmarks.inference import Image, MiniLm
 from benchmarks.networks import Cnn, Decoder, Encoder, Gpt2, Llama, Mlp, MobileNetV2, ResNet18
 from benchmarks.own import Correlation, DeformableAttention, Messages
 from benchmarks.price import Price
@@ -49,6 +50,9 @@ LISTED: dict[str, Shape] = {
     "scan.lstm": Training(Recurrent(nn.LSTM, steps=100, width=256, depth=2), 32),
     "scan.gru": Training(Recurrent(nn.GRU, steps=200, width=128), 16),
     "scan.selective": SelectiveScan(4, 256, 256, 16),
+    "infer.resnet18": Image(ResNet18((224, 224), 1000)),
+    "infer.mobilenet_v2": Image(MobileNetV2((224, 224), 1000)),
+    "infer.minilm": MiniLm(128),
     "private.cnn": PrivateTraining(Cnn((32, 32), 10), 128),
     "private.resnet18": PrivateTraining(ResNet18((32, 32), 10, has_group_norm=True), 32),
     "price.gpt2": Price(Gpt2(), 8),
@@ -69,6 +73,7 @@ DRAWN_FAMILIES = (
     "step",
     "lm",
     "scan",
+    "infer",
     "private",
     "price",
 )

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from benchmarks import checkouts, tables, workloads
 from benchmarks.contest import Workload
 from benchmarks.embeddings import Bags
+from benchmarks.inference import Inference
 from benchmarks.isolation import Process
 from benchmarks.operators import Operation
 from benchmarks.steps import LanguageModel
@@ -28,6 +29,8 @@ def run_without_data(shape):
     if isinstance(shape, Bags):
         cores = [core.to("meta") for core in shape.layer(use_cache=False).tt_cores]
         return shape.in_plain_torch(cores, shape.indices().to("meta"))
+    if isinstance(shape, Inference):
+        return torch.from_numpy(next(iter(shape.feed().values())))
     with torch.device("meta"):
         if isinstance(shape, Operation):
             return shape.operators()[1](*shape.inputs())

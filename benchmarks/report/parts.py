@@ -33,8 +33,9 @@ def chosen(patterns: Sequence[str], target: str) -> list[Case]:
 def _cases(target: str) -> Iterator[Case]:
     if target == "cuda":
         leading = LEADING
-        # A machine without network may lack transformers.
-        others = [x for x in LISTED if x not in LEADING and not x.startswith(("lm.", "price."))]
+        # A machine without network may lack transformers, and infer is for a CPU.
+        left_out = "lm.", "price.", "infer."
+        others = [x for x in LISTED if x not in LEADING and not x.startswith(left_out)]
         # Whole networks compile longest, and would otherwise end long after the rest.
         others.sort(key=lambda name: not name.startswith(("private.", "step.")))
     else:
