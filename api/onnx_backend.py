@@ -26,7 +26,6 @@ from pullback.compiler.frontends.onnx.schemas import tensor_type
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError
 from pullback.ir import Array
 from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
-from pullback.ir.lazy import cached_property
 from pullback.onnx.export import fits
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -86,10 +85,16 @@ class _Variant:
             )
         self._model, self._target = model, target
         self._inputs, self._defaults = model.leaves, model.values
+        self._programs: dict[bool, CompiledGraph] = {}
 
-    @cached_property
-    def _program(self) -> CompiledGraph:
-        return compile_graph(self._model.graph, self._target)
+    def _program(self, is_overridden: bool) -> CompiledGraph:
+        """Initializers are frozen, unless a call overrides some."""
+        if is_overridden not in self._programs:
+            own = range(len(self._model.inputs), len(self._inputs))
+            self._programs[is_overridden] = compile_graph(
+                self._model.graph, self._target, frozen=() if is_overridden else own
+            )
+        return self._programs[is_overridden]
 
     def suits(self, feed: Mapping[str, Array]) -> bool:
         values = {**self._defaults, **feed}
@@ -100,7 +105,8 @@ class _Variant:
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         values = {**self._defaults, **feed}
-        results = self._program(*(values[name] for name in self._inputs))
+        program = self._program(not feed.keys().isdisjoint(self._defaults))
+        results = program(*(values[name] for name in self._inputs))
         return dict(zip(self._model.outputs, results, strict=True))
 
 

@@ -84,6 +84,12 @@ class Module:
     def compile(self, target: str) -> tuple[Interface, Executable]:
         interface, model = self.interface, self.model
         guarded = {name: model.domain.guard(model.outputs[name]) for name in [*model.outputs][:1]}
+        changing = {*model.updates, *interface.settings}
+        frozen = [
+            i
+            for i, (name, x) in enumerate(model.state.items(), len(model.inputs))
+            if x.role is Role.STATE and name not in changing
+        ]
         program = driver.compile_graph(
             model.replace(outputs={**model.outputs, **guarded}).graph,
             target,
@@ -91,6 +97,7 @@ class Module:
             input_layouts=self.layouts,
             typical_sizes=self.typical_sizes,
             options=self.options,
+            frozen=frozen,
         )
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
         interface = dataclasses.replace(

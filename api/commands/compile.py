@@ -23,9 +23,11 @@ from pullback.compiler.training.model import Model
 from pullback.compiler.training.optimizers import RULES, ByRules
 from pullback.compiler.training.privacy import Privacy, require_number
 from pullback.compiler.training.step import StepConfig, differentiated, updated
+from pullback.ir import sizes
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import Options
 
+_TYPICAL_LENGTH = 128
 _PRIVACY = {
     "max_grad_norm": "clip each example's gradient to this norm",
     "noise_multiplier": "the noise's deviation, in units of that norm",
@@ -70,12 +72,22 @@ def run(options: argparse.Namespace) -> None:
     backend_for(options.target)
     outputs = _outputs(options)
     with naming(options.model):
-        module = saving.Module(_model(options, outputs), Options(options.precision, options.tune))
+        model = _model(options, outputs)
+        typical = {} if options.loss else typical_sizes(model)
+        module = saving.Module(model, Options(options.precision, options.tune), typical)
         if options.emit == "c":
             saving.emit_c(module, options.output, options.name, options.target)
         else:
             saving.save(module, options.output, options.target)
     print(f"Wrote {', '.join(map(str, outputs))}")
+
+
+def typical_sizes(model: Model) -> dict[str, int]:
+    """For inference: one example must keep all threads busy, and then more will too."""
+    shapes = [x.shape for x in model.inputs.values()]
+    named = {x.text: _TYPICAL_LENGTH for shape in shapes for n in shape for x in sizes.names_in(n)}
+    batches = (shape[0] for shape in shapes if len(shape) > 1)
+    return named | {x.text: 1 for batch in batches for x in sizes.names_in(batch)}
 
 
 def _outputs(options: argparse.Namespace) -> list[Path]:

@@ -76,7 +76,14 @@ class CpuBackend(KernelBackend):
             if dump.is_on():
                 objects.dump(launches.kernels)
         constants = [np.array(constant) for constant in plan.constants.values()]
-        linkable = Linkable(self.machine, code, constants, table.frame, launches.is_parallel)
+        linkable = Linkable(
+            self.machine,
+            code,
+            constants,
+            table.frame,
+            launches.is_parallel,
+            *_prepared(launches, plan),
+        )
         return dump.run_pass(
             "link", NativeStage, linkable, lambda: launches, show=NativeStage.explain
         )
@@ -84,3 +91,11 @@ class CpuBackend(KernelBackend):
     def placed(self, launches: Launches) -> Launches:
         """A chance to put buffers elsewhere."""
         return launches
+
+
+def _prepared(launches: Launches, plan: Plan) -> tuple[int, list[int]]:
+    """The bytes of the prepared weights, and the arguments that they come from."""
+    if (preparation := launches.preparation) is None:
+        return 0, []
+    touched = {buffer for step in preparation.steps for buffer in step.buffers}
+    return int(preparation.memory.count), [i for i, x in enumerate(plan.arguments) if x in touched]

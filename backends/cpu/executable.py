@@ -16,6 +16,7 @@ from pullback.backends.cpu.frame import CLOCK, SCRATCH, WORD, Frame
 from pullback.backends.cpu.launches import Launches
 from pullback.backends.cpu.report import describe
 from pullback.backends.runtime import threads
+from pullback.backends.runtime.prepared import Prepared
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir import sizes
 from pullback.ir.errors import UnsupportedError
@@ -33,7 +34,8 @@ class NativeStage(Executable):
         if self._mismatch is None:
             self._module = _linker().load_module(linkable.objects)
             self.entry: int = self._module["stage_address"]()
-        self._constant_addresses = [constant.ctypes.data for constant in linkable.constants]
+        self._prepared = Prepared(linkable.prepared_bytes)
+        self._own = [*self._prepared.addresses, *(x.ctypes.data for x in linkable.constants)]
         self._layout = functools.lru_cache(64)(functools.partial(_layout, linkable.frame))
 
     @cached_property
@@ -49,15 +51,18 @@ class NativeStage(Executable):
         count = threads.thread_count() if self.linkable.is_parallel else 1
         packing, header, length = self._layout(*sizes, count)
         frame = workspace.address(length)
-        packing.pack_into(workspace.view, 0, *header, *addresses, *self._constant_addresses)
+        packing.pack_into(workspace.view, 0, *header, *addresses, *self._own)
         if (profile := profiling.current.get()) is None:
-            threads.run_on_threads(self.entry, frame, count)
+            self._prepared.run(self.entry, frame, count)
             return
         launches, first = self.launches.flat, self.linkable.frame.first_timer
         words = (ctypes.c_int64 * (first + len(launches))).from_address(frame)
         words[CLOCK] = time.monotonic_ns()
-        threads.run_on_threads(self.entry, frame, count)
+        self._prepared.run(self.entry, frame, count)
         profile.record(launches, [spent / 1e9 for spent in words[first:]])
+
+    def refresh(self) -> None:
+        self._prepared.forget()
 
     def explain(self) -> str:
         return describe(self.launches)

@@ -44,8 +44,14 @@ class GuardPageBackend(CpuBackend):
 
     def placed(self, launches: Launches) -> Launches:
         """Temporaries leave the arena, so that each has guard pages of its own."""
-        external = (*launches.external, *launches.arena.offsets)
-        return dataclasses.replace(launches, external=external, arena=Arena({}, 0))
+        external, empty = (*launches.external, *launches.arena.offsets), Arena({}, 0)
+        if preparation := launches.preparation:
+            # Its memory starts out as -1 each time, so it runs each time.
+            external += tuple(preparation.arena.offsets)
+            preparation = dataclasses.replace(preparation, arena=empty)
+        return dataclasses.replace(
+            launches, external=external, arena=empty, preparation=preparation
+        )
 
 
 class _Guarded:

@@ -9,11 +9,16 @@ from pullback.ir import sizes
 
 
 def describe(launches: Launches) -> str:
-    context = launches.context
+    context, preparation = launches.context, launches.preparation
     lines = [f"target: {context.machine}", "kernels:"]
     previous, count = None, 0
-    for depth, step in walk(launches.steps):
+    for depth, step in walk(launches.all_steps):
         indent = "    " * depth
+        if preparation and step is next(iter(launches.steps), None):
+            lines.append(
+                f"       the kernels above run once for each set of weights, and keep "
+                f"{preparation.memory.count:,} bytes"
+            )
         if isinstance(step, StripLoop):
             cut = step.strips
             lines.append(f"{indent}       in strips of {cut.length} of {cut.total}:")

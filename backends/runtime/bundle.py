@@ -26,7 +26,7 @@ from pullback.ir import Array, TensorType
 from pullback.ir.errors import FileError
 
 MAGIC = b"\x89PBK\r\n\x1a\n"
-VERSION = 1
+VERSION = 2
 _HEADER = struct.Struct("<8sII32s")
 
 

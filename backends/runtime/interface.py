@@ -96,6 +96,11 @@ class Interface:
     def having(self, role: Role) -> list[Port]:
         return [port for port in self.ports if port.role is role]
 
+    @cached_property
+    def settings(self) -> set[str]:
+        """The optimizer's ports, which a schedule may change at every step. None is frozen."""
+        return {name for group in self.hyperparameters for name in group.values()}
+
     @property
     def stored(self) -> list[Port]:
         return [port for port in self.ports if port.role.is_stored]

@@ -12,6 +12,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.runtime import processor, threads
+from pullback.backends.runtime.prepared import Prepared
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir.errors import UnsupportedError
 
@@ -36,14 +37,18 @@ class LibraryStage(Executable):
         self._bytes = ctypes.CFUNCTYPE(c_int64, c_void_p)(("pullback_workspace_bytes", library))
         self._prepare = ctypes.CFUNCTYPE(None, *[c_void_p] * 3)(("pullback_prepare", library))
         self._entry = ctypes.cast(library.pullback_stage, c_void_p).value or 0
+        self._prepared = Prepared(code.details.get("prepared_bytes", 0))
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         count = threads.thread_count() if self._is_parallel else 1
-        words = array.array("Q", [*sizes, count, *addresses])
+        words = array.array("Q", [*sizes, count, *addresses, *self._prepared.addresses])
         at_sizes = words.buffer_info()[0]
         start = workspace.address(self._bytes(at_sizes))
         self._prepare(start, at_sizes, at_sizes + (len(sizes) + 1) * words.itemsize)
-        threads.run_on_threads(self._entry, start, count)
+        self._prepared.run(self._entry, start, count)
+
+    def refresh(self) -> None:
+        self._prepared.forget()
 
     def explain(self) -> str:
         return f"a library for {self._target}"

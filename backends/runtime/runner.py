@@ -82,6 +82,8 @@ class Runner:
             if x.shape != (shape := self._state[name].shape):
                 raise ShapeError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
         with Uninterrupted(), self._lock:
+            if not self.interface.settings.issuperset(arrays):
+                self._callee.executable.refresh()
             for name, x in arrays.items():
                 self._state[name][...] = x
 

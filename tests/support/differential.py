@@ -81,6 +81,7 @@ def check_cpu(subject, random):
         free = [j for j, x in enumerate(graph.inputs) if x.type == y.type]
         if (free := [j for j in free if j not in updates.values()]) and random.random() < 0.3:
             updates[i] = random.choice(free)
+    steady = [j for j in range(len(graph.inputs)) if j not in updates.values()]
     with mock.patch.object(driver, "backend_for", return_value=GuardPageBackend(shaped)):
         program = driver.compile_graph(
             graph,
@@ -89,6 +90,7 @@ def check_cpu(subject, random):
             output_layouts=layouts(graph.outputs),
             typical_sizes={"n": random.choice([32, 1, 5, 50_000])},
             options=Options("exact"),
+            frozen=[j for j in steady if random.random() < 0.5],
         )
     optimised = optimize(inline_calls(graph))
     for n, arrays in occasions(subject, random):
@@ -97,6 +99,7 @@ def check_cpu(subject, random):
             x.transpose(order).copy().transpose(np.argsort(order).tolist())
             for x, order in zip(arrays, orders, strict=True)
         ]
+        program.executable.refresh()
         results = iter(program(*own))
         found = [
             own[updates[i]] if i in updates else next(results) for i in range(len(graph.outputs))

@@ -85,7 +85,9 @@ def _tables(stage: Linkable, interface: Interface) -> Iterator[str]:
     yield f"#define SIZES {len(interface.sizes)}"
     yield f"#define IS_PARALLEL {int(stage.is_parallel)}"
     yield f"#define NAMES {literal(', '.join(port.name for port in _callers(interface)))}"
+    yield f"#define PREPARED_BYTES {stage.prepared_bytes}"
     yield _array("struct port ports", rows)
+    yield _array("char is_prepared", [str(int(i in stage.prepared_from)) for i in range(len(rows))])
 
     rows = []
     for name, span in interface.sizes.items():

@@ -25,6 +25,10 @@ class Linkable:
     constants: Sequence[Array]
     frame: Frame
     is_parallel: bool
+    prepared_bytes: int
+    """Of the memory for prepared weights. If there is any, its address follows the arguments."""
+    prepared_from: Sequence[int]
+    """The arguments that are read to fill it."""
 
     @property
     def size_values(self) -> dict[str, str]:
@@ -61,6 +65,7 @@ def stored_code(stage: Linkable) -> StoredCode:
         "architecture": machine.architecture,
         "features": machine.features,
         "is_parallel": stage.is_parallel,
+        "prepared_bytes": stage.prepared_bytes,
     }
     library = link(machine, stage.files, _EXPORTS, "libpullback-stage.so")
     return StoredCode(f"cpu:{machine.name}", details, library)

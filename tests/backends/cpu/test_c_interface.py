@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 from bare_python import BarePython
+from c_library import ARGUMENT, DATA, FILE, OK, Library
 from eager_training import Formula, assert_close, eager_step, normal, sgd, weight
 from hypothesis import given, settings
 from size_expressions import expressions
@@ -27,7 +28,6 @@ from pullback.ir import sizes
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "c_training"
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-OK, ARGUMENT, DATA, FILE = range(4)
 
 
 def output_of(*command):
@@ -110,54 +110,6 @@ def test_code_for_another_machine_compiles_but_does_not_run():
     assert "1 kernels" in function.explain(np.ones(3))
     with pytest.raises(pb.UnsupportedError, match=f"{target} can be saved here, but not run"):
         function(np.ones(3))
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("dtype", ctypes.c_int),
-        ("rank", ctypes.c_int),
-        ("shape", ctypes.c_int64 * 8),
-        ("data", ctypes.c_void_p),
-    )
-
-
-class Library:
-    """Each method returns a status, and leaves any `message`."""
-
-    def __init__(self, folder):
-        self.folder, self._library = folder, ctypes.CDLL(folder / "libmodel.so")
-        self._model, self._error = ctypes.c_void_p(), ctypes.create_string_buffer(512)
-
-    @property
-    def message(self):
-        return self._error.value.decode()
-
-    def open(self, largest, threads=3, file="model.safetensors"):
-        self.close()
-        arguments = bytes(self.folder / file), ctypes.byref(ctypes.c_int64(largest)), threads
-        return self._library.model_open(ctypes.byref(self._model), *arguments, self._error)
-
-    def run(self, **arrays):
-        codes = {"int64": 5, "float32": 10, "float64": 11}
-        described = [
-            Tensor(name.encode(), codes[x.dtype.name], x.ndim, x.shape, x.ctypes.data)
-            for name, x in arrays.items()
-        ]
-        tensors = (Tensor * len(arrays))(*described)
-        return self._library.model_run(self._model, tensors, len(arrays), self._error)
-
-    def step(self, x, y):
-        loss = np.empty(())
-        assert self.run(loss=loss, input=x.numpy(), target=y.numpy()) == OK
-        return loss.item()
-
-    def save(self, file):
-        return self._library.model_save(self._model, bytes(self.folder / file), self._error)
-
-    def close(self):
-        self._library.model_close(self._model)
-        self._model.value = None
 
 
 @pytest.fixture(scope="module")

@@ -44,6 +44,16 @@ def no_code_runs(monkeypatch):
     monkeypatch.setattr(native, "_open", lambda content: pytest.fail("its code was loaded"))
 
 
+def test_a_version_2_file_still_prepares_its_weights():
+    program = pb.load(FROZEN.with_name("version-2") / OWN.name)
+    x = np.linspace(0, 1, 40).reshape(5, 8)
+    for weight in (np.arange(160.0).reshape(8, 20) / 8, np.eye(8, 20)):
+        if weight[0, 0]:
+            program.load_state_dict({"w": weight})
+        np.testing.assert_allclose(program(x), x @ weight)
+    assert "run once for each set of weights" in program.explain()
+
+
 def test_a_version_1_file_still_trains(path):
     assert path.read_bytes()[8:12] == b"\1\0\0\0"
     step, rng = pb.load(path), np.random.default_rng(0)
@@ -103,9 +113,9 @@ def test_a_truncated_or_altered_file_is_refused(path, no_code_runs):
 def test_a_newer_missing_or_malformed_file_is_refused(path, no_code_runs, monkeypatch):
     manifest, sections = read_sections(path)
     with monkeypatch.context() as newer:
-        newer.setattr("pullback.backends.runtime.bundle.VERSION", 2)
+        newer.setattr("pullback.backends.runtime.bundle.VERSION", 3)
         write_sections(path, manifest, sections)
-    with pytest.raises(pb.FileError, match=f"{path}: .*got version 2, which needs a newer"):
+    with pytest.raises(pb.FileError, match=f"{path}: .*got version 3, which needs a newer"):
         pb.load(path)
     manifest["interface"]["ports"][2]["shape"] = [1]
     write_sections(path, manifest, sections)

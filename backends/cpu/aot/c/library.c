@@ -35,12 +35,15 @@ struct size {
 };
 
 // Defines PORTS, SIZES, STORED, IS_PARALLEL, `ports`, `sizes`, `set_shapes` and `most_bytes`.
+// Runs keep PREPARED_BYTES that they compute from the ports for which `is_prepared` holds.
 // A weights file is `file_header`, and then the ports that `file_order` lists.
 #include "library.inc"
 
 struct NAME_model {
     pullback_tensor tensors[PORTS + 1];
-    void *addresses[PORTS + 1];
+    void *addresses[PORTS + 1];  // the last is that of the prepared weights
+    int64_t *is_current;         // their first word: a run that finds 0 there prepares them again
+    void *seen[PORTS + 1];       // of a weight that the caller can write, what they were made from
     int64_t largest[SIZES + 1];  // the last is the number of threads
     char *memory, *workspace;
     int64_t own_bytes;
@@ -137,10 +140,12 @@ static pullback_status set_up(NAME_model *model, const char *weights, pullback_e
         model->tensors[i] = ports[i].tensor;
         if (!is_callers(i)) model->own_bytes += whole_lines(bytes_of(&ports[i].tensor));
     }
+    model->own_bytes += whole_lines(max(PREPARED_BYTES, LINE));
     double bytes = model->own_bytes + most_bytes(model->largest) + LINE;
     if (bytes > 0x1p52 || !(model->memory = aligned_alloc(LINE, whole_lines(bytes))))
         return fail(error, PULLBACK_ERROR_SYSTEM, "cannot allocate %.0f bytes", bytes);
-    model->workspace = model->memory;
+    model->addresses[PORTS] = model->is_current = memset(model->memory, 0, LINE);
+    model->workspace = model->memory + whole_lines(max(PREPARED_BYTES, LINE));
     for (int i = 0; i < PORTS; i++) {
         if (is_callers(i)) continue;
         model->addresses[i] = model->tensors[i].data = model->workspace;
@@ -179,6 +184,7 @@ pullback_status NAME_open(NAME_model **opened, const char *weights, const int64_
 void NAME_close(NAME_model *model) {
     if (!model) return;
     pool_destroy(&model->pool);
+    for (int i = 0; i < PORTS; i++) free(model->seen[i]);
     free(model->memory);
     free(model);
 }
@@ -187,8 +193,15 @@ pullback_status NAME_find(NAME_model *model, const char *name, pullback_tensor *
                           pullback_error *error) {
     if (!model || !name || !found) return REFUSE("expected a model, a name and a tensor, got NULL");
     for (int i = 0; i < STORED; i++) {
-        if (strcmp(name, model->tensors[file_order[i]].name)) continue;
-        *found = model->tensors[file_order[i]];
+        const int port = file_order[i];
+        const pullback_tensor *x = &model->tensors[port];
+        if (strcmp(name, x->name)) continue;
+        if (is_prepared[port] && !model->seen[port]) {
+            if (!(model->seen[port] = malloc(bytes_of(x) + 1)))
+                return fail(error, PULLBACK_ERROR_SYSTEM, "cannot allocate a copy of %s", name);
+            memcpy(model->seen[port], x->data, bytes_of(x));
+        }
+        *found = *x;
         return PULLBACK_OK;
     }
     return REFUSE("expected the name of a tensor in the weights file, got %s", name);
@@ -262,6 +275,16 @@ static pullback_status place(NAME_model *model, const pullback_tensor **given,
     return PULLBACK_OK;
 }
 
+// Nothing tells when the caller writes through a pointer from NAME_find, so each run looks.
+static void notice_writes(NAME_model *model) {
+    for (int i = 0; i < PORTS; i++) {
+        const pullback_tensor *x = &model->tensors[i];
+        if (!model->seen[i] || !memcmp(model->seen[i], x->data, bytes_of(x))) continue;
+        memcpy(model->seen[i], x->data, bytes_of(x));
+        *model->is_current = 0;
+    }
+}
+
 static double value_of(const pullback_tensor *x) {
     switch (x->dtype) {
         case PULLBACK_INT8: return *(int8_t *)x->data;
@@ -307,7 +330,9 @@ pullback_status NAME_run(NAME_model *model, const pullback_tensor *tensors, int 
         if (bytes && getrandom(model->addresses[i], bytes, 0) != bytes)
             return fail(error, PULLBACK_ERROR_SYSTEM, "cannot draw a key: %s", strerror(errno));
     }
+    notice_writes(model);
     pullback_prepare(model->workspace, bound, model->addresses);
     run_on_pool(&model->pool, model->workspace);
+    *model->is_current = 1;
     return conclude(model, error);
 }

@@ -56,7 +56,8 @@ pullback_status NAME_run(NAME_model *model, const pullback_tensor *tensors, int 
                          pullback_error *error);
 
 // Point at one of the model's own tensors, such as a weight or a learning rate.
-// It may be read and written between runs.
+// It may be read and written between runs. Once a weight that is not trained has been found,
+// each run compares it with a copy, and prepares the weights again if it has changed.
 pullback_status NAME_find(NAME_model *model, const char *name, pullback_tensor *found,
                           pullback_error *error);
 

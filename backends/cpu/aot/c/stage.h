@@ -10,6 +10,9 @@ const char *pullback_missing_feature(void);
 int64_t pullback_workspace_bytes(const int64_t *sizes);
 
 // Set up one run, in a workspace that is aligned to 64 bytes and can be read 64 beyond its end.
+// If the file gives `prepared_bytes`, the last address is that of so many more, with the same
+// alignment, which the caller keeps. A run fills them from the weights if their first int64 is 0.
+// The caller then sets it to 1, until a weight changes.
 void pullback_prepare(char *workspace, const int64_t *sizes, void *const *addresses);
 
 // The run itself. Up to that number of threads may call it, and any one of them suffices.

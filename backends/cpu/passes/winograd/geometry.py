@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from pullback.backends.cpu.passes.hoisting import is_frozen
+from pullback.backends.cpu.passes.panels import panel_width
 from pullback.backends.cpu.passes.winograd.matrices import POINTS, TAPS
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.runtime.workspace import round_up
 from pullback.ir import sizes
-from pullback.ir.kernels import Contraction, Scalar
+from pullback.ir.kernels import Buffer, Contraction, Scalar
 from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.sizes import Name
 from pullback.ir.types import FLOAT32
@@ -19,6 +22,8 @@ from pullback.ir.types import FLOAT32
 _COPY = 3.0
 _TRANSFORM = 4.0
 _FILTER = 9.0
+# A filter that was transformed ahead has only to be fetched.
+_FROZEN_FILTER = 4.0
 # The model must promise this share of the direct time, since rounding gets worse.
 _WORTHWHILE = 0.85
 
@@ -52,19 +57,18 @@ class Tiling:
     """Of a tile of outputs."""
     panel: int
     """The filters that one register tile spans."""
+    is_frozen: bool
+    """Whether the filters are transformed once for many calls."""
 
 
-def best_tiling(kernel: Contraction, context: Context) -> Tiling | None:
+def best_tiling(kernel: Contraction, frozen: Collection[Buffer], context: Context) -> Tiling | None:
     """None if the kernel is no such convolution, or is best done directly."""
     found = _recognized(kernel)
     if found is None or kernel.left.value.dtype != FLOAT32:
         return None
-    lanes, widest = context.machine.lanes(FLOAT32), context.machine.widest_tile
     channels, filters = context.extent(found.channel), context.extent(found.filter)
-    # A narrow tile has more loads for each multiplication.
-    panel = lanes * min(
-        range(1, widest + 1), key=lambda n: round_up(filters, n * lanes) * (1 + 1 / n**2)
-    )
+    panel = panel_width(filters, FLOAT32, context)
+    is_ahead = not found.is_weight_gradient and is_frozen(found.other, frozen)
     examples = context.volume(found.examples)
     pixels = examples * context.volume(found.places)
 
@@ -73,11 +77,11 @@ def best_tiling(kernel: Contraction, context: Context) -> Tiling | None:
         tiles = examples * math.prod(-(-context.extent(place) // side) for place in found.places)
         weights = points * channels * round_up(filters, panel)
         moved = (channels + filters) * (tiles * points * _TRANSFORM + pixels * _COPY)
-        return 0.55 * tiles * weights + moved + weights * _FILTER
+        return 0.55 * tiles * weights + moved + weights * (_FROZEN_FILTER if is_ahead else _FILTER)
 
     side = min(POINTS, key=cycles)
     direct = 0.5 * pixels * TAPS**2 * channels * filters
-    return Tiling(found, side, panel) if cycles(side) < _WORTHWHILE * direct else None
+    return Tiling(found, side, panel, is_ahead) if cycles(side) < _WORTHWHILE * direct else None
 
 
 def _recognized(kernel: Contraction) -> Convolution | None:

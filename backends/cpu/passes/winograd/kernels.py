@@ -79,6 +79,7 @@ class _Builder:
     def __init__(self, tiling: Tiling, context: Context) -> None:
         self.conv = conv = tiling.convolution
         self.context, self.side, self.panel = context, tiling.side, tiling.panel
+        self.is_frozen = tiling.is_frozen
         self.span = tiling.side + TAPS - 1
         self.transforms = matrices.transforms(tiling.side)
         self.kernels: list[Kernel] = []
@@ -226,6 +227,14 @@ class _Builder:
         positions = {conv.filter: self.in_panel} | {axis: tap(axis.size) for axis in conv.taps}
         self._map(axes, [(plain(*axes), _within(conv.other, positions))])
         transformed = self._by_point("filters.transformed", (*outer, conv.channel), self.lane)
+        if self.is_frozen:
+            # They come from far away, so each product's are one run of memory.
+            shape = (*conv.shared, self.point, self.panels, *inner)
+            array = _Array.of("filters.transformed", *shape)
+
+            def transformed(point: Size, at: Size) -> Load:
+                return array(*conv.shared, point, self.panels, conv.channel, at)
+
         self._transform(
             (*outer, *inner),
             self.transforms.filters,
@@ -234,8 +243,8 @@ class _Builder:
         )
         weight: Scalar = plain(*outer, conv.channel, *(tap(a.size) for a in conv.taps), self.lane)
         room = self.context.machine.cache_bytes // FLOAT32.itemsize
-        if self.context.size(plain.buffer.count) > 4 * room:
-            # So large a copy should be free to go with its strip.
+        if self.is_frozen or self.context.size(plain.buffer.count) > 4 * room:
+            # The copy should be free to go: with the preparation, or if large with its strip.
             weight = self._other()
         return weight, transformed(self.point.size, self.lane.size)
 
@@ -292,7 +301,8 @@ class _Builder:
     ) -> None:
         operands = (load.buffer.count for load in scalars.loads_in([left, right]))
         store = _storing(into, scalars.Product(FLOAT32))
-        if max(map(self.context.size, operands)) > 1.5 * self.context.size(into.buffer.count):
+        is_deep = max(map(self.context.size, operands)) > 1.5 * self.context.size(into.buffer.count)
+        if is_deep and not self.is_frozen:
             # As a running sum, it can take its operands a strip of the depth at a time.
             self._map(axes, [(into, scalars.literal(0, FLOAT32))])
             store = dataclasses.replace(store, combine="add")

@@ -1,0 +1,90 @@
+"""Pack a contraction's frozen operand into the panels that the micro-kernel reads.
+
+    y[m, n] = Σ x[m, k] · w[n, k]   ->   packed[panel, k, lane] = w[16·panel + lane, k]
+                                         y[m, 16·panel + lane] = Σ x[m, k] · packed[panel, k, lane]
+
+The copy evaluates the operand's whole expression. It is then hoisted, and no call packs it again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from pullback.backends.cpu.passes.hoisting import is_frozen
+from pullback.backends.cpu.schedule import Context
+from pullback.backends.runtime.workspace import round_up
+from pullback.ir import DType
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Kernel,
+    Load,
+    MapReduce,
+    Operand,
+    Step,
+    Store,
+    scalars,
+)
+from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.sizes import Name
+
+
+def in_panels(steps: Sequence[Step], frozen: Collection[Buffer], context: Context) -> list[Step]:
+    rewritten: list[Step] = []
+    for step in steps:
+        rewritten += _packed(step, frozen, context) if isinstance(step, Contraction) else [step]
+    return rewritten
+
+
+def panel_width(columns: int, dtype: DType, context: Context) -> int:
+    """The columns that one register tile spans. A narrow one has more loads for each product."""
+    lanes, widest = context.machine.lanes(dtype), context.machine.widest_tile
+    return lanes * min(
+        range(1, widest + 1), key=lambda n: round_up(columns, n * lanes) * (1 + 1 / n**2)
+    )
+
+
+def _packed(kernel: Contraction, frozen: Collection[Buffer], context: Context) -> list[Kernel]:
+    other, weights = sorted((kernel.left, kernel.right), key=lambda x: is_frozen(x.value, frozen))
+    if is_frozen(other.value, frozen) or not is_frozen(weights.value, frozen) or weights.positions:
+        return [kernel]
+    value, walked = weights.value, other.expanded
+    own = [axis for axis in kernel.axes if axis in value.names]
+    columns = [axis for axis in own if axis not in walked.names]
+    if not columns:
+        return [kernel]
+    column = min(columns, key=lambda axis: abs(context.stride(kernel.stores[0].index, axis)))
+    count = context.extent(column)
+    if count < context.machine.lanes(value.dtype):
+        return [kernel]
+
+    lane = Name("%lane", width := panel_width(count, value.dtype, context))
+    panel = Name("%panel", -(-count // width))
+    split = (panel, lane) if count > width else (lane,)
+    position = flat_index([axis.size for axis in split], list(map(extent, split)))
+    inside = scalars.in_range(position, count)
+    masked = scalars.MaskedSubstitution({column: position}, {column: inside})
+
+    # The depth runs as the other operand's memory does.
+    source = max(
+        scalars.loads_in([walked]), key=lambda x: context.size(x.buffer.count), default=None
+    )
+    depth = [axis for axis in kernel.summed if axis in value.names]
+    depth.sort(key=lambda axis: -abs(context.stride(source.index, axis)) if source else 0)
+    axes = (*(axis for axis in own if axis != column), *split[:-1], *depth, lane)
+    packed = Buffer("panels", value.dtype, volume(axes))
+    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
+    copy = MapReduce(axes, (Store(packed, index, masked.scalar(value)),), origin=kernel.origin)
+
+    stores = (store.rewritten(masked) for store in kernel.stores)
+    product = dataclasses.replace(
+        kernel,
+        axes=(*(axis for axis in kernel.axes if axis != column), *split),
+        stores=tuple(
+            dataclasses.replace(x, when=scalars.conditions([*x.when, *inside])) for x in stores
+        ),
+        left=other,
+        right=Operand(Load(packed, index, ())),
+    )
+    return [copy, product]
