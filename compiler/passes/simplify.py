@@ -14,15 +14,16 @@ from __future__ import annotations
 from pullback.ir import Graph, Node, Primitive, types
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
+from pullback.ir.loops import everywhere
 
 
 def simplify(graph: Graph) -> Graph:
-    return graph.rewrite(_simplified)
+    return graph.rewrite(everywhere(_simplified))
 
 
 def without_barriers(graph: Graph) -> Graph:
     """For those who plan their own memory. What a checkpoint computes twice becomes one again."""
-    return graph.rewrite(lambda x: x.inputs[0] if x.op.name == "stop_gradient" else x)
+    return graph.rewrite(everywhere(lambda x: x.inputs[0] if x.op.name == "stop_gradient" else x))
 
 
 def splat_value(node: Node) -> float | None:
