@@ -26,7 +26,7 @@ from pullback.backends.cpu.loops import Nest
 from pullback.backends.tir import functions
 from pullback.backends.tir.builder import Value, Variable, constant
 from pullback.ir import Size, sizes, types
-from pullback.ir.kernels import Load, Scalar, Store, scalars
+from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
 from pullback.ir.sizes import Name
@@ -80,15 +80,22 @@ class _Emitter(TiledAxes):
         picks = {name for condition in rows for name in sizes.names_in(condition)}
         depth = max((i + 1 for i, trip in enumerate(loops) if trip in picks), default=0)
         outer, inner = loops[:depth], loops[depth:]
+        # What every store depends on, such as a scatter's row, decides whether there is any work.
+        vital = [c for c in rows if all(c in x.when and not x.combine for x in self.stores)]
+        vital = [c for c in vital if sizes.names_in(c).isdisjoint(self.copies.values())]
         with _looping(scope, outer) as here:
-            self._either(
-                here,
-                self.stores,
-                # With no loop to free, one test of all conditions will do.
-                rows if inner or summing else (),
-                partial(self._tiles, inner, self._tested_body),
-                partial(self._tiles, inner, self._body),
-            )
+            for trip in outer[-1:]:
+                with _only_if(here, map(self.later(trip).size, vital)):
+                    _prefetch(here, self.rows_ahead(self.stores, trip, [*inner, *summing]))
+            with _only_if(here, vital):
+                self._either(
+                    here,
+                    _assuming(set(vital), self.stores) if vital else self.stores,
+                    # With no loop to free, one test of all conditions will do.
+                    [c for c in rows if c not in vital] if inner or summing else (),
+                    partial(self._tiles, inner, self._tested_body),
+                    partial(self._tiles, inner, self._body),
+                )
 
     def _tiles(
         self, loops: Sequence[Name], body: Emit, scope: Scope, stores: Sequence[Store]
@@ -101,9 +108,7 @@ class _Emitter(TiledAxes):
             for i, chain in itertools.product(self.sums, chains):
                 self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
             with _looping(outer, summing) as inner:
-                v = Vectorizer(inner)
-                for buffer, index in self.lines_ahead(stores):
-                    b.prefetch(scope.pointers[buffer], v.size(index))
+                _prefetch(inner, self.lines_ahead(stores))
                 body(inner, stores)
             self._store_sums(outer)
 
@@ -242,6 +247,21 @@ def _looping(scope: Scope, trips: Sequence[Name]) -> Iterator[Scope]:
             count = Vectorizer(scope).size(extent(trip))
             scope = scope.naming({trip: stack.enter_context(scope.builder.loop(count))})
         yield scope
+
+
+@contextmanager
+def _only_if(scope: Scope, conditions: Iterable[Size]) -> Iterator[None]:
+    with scope.builder.block() as body:
+        yield
+    if body:
+        when = scalars.holds(scalars.conditions(conditions))
+        scope.builder.branch(Vectorizer(scope).value(when), body)
+
+
+def _prefetch(scope: Scope, lines: Iterable[tuple[Buffer, Size]]) -> None:
+    v = Vectorizer(scope)
+    for buffer, index in lines:
+        scope.builder.prefetch(scope.pointers[buffer], v.size(index))
 
 
 def _identity(store: Store) -> float:

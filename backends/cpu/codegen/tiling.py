@@ -18,6 +18,9 @@ from pullback.ir.sizes import Name
 Point: TypeAlias = tuple[tuple[Name, int], ...]
 """A value for each copy's name."""
 
+# The processor itself fetches the rest of a longer row.
+_ROW_LINES = 8
+
 
 class TiledAxes:
     """An axis has a trip, a copy or a lane only if that takes several values."""
@@ -69,6 +72,32 @@ class TiledAxes:
         own = set(self._lines(touched))
         wanted = self._lines((buffer, sizes.substitute(at, later)) for buffer, at in touched)
         return [line for line in dict.fromkeys(wanted) if line not in own]
+
+    def later(self, trip: Name) -> scalars.Substitution:
+        """The trip to prefetch rows for. It must exist, since their numbers are read."""
+        steps = self.nest.prefetch.distance if self.nest.prefetch else 0
+        return scalars.Substitution({trip: sizes.minimum(trip.size + steps, extent(trip) - 1)})
+
+    def rows_ahead(
+        self, stores: Sequence[Store], trip: Name, inner: Sequence[Name]
+    ) -> list[tuple[Buffer, Size]]:
+        """The first cache lines of the rows that a later trip picks, for its inner loops."""
+        if (ahead := self.nest.prefetch) is None or self.trips.get(ahead.axis) != trip:
+            return []
+        counts = [n if isinstance(n := extent(x), int) else 1 for x in inner]
+        firsts = itertools.islice(itertools.product(*map(range, counts)), 2 * _ROW_LINES)
+        tiles = [
+            scalars.Substitution(dict([*zip(inner, trips, strict=True), *point]))
+            for trips, point in itertools.product(firsts, self.points)
+        ]
+        lines: list[tuple[Buffer, Size]] = []
+        for access in accesses(MapReduce((), tuple(stores))):
+            picks = {name for key in scalars.data_in(access.index) for name in key.names}
+            if access.buffer in ahead.buffers and trip in picks and picks.isdisjoint(inner):
+                index = self.later(trip).size(access.index)
+                row = self._lines((access.buffer, tile.size(index)) for tile in tiles)
+                lines += list(dict.fromkeys(row))[:_ROW_LINES]
+        return lines
 
     def _lines(self, places: Iterable[tuple[Buffer, Size]]) -> Iterator[tuple[Buffer, Size]]:
         for buffer, index in places:

@@ -240,7 +240,9 @@ class Vectorizer:
         b, pointer = self.b, self.scope.pointers[buffer]
         spread, mask = self.lanes.spread(index), self.mask(when)
         value = b.widened(b.cast(value, pointer.dtype), self.lanes.width)
-        if self.lanes.width == 1 or spread.pattern == Pattern.CONTIGUOUS:
+        if spread.pattern == Pattern.CONTIGUOUS and (end := self._ragged_end(when)):
+            self._store_ragged(buffer, spread.base, when, end, value)
+        elif self.lanes.width == 1 or spread.pattern == Pattern.CONTIGUOUS:
             b.store(pointer, self.size(spread.base), value, mask)
         elif spread.pattern == Pattern.NEARBY and len(set(spread.offsets)) == self.lanes.width:
             for start, owners in self._pieces(spread):
@@ -252,6 +254,37 @@ class Vectorizer:
                 b.store(
                     pointer, b.lane(indices, lane), b.lane(value, lane), mask and b.lane(mask, lane)
                 )
+
+    def _ragged_end(self, when: Conditions) -> tuple[Size, int] | None:
+        """The one condition on the lane, if it ends a row; and the lanes of the row's last vector.
+
+        Short of AVX-512, a masked store takes up to twenty times as long as a plain one.
+        """
+        width = self.lanes.width
+        by_lane = [c for c in when if not self.lanes.names.isdisjoint(sizes.names_in(c))]
+        if self.b.has_gathers or len(by_lane) != 1:
+            return None
+        spread = self.lanes.spread(by_lane[0])
+        count = (spread.base + 1) % width
+        is_end = spread.varying == 0 and spread.offsets == tuple(range(0, -width, -1))
+        return (by_lane[0], count) if is_end and isinstance(count, int) else None
+
+    def _store_ragged(
+        self, buffer: Buffer, at: Size, when: Conditions, end: tuple[Size, int], value: Value
+    ) -> None:
+        """A whole vector, or else the last few lanes in runs of four, two and one."""
+        b, width, (condition, count) = self.b, self.lanes.width, end
+        last = self.lanes.spread(condition).base
+        others = [c for c in when if c != condition]
+        for length, tests in ((width, [last + 1 - width]), (count, [last, width - 2 - last])):
+            if (here := scalars.conditions([*others, *tests])) == scalars.NEVER:
+                continue
+            start, mask = 0, self.mask(here)
+            while start < length:
+                run = 1 << (length - start).bit_length() - 1
+                piece = b.shuffle([value], range(start, start + run))
+                b.store(self.scope.pointers[buffer], self.size(at + start), piece, mask)
+                start += run
 
     def _pieces(self, spread: Spread) -> Iterator[tuple[Value, list[int | None]]]:
         """Vectors that cover the elements: where each starts, and the lane that owns each slot."""

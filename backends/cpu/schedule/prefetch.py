@@ -16,10 +16,11 @@ from pullback.ir import sizes
 from pullback.ir.kernels import Buffer, scalars
 from pullback.ir.kernels.axes import accesses
 from pullback.ir.kernels.indexing import extent
+from pullback.ir.sizes import Name
 
 # Vectors of each buffer that are on their way at any time.
 _IN_FLIGHT = 24
-# Steps of a micro-kernel that cover the latency of the outer caches.
+# Steps of a micro-kernel, or gathered rows, that cover the latency of the outer caches.
 _STEPS_AHEAD = 8
 
 
@@ -27,13 +28,16 @@ def prefetching(nest: Nest, context: Context) -> Nest:
     kernel, tile = nest.kernel, nest.tile
     # A transposing tile writes many short runs, whose prefetches would crowd out its loads.
     touched = kernel.loads if tile.across else accesses(kernel)
+    picking = _picking_axis(nest)
     far = dict.fromkeys(
         buffer
-        for buffer in (access.buffer for access in touched if not scalars.data_in(access.index))
+        for buffer in (x.buffer for x in touched if picking or not scalars.data_in(x.index))
         if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
     )
     if not (far and tile.lanes and context.config.prefetches):
         return nest
+    if picking and any(scalars.data_in(x.index) for x in touched if x.buffer in far):
+        return dataclasses.replace(nest, prefetch=Prefetch(tuple(far), picking, _STEPS_AHEAD))
     # The innermost loop that is long enough to look ahead in.
     vectors = int(sizes.product(tile.unroll.values()))
     order = [*(a for a in kernel.axes if a not in kernel.reduced), *kernel.reduced]
@@ -45,6 +49,18 @@ def prefetching(nest: Nest, context: Context) -> Nest:
             if vectors >= 2 * _IN_FLIGHT:
                 break
     return dataclasses.replace(nest, prefetch=ahead)
+
+
+def _picking_axis(nest: Nest) -> Name | None:
+    """The innermost loop that picks whole rows by data, whose places no processor can guess.
+
+    Several rows for one tile are a sampler's taps, which tend to lie near the last ones.
+    """
+    kernel, tile = nest.kernel, nest.tile
+    picks = {a for x in accesses(kernel) for key in scalars.data_in(x.index) for a in key.names}
+    if not picks.isdisjoint([*tile.lanes, *tile.unroll, *kernel.reduced]):
+        return None
+    return next((axis for axis in reversed(kernel.axes) if axis in picks), None)
 
 
 def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
