@@ -25,6 +25,7 @@ from pullback.ir.kernels import Plan
 class CpuBackend(KernelBackend):
     runs_tallies = True
     runs_chacha20 = True
+    runs_loops = True
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or this_machine()
