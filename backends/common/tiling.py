@@ -136,13 +136,13 @@ class _Flow:
         while pending:
             position = pending.pop()
             kernel, axis = self.kernel(position), axes[position]
-            if kernel is None or not _can_cut(kernel, axis):
+            if kernel is None or not can_cut(kernel, axis):
                 return None
             for buffer in self.touched([position]):
                 sharers = [i for i in self.users[buffer] if i in members and i != position]
                 if not sharers or members.isdisjoint(self.writers[buffer]):
                     continue
-                if (stride := _stride(kernel, buffer, axis)) is None:
+                if (stride := slice_stride(kernel, buffer, axis)) is None:
                     return None
                 for other in sharers:
                     found = _axis_with(self.kernel(other), buffer, extent(axis), stride)
@@ -164,7 +164,7 @@ class _Flow:
         ]
 
 
-def _can_cut(kernel: Kernel, axis: Name) -> bool:
+def can_cut(kernel: Kernel, axis: Name) -> bool:
     if isinstance(kernel, Contraction):
         slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
         is_running = all(store.combine for store in kernel.stores)
@@ -178,7 +178,7 @@ def _slices(kernel: Kernel, buffer: Buffer, axis: Name) -> dict[Load | Store, Sl
     }
 
 
-def _stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
+def slice_stride(kernel: Kernel, buffer: Buffer, axis: Name) -> Size | None:
     """The thickness of the buffer's slices, if each point of `axis` keeps to its own."""
     strides = {own.stride if own else None for own in _slices(kernel, buffer, axis).values()}
     return strides.pop() if len(strides) == 1 else None
@@ -188,7 +188,7 @@ def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size)
     if kernel is None:
         return None
     alike = (axis for axis in all_axes(kernel) if extent(axis) == total)
-    return next((axis for axis in alike if _stride(kernel, buffer, axis) == stride), None)
+    return next((axis for axis in alike if slice_stride(kernel, buffer, axis) == stride), None)
 
 
 def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) -> Strips | None:
@@ -215,14 +215,14 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) 
     start, named = LEVELS[level]
     span: Size = 1 if length == 1 else named.size
     small = {b: dataclasses.replace(b, count=b.count // total * span) for b in private}
-    steps: list[Step] = [_on_strip(*member, small, start.size, span) for member in members]
+    steps: list[Step] = [on_strip(*member, small, start.size, span) for member in members]
     if length == 1 and level < _DEEPEST_LEVEL:
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
         steps = in_strips(steps, set(flow.touched(axes)), inner, budget, level + 1)
     is_summed = any(axis not in kernel.axes for kernel, axis in members)
     ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
-    whole = sum(_work(kernel, estimate) for kernel, _ in members)
-    longest = max((_work(kernel, estimate) for kernel in ordered), default=whole)
+    whole = sum(work_of(kernel, estimate) for kernel, _ in members)
+    longest = max((work_of(kernel, estimate) for kernel in ordered), default=whole)
     return Strips(
         tuple(steps),
         level,
@@ -240,7 +240,7 @@ def _is_ordered(kernel: Kernel, axis: Name) -> bool:
     return axis not in kernel.axes or (isinstance(kernel, Scatter) and axis in kernel.colliding)
 
 
-def _work(kernel: Kernel, estimate: Estimator) -> int:
+def work_of(kernel: Kernel, estimate: Estimator) -> int:
     operations = sum(isinstance(x, scalars.Apply) for x in scalars.subexpressions(kernel.roots))
     return estimate.volume(all_axes(kernel)) * max(operations, 1)
 
@@ -264,7 +264,7 @@ def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, budget: int) -> i
     return length
 
 
-def _on_strip(
+def on_strip(
     kernel: Kernel, axis: Name, small: Mapping[Buffer, Buffer], start: Size, length: Size
 ) -> Kernel:
     places = {

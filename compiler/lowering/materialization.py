@@ -95,7 +95,7 @@ class Materialization:
         slides = isinstance(node.op, p.Window) or any(source.slides for source in sources)
         operations = sum(source.operations for source in dict.fromkeys(sources))
         match node.op:
-            case p.Input() | p.Scatter() | p.Tally() | p.Assembly() | p.ChaCha20():
+            case p.Input() | p.Scatter() | p.Tally() | p.Assembly() | p.ChaCha20() | p.Scan():
                 return None
             case p.Const() if node.type.count != 1:
                 return None
