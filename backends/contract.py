@@ -64,11 +64,18 @@ class _Target:
     """Whether it walks a row quickly, element by element. If not, tallies come as parallel sums."""
     runs_chacha20: ClassVar[bool] = False
     """Whether it has code for that cipher. If not, it comes as additions, shifts and xors."""
+    runs_loops: ClassVar[bool] = False
+    """Whether it takes scans, or their repeats. If not, Python runs a body's stage at each step."""
 
     @classmethod
     def variant(cls, name: str) -> Backend:
         """The backend for a target such as `cuda:sm_90`, given what follows the colon."""
         raise UnsupportedError(f"expected no variant after the colon, got {name!r}")
+
+    def allocate(self, length: int) -> tuple[int, object]:
+        """Bytes for a tensor that passes between stages: their address, and their owner."""
+        memory = np.empty(length, np.uint8)
+        return memory.ctypes.data, memory
 
 
 class GraphBackend(_Target, ABC):
@@ -103,11 +110,6 @@ class KernelBackend(_Target, ABC):
     def claim(self, node: Node) -> Claim | None:
         """Keep a subgraph out of the plan. Nodes are offered from the outputs backwards."""
         return None
-
-    def allocate(self, length: int) -> tuple[int, object]:
-        """Bytes for a tensor that passes to or from a library: their address, and their owner."""
-        memory = np.empty(length, np.uint8)
-        return memory.ctypes.data, memory
 
 
 Backend: TypeAlias = GraphBackend | KernelBackend

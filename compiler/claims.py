@@ -1,4 +1,4 @@
-"""Cut a stage around the subgraphs that a backend claims for a vendor's library.
+"""Cut a stage around what a backend claims for a vendor's library, and loops that it cannot run.
 
     y = relu(contract(x + 1, w))   ->   a = x + 1    |    b = contract(a, w)    |    y = relu(b)
                                         kernels           the library                kernels
@@ -9,10 +9,11 @@ Only the last piece writes results and state, so a failed check still changes no
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from pullback.backends import Claim, Executable, KernelBackend
+from pullback.backends import Backend, Claim, Executable, KernelBackend
+from pullback.compiler.stepping import SteppedLoop
 from pullback.ir import Graph, Node, Size, Stage, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import VerificationError
@@ -30,10 +31,17 @@ class _Piece:
     """Positions among the whole stage's addresses, and the nodes that have memory of their own."""
 
 
+@dataclass(frozen=True)
+class _Cut:
+    operands: Sequence[Node]
+    results: Sequence[Node]
+    executable: Executable
+
+
 def compile_with_claims(
-    stage: Stage, backend: KernelBackend, compile_kernels: Callable[[Stage], Executable]
+    stage: Stage, backend: Backend, compile_kernels: Callable[[Stage], Executable]
 ) -> Executable:
-    claims = _find_claims(stage.graph, backend)
+    claims = _find_claims(stage, backend, compile_kernels)
     if not claims:
         return compile_kernels(stage)
     inputs = stage.graph.inputs
@@ -44,11 +52,11 @@ def compile_with_claims(
     }
     held: set[Node] = set()
     cuts = []
-    for node, claim in claims.items():
+    for claim in claims:
         fresh = [x for x in _cone(claim.operands, held) if x not in held and x not in dense]
         made = [x for x in fresh if x in claim.operands or isinstance(x.op, _COSTLY)]
-        cuts.append((node, claim, made, frozenset(held)))
-        held.update([*made, node])
+        cuts.append((claim, made, frozenset(held)))
+        held.update([*made, *claim.results])
 
     def kernels(whole: Stage, known: Collection[Node], results: Iterable[int | Node]) -> _Piece:
         outputs = whole.graph.outputs
@@ -60,26 +68,42 @@ def compile_with_claims(
 
     # From the last piece backwards, so that each leaves only what a later one reads.
     pieces = [kernels(stage, held, range(len(inputs), len(inputs) + len(stage.results)))]
-    for node, claim, made, known in reversed(cuts):
-        executable = claim.library.compile(_row_major(_subgraph(node, claim), stage))
-        pieces.append(_Piece(executable, [*(dense.get(x, x) for x in claim.operands), node]))
+    for claim, made, known in reversed(cuts):
+        operands = (dense.get(x, x) for x in claim.operands)
+        pieces.append(_Piece(claim.executable, [*operands, *claim.results]))
         wanted = tuple(x for x in made if any(x in piece.arguments for piece in pieces))
         if wanted:
             pieces.append(kernels(_row_major(Graph(inputs, wanted), stage), known, wanted))
     return _Pipeline(pieces[::-1], list(stage.typical_sizes), backend)
 
 
-def _find_claims(graph: Graph, backend: KernelBackend) -> Mapping[Node, Claim]:
+def _find_claims(
+    stage: Stage, backend: Backend, compile_kernels: Callable[[Stage], Executable]
+) -> list[_Cut]:
     """Each after those that it depends on."""
     claims: dict[Node, Claim] = {}
+    offer = backend.claim if isinstance(backend, KernelBackend) else lambda node: None
 
     def sources(node: Node) -> Sequence[Node]:
-        if node.inputs and (claim := backend.claim(node)):
+        if node.inputs and not isinstance(node.op, p.Scan) and (claim := offer(node)):
             claims[node] = claim
             return claim.operands
         return node.inputs
 
-    return {node: claims[node] for node in postorder(graph.outputs, sources) if node in claims}
+    def compile_body(body: Graph) -> Executable:
+        return compile_with_claims(_row_major(body, stage), backend, compile_kernels)
+
+    cuts: dict[Node, _Cut] = {}
+    for node in postorder(stage.graph.outputs, sources):
+        if claim := claims.get(node):
+            library = claim.library.compile(_row_major(_subgraph(node, claim), stage))
+            cuts[node] = _Cut(claim.operands, [node], library)
+        elif isinstance(node.op, p.Scan) and not backend.runs_loops:
+            results = node.op.loop.results(node.inputs)
+            if results[0] not in cuts:
+                loop = SteppedLoop(node.op.loop, [*stage.typical_sizes], backend, compile_body)
+                cuts[results[0]] = _Cut(node.inputs, results, loop)
+    return list(cuts.values())
 
 
 def _cone(roots: Iterable[Node], known: Collection[Node]) -> list[Node]:
@@ -110,7 +134,7 @@ def _row_major(graph: Graph, whole: Stage) -> Stage:
 
 
 class _Pipeline(Executable):
-    def __init__(self, pieces: Sequence[_Piece], names: Sequence[str], backend: KernelBackend):
+    def __init__(self, pieces: Sequence[_Piece], names: Sequence[str], backend: Backend):
         self._pieces, self._names, self._backend = pieces, names, backend
         nodes = (x for piece in pieces for x in piece.arguments if isinstance(x, Node))
         self._lengths: dict[Node, Size] = {x: x.type.count * x.dtype.itemsize for x in nodes}

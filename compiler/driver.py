@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -71,10 +72,12 @@ def compile_graph(
 
 
 def _compile_stage(stage: Stage, backend: Backend) -> Executable:
-    if isinstance(backend, GraphBackend):
-        return backend.compile(stage)
+    if not backend.runs_loops:
+        stage = dataclasses.replace(stage, graph=pipeline.optimize_loops(stage.graph))
 
     def compile_kernels(piece: Stage) -> Executable:
+        if isinstance(backend, GraphBackend):
+            return backend.compile(piece)
         target = backend.target_description
         if dump.is_on():  # The cache would skip the passes that are to be seen.
             return backend.compile(pipeline.lower(piece, target))

@@ -16,13 +16,15 @@ from pullback.compiler.lowering.kernels import write_kernels
 from pullback.compiler.lowering.memory import rematerialize, reorder
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
 from pullback.compiler.passes.checks import lift_checks
+from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.passes.loops import merge_loops, prune_loops
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
 from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
 from pullback.ir.calls import Assertion
-from pullback.ir.errors import UnsupportedError, VerificationError
+from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.kernels.verify import verify_plan
@@ -40,11 +42,17 @@ def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
     return dump.run_pass("lift_checks", lift_checks, graph, show=lambda lifted: str(lifted[0]))
 
 
+def optimize_loops(graph: Graph) -> Graph:
+    if not runs_in(graph.nodes):
+        return graph
+    graph = _graph_pass(merge_loops, graph)
+    graph = _graph_pass(prune_loops, graph)
+    return _graph_pass(hoist_from_loops, graph)
+
+
 def optimize(graph: Graph) -> Graph:
     """For backends that take kernels."""
-    if runs_in(graph.nodes):
-        raise UnsupportedError('scan: expected target="reference"')
-    graph = _graph_pass(simplify, graph)
+    graph = _graph_pass(simplify, optimize_loops(graph))
     graph = _graph_pass(gather_overlap_adds, graph)
     verify(graph)
     return graph
@@ -53,7 +61,7 @@ def optimize(graph: Graph) -> Graph:
 def lower(stage: Stage, target: Target) -> Plan:
     """From a legal graph to fused kernels."""
     stage = dataclasses.replace(stage, graph=optimize(stage.graph))
-    plan = _plan_pass(write_kernels, stage, target)
+    plan = _plan_pass(write_kernels, stage, target, lambda body: lower(body, target))
     plan = _plan_pass(fuse, plan)
     plan = _plan_pass(reorder, plan)
     plan = _plan_pass(rematerialize, plan, target)
@@ -73,7 +81,7 @@ def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:
     return result
 
 
-def _plan_pass(function: Callable[..., Plan], *arguments: Stage | Plan | Target) -> Plan:
+def _plan_pass(function: Callable[..., Plan], *arguments: object) -> Plan:
     plan = dump.run_pass(function.__name__, function, *arguments, show=format_plan)
     if dump.is_on():
         verify_plan(plan)

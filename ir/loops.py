@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from pullback.ir import primitives as p
 from pullback.ir import sizes
-from pullback.ir.graph import Graph, Node, ancestry, attributed_to, dependents, replace
+from pullback.ir.graph import Graph, Node, ancestry, attributed_to, dependents, postorder, replace
 from pullback.ir.sizes import Size
 from pullback.ir.tensor import Tensor, placeholder
 
@@ -50,17 +50,16 @@ class OpenLoop:
         self.xs[own := own or placeholder("x", whole.shape[1:], whole.dtype).node] = whole
         return own
 
-    def results(self, ys: Sequence[Node]) -> list[Node]:
+    def results(self, ys: Sequence[Node], keeps_broadcasts: bool = False) -> list[Node]:
         """The last carries, and `ys` stacked. What no step changes is computed outside."""
         varying = dependents(ancestry([*self.nexts, *ys]), [*self.init, *self.xs])
         stacked = [y for y in dict.fromkeys(ys) if y in varying and y not in self.xs]
         outputs = [*self.nexts, *stacked]
-        read = [
-            *(x for node in ancestry(outputs) if node in varying for x in node.inputs),
-            *outputs,
-        ]
-        xs = [x for x in dict.fromkeys(read) if x in self.xs]
-        invariants = [x for x in dict.fromkeys(read) if x not in varying and not _is_plain(x)]
+        if keeps_broadcasts:
+            varying |= {x for x in ancestry(outputs) if isinstance(x.op, p.Broadcast)}
+        read = postorder(outputs, lambda node: node.inputs if node in varying else ())
+        xs = [x for x in read if x in self.xs]
+        invariants = [x for x in read if x not in varying and not _is_plain(x)]
         body = Graph((*self.init, *xs, *invariants), tuple(outputs))
         loop = p.Loop.of(body, len(self.init), len(xs), self.length, self.reverse)
         found = loop.results([*self.init.values(), *(self.xs[x] for x in xs), *invariants])

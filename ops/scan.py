@@ -25,6 +25,7 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.tensor import promote
 from pullback.ir.tracing import one_level_deeper
+from pullback.ir.unstacking import step_of
 from pullback.ops.indexing import gather, scatter_add
 from pullback.ops.movement import concat, flip, in_blocks, on_last_axis, pad
 from pullback.ops.pointwise import where, widened
@@ -58,7 +59,7 @@ def scan(
     first, sliced = _leaves(init, "carry"), _leaves(xs, "xs")
     steps = _length({path: as_tensor(x) for path, x in sliced.items()}, length)
     loop = loops.OpenLoop(steps, reverse, {}, {})
-    x = _filled(xs, [Tensor(loop.slice(as_tensor(whole).node)) for whole in sliced.values()])
+    x = _filled(xs, [Tensor(step_of(as_tensor(whole).node, loop)) for whole in sliced.values()])
 
     def step() -> tuple[dict[str, Any], Any]:
         loop.init = {}

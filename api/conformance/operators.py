@@ -41,7 +41,24 @@ def _points(*shape: ir.Size) -> Given:
     return Given(shape, between=(-1.3, 1.3))
 
 
+def _recurrent(x: Tensor, h: Tensor, u: Tensor, w: Tensor) -> Tensor:
+    last, hs = ops.scan(lambda h, x: (ops.tanh(x @ u + h @ w * 0.1),) * 2, h, x, reverse=True)
+    return hs + last
+
+
+def _selective(x: Tensor, decay: Tensor) -> Tensor:
+    """Its state is so much larger than its x and y that the gradient is a loop of loops."""
+
+    def step(h: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        h = h * ops.sigmoid(x[..., None] * decay) + x[..., None]
+        return h, h.sum(-1)
+
+    return ops.scan(step, ops.zeros((x.shape[1], *decay.shape), x.dtype), x)[1]
+
+
 OPERATOR_CASES = [
+    differentiated("scan", _recurrent, (N, 17, 9), (17, 20), (9, 20), (20, 20), dtypes="float64"),
+    differentiated("scan-long", _selective, (67, N, 5), (5, 9), dtypes="float64"),
     differentiated("linear", ops.linear, (N, 37), (150, 37), (150,), dtypes=BOTH, typical=1 << 14),
     differentiated("linear-deep", ops.linear, (N, 2500), (9, 2500), (9,)),
     differentiated(

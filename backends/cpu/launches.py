@@ -13,12 +13,13 @@ from pullback.backends.common.tiling import in_strips
 from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.passes.pipeline import rewritten
+from pullback.backends.cpu.passes.repeats import LoneStrips, arrange_repeats
 from pullback.backends.cpu.printer import format_scheduled, format_steps
 from pullback.backends.cpu.schedule import Context, ScheduleConfig, schedule
 from pullback.backends.cpu.sharing import generalized
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
-from pullback.ir.kernels import Buffer, Guard, Kernel, Plan, Strips
+from pullback.ir.kernels import Buffer, Guard, Kernel, Plan, Repeat, Strips
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.lazy import cached_property
@@ -81,7 +82,7 @@ class StripLoop:
     the strip before its own has left it. The order of all sums is thus that of one thread.
     """
 
-    steps: tuple[Launch | StripLoop, ...]
+    steps: tuple[Work, ...]
     strips: Strips
     arena: Arena
     scratch: Buffer
@@ -99,6 +100,8 @@ class StripLoop:
     @cached_property
     def is_team(self) -> Size:
         """1 if all threads work on each strip, and 0 if they take strips alone."""
+        if isinstance(self.strips, LoneStrips):
+            return 0
         idle = sizes.ceil_divide(self.count, THREADS) * THREADS - self.count
         reason, overlap = 6 * idle - self.count, self.strips.overlap
         if self.strips.accumulated:
@@ -117,7 +120,7 @@ class StripLoop:
         return 1 + sum(is_ordered for is_ordered, _ in self.sections)
 
     @cached_property
-    def sections(self) -> list[tuple[bool, list[Launch | StripLoop]]]:
+    def sections(self) -> list[tuple[bool, list[Work]]]:
         """The launches of each kernel or inner loop, and whether they are an ordered section."""
         runs = itertools.groupby(self.steps, lambda x: id(_source(x)))
         sections = [(_source(steps[0]), steps) for steps in (list(run) for _, run in runs)]
@@ -125,11 +128,28 @@ class StripLoop:
         return [(not shared.isdisjoint([*x.reads, *x.writes]), steps) for x, steps in sections]
 
 
-def _source(step: Launch | StripLoop) -> Kernel | Strips:
+@dataclass(frozen=True, eq=False)
+class RepeatLoop:
+    """Launches that run again and again. Their temporaries lie in the scratch memory."""
+
+    steps: tuple[Work, ...]
+    repeat: Repeat
+    arena: Arena
+    scratch: Buffer
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.scratch, *self.repeat.buffers]
+
+
+def _source(step: Work) -> Kernel | Strips | Repeat:
+    if isinstance(step, RepeatLoop):
+        return step.repeat
     return step.kernel if isinstance(step, Launch) else step.strips
 
 
-Step: TypeAlias = Launch | StripLoop | Guard
+Work: TypeAlias = Launch | StripLoop | RepeatLoop
+Step: TypeAlias = Work | Guard
 
 
 @dataclass(frozen=True)
@@ -178,14 +198,14 @@ class Launches:
 
     @property
     def is_parallel(self) -> bool:
-        has_strips = any(isinstance(step, StripLoop) for step in self.steps)
+        has_strips = any(isinstance(x, StripLoop) and x.count != 1 for _, x in walk(self.steps))
         return has_strips or any(x.code.scheduled.tasks not in (0, 1) for x in self.flat)
 
 
 def walk(steps: Sequence[Step], depth: int = 0) -> Iterator[tuple[int, Step]]:
     for step in steps:
         yield depth, step
-        if isinstance(step, StripLoop):
+        if isinstance(step, StripLoop | RepeatLoop):
             yield from walk(step.steps, depth + 1)
 
 
@@ -206,6 +226,8 @@ def sequence(
     steps = dump.run_pass(
         "strips", in_strips, kernels, set(external), context, room, show=format_steps
     )
+    if any(isinstance(step, Repeat) for step in steps):
+        steps = dump.run_pass("repeats", arrange_repeats, steps, plan, context, show=format_steps)
     scheduler = _Scheduler(choose, on_scheduled)
     return dump.run_pass("schedule", scheduler.stage, once, steps, plan, context, show=_listing)
 
@@ -229,7 +251,7 @@ class _Scheduler:
     def stage(
         self,
         once: Iterable[Kernel],
-        cut: Iterable[Kernel | Guard | Strips],
+        cut: Iterable[Kernel | Guard | Strips | Repeat],
         plan: Plan,
         context: Context,
     ) -> Launches:
@@ -248,7 +270,19 @@ class _Scheduler:
         arena = _arena(steps, outside, context)
         return Launches(tuple(steps), context, tuple(external), arena, preparation)
 
-    def _launches(self, step: Kernel | Strips, context: Context) -> Iterator[Launch | StripLoop]:
+    def _launches(self, step: Kernel | Strips | Repeat, context: Context) -> Iterator[Work]:
+        if isinstance(step, Repeat):
+            body = [
+                y
+                for x in step.steps
+                if not isinstance(x, Guard)
+                for y in self._launches(x, context)
+            ]
+            arena = _arena(body, step.views)
+            yield RepeatLoop(
+                tuple(body), step, arena, Buffer("pass", as_dtype("uint8"), arena.size)
+            )
+            return
         if isinstance(step, Strips):
             yield self._strip_loop(step, context)
             return

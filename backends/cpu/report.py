@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pullback.backends.common.report import describe_kernel
-from pullback.backends.cpu.launches import Launch, Launches, StripLoop, walk
+from pullback.backends.cpu.launches import Launch, Launches, RepeatLoop, StripLoop, walk
 from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.ir import sizes
 
@@ -22,6 +22,9 @@ def describe(launches: Launches) -> str:
         if isinstance(step, StripLoop):
             cut = step.strips
             lines.append(f"{indent}       in strips of {cut.length} of {cut.total}:")
+            continue
+        if isinstance(step, RepeatLoop):
+            lines.append(f"{indent}       {step.repeat.count} times:")
             continue
         if not isinstance(step, Launch):
             lines.append("       stop here if a check failed")

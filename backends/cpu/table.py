@@ -18,12 +18,20 @@ from importlib import resources
 
 from pullback.backends.cpu import frame
 from pullback.backends.cpu.frame import WORD, Frame
-from pullback.backends.cpu.launches import Launch, Launches, Preparation, Step, StripLoop
+from pullback.backends.cpu.launches import (
+    Launch,
+    Launches,
+    Preparation,
+    RepeatLoop,
+    Step,
+    StripLoop,
+)
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer
+from pullback.ir.kernels.repeats import COUNTER
 from pullback.ir.kernels.strips import LEVELS, Lookup
 
 # The runner sets the first three registers. No instruction writes to the fourth.
@@ -163,6 +171,8 @@ class Table:
                 self._launch(step, at)
             elif isinstance(step, StripLoop):
                 self._strips(step, at)
+            elif isinstance(step, RepeatLoop):
+                self._repeat(step, at)
             else:
                 for buffer in step.reads:
                     verdict = self._computed(_Operation.LOAD, at.addresses[buffer])
@@ -183,6 +193,24 @@ class Table:
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
         if not at.is_alone:
             self._advance(self._queue, CACHE_LINE)
+
+    def _repeat(self, loop: RepeatLoop, at: _Scope) -> None:
+        """A pass may be brief, so all that stays the same is computed before the first."""
+        views, scratch = loop.repeat.views, at.addresses[loop.scratch]
+        addresses = self._placed(loop.arena.offsets, scratch, at)
+        for launch in (step for step in loop.steps if isinstance(step, Launch)):
+            for size in (*launch.code.parameters.values(), launch.code.scheduled.tasks, _SHARES):
+                self._size(size, at)
+        offsets = {x: view.start * x.dtype.itemsize for x, view in views.items()}
+        moving = {x: offset - _without_counter(offset) for x, offset in offsets.items()}
+        for x, view in views.items():
+            addresses[x] = self._sum(at.addresses[view.whole], offsets[x] - moving[x], at)
+        done = self._add(_ZERO, _ZERO)
+        with self._while_less(done, self._size(loop.repeat.count, at)):
+            counting = _Scope({**at.names, COUNTER.text: done}, {}, known=dict(at.known))
+            addresses = {x: self._sum(y, moving.get(x, 0), counting) for x, y in addresses.items()}
+            self._steps(loop.steps, _Scope(at.names, addresses, at.is_alone, dict(at.known)))
+            self._advance(done, 1)
 
     def _strips(self, loop: StripLoop, at: _Scope) -> None:
         count = loop.count if at.is_alone else loop.team_count
@@ -308,11 +336,17 @@ class Table:
         self._code += operation.value, 2 + len(registers), *registers
 
 
+def _without_counter(size: Size) -> Size:
+    return sizes.map_atoms(size, lambda atom: 0 if COUNTER in atom.names else atom.size)
+
+
 def _queue_count(steps: Sequence[Step]) -> Size:
     """The team takes one for each launch, and a loop takes some for the strips of lone threads."""
     return sizes.total(
         step.team_count * (_queue_count(step.steps) + len(step.strips.lookups)) + step.queue_count
         if isinstance(step, StripLoop)
+        else step.repeat.count * _queue_count(step.steps)
+        if isinstance(step, RepeatLoop)
         else 1
         for step in steps
     )

@@ -16,6 +16,7 @@ class CudaBackend(GpuBackend):
     """`cuda` is for the current GPU. `cuda:sm_90` and its kin compile without one."""
 
     device_type = "cuda"
+    runs_loops = True
 
     def __init__(self, architecture: str | None = None) -> None:
         super().__init__(NVIDIA)

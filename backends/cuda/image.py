@@ -56,7 +56,9 @@ def store(image: Image) -> StoredCode:
                 "is_deterministic": x.is_deterministic,
             }
             for x in launches.launches
-        ],
+        ]
+        # In the same list, so that a reader that knows no loops refuses the file.
+        + [{"repeat": encode_size(n), "span": [x.start, x.stop]} for x, n in launches.loops],
     }
     tensors = {f"constant {number[b]}": x for b, x in launches.constants.items()}
     for code, cubin in image.cubins.items():
@@ -83,14 +85,18 @@ def restore(code: StoredCode) -> Image:
         return Launch(kernels[x["kernel"]], blocks, used, written, x["is_deterministic"])
 
     offsets = {buffers[i]: decode_size(at) for i, at in details["offsets"]}
+    entries = details["launches"]
     launches = LaunchList(
-        tuple(map(launch, details["launches"])),
+        tuple(launch(x) for x in entries if "repeat" not in x),
         tuple(details["sizes"]),
         numbered(details["arguments"]),
         {buffers[i]: tensors[f"constant {i}"] for i in details["constants"]},
         Arena(offsets, decode_size(details["arena"])),
         details["ceilings"],
         description="",
+        loops=tuple(
+            (range(*x["span"]), decode_size(x["repeat"])) for x in entries if "repeat" in x
+        ),
     )
     # Files of 0.1.0 do not name their NVRTC. That release required 13.0.
     major, minor = details.get("nvrtc", (13, 0))

@@ -15,6 +15,8 @@ from pullback.ir import Array
 
 # With fewer launches than this, a graph saves nothing.
 SHORTEST_GRAPH = 4
+# A loop can have so many that their nodes would take too much memory.
+LONGEST_GRAPH = 1 << 15
 MOST_GRAPHS = 16
 
 
@@ -52,8 +54,8 @@ class Queue:
         if graph is None and self._deserves_a_graph(call):
             if len(self._graphs) == MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            nodes = {launch: self._node(launch, blocks) for launch, blocks in call.launches}
-            graph = _Graph(self._device, nodes, self._words)
+            nodes = {x: self._node(x, blocks) for x, blocks in dict(call.launches).items()}
+            graph = _Graph(self._device, nodes, [x for x, _ in call.launches], self._words)
         self._seen.add(call)
         self._latest = [call, *self._latest[:1]]
         if graph is None:
@@ -63,7 +65,7 @@ class Queue:
             self._replay(graph, stream)
 
     def _deserves_a_graph(self, call: Call) -> bool:
-        if len(call.launches) < SHORTEST_GRAPH:
+        if not SHORTEST_GRAPH <= len(call.launches) <= LONGEST_GRAPH:
             return False
         if len(self._graphs) < MOST_GRAPHS:
             return call in self._seen
@@ -84,8 +86,9 @@ class Queue:
         # Only the launches whose tensors have moved: in a step, those of the batch and the loss.
         moved = np.flatnonzero(self._words != graph.words).tolist()
         for launch in {launch for i in moved for launch in self._users[i]} & graph.handles.keys():
-            handle, node = graph.handles[launch], byref(graph.nodes[launch])
-            driver("cuGraphExecKernelNodeSetParams_v2", graph.executable, handle, node)
+            for handle in graph.handles[launch]:
+                node = byref(graph.nodes[launch])
+                driver("cuGraphExecKernelNodeSetParams_v2", graph.executable, handle, node)
         graph.words[:] = self._words
         driver("cuGraphLaunch", graph.executable, stream)
 
@@ -93,7 +96,13 @@ class Queue:
 class _Graph:
     """A chain, since the arena's plan assumes that launches keep their order."""
 
-    def __init__(self, device: Device, nodes: Mapping[Launch, KernelNode], words: Array) -> None:
+    def __init__(
+        self,
+        device: Device,
+        nodes: Mapping[Launch, KernelNode],
+        order: Sequence[Launch],
+        words: Array,
+    ) -> None:
         driver = device.driver
         self.nodes = nodes
         self.words = words.copy()
@@ -101,11 +110,12 @@ class _Graph:
         graph = driver.get("cuGraphCreate", 0)
         # An executable's nodes are named by those of its graph, which must therefore stay.
         weakref.finalize(self, device.release, "cuGraphDestroy", graph).atexit = False
-        self.handles: dict[Launch, int] = {}
+        self.handles: dict[Launch, list[int]] = {launch: [] for launch in nodes}
         after: tuple[object, int] = None, 0
-        for launch, node in nodes.items():
-            self.handles[launch] = driver.get("cuGraphAddKernelNode_v2", graph, *after, byref(node))
-            after = byref(c_void_p(self.handles[launch])), 1
+        for launch in order:
+            handle = driver.get("cuGraphAddKernelNode_v2", graph, *after, byref(nodes[launch]))
+            self.handles[launch].append(handle)
+            after = byref(c_void_p(handle)), 1
         self.executable = driver.get("cuGraphInstantiateWithFlags", graph, 0)
         # One that is still running is freed when it ends, so nothing need wait.
         weakref.finalize(self, device.release, "cuGraphExecDestroy", self.executable).atexit = False

@@ -29,7 +29,8 @@ def kernel_source(
         if x not in pointers:
             scope = "shared" if isinstance(x, threads.Shared) else "local"
             pointers[x] = b.array(x.name, x.dtype, int(x.count), scope)
-    _Emitter(b, pointers, widths, names).emit(program.body)
+    starts = {x: b.load(pointers[start], integer(0, INT32)) for x, start in program.starts}
+    _Emitter(b, pointers, starts, widths, names).emit(program.body)
     return f"{gpu.prelude}\n{b.source(symbol, gpu.target, gpu.threads)}"
 
 
@@ -40,15 +41,17 @@ class _Emitter:
         self,
         builder: GpuBuilder,
         pointers: Mapping[Buffer, Pointer],
+        starts: Mapping[Buffer, Value],
         widths: Widths,
         names: Mapping[str, Value],
     ) -> None:
         self.b, self.pointers, self.widths, self.names = builder, pointers, widths, names
+        self.starts = starts
         self._known: dict[Scalar | sizes.Symbolic, Value] = {}
 
     def naming(self, values: Mapping[sizes.Name, Value]) -> _Emitter:
         names = {**self.names, **{name.text: value for name, value in values.items()}}
-        emitter = _Emitter(self.b, self.pointers, self.widths, names)
+        emitter = _Emitter(self.b, self.pointers, self.starts, self.widths, names)
         # An index stays valid unless it reads memory, or one of its names has a new value.
         texts = {name.text for name in values}
         for x, value in self._known.items():
@@ -80,7 +83,7 @@ class _Emitter:
 
     def _assign(self, stores: Sequence[Store], is_atomic: bool) -> None:
         b = self.b
-        ready = [(s, self.size(s.index), self.value(s.value), self.mask(s.when)) for s in stores]
+        ready = [(s, self._index(s), self.value(s.value), self.mask(s.when)) for s in stores]
         for store, index, value, mask in ready:
             pointer, dtype = self.pointers[store.buffer], store.buffer.dtype
             with b.block() as writing:
@@ -120,8 +123,15 @@ class _Emitter:
             case scalars.Apply(function, arguments):
                 return functions.apply(b, function, *map(self.value, arguments))
         assert isinstance(scalar, Load)
-        pointer, at = self.pointers[scalar.buffer], self.size(scalar.index)
+        pointer, at = self.pointers[scalar.buffer], self._index(scalar)
         return functions.cast(b, b.load(pointer, at, 1, self.mask(scalar.when)), scalar.dtype)
+
+    def _index(self, access: Load | Store) -> Value:
+        if access.buffer not in self.starts:
+            return self.size(access.index)
+        return self.b.operation(
+            "Add", self.starts[access.buffer], self.size_as(access.index, INT64)
+        )
 
     def mask(self, when: scalars.Conditions) -> Value | None:
         """Where the conditions hold. None if that is everywhere."""

@@ -51,7 +51,10 @@ class Call:
 
     sizes: tuple[int, ...]
     launches: tuple[tuple[Launch, int], ...]
-    """Those that have work to do, in order, each with its number of blocks."""
+    """Those that have work to do, in order, each with its number of blocks.
+
+    For a backend that `runs_loops`, one launch may come many times.
+    """
     lengths: Mapping[Buffer, int]
     """In bytes, as are the next two."""
     offsets: Mapping[Buffer, int]
@@ -69,6 +72,8 @@ class LaunchList:
     ceilings: Mapping[str, int]
     """The code is right for named sizes up to these."""
     description: str
+    loops: tuple[tuple[range, Size], ...] = ()
+    """Runs of launches that are repeated, and how often. Each follows those within it."""
 
     @cached_property
     def written(self) -> frozenset[Buffer]:
@@ -123,17 +128,23 @@ class LaunchList:
 
     def _evaluate(self, values: tuple[int, ...], is_deterministic: bool) -> Call:
         bound = dict(zip(self.size_names, values, strict=True))
-        chosen = [x for x in self.launches if x.is_deterministic in (None, is_deterministic)]
-        grids = [(launch, sizes.evaluate(launch.blocks, bound)) for launch in chosen]
-        for launch, blocks in grids:
+        runs: list[list[tuple[Launch, int]]] = []
+        for launch in self.launches:
+            is_chosen = launch.is_deterministic in (None, is_deterministic)
+            blocks = sizes.evaluate(launch.blocks, bound) if is_chosen else 0
+            runs.append([(launch, blocks)] if blocks > 0 else [])
             if blocks > MOST_BLOCKS:
                 raise ShapeError(
                     f"{launch.code.symbol}: expected at most {MOST_BLOCKS} blocks of threads, "
                     f"got {blocks} for the sizes {bound}"
                 )
+        for span, count in self.loops:
+            one_pass = [x for i in span for x in runs[i]]
+            runs[span.start : span.stop] = [[] for _ in span]
+            runs[span.start] = one_pass * sizes.evaluate(count, bound)
         return Call(
             values,
-            tuple((launch, blocks) for launch, blocks in grids if blocks > 0),
+            tuple(x for run in runs for x in run),
             {b: sizes.evaluate(b.count, bound) * b.dtype.itemsize for b in self.buffers},
             {b: sizes.evaluate(offset, bound) for b, offset in self.arena.offsets.items()},
             sizes.evaluate(self.arena.size, bound),

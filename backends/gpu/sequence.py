@@ -16,11 +16,12 @@ from pullback.backends.common.report import describe_kernel
 from pullback.backends.gpu.hardware import Context, Gpu
 from pullback.backends.gpu.launches import Code, Launch, LaunchList
 from pullback.backends.gpu.printer import format_program
+from pullback.backends.gpu.repeats import Flat, flattened
 from pullback.backends.gpu.schedule import schedule
 from pullback.backends.gpu.threads import ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
 from pullback.ir import dump
-from pullback.ir.kernels import Buffer, Kernel, Load, MapReduce, Plan, Step, Store, scalars
+from pullback.ir.kernels import Buffer, Kernel, Load, MapReduce, Plan, Repeat, Step, Store, scalars
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.types import INT64
 
@@ -37,6 +38,7 @@ class _Scheduled:
     programs: Sequence[ThreadProgram]
     buffers: Mapping[Buffer, Buffer]
     """What the programs' parameters stand for."""
+    loops: tuple[Repeat, ...]
 
 
 def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
@@ -55,8 +57,9 @@ def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
 def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
     distinct: dict[str, tuple[Canonical, list[ThreadProgram]]] = {}
     guarded = functools.cache(_guarded)
+    viewing = functools.cache(_viewing)
     kernels = []
-    for kernel, flag in _with_error_flags(plan.steps):
+    for kernel, flat, flag in _with_error_flags(plan.steps):
         canonical = canonicalize(kernel)
         if canonical.signature not in distinct:
             programs = [x for x in schedule(canonical.kernel, context) if x.blocks != 0]
@@ -64,24 +67,34 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
         first, programs = distinct[canonical.signature]
         buffers = canonical.places(first, (x for program in programs for x in program.parameters))
         description = describe_kernel(kernel)
+        if places := {x: flat.places[y] for x, y in buffers.items() if y in flat.places}:
+            starts = {x: place.start for x, place in places.items() if place.start}
+            programs = [viewing(program, frozenset(starts)) for program in programs]
+            buffers |= {x: place.whole for x, place in places.items()}
+            buffers |= {own: starts[x] for program in programs for x, own in program.starts}
         if flag is not None:
             description += " unless a check failed"
             programs, buffers[_ERROR_FLAG] = list(map(guarded, programs)), flag
-        kernels.append(_Scheduled(description, programs, buffers))
+        kernels.append(_Scheduled(description, programs, buffers, flat.loops))
     return kernels
 
 
-def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Buffer | None]]:
+def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Flat, Buffer | None]]:
     """Each kernel, and the scalar that must be negative for it to run."""
     flags: list[Buffer] = []
-    for step in steps:
-        if isinstance(step, Kernel):
-            yield step, next(iter(flags), None)
+    for flat in flattened(steps):
+        if isinstance(step := flat.step, Kernel):
+            yield step, flat, next(iter(flags), None)
         elif len(flags := flags + step.reads) > 1:
             loads: list[scalars.Scalar] = [Load(flag, 0, ()) for flag in flags]
             worst = functools.reduce(functools.partial(scalars.apply, "maximum"), loads)
             flags = [replace(_ERROR_FLAG)]
-            yield MapReduce((), (Store(flags[0], 0, worst),)), None
+            yield MapReduce((), (Store(flags[0], 0, worst),)), flat, None
+
+
+def _viewing(program: ThreadProgram, views: frozenset[Buffer]) -> ThreadProgram:
+    starts = ((x, Buffer(f"{x}_start", INT64, 1)) for x in program.parameters if x in views)
+    return replace(program, starts=tuple(starts))
 
 
 def _guarded(program: ThreadProgram) -> ThreadProgram:
@@ -101,9 +114,15 @@ def _launch_list(
         ceilings.update({x: min(n, ceilings.get(x, n)) for x, n in widths.ceilings.items()})
         return _code(program, widths, context)
 
-    launches, lines = [], ["kernels:"]
+    launches: list[Launch] = []
+    spans: dict[Repeat, range] = {}
+    lines = ["kernels:"]
     for number, kernel in enumerate(kernels, start=1):
-        lines.append(f"{number:5}. {kernel.description}")
+        times = "".join(f", {loop.count} times" for loop in kernel.loops)
+        lines.append(f"{number:5}. {kernel.description}{times}")
+        for loop in kernel.loops:
+            first = spans[loop].start if loop in spans else len(launches)
+            spans[loop] = range(first, len(launches) + len(kernel.programs))
         for x in kernel.programs:
             used = tuple(kernel.buffers[buffer] for buffer in x.parameters)
             written = tuple(kernel.buffers[buffer] for buffer in x.writes)
@@ -113,7 +132,15 @@ def _launch_list(
             lines.append(f"         schedule: {x.blocks} blocks, {x.summary}{choice}")
 
     external = {*plan.arguments, *plan.constants}
-    arena = plan_arena([[b for b in launch.buffers if b not in external] for launch in launches])
+    uses = [[b for b in launch.buffers if b not in external] for launch in launches]
+    for span in spans.values():
+        # What a loop shares with the launches around it lasts through all of its passes.
+        around = {b for i, used in enumerate(uses) if i not in span for b in used}
+        lasting = [b for i in span for b in uses[i] if b in around]
+        uses[span[0]] += lasting
+        uses[span[-1]] += lasting
+    arena = plan_arena(uses)
+    loops = tuple((span, loop.count) for loop, span in reversed(spans.items()))
     typical = "".join(f" at {name} = {n}" for name, n in plan.typical_sizes.items())
     lines += [
         f"{len(launches)} launches of {context.threads} threads a block",
@@ -121,7 +148,9 @@ def _launch_list(
         f"{context.size(arena.size):,} bytes{typical}",
     ]
     names, text = tuple(plan.typical_sizes), "\n".join(lines)
-    return LaunchList(tuple(launches), names, plan.arguments, plan.constants, arena, ceilings, text)
+    return LaunchList(
+        tuple(launches), names, plan.arguments, plan.constants, arena, ceilings, text, loops
+    )
 
 
 def _code(program: ThreadProgram, widths: Widths, context: Context) -> Code:

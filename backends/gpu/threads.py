@@ -75,6 +75,8 @@ class ThreadProgram:
     summary: str
     is_deterministic: bool | None = None
     """Unless None, it runs only in calls that ask for determinism, or only in the others."""
+    starts: tuple[tuple[Buffer, Buffer], ...] = ()
+    """Parameters that are views, each with the int64 scalar that is added to all its indices."""
 
     @cached_property
     def stores(self) -> list[Store]:
@@ -86,7 +88,7 @@ class ThreadProgram:
         roots = [value for test in tests for value in scalars.data_in(test)]
         roots += [root for store in self.stores for root in store.roots]
         accesses: list[Load | Store] = [*scalars.loads_in(roots), *self.stores]
-        return list(dict.fromkeys(access.buffer for access in accesses))
+        return [*dict.fromkeys(x.buffer for x in accesses), *(start for _, start in self.starts)]
 
     @cached_property
     def parameters(self) -> list[Buffer]:

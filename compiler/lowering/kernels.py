@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
+from pullback.compiler.lowering.loops import LoopWriter
 from pullback.compiler.lowering.materialization import Materialization
 from pullback.compiler.lowering.phases import phases_of
 from pullback.compiler.lowering.rows import RowStager, Staged
@@ -31,16 +32,18 @@ from pullback.ir.kernels import (
     Recurrence,
     Scalar,
     Scatter,
+    Step,
     Store,
     Target,
     scalars,
 )
 from pullback.ir.kernels.indexing import is_tiny
+from pullback.ir.loops import runs_in
 from pullback.ir.sizes import Name
 from pullback.ir.stage import row_major
 
 
-def write_kernels(stage: Stage, target: Target) -> Plan:
+def write_kernels(stage: Stage, target: Target, lower_body: Callable[[Stage], Plan]) -> Plan:
     sparse = row_updates(stage.graph, stage.updates, Estimator(stage.typical_sizes))
     outputs = [sparse[i].rows if i in sparse else y for i, y in enumerate(stage.graph.outputs)]
     graph = Graph(stage.graph.inputs, (*outputs, *(update.index for update in sparse.values())))
@@ -50,10 +53,13 @@ def write_kernels(stage: Stage, target: Target) -> Plan:
     writer.homes.update(zip(graph.inputs, inputs, strict=True))
     writer.wanted = {graph.outputs[i]: home for i, home in results.items()}
     viewed = {y for y in list(writer.wanted) if writer.want_beneath_views(y)}
+    loops, runs = LoopWriter(writer, stage, lower_body), runs_in(graph.nodes)
     for node, phase in phases_of(graph).items():
         writer.phase = phase
         if node in viewed:
             writer.homes[node] = writer.wanted[node]
+        elif isinstance(node.op, p.Scan) and node not in writer.homes:
+            loops.write(node.op.loop, node.inputs, runs[node.op.loop, node.inputs])
         elif node in writer.storage.stored and node not in writer.homes:
             writer.store(node)
     writer.phase = 0  # A copy may join any kernel.
@@ -91,18 +97,18 @@ class _Writer:
         self.wanted: dict[Node, Home] = {}
         """Results, which are computed straight into the caller's memory."""
         self.constants: dict[Buffer, Array] = {}
-        self.steps: list[Kernel | Guard] = []
+        self.steps: list[Step] = []
         self.phase = 0
         self._origin = ""
         self._serial = itertools.count()
-        self._rows = RowStager(estimate, target, self._new_buffer)
+        self._rows = RowStager(estimate, target, self.new_buffer)
 
-    def _new_buffer(self, stem: str, dtype: DType, count: Size) -> Buffer:
+    def new_buffer(self, stem: str, dtype: DType, count: Size) -> Buffer:
         return Buffer(f"{stem}#{next(self._serial)}", dtype, count)
 
     def new_home(self, node: Node, layout: Layout) -> Home:
         stem = node.op.label if isinstance(node.op, p.Input) else node.op.name
-        return Home(self._new_buffer(stem, node.dtype, node.type.count), node.shape, layout)
+        return Home(self.new_buffer(stem, node.dtype, node.type.count), node.shape, layout)
 
     def want_beneath_views(self, result: Node) -> bool:
         """If a result only rearranges a stored node, have that computed in the result's memory."""
@@ -113,7 +119,11 @@ class _Writer:
             if layout is None or len(graph.users[source]) > 1 or source in graph.outputs:
                 return False
             home, node = Home(home.buffer, source.shape, layout), source
-        if node is result or node not in self.storage.stored or isinstance(node.op, p.Leaf):
+        if (
+            node is result
+            or node not in self.storage.stored
+            or isinstance(node.op, p.Leaf | p.Scan)
+        ):
             return False
         if isinstance(node.op, p.Interleave) and any(
             node.op.steps[axis] > 1 for axis in home.layout[-1:]
@@ -259,7 +269,7 @@ class _Writer:
     def _tally(self, node: Node, rows: int) -> Home:
         (values, picks), order = node.inputs, row_major(node.type.rank)
         shape, home = (*node.shape[:-1], rows), self._home(node, order)
-        totals = Home(self._new_buffer("totals", node.dtype, sizes.product(shape)), shape, order)
+        totals = Home(self.new_buffer("totals", node.dtype, sizes.product(shape)), shape, order)
         cells, index = _index("i", shape), _index("i", node.shape)
         self._map(cells, totals, cells, scalars.literal(0, node.dtype))
         row = scalars.as_index(self.expressions.element(picks, index))

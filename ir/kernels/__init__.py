@@ -14,6 +14,7 @@ from pullback.ir.kernels.plan import (
     Step,
     Store,
 )
+from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Load, Scalar
 from pullback.ir.kernels.strips import Strips
 from pullback.ir.kernels.target import Target
@@ -30,6 +31,7 @@ __all__ = [
     "Operand",
     "Plan",
     "Recurrence",
+    "Repeat",
     "Scalar",
     "Scatter",
     "Step",

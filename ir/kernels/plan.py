@@ -14,6 +14,7 @@ from typing import Self, TypeAlias
 
 from pullback.ir import sizes
 from pullback.ir.kernels.indexing import axes_in
+from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import (
     Buffer,
     Conditions,
@@ -211,8 +212,8 @@ class Guard:
 
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
-Step: TypeAlias = Kernel | Guard | Strips
-"""Only a backend whose target has `panel_bytes` meets strips."""
+Step: TypeAlias = Kernel | Guard | Strips | Repeat
+"""Only a backend whose target has `panel_bytes` meets strips, and one that `runs_loops` repeats."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from pullback.ir.graph import postorder
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Step, Store
+from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Conditions, Scalar
 from pullback.ir.kernels.strips import LEVELS, Strips
 from pullback.ir.sizes import Atom, Name, Size
@@ -58,6 +59,13 @@ def format_step(step: Step) -> str:
             f"{format_size(x.name.size)} = {x.buffer}[{format_size(x.index)}]" for x in step.lookups
         )
         return format_block(header, [*sizes_read, *map(format_step, step.steps)])
+    if isinstance(step, Repeat):
+        views = (
+            f"view {_declared(x)} = {view.whole}[{format_size(view.start)}:]"
+            for x, view in step.views.items()
+        )
+        header = f"repeat pass < {format_size(step.count)}"
+        return format_block(header, [*views, *map(format_step, step.steps)])
     if isinstance(step, Guard):
         return "stop if " + " or ".join(f"{buffer}[0] >= 0" for buffer in step.reads)
     body = _Body(step.roots)

@@ -9,6 +9,7 @@ from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.plan import Contraction, Guard, Kernel, MapReduce, Plan, Scatter, Step
 from pullback.ir.kernels.printer import format_step
+from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Scalar
 from pullback.ir.kernels.strips import LEVELS, Strips
 from pullback.ir.sizes import Name
@@ -25,6 +26,15 @@ def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], 
         if isinstance(step, Strips):
             own = {*LEVELS[step.level], *(lookup.name for lookup in step.lookups)}
             _verify_steps(step.steps, named | own, filled, plan)
+            continue
+        if isinstance(step, Repeat):
+            given = {
+                x
+                for x, view in step.views.items()
+                if view.whole in filled or not sizes.at_most(1, view.whole.count)
+            }
+            _verify_steps(step.steps, named, given, plan)
+            filled.update(step.writes)
             continue
         faults = list(_order_faults(step, filled, plan))
         if not isinstance(step, Guard):

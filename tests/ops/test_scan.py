@@ -7,8 +7,44 @@ from against_torch import assert_matches_torch, normal
 
 import pullback as pb
 from pullback import ir, ops
+from pullback.backends.cpu import CpuBackend
+from pullback.backends.reference import ReferenceBackend
+from pullback.compiler import driver
+from pullback.ir.kernels import Repeat
+from pullback.ir.loops import runs_in
 
-TARGETS = ["reference"]
+
+class OnlyGraphs(ReferenceBackend):
+    runs_loops = False
+
+    def compile(self, stage):
+        assert not runs_in(stage.graph.nodes)
+        return super().compile(stage)
+
+
+class OnlyKernels(CpuBackend):
+    runs_loops = False
+
+    def compile(self, plan):
+        assert not any(isinstance(step, Repeat) for step in plan.steps)
+        return super().compile(plan)
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        OnlyGraphs,
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("cpu:check", "cuda-sim:check", OnlyKernels)
+        ),
+    ]
+)
+def target(request, monkeypatch):
+    if isinstance(request.param, str):
+        return request.param
+    monkeypatch.setattr(driver, "backend_for", lambda name: request.param())
+    return "cpu"
 
 
 def loop(body, carry, xs, reverse=False):
@@ -70,27 +106,23 @@ def nested(scan, m):
     return run
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_an_lstm(target, reverse):
     ours, theirs = lstm(ops.scan, ops, reverse), lstm(loop, torch, reverse)
     assert_matches_torch(ours, theirs, *lstm_arrays(), target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("steps", "reverse"), [(3, False), (81, True), (83, False)])
 def test_a_selective_scan_whose_long_forms_keep_few_states(target, steps, reverse):
     ours, theirs = selective(ops.scan, ops, reverse), selective(loop, torch, reverse)
     assert_matches_torch(ours, theirs, *selective_arrays(steps), target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 def test_loops_nest(target):
     arrays = normal(3, 4, 5), normal(5, 5)
     assert_matches_torch(nested(ops.scan, ops), nested(loop, torch), *arrays, target=target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 def test_a_table_that_each_step_looks_up(target):
     def run(scan, take):
         return lambda table, index: scan(
@@ -138,7 +170,6 @@ def test_a_backward_rule_holds_within_a_body():
     assert pb.compile(last, target="reference")(np.float32(1)) == 32
 
 
-@pytest.mark.parametrize("target", TARGETS)
 def test_a_named_length_may_be_anything(target):
     ours, theirs = selective(ops.scan, ops), selective(loop, torch)
     grads = pb.grad(lambda *xs: (ours(*xs) ** 2).sum(), range(6))
@@ -154,7 +185,6 @@ def test_a_named_length_may_be_anything(target):
             np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("steps", [0, 1, 4, 5])
 def test_nests_numbers_and_carries_that_trade_places(target, steps):
     def run(x):
@@ -177,7 +207,6 @@ def test_nests_numbers_and_carries_that_trade_places(target, steps):
         np.testing.assert_array_equal(found, wanted)
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("reverse", "text"), [(False, r"5.0 at position \[1, 1\]"), (True, r"6.0 at position \[2, 0\]")]
 )
@@ -194,7 +223,6 @@ def test_a_check_names_the_first_step_that_fails(target, reverse, text):
         compiled(np.array([[1.0, 2], [1, 3], [5, 1], [1, 1]]))
 
 
-@pytest.mark.parametrize("target", TARGETS)
 def test_the_gradient_sees_the_random_numbers_of_each_step(target):
     def run(x, key):
         def step(h, i):

@@ -23,6 +23,8 @@ _RED_ZONE = 1 << 12
 class SimulatedBackend(GpuBackend):
     """`cuda-sim`, or `cuda-sim:check`, which raises at the first race or overrun."""
 
+    runs_loops = True
+
     def __init__(self, is_checked: bool = False, gpu: Gpu = NVIDIA) -> None:
         toolchain()
         super().__init__(gpu)
@@ -72,7 +74,8 @@ class _SimulatedStage(Executable):
         for buffer, start in starts.items():
             ctypes.memmove(start, places[buffer], lengths[buffer])
         regions = [Region(x.name.encode(), starts[x], lengths[x], x.dtype.itemsize) for x in starts]
-        self._kernels[launch.code].launch(blocks, [*call.sizes, *starts.values()], regions)
+        words = [*call.sizes, *(starts[buffer] for buffer in launch.buffers)]
+        self._kernels[launch.code].launch(blocks, words, regions)
         for buffer in launch.writes:
             ctypes.memmove(places[buffer], starts[buffer], lengths[buffer])
 

@@ -16,6 +16,8 @@ from pullback_opencl.stage import OpenClStage
 class OpenClBackend(GpuBackend):
     """`opencl` is the first device, where GPUs come first, and `opencl:1` is the second."""
 
+    runs_loops = True
+
     def __init__(self, number: int = 0) -> None:
         found = devices()
         if number >= len(found):

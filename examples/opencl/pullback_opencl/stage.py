@@ -41,17 +41,17 @@ class OpenClStage(Executable):
 
     def _enqueue(self, call: Call, memory: dict[Buffer, cl.Buffer]) -> None:
         """OpenCL cannot point into an arena at any offset, so each temporary is a buffer."""
-        last_use = {b: launch for launch, _ in call.launches for b in launch.buffers}
+        last_use = {b: i for i, (launch, _) in enumerate(call.launches) for b in launch.buffers}
         sizes = list(map(np.int64, call.sizes))
-        for launch, blocks in call.launches:
+        for i, (launch, blocks) in enumerate(call.launches):
             for buffer in set(launch.buffers) - memory.keys():
                 memory[buffer] = self._allocate(call.lengths[buffer])
             threads = launch.code.threads
             arguments = [*sizes, *(memory[buffer] for buffer in launch.buffers)]
             self._kernels[launch.code](self._queue, (blocks * threads,), (threads,), *arguments)
             # The runtime keeps a buffer until the kernels that use it are done.
-            for buffer in launch.buffers:
-                if buffer in call.offsets and last_use[buffer] is launch:
+            for buffer in set(launch.buffers):
+                if buffer in call.offsets and last_use[buffer] == i:
                     del memory[buffer]
 
     def _build(self, code: Code) -> cl.Kernel:
