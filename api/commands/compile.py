@@ -27,7 +27,8 @@ from pullback.ir import sizes
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import Options
 
-_TYPICAL_LENGTH = 128
+# Of an image, and of any other dynamic axis but a batch's.
+_TYPICAL_SIDE, _TYPICAL_LENGTH = 224, 128
 _PRIVACY = {
     "max_grad_norm": "clip each example's gradient to this norm",
     "noise_multiplier": "the noise's deviation, in units of that norm",
@@ -84,10 +85,13 @@ def run(options: argparse.Namespace) -> None:
 
 def typical_sizes(model: Model) -> dict[str, int]:
     """For inference: one example must keep all threads busy, and then more will too."""
-    shapes = [x.shape for x in model.inputs.values()]
-    named = {x.text: _TYPICAL_LENGTH for shape in shapes for n in shape for x in sizes.names_in(n)}
-    batches = (shape[0] for shape in shapes if len(shape) > 1)
-    return named | {x.text: 1 for batch in batches for x in sizes.names_in(batch)}
+    typical: dict[str, int] = {}
+    for shape in (x.shape for x in model.inputs.values()):
+        for axis, size in enumerate(shape):
+            length = _TYPICAL_SIDE if len(shape) == 4 and axis > 0 else _TYPICAL_LENGTH
+            for name in sizes.names_in(size):
+                typical.setdefault(name.text, 1 if axis == 0 and len(shape) > 1 else length)
+    return typical
 
 
 def _outputs(options: argparse.Namespace) -> list[Path]:

@@ -177,3 +177,19 @@ def test_panels_keep_to_their_buffers(fenced, columns, taps, stride, groups):
     compiled = fenced(layer, dynamic_axes={"x": {0: "n"}})
     np.testing.assert_allclose(compiled(x), expected, atol=1e-4 * expected.max().item())
     assert parts(compiled.explain())[1]
+
+
+@pytest.mark.slow
+def test_winograd_on_images_of_any_size(fenced):
+    draw = np.random.default_rng(0).standard_normal
+    w = draw((40, 24, 3, 3), "f")
+    compiled = fenced(lambda x: ops.conv2d(x, w, padding=1), dynamic_axes={"x": {2: "h", 3: "w"}})
+    for image in [(21, 26), (1, 1), (4, 8), (35, 2)]:
+        x = draw((2, 24, *image), "f")
+        x[1, 3, -1:, -1] = np.nan
+        padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 2), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, :-1]
+        np.testing.assert_allclose(
+            compiled(x), np.einsum("nchwij,fcij->nfhw", windows, w), atol=1e-3
+        )
+    assert "where needed" in compiled.explain()

@@ -109,7 +109,8 @@ def _recognized(kernel: Contraction) -> Convolution | None:
     rows = [axis for axis in free if axis not in other.value.names]
     filters = [axis for axis in free if axis not in image.value.names and axis not in rows]
     channels, examples = (rows, depth) if is_gradient else (depth, rows)
-    is_fixed = all(isinstance(extent(axis), int) for axis in (*places, *channels, *filters))
+    is_fixed = all(isinstance(extent(axis), int) for axis in (*channels, *filters))
+    is_fixed &= not is_gradient or all(isinstance(extent(axis), int) for axis in places)
     if len(channels) != 1 or len(filters) != 1 or not is_fixed or set(map(extent, taps)) != {TAPS}:
         return None
     return Convolution(
