@@ -13,6 +13,7 @@ from pullback.ir import Array, Graph, Size, Stage, sizes
 from pullback.ir import primitives as p
 from pullback.ir.calls import Assertion
 from pullback.ir.errors import ArgumentError
+from pullback.ir.loops import all_nodes
 
 
 class CompiledGraph(Callee):
@@ -69,7 +70,7 @@ def labels_of(graph: Graph) -> list[str]:
 
 def _largest_counts(graph: Graph) -> list[Size]:
     """Those numbers of elements that depend on named sizes, and that no other always exceeds."""
-    shapes = dict.fromkeys(node.shape for node in (*graph.inputs, *graph.nodes))
+    shapes = dict.fromkeys(node.shape for node in (*graph.inputs, *all_nodes(graph)))
     largest: list[Size] = []
     for count in dict.fromkeys(map(sizes.product, shapes)):
         if not isinstance(count, int) and not any(sizes.at_most(count, x) for x in largest):

@@ -16,13 +16,14 @@ from pullback.compiler.driver import compile_graph
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import DType, Graph, Node
 from pullback.ir import primitives as p
+from pullback.ir.loops import everywhere
 
 
 def stubbed(graph: Graph) -> Graph:
     def rule(node: Node) -> Node:
         return ops.zeros(node.shape, node.dtype).node if isinstance(node.op, p.Random) else node
 
-    return inline_calls(graph).rewrite(rule)
+    return inline_calls(graph).rewrite(everywhere(rule))
 
 
 class StubbedDraws(TorchDispatchMode):

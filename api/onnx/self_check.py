@@ -8,6 +8,7 @@ own precision, plus a floor.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Array, DType, Graph, Node, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, VerificationError
+from pullback.ir.loops import all_nodes
 from pullback.ir.types import FLOAT32, FLOAT64
 
 MULTIPLE = 10
@@ -63,7 +65,11 @@ class ReferenceOracle(Oracle):
 
 
 def precision_of(graph: Graph) -> DType:
-    return FLOAT32 if any(node.dtype == FLOAT32 for node in inline_calls(graph).nodes) else FLOAT64
+    return (
+        FLOAT32
+        if any(node.dtype == FLOAT32 for node in all_nodes(inline_calls(graph)))
+        else FLOAT64
+    )
 
 
 def check_results(
@@ -212,14 +218,15 @@ def _wide(dtype: DType) -> DType:
 
 
 def in_float64(graph: Graph) -> Graph:
-    inputs = {x: placeholder("input", x.shape, _wide(x.dtype)).node for x in graph.inputs}
-
-    def rule(node: Node) -> Node:
-        match node.op:
-            case p.Const() as const:
-                return Node(p.Const.of(const.value, _wide(node.dtype)))
+    done = {x: placeholder("input", x.shape, _wide(x.dtype)).node for x in graph.inputs}
+    flat, widened = inline_calls(graph), functools.cache(lambda x: x.with_body(in_float64(x.body)))
+    for node in (x for x in flat.nodes if x not in done):
+        match op := node.op:
+            case p.Const():
+                op = p.Const.of(op.value, _wide(node.dtype))
             case p.Cast(dtype):
-                return Node(p.Cast(_wide(dtype)), *node.inputs)
-        return inputs.get(node, node)
-
-    return Graph(tuple(inputs.values()), inline_calls(graph).rewrite(rule).outputs)
+                op = p.Cast(_wide(dtype))
+            case p.Scan(loop, output):
+                op = p.Scan(widened(loop), output)
+        done[node] = Node(op, *(done[x] for x in node.inputs))
+    return Graph(tuple(done[x] for x in graph.inputs), tuple(done[y] for y in flat.outputs))

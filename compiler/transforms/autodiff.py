@@ -55,9 +55,13 @@ def sparse_gradients(
             if isinstance(node.op, p.Call) and known:
                 grads = _through_call(node.op.function, known, sources)
             elif isinstance(node.op, p.Scan) and known:
-                wanted = [source in active for source in node.inputs]
-                loop = LoopGradient(node.op.loop, known, wanted, sparse_gradients, gradient_inputs)
-                grads = loop.cotangents(sources, known)
+                loop = node.op.loop
+                varying = loop.reached([source in active for source in node.inputs])
+                reached = {i for output in known for i in _through_loop(loop, output)}
+                wanted = [i for i in sorted(reached) if loop.inputs[i] in varying]
+                grads = LoopGradient(loop, known, wanted, sparse_gradients).cotangents(
+                    sources, known
+                )
             elif node in sums and not isinstance(node.op, p.Call | p.Scan | p.Leaf):
                 grads = node.op.pullback(sums[node], Tensor(node), sources)
             else:
@@ -74,7 +78,19 @@ def gradient_sources(y: Tensor) -> set[Node]:
 
 def gradient_inputs(node: Node) -> Sequence[Node]:
     blocks = node.op == p.Elementwise("stop_gradient") or not node.type.is_float
+    if isinstance(node.op, p.Scan) and not blocks:
+        return [node.inputs[i] for i in _through_loop(node.op.loop, node.op.output)]
     return () if blocks else node.inputs
+
+
+@memoized
+def _through_loop(loop: p.Loop, output: int) -> list[int]:
+    """The inputs that a cotangent of that result reaches, over any number of steps."""
+    roots, found = set(), {output}
+    while roots != found:
+        roots, nodes = found, set(postorder((loop.outputs[i] for i in found), gradient_inputs))
+        found = roots | {i for i in range(loop.carries) if loop.inputs[i] in nodes}
+    return [i for i, x in enumerate(loop.inputs) if x in nodes or i == output < loop.carries]
 
 
 def rerouted(value: Tensor, source: Tensor, *others: Tensor) -> Tensor:

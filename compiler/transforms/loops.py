@@ -22,7 +22,7 @@ from pullback.compiler.passes.stacking import unused_labels
 from pullback.ir import Graph, Node, Size, Tensor, full, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import Cotangents, ancestry, dependents, postorder, replace
-from pullback.ir.loops import OpenLoop, Tensors, all_nodes, scan, usual, volume
+from pullback.ir.loops import OpenLoop, Tensors, all_nodes, runs_in, scan, usual, volume
 
 Vjp: TypeAlias = Callable[[Tensors, Cotangents, Tensors], Cotangents]
 
@@ -39,29 +39,20 @@ _USUAL_BLOCK = 64
 
 
 class LoopGradient:
-    """For the cotangents of the results in `given`, and the inputs that are `wanted`."""
+    """From the cotangents of the results in `given` to those of the `wanted` inputs.
+
+    Among these must be every carry that a cotangent passes through on its way to another.
+    """
 
     def __init__(
-        self,
-        loop: p.Loop,
-        given: Collection[int],
-        wanted: Sequence[bool],
-        vjp: Vjp,
-        gradient_inputs: Callable[[Node], Sequence[Node]],
+        self, loop: p.Loop, given: Collection[int], wanted: Sequence[int], vjp: Vjp
     ) -> None:
         self._inputs = [placeholder("step", x.shape, x.dtype).node for x in loop.inputs]
-        outputs, active = loop.body.apply(self._inputs), loop.reached(wanted)
-        is_active = [x in active and x.type.is_float for x in loop.inputs]
-        # A carry needs a cotangent if that of another carry, or of a y, reaches it.
-        flowing: set[int] = set()
-        seeded = {i for i in given if i >= loop.carries or is_active[i]}
-        while flowing != seeded:
-            flowing, reached = seeded, set(postorder((outputs[i] for i in seeded), gradient_inputs))
-            carries = range(loop.carries)
-            seeded = flowing | {i for i in carries if is_active[i] and self._inputs[i] in reached}
+        outputs = loop.body.apply(self._inputs)
+        positions = [i for i in wanted if loop.inputs[i].type.is_float]
+        self._carried = [i for i in positions if i < loop.carries]
+        seeded = [*self._carried, *(i for i in given if i >= loop.carries)]
         self._seeds = {i: placeholder("grad", outputs[i].shape, outputs[i].dtype) for i in seeded}
-        self._carried = sorted(i for i in seeded if i < loop.carries)
-        positions = [i for i, is_wanted in enumerate(is_active) if is_wanted]
         found = vjp(
             list(map(Tensor, outputs)),
             [self._seeds.get(i) for i in range(len(outputs))],
@@ -253,6 +244,14 @@ class _Totals:
                 )
             totals[node] = total.node
         return replace(self._roots, totals)
+
+
+def loop_residuals(forward: Graph, backward: Graph) -> set[Node]:
+    """What the backward pass reads of the forward pass's loops, which can save it as they go."""
+    sources = {inputs for _, inputs in runs_in(forward.nodes)}
+    saved = {x for x in backward.nodes if isinstance(x.op, p.Scan) and x.inputs in sources}
+    spaced = {x for x in backward.nodes if isinstance(x.op, p.Slice) and x.op.steps[:1] > (1,)}
+    return saved | {x for x in spaced if x.inputs[0] in saved}
 
 
 def _work(node: Node) -> int:

@@ -10,6 +10,9 @@ from pullback import ir, ops
 from pullback.backends.cpu import CpuBackend
 from pullback.backends.reference import ReferenceBackend
 from pullback.compiler import driver
+from pullback.compiler.transforms.autodiff import gradient_sources
+from pullback.compiler.transforms.data_sizes import positions
+from pullback.compiler.transforms.padding import padded
 from pullback.ir.kernels import Repeat
 from pullback.ir.loops import runs_in
 
@@ -283,3 +286,45 @@ def test_a_tensor_that_leaves_the_body_by_the_side_is_refused():
 
     with pytest.raises(pb.PullbackError, match="belongs to another trace"):
         pb.compile(run, target="reference")(np.ones(2))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("rows", [[0, 1, 0, 1, 1, 0], [1, 0, 0, 0, 0, 1], [0] * 6])
+def test_the_length_and_the_batch_may_come_from_data(rows, reverse):
+    rows, columns = np.array(rows, bool), np.array([True, False, True])
+
+    def step(m, w):
+        return lambda h, x: (m.log(x[0]) * w + h * h.mean(),) * 2
+
+    def ours(x, w):
+        for mask in (columns, rows):
+            x = ops.gather(x.T, positions(ir.as_tensor(mask)))
+        h, ys = ops.scan(step(ops, w), ops.zeros(x.shape[1:], x.dtype) + w, (x,), reverse)
+        return padded([h.sum() + (ys * ys).sum()])[0]
+
+    def theirs(x, w):
+        picked, h = x[rows][:, columns], w.expand(2)
+        h, ys = loop(step(torch, w), h, (picked,), reverse) if rows.any() else (h, picked)
+        return h.sum() + (ys * ys).sum()
+
+    x = np.where(rows[:, None] & columns, normal(6, 3) ** 2, np.nan)
+    assert_matches_torch(ours, theirs, x, np.array(0.3))
+
+
+def test_autograd_saves_what_the_forward_loop_stacks_and_can_go_on_to_second_order():
+    ours = pb.compile(lstm(ops.scan, ops), target="reference")
+    leaves, results = [torch.tensor(x, requires_grad=True) for x in lstm_arrays()], []
+    for function in (ours, lstm(loop, torch)):
+        first = torch.autograd.grad(function(*leaves).sum(), leaves)
+        (grad,) = torch.autograd.grad(function(*leaves).sum(), leaves[0], create_graph=True)
+        results.append([*first, *torch.autograd.grad((grad**2).sum(), leaves)])
+    torch.testing.assert_close(*results)
+
+
+def test_an_input_that_no_gradient_passes_through_gets_none():
+    def run(x, a, b):
+        return ops.scan(lambda h, x: ((h[0] * x, h[1] * b), ops.stop_gradient(a)), (a, a), x)[0][0]
+
+    x, a, b = (ir.placeholder("x", shape, "float32") for shape in [(3,), (), ()])
+    sources = gradient_sources(run(x, a, b))
+    assert x.node in sources and a.node in sources and b.node not in sources

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pullback import ops
 from pullback.compiler.transforms.data_sizes import Marked, data_in, upper_bound, without_serials
 from pullback.compiler.transforms.padding.calls import padded_call
+from pullback.compiler.transforms.padding.loops import padded_loop
 from pullback.compiler.transforms.padding.scope import (
     Padded,
     Patterns,
@@ -112,6 +113,10 @@ def _rebuilt(scope: Scope, node: Node) -> Padded:
                 if (key := (function, node.inputs)) not in scope.calls:
                     scope.calls[key] = padded_call(scope, function, inputs)
                 return scope.calls[key][output]
+            case p.Scan(loop, output):
+                if (loop, node.inputs) not in scope.calls:
+                    scope.calls[loop, node.inputs] = padded_loop(scope, loop, inputs)
+                return scope.calls[loop, node.inputs][output]
         raise Refusal("expected sizes that are known before the call")
     except Refusal as refusal:
         where = node.origin and f", in {node.origin}"

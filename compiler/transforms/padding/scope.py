@@ -66,7 +66,7 @@ class Scope:
         """The usual one of each size."""
         self._items: dict[Datum, Tensor] = {}
         self._ranks: dict[Node, Tensor] = {}
-        self.calls: dict[tuple[p.Function, tuple[Node, ...]], list[Padded]] = {}
+        self.calls: dict[tuple[p.Function | p.Loop, tuple[Node, ...]], list[Padded]] = {}
 
     def visit(self, root: Node) -> Padded:
         done = self._done
@@ -93,8 +93,11 @@ class Scope:
         """That of a function's body. `given` has the cells of its inputs."""
         inner = Scope(self._rule, self._bounds, {})
         inner._patterns, inner._items = dict(patterns), dict(items)
-        inner._done = {x: Padded(y, x.shape, inner.usual(x.shape)) for x, y in given.items()}
+        inner.assume(given)
         return inner
+
+    def assume(self, cells: Mapping[Node, Tensor]) -> None:
+        self._done |= {x: Padded(y, x.shape, self.usual(x.shape)) for x, y in cells.items()}
 
     def usual(self, shape: Shape) -> Patterns:
         return list(map(self.pattern, shape))
@@ -194,11 +197,13 @@ def data_of(node: Node) -> set[Datum]:
             return found | data_in(*starts)
         case p.Call(function):
             return found | data_within(function)
+        case p.Scan(loop):
+            return found | data_in(loop.length) | data_within(loop)
     return found
 
 
 @functools.lru_cache(64)
-def data_within(function: p.Function) -> set[Datum]:
+def data_within(function: p.Function | p.Loop) -> set[Datum]:
     return set().union(*map(data_of, (*function.body.inputs, *function.body.nodes)))
 
 
