@@ -16,6 +16,7 @@ from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import Form, call_model
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.extras import take_apart
+from pullback.compiler.frontends.torch.metadata import array_of, as_pairs
 from pullback.compiler.frontends.torch.watching import undoing_writes
 from pullback.compiler.training.bags import NO_BAGS, Bags
 from pullback.compiler.training.step import StepConfig
@@ -59,9 +60,11 @@ class EagerOracle(Oracle):
         with Uninterrupted(most_presses=0), torch.inference_mode(False), torch.enable_grad():
             given = {**self.live, **dict(zip(self.inputs, map(from_array, inputs), strict=True))}
             values = {name: _cast(x.detach().clone(), precision) for name, x in given.items()}
+            for name in self._complex.intersection(self.inputs):
+                values[name] = torch.view_as_complex(values[name])
             privacy = self.config.privacy
             differentiate = self._each_gradient if self.per_example or privacy else self._gradients
-            loss, *results = differentiate(values, precision)
+            loss, *results = map(as_pairs, differentiate(values, precision))
             if privacy is not None:
                 norms = torch.cat([g.reshape(len(g), -1) for g in results], 1).norm(dim=1)
                 shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
@@ -71,7 +74,15 @@ class EagerOracle(Oracle):
                 self._descend(self.optimizer, values, results, precision)
                 results = [values[name] for name in self.updated]
             extras = [x for name, x in values.items() if name.startswith("extras/")]
-            return [y.numpy(force=True) for y in (loss, *results, *extras)]
+            return [array_of(y) for y in (loss, *results, *extras)]
+
+    @property
+    def _complex(self) -> set[str]:
+        """The variables of which the file has pairs."""
+        tensors = dict(self.live)
+        if (optimizer := self.optimizer) is not None:
+            tensors |= {optimizer.state[name].label: x for name, x in optimizer.values.items()}
+        return {name for name, x in tensors.items() if x.is_complex()}
 
     def _gradients(self, values: Tensors, precision: torch.dtype) -> list[torch.Tensor]:
         """The loss, and its gradients. New values of buffers go into `values`."""
@@ -140,7 +151,7 @@ class EagerOracle(Oracle):
         """Step `values` as the user's optimizer would step its own tensors."""
         weights = [values[name] for name in self.wrt]
         for x, grad in zip(weights, grads, strict=True):
-            x.grad = grad.clone()
+            x.grad = torch.view_as_complex(grad.clone()) if x.is_complex() else grad.clone()
         if self.config.clip_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(weights, self.config.clip_grad_norm)
         if isinstance(optimizer, RuledOptimizer):
@@ -201,4 +212,5 @@ class _Substitution(TorchFunctionMode):
 
 def _cast(x: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
     """On the CPU, where the file is run too, and where no product is rounded to TF32."""
-    return x.to("cpu", precision if x.dtype == torch.float32 else x.dtype)
+    wider = {torch.float32: precision, torch.complex64: precision.to_complex()}
+    return x.to("cpu", wider.get(x.dtype, x.dtype))

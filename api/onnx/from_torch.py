@@ -18,6 +18,7 @@ from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.captured_model import is_parameter
 from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.importer import import_loss
+from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.jit.dynamic_axes import DynamicAxes, parse
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.privacy import Privacy
@@ -110,7 +111,7 @@ class _File:
     def __init__(self, model: Model, example: dict[str, Array], extras: dict[str, Tensor]) -> None:
         model = model.replace(outputs={**model.outputs, **extras})
         values = {name: x.value for name, x in model.state.items() if torch.is_tensor(x.value)}
-        model = model.with_values({name: x.numpy(force=True) for name, x in values.items()})
+        model = model.with_values({name: array_of(x) for name, x in values.items()})
         model = with_given_key(model)
         flags = {name: as_tensor(False) for name, x in model.state.items() if x.role is Role.FIRST}
         state, written = model.state, {**model.updates, **flags}

@@ -150,7 +150,7 @@ def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
 
 def _foreign_kind(x: torch.Tensor) -> str | None:
     """What keeps a kernel from reading the tensor."""
-    if x.dtype not in TORCH_DTYPES.values():
+    if x.dtype.to_real() not in TORCH_DTYPES.values():
         return f"tensors of {x.dtype}"
     if x.is_nested or x.layout != torch.strided:
         return "nested tensors" if x.is_nested else f"tensors in the layout {x.layout}"

@@ -110,7 +110,8 @@ class Forward:
         for i in self.written:
             x, others = batch[i], [*batch[:i], *batch[i + 1 :], *self._held]
             repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
-            if repeats or any(np.shares_memory(footprint(x), footprint(y)) for y in others):
+            is_shared = repeats or self._form.pairs.get(i, False)  # as `conj()` is with its base
+            if is_shared or any(np.shares_memory(footprint(x), footprint(y)) for y in others):
                 raise UnsupportedError(
                     f"batch[{i}] is changed in place: expected it to share no memory with itself "
                     "or another tensor; pass a clone"
@@ -137,6 +138,11 @@ class Forward:
 
     def finish(self, loss: torch.Tensor, results: list[torch.Tensor], writes: bool = True) -> Any:
         """Repeat the writes to Python, and return what the loss function would."""
+        if self._trace.complex:
+            results = [
+                torch.view_as_complex(y.contiguous()) if name in self._trace.complex else y
+                for name, y in zip(self._results, results, strict=True)
+            ]
         if writes and self.written:
             values = results[self._first_kept - len(self.written) :]
             with torch.inference_mode(any(map(torch.is_inference, self._batch))):

@@ -68,7 +68,7 @@ class InPlace:
             graph,
             self.target,
             updates=updates,
-            input_layouts=list(map(layout_of, [*batch, *state])),
+            input_layouts=[(*layout_of(x), *[x.ndim] * x.is_complex()) for x in (*batch, *state)],
             typical_sizes=read_sizes(types, [x.shape for x in batch]),
             options=options,
         )

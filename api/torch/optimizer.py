@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import optimizer as every_optimizer
 
 from pullback.compiler.driver import collector_paused
-from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES
+from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES, as_pairs
 from pullback.compiler.frontends.torch.optimizer.overlap import ForwardWrites, refuse_overlap
 from pullback.compiler.frontends.torch.optimizer.roots import (
     groups_of,
@@ -163,7 +163,8 @@ class Slot(NamedTuple):
                 return found
         with torch.inference_mode(False):
             new = torch.empty_strided(shape, self.like.stride(), dtype=dtype, device=device)
-            return new.fill_(self.initial) if found is None else new.copy_(found.detach())
+            as_pairs(new).fill_(self.initial)
+            return new if found is None else new.copy_(found.detach())
 
 
 class RuledOptimizer(ByRules):

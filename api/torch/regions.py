@@ -15,7 +15,7 @@ from pullback.backends.runtime import strides
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage, View
 from pullback.compiler.frontends.torch.func import VARIABLES
-from pullback.compiler.frontends.torch.metadata import dtype_of, layout_of
+from pullback.compiler.frontends.torch.metadata import as_pairs, layout_of
 from pullback.compiler.frontends.torch.symbols import type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.jit.dispatcher import Dispatcher
@@ -175,7 +175,11 @@ class Imported:
         moved = [i for i in given if fakes[i].ndim and fakes[i].device != self._device]
         self._moves_results = any(y.device != self._device for y in self._fakes)
         geometries = formula([(y.shape, y.stride()) for y in self._fakes], self._hints)
-        self._layouts = tuple(strides.layout_of(*pair) for pair in geometries(self._hints))
+        self._layouts = tuple(
+            (*strides.layout_of(*pair), *[y.ndim] * y.is_complex())
+            for pair, y in zip(geometries(self._hints), self._fakes, strict=True)
+        )
+        self._has_complex = any(x.is_complex() for x in (*(fakes[i] for i in given), *self._fakes))
 
         shape: list[Size] = [*map(named, self._sizes), 0]
         inputs = (placeholder("sizes", shape, bool).node, translator.key.node, *before.values())
@@ -184,7 +188,7 @@ class Imported:
         graph = Graph(inputs, tuple(y.node for y in outputs))
         self._draws = translator.key.node in graph.users
         wanted = tuple(i for i, x in enumerate(inputs) if x in weights)
-        self._is_in_place = not (wanted or moved or self._moves_results)
+        self._is_in_place = not (wanted or moved or self._moves_results or self._has_complex)
         updates = {n: inputs.index(before[i]) for n, i in enumerate(self._written)}
         self._dispatcher = Dispatcher(
             graph, region.target, region.options, updates=updates if self._is_in_place else None
@@ -211,12 +215,18 @@ class Imported:
             ),
             *(torch.tensor(values[x], dtype=torch.float64, device="cpu") for x in self._numbers),
         ]
+        inputs = list(map(as_pairs, inputs)) if self._has_complex else inputs
         written = [arguments[i] for i in self._written]
         if self._is_in_place:
             layouts = (*map(layout_of, written), *self._layouts[len(written) :])
             outputs = [*written, *tensors.call_for(self._dispatcher, inputs, layouts)(inputs)]
         else:
             outputs = list(self._run(inputs, self._layouts))
+            if self._has_complex:
+                pairs = zip(outputs, self._fakes, strict=True)
+                outputs = [
+                    torch.view_as_complex(y) if fake.is_complex() else y for y, fake in pairs
+                ]
             if self._moves_results:
                 outputs = [y.to(fake.device) for y, fake in zip(outputs, self._fakes, strict=True)]
             for i, old, new in zip(self._written, written, outputs, strict=False):
@@ -268,14 +278,22 @@ class Imported:
         return lambda arguments, outputs, values: outputs[position]
 
     def _view(self, base: Maker, of: Any, fake: Any, detaches: bool) -> Maker:
-        offset = fake.storage_offset() - of.storage_offset()
-        geometry = formula((fake.shape, fake.stride(), offset), self._hints)
+        # In real numbers, since a view of a complex tensor may be real, and the other way round.
+        unit, is_complex, is_conj = 1 + fake.is_complex(), fake.is_complex(), fake.is_conj()
+        offset = unit * fake.storage_offset() - (1 + of.is_complex()) * of.storage_offset()
+        shape, steps = [*fake.shape, 2], [*(unit * step for step in fake.stride()), 1]
+        rank, negates = fake.ndim + is_complex, fake.is_neg() != of.is_neg()
+        geometry = formula((shape[:rank], steps[:rank], offset), self._hints)
 
         def make(arguments: Any, outputs: Any, values: Values) -> Any:
             x = base(arguments, outputs, values)
+            x = as_pairs(x.conj() if x.is_conj() else x)
             x = x.detach() if detaches else x
             shape, steps, start = geometry(values)
-            return x.as_strided(shape, steps, x.storage_offset() + start)
+            y = x.as_strided(shape, steps, x.storage_offset() + start)
+            y = torch.view_as_complex(y) if is_complex else y
+            y = torch._neg_view(y) if negates else y
+            return y.conj() if is_conj else y
 
         return make
 
@@ -302,7 +320,6 @@ def _runs_with_grad(recording: Recording) -> bool:
 
 
 def _storage(label: str, fake: torch.Tensor, symbols: Mapping[Any, Any]) -> Storage:
-    dtype_of(fake, label)
     type = type_of(fake, symbols)
     return Storage(placeholder(label, type.shape, type.dtype), example=fake)
 

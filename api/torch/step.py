@@ -15,6 +15,7 @@ from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.batches import flatten_batch, named_arguments, tiled
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
+from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.frontends.torch.one_batch import OneBatch
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
@@ -140,7 +141,7 @@ class Variant(Forward):
         name_of = {id(x): name for name, x in live.items()}
         entries = self._setup.objective.model.state_dict(keep_vars=True).items()
         state_dict = {key: name_of[id(x)] for key, x in entries if id(x) in name_of}
-        step = self._step.with_values({name: x.numpy(force=True) for name, x in values.items()})
+        step = self._step.with_values({name: array_of(x) for name, x in values.items()})
         outputs, stage = {**step.outputs, **extras}, whole.compiled.stage
         step = step.replace(outputs=outputs, state_dict=state_dict, domain=self._domain)
         positional, arguments = named_arguments(batch)

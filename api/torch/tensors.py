@@ -24,7 +24,8 @@ from pullback.ir.errors import ArgumentError, OutOfMemoryError
 
 _CPU = torch.device("cpu")
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad", "is_leaf")
-_strides, _is_negated = torch.Tensor.stride, torch.Tensor.is_neg
+_strides = torch.Tensor.stride
+_is_negated, _is_conjugated = torch.Tensor.is_neg, torch.Tensor.is_conj
 address_of = torch.Tensor.data_ptr
 
 Metadata: TypeAlias = tuple[Any, ...]
@@ -114,7 +115,8 @@ def call_for(
 def metadata_of(tensors: Sequence[Any]) -> Metadata | None:
     """All about the tensors but where they lie. None unless each is a tensor with strides."""
     try:
-        return *map(_describe, tensors), *map(_strides, tensors), *map(_is_negated, tensors)
+        signs = *map(_is_negated, tensors), *map(_is_conjugated, tensors)
+        return *map(_describe, tensors), *map(_strides, tensors), *signs
     except (AttributeError, TypeError, RuntimeError):
         return None
 
@@ -158,7 +160,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the values are in memory as they read. Lazy zeros have no memory at all."""
     if (address := tensor.data_ptr()) == 0:
         return not tensor.numel()
-    return address % tensor.itemsize == 0 and not tensor.is_neg()
+    return address % tensor.itemsize == 0 and not (tensor.is_neg() or tensor.is_conj())
 
 
 def dense_copy(x: torch.Tensor, layout: Layout) -> torch.Tensor:

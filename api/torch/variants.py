@@ -89,7 +89,8 @@ class Variants(Generic[Variant]):
         if self.known[:1] != [variant]:
             self.known = [variant, *(known for known in self.known if known is not variant)]
             self._evict()
-        self._like_latest = None if form.variables or variant.written else Likeness(batch)
+        is_as_given = not (form.variables or form.pairs or variant.written)
+        self._like_latest = Likeness(batch) if is_as_given else None
         self.latest_batch = batch
         variant.receive(tensors)
         return variant, tensors
@@ -101,7 +102,8 @@ class Variants(Generic[Variant]):
                 "where the tensor came from; detach it"
             )
         groups = [] if self._optimizer is None else self._optimizer.param_groups
-        if any(x is own for group in groups for own in group["params"]):
+        given = x._base if x._is_view() and x._base.is_complex() else x  # type: ignore[union-attr]
+        if any(given is own for group in groups for own in group["params"]):
             raise UnsupportedError(
                 f"batch[{position}] is one of the optimizer's parameters, but a step does not "
                 "train its batch; let the model read that tensor itself"

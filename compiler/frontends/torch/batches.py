@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.frontends.torch.metadata import as_pairs, dtype_of
 from pullback.compiler.jit.arguments import split
 from pullback.ir import trees
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -26,12 +26,16 @@ class Form:
     """The other leaves, by position."""
     variables: tuple[tuple[int, bool], ...] = ()
     """The position of each tensor that requires a gradient, and whether it is a leaf."""
+    pairs: Mapping[int, bool] = field(default_factory=dict)
+    """The positions of the complex ones, which travel as pairs, and whether those are a copy."""
 
     def build(self, tensors: Sequence[Any]) -> Sequence[Any]:
         tensors = list(tensors)
         for position, is_leaf in self.variables:
             x = tensors[position].requires_grad_()
             tensors[position] = x if is_leaf else x.clone()
+        for position in self.pairs:
+            tensors[position] = torch.view_as_complex(tensors[position])
         if self.structure is None:
             return tensors
         leaves = list(tensors)
@@ -53,14 +57,19 @@ def flatten_batch(
         )
     is_plain = all(isinstance(x, torch.Tensor) for x in batch)
     tensors, form = (batch, _PLAIN) if is_plain else _take_apart(batch)
+    variables = tuple((i, x.is_leaf) for i, x in enumerate(tensors) if x.requires_grad)
+    pairs = {i: x.is_conj() for i, x in enumerate(tensors) if x.is_complex()}
     for position, x in enumerate(tensors):
-        dtype_of(x, f"batch[{position}]")
+        dtype_of(as_pairs(x), f"batch[{position}]")
+        if position in pairs and not x.ndim:
+            raise ShapeError(f"batch[{position}]: expected a complex tensor to have an axis")
     if not tensors[0].ndim or not (may_be_empty or tensors[0].shape[0]):
         raise ShapeError(
             f"batch[0]: expected at least one example, got shape {[*tensors[0].shape]}"
         )
-    variables = tuple((i, x.is_leaf) for i, x in enumerate(tensors) if x.requires_grad)
-    return tensors, Form(form.structure, form.constants, variables) if variables else form
+    if not (variables or pairs):
+        return tensors, form
+    return list(map(as_pairs, tensors)), Form(form.structure, form.constants, variables, pairs)
 
 
 def named_arguments(batch: Sequence[Any]) -> tuple[list[str], dict[str, Any]]:

@@ -82,6 +82,12 @@ class Capture:
         """As fake tensors."""
         return [node.meta["val"] for node in self.placeholders[len(self.state) :]]
 
+    @property
+    def results(self) -> list[torch.Tensor]:
+        """The extras and what is kept, as fake tensors."""
+        outputs: Any = self.program.graph.output_node().args[0]
+        return [node.meta["val"] for node in outputs[1 + len(self.rebound) :]]
+
     @cached_property
     def divisors(self) -> dict[Any, int]:
         """As `multiples` gives them, for the axes other than the first."""

@@ -12,7 +12,7 @@ from pullback import ops
 from pullback.compiler.frontends.torch.aliasing import Storage
 from pullback.compiler.frontends.torch.capture import Capture
 from pullback.compiler.frontends.torch.capture_checks import has_gradient_hook
-from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.frontends.torch.metadata import array_of, as_pairs, dtype_of
 from pullback.compiler.frontends.torch.symbols import Symbols, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.training.model import Model, Variable
@@ -42,11 +42,11 @@ def model_of(captured: Capture, symbols: Symbols, divisors: Mapping[Any, int]) -
     for (path, live), node in zip(captured.state, captured.placeholders, strict=False):
         if {user.target for user in node.users} == {torch.ops.aten.lift_fresh_copy.default}:
             # A literal, such as torch.tensor([1, 2]).
-            arguments.append(Storage(as_tensor(live.numpy(force=True))))
+            arguments.append(Storage(as_tensor(array_of(live))))
             continue
         if id(live) not in storages:
             name = path if path.removeprefix("model.") in state else path.removeprefix("model.")
-            dtype_of(live, name)
+            dtype_of(as_pairs(live), name)
             if has_gradient_hook(live):
                 refusals.add("a backward hook on a parameter", path)
             if live.grad_fn is not None:

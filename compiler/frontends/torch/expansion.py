@@ -35,7 +35,7 @@ def expand(op: OpOverload, node: Node, known: dict[str, GraphModule]) -> GraphMo
             return position, x
         # A composition may read the elements of a constant.
         identity = None if getattr(x, "constant", None) is None else id(x)
-        return position, x.shape, x.stride(), x.dtype, x.device, identity
+        return position, x.shape, x.stride(), x.dtype, x.is_conj(), x.device, identity
 
     key = repr((op, map_arg((node.args, node.kwargs), describe)))
     if key not in known:

@@ -68,6 +68,8 @@ def take_apart(result: Any) -> tuple[list[torch.Tensor], Extras | None]:
         raise ShapeError(
             f"loss_fn: expected a tensor of one element, or a tuple that starts with one, got {got}"
         )
+    if loss.is_complex():
+        raise DTypeError(f"loss_fn: expected a real loss, got one of {loss.dtype}")
     if not has_extras:
         return [loss], None
     (_, *found), spec = pytree.tree_flatten_with_path(result)

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from pullback import ops
 from pullback.compiler.frontends.torch.aliasing import Alias, Storage, View
+from pullback.compiler.frontends.torch.pairs import real_parts
 from pullback.compiler.frontends.torch.rules.indexing import SIZED_BY_DATA
 from pullback.compiler.frontends.torch.symbols import Symbols, scalar_of, size_of, text_of, type_of
 from pullback.compiler.transforms.data_sizes import after, as_number, data_in, expecting, resized
@@ -68,14 +69,20 @@ class FromData:
         elif expr.is_Symbol and expr not in self.symbols:
             self._define(expr, ops.stop_gradient(x.reshape().astype("float64")), place)
 
-    def prepare(self, name: str, arguments: dict[str, Any], fake: Any, place: str) -> None:
+    def prepare(
+        self, name: str, arguments: dict[str, Any], examples: dict[str, Any], fake: Any, place: str
+    ) -> None:
         """Before an operator's rule, which takes the types of its results."""
         if self._equals:
             self._align(arguments, pytree.tree_leaves(fake))
         if self._places and name in ("aten::view", "aten::_unsafe_view"):
             arguments["self"] = self._regrouped(arguments["self"], fake, place)
         if name in SIZED_BY_DATA or self._places:
-            self._notice(name, map_aggregate(arguments, _read), fake, place)
+            read = {
+                key: real_parts(map_aggregate(x, _read), examples[key])
+                for key, x in arguments.items()
+            }
+            self._notice(name, read, fake, place)
 
     def expanding(self, run: Callable[[], Any], fake: Any, place: str) -> Any:
         """An operator's composition has symbols of its own, which its next use defines anew."""
@@ -89,7 +96,7 @@ class FromData:
         def adopted(y: Any, example: Any) -> Any:
             if not isinstance(example, torch.Tensor):
                 return y
-            for number, size in zip(example.shape, y.read().shape, strict=True):
+            for number, size in zip(example.shape, y.read().shape, strict=False):
                 self._unify(number, size, place)
             shape = type_of(example, self.symbols).shape
             return _moved(y, shape, functools.partial(resized, shape=shape))

@@ -133,7 +133,8 @@ class Transforms:
 
     def _unpack_dual(self, y: torch.Tensor, level: int) -> tuple[torch.Tensor, Any]:
         top = self._levels[-1]
-        return y, torch.ops.pullback.jvp(y, top.inner, top.outer) if y.is_floating_point() else None
+        has_tangent = y.is_floating_point() or y.is_complex()
+        return y, torch.ops.pullback.jvp(y, top.inner, top.outer) if has_tangent else None
 
     def _remove_batch_dim(self, y: torch.Tensor, level: int, count: int, axis: int) -> Any:
         top = self._levels[-1]

@@ -14,6 +14,7 @@ from pullback.compiler.driver import collector_paused
 from pullback.compiler.frontends.torch.axes import FIRST_AXES, Axes
 from pullback.compiler.frontends.torch.branches import Outcomes
 from pullback.compiler.frontends.torch.capture import Objective, OwnError
+from pullback.compiler.frontends.torch.metadata import as_pairs
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.frontends.torch.tracer import Tracer
 from pullback.compiler.jit.python.guards import liftable
@@ -90,5 +91,5 @@ def _examples_of(model: nn.Module, batch: Sequence[Any]) -> Bags:
 
 def _sum_of_outputs(output: Any, target: Any) -> torch.Tensor:
     """Stands in for the loss function, which is free to mix examples since it gets only one."""
-    tensors = filter(torch.is_tensor, pytree.tree_leaves(output))
+    tensors = map(as_pairs, filter(torch.is_tensor, pytree.tree_leaves(output)))
     return sum((y.sum() for y in tensors if y.is_floating_point()), torch.zeros(()))

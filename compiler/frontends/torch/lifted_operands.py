@@ -66,7 +66,7 @@ def _plain(x: Any) -> Any:
 
 def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of: InputOf) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
-    floats = [x.dtype for x in tensors if x.is_floating_point()]
+    floats = [x.dtype.to_real() for x in tensors if x.is_floating_point() or x.is_complex()]
     is_mixed = Lifted in map(type, (*args, *kwargs.values()))
 
     def operand(x: Any) -> Any:

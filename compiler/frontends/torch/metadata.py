@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from pullback.backends.runtime import strides
-from pullback.ir import DType, Layout, types
+from pullback.ir import Array, DType, Layout, types
 from pullback.ir.errors import DTypeError, UnsupportedError
 from pullback.ir.stage import row_major
 
@@ -24,6 +24,15 @@ def dtype_of(tensor: torch.Tensor, label: str) -> DType:
         expected = ", ".join(map(str, types.DTYPES))
         raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
     return _DTYPES[tensor.dtype]
+
+
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as kernels and files have it: real, with a last axis of two."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    return as_pairs(tensor).numpy(force=True)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

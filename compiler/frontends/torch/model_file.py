@@ -19,6 +19,7 @@ from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Storage, View
 from pullback.compiler.frontends.torch.capture import quietly
 from pullback.compiler.frontends.torch.file_guards import relations_of
+from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.frontends.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.training.domain import BATCH, COMPLAINT, Case, Condition, Domain
@@ -125,7 +126,7 @@ def _imported(
     model = Model(
         inputs,
         {f"output_{i}" if len(outputs) > 1 else "output": y for i, y in enumerate(outputs)},
-        {name: Variable(x, live[name].numpy(force=True)) for name, x in held.items()},
+        {name: Variable(x, array_of(live[name])) for name, x in held.items()},
         weights,
         {name: new for name, new in final.items() if new.node is not held[name].node},
         {key: owners[key] for key in program.state_dict if owners[key] in held},

@@ -93,10 +93,11 @@ _PREDICATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def type_of(fake: torch.Tensor, symbols: Symbols) -> TensorType:
-    if fake.dtype not in _DTYPES or fake.layout != torch.strided:
+    """A complex tensor's is that of its pairs."""
+    if fake.dtype.to_real() not in _DTYPES or fake.layout != torch.strided:
         raise UnsupportedError(f"with a result of {fake.dtype} in the layout {fake.layout}")
     shape = (n if isinstance(n, int) else size_of(n.node.expr, symbols) for n in fake.shape)
-    return TensorType(tuple(shape), _DTYPES[fake.dtype])
+    return TensorType((*shape, *[2] * fake.is_complex()), _DTYPES[fake.dtype.to_real()])
 
 
 def as_inferred(y: Tensor, shape: Shape) -> Tensor:

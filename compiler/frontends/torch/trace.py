@@ -73,6 +73,9 @@ class Trace:
         """The new values of the batch's tensors that the code changes in place, by position."""
         self.kept = {name: x for name, x in outputs.items() if name.startswith("kept/")}
         """Those that the code leaves in Python."""
+        results = zip([*self.returned, *self.kept], captured.results, strict=True)
+        self.complex = {name for name, y in results if y.is_complex()}
+        """Those of `returned` and `kept` that are pairs."""
         self._data = {x.node for x in (*whole.inputs.values(), whole.key) if x is not None}
         self.suits = functools.lru_cache(MOST_VERDICTS)(self._suits)
 

@@ -28,7 +28,11 @@ from pullback.compiler.frontends.torch.autograd.marks import MARK
 from pullback.compiler.frontends.torch.expansion import expand
 from pullback.compiler.frontends.torch.from_data import FromData
 from pullback.compiler.frontends.torch.locations import module_of, place_of
+from pullback.compiler.frontends.torch.metadata import array_of
+from pullback.compiler.frontends.torch.pairs import has_complex, on_pairs
 from pullback.compiler.frontends.torch.rules import RULES, Mutation
+from pullback.compiler.frontends.torch.rules.complex import COMPLEX_RULES
+from pullback.compiler.frontends.torch.rules.table import Rule
 from pullback.compiler.frontends.torch.symbols import Symbols, as_inferred, number_of, type_of
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir.errors import LimitError, PullbackError, UnsupportedError
@@ -149,32 +153,35 @@ class Translator:
         if op._name in _ASSERTIONS:
             return None
         twin = _without_out(op)
-        has_rule = _pure_name(twin) in RULES
-        if not has_rule and not op._can_decompose():
-            raise UnsupportedError
+        examples = _by_name(twin, *map_arg((node.args, node.kwargs), lambda x: x.meta.get("val")))
+        is_complex = has_complex([*examples.values(), fake])
+        rule = (COMPLEX_RULES if is_complex else RULES).get(_pure_name(twin))
+        if rule is None and not op._can_decompose():
+            raise UnsupportedError("of complex numbers" if is_complex else "")
         leaves = pytree.tree_leaves((args, kwargs))
         if unknown := [leaf for leaf in leaves if isinstance(leaf, _Unknown)]:
             if reasons := [leaf.reason for leaf in unknown if leaf.reason]:
                 raise UnsupportedError(reasons[0])
             return self._stand_in(node)
-        if has_rule:
-            self.data.prepare(_pure_name(twin), given := _by_name(twin, args, kwargs), fake, at)
-        if has_rule and twin is not op:
-            destination, type = kwargs["out"], self._types(fake)
-            if destination.read().type != type:
-                raise UnsupportedError("that resizes its out= tensor")
-            self._write(destination, self._apply(twin, given, type).read())
-            return destination
+        if rule is None:
+            expansion = expand(op, node, self._expansions)
+            sources = [values[source] for source in node.all_input_nodes]
+            return self.data.expanding(lambda: self._run(expansion, sources, at), fake, at)
+        given = _by_name(twin, args, kwargs)
+        self.data.prepare(_pure_name(twin), given, examples, fake, at)
         if op is torch.ops.aten.as_strided.default:
-            return self._strided(op, _by_name(op, args, kwargs), node)
-        if has_rule:
-            return self._apply(op, given, self._types(fake))
-        expansion = expand(op, node, self._expansions)
-        sources = [values[source] for source in node.all_input_nodes]
-        return self.data.expanding(lambda: self._run(expansion, sources, at), fake, at)
+            given |= self._memory(given, examples["self"])
+        if is_complex:
+            rule = on_pairs(rule, list(map(examples.get, given)), fake)
+        if twin is op:
+            return self._apply(op, rule, given, self._types(fake))
+        destination, type = kwargs["out"], self._types(fake)
+        if destination.read().type != type:
+            raise UnsupportedError("that resizes its out= tensor")
+        self._write(destination, self._apply(twin, rule, given, type).read())
+        return destination
 
-    def _apply(self, op: OpOverload, arguments: dict[str, Any], out: Any) -> Any:
-        rule = RULES[_pure_name(op)]
+    def _apply(self, op: OpOverload, rule: Rule, arguments: dict[str, Any], out: Any) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
             if arguments.get("generator") is not None:
                 raise UnsupportedError("with a generator of its own")
@@ -201,14 +208,13 @@ class Translator:
         pairs = zip(result, out, strict=True)
         return [None if y is None else Storage(_verified(y, type)) for y, type in pairs]
 
-    def _strided(self, op: OpOverload, arguments: dict[str, Any], node: Node) -> Any:
+    def _memory(self, arguments: dict[str, Any], base: torch.Tensor) -> dict[str, Any]:
+        """How the input of `as_strided` lies there."""
         # The offset counts from the start of the storage, where a caller's tensor need not start.
         if arguments["storage_offset"] is not None and arguments["self"].storage in self._given:
             raise UnsupportedError("with a storage_offset into a tensor that may be a slice")
-        base = node.all_input_nodes[0].meta["val"]
         strides, offset = list(map(self.number, base.stride())), self.number(base.storage_offset())
-        layout = {"own_strides": strides, "own_offset": offset}
-        return self._apply(op, arguments | layout, self._types(node.meta["val"]))
+        return {"own_strides": strides, "own_offset": offset}
 
     def _view(self, op: OpOverload, base: Alias, move: Callable[[Tensor], Any], out: Any) -> Any:
         detaches = not self._autograd.is_enabled
@@ -325,7 +331,7 @@ def _nth(move: Callable[[Tensor], Sequence[Tensor]], n: int) -> Callable[[Tensor
 
 def _attribute(value: Any) -> Any:
     """A constant that an expansion made, or the body of a block."""
-    return Storage(as_tensor(value.numpy(force=True))) if isinstance(value, torch.Tensor) else value
+    return Storage(as_tensor(array_of(value))) if isinstance(value, torch.Tensor) else value
 
 
 def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:

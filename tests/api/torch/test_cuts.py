@@ -70,7 +70,7 @@ def autocast(x):
 
 FILLINGS = {
     "tests.cube": lambda x: cube(x),
-    "complex128": lambda x: torch.fft.fft(x).abs(),
+    "asin of complex": lambda x: torch.fft.fft(x).asin().abs(),
     "float16": lambda x: (x.half() * 3).double(),
     "bfloat16": autocast,
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
@@ -78,7 +78,7 @@ FILLINGS = {
 }
 
 
-@pytest.mark.parametrize("listed", slow_but(FILLINGS, "tests.cube", "complex128", "hook"))
+@pytest.mark.parametrize("listed", slow_but(FILLINGS, "tests.cube", "asin of complex", "hook"))
 def test_the_products_around_it_stay_compiled(listed):
     model, x = Sandwich(FILLINGS[listed]), normal(3, 4)
     ours = compiled(copy.deepcopy(model), fullgraph=False)

@@ -85,7 +85,9 @@ class CustomFunctions:
         tensors = [y if isinstance(y, torch.Tensor) else None for y in results]
         has_backward = any(source is not None for source, _ in ctx.next_functions)
         outputs = [
-            y if has_backward and y.is_floating_point() and id(y) not in constants else None
+            y
+            if has_backward and y.dtype.to_real().is_floating_point and id(y) not in constants
+            else None
             for y in tensors
             if y is not None
         ]

@@ -31,6 +31,7 @@ from pullback.compiler.frontends.torch.optimizer.numbers import (
     fixed,
     number_of,
 )
+from pullback.compiler.frontends.torch.pairs import has_complex
 from pullback.compiler.frontends.torch.recording import unwatched
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.ir.errors import PullbackError, UnsupportedError
@@ -193,7 +194,7 @@ class Tracer:
             raise Refusal(f"{op}, which changes a tensor's strides")
         example = _inferred(op, *_mapped(_described, (args, tuple(kwargs.items()))))
         operands = [x for x in _leaves((args, kwargs)) if type(x) is StandIn]
-        dtypes = [x.dtype for x in (*_leaves(example), *operands)]
+        dtypes = [x.dtype.to_real() for x in (*_leaves(example), *operands)]
         dtype: DType = next((_FLOATS[x] for x in dtypes if x in _FLOATS), INT64)
         names = [*(slot.name for slot in op._schema.arguments[: len(args)]), *kwargs]
         values = [
@@ -202,6 +203,8 @@ class Tracer:
         ]
         module, node = _module_of(op, len(args), tuple(kwargs))
         node.meta["val"] = example
+        for source, value in zip(node.all_input_nodes, values, strict=True):
+            source.meta["val"] = value if has_complex(value) else None
         aliases = _mapped(lambda x: x.alias if type(x) is StandIn else x, values)
         results = self.translator.run(module, aliases)
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.frontends.torch.metadata import as_pairs, dtype_of
 from pullback.compiler.frontends.torch.optimizer.forms import Form, Leaf, Path, built, leaves_of
 from pullback.compiler.frontends.torch.optimizer.roots import Holders, Root, Roots
 from pullback.compiler.training.model import Model
@@ -88,8 +88,9 @@ class Variables:
         while label in self._labels:
             label = f"{wanted}_{(count := count + 1)}"
         self._labels.add(label)
-        dtype = dtype_of(torch.empty(0, dtype=leaf.dtype, device="cpu"), f"the optimizer's {label}")
-        own = Input(f"optimizer/{label}", placeholder(label, leaf.shape, dtype), leaf, scope)
+        none = as_pairs(torch.empty(0, dtype=leaf.dtype, device="cpu"))
+        shape, dtype = (*leaf.shape, *none.shape[1:]), dtype_of(none, f"the optimizer's {label}")
+        own = Input(f"optimizer/{label}", placeholder(label, shape, dtype), leaf, scope)
         self.by_node[own.tensor.node] = own
         return own
 

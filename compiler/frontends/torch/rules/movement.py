@@ -202,7 +202,7 @@ def _pad(out: TensorType, x: Tensor, widths: Sequence[int], *options: str | floa
             head, tail = _cut(x, axis, length - before, before), _cut(x, axis, 0, after)
         elif mode == "reflect":
             head = ops.flip(_cut(x, axis, 1, before), axis)
-            tail = ops.flip(_cut(x, axis, length - 1 - after, after), axis)
+            tail = _cut(ops.flip(x, axis), axis, 1, after)
         else:
             head = _cut(x, axis, 0, 1).broadcast_to(put(x.shape, axis, before))
             tail = _cut(x, axis, length - 1, 1).broadcast_to(put(x.shape, axis, after))
@@ -276,11 +276,11 @@ def _count_by(out: TensorType, start: Operand, stop: object, step: Operand, *_: 
 rule("arange.start")(lambda out, start, *_: _count_by(out, start, None, 1))
 
 # Each of these has a twin that copies.
-_VIEWS = (
+VIEWS = (
     "alias diagonal expand permute select.int slice.Tensor split.Tensor split_with_sizes squeeze "
     "squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze view"
 )
-for _view in _VIEWS.split():
+for _view in VIEWS.split():
     _name, _dot, _overload = _view.partition(".")
     rule(f"{_name}_copy{_dot}{_overload}")(RULES[f"aten::{_view}"])
 
