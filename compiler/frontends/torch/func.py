@@ -24,6 +24,7 @@ from pullback.compiler.transforms.vmap import Vmap
 from pullback.ir import Graph, Size, Tensor, TensorType, as_tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.loops import all_nodes
 
 OPENING = {f"_{kind}_increment_nesting" for kind in ("grad", "jvp", "vmap")} | {"_enter_dual_level"}
 CLOSING = {f"_{kind}_decrement_nesting" for kind in ("grad", "jvp", "vmap")} | {"_exit_dual_level"}
@@ -192,7 +193,7 @@ def _vmap(
 
 
 def _draws(tensors: Sequence[Tensor]) -> set[Any]:
-    nodes = inline_calls(Graph((), tuple(x.node for x in tensors))).nodes
+    nodes = all_nodes(inline_calls(Graph((), tuple(x.node for x in tensors))))
     return {node for node in nodes if isinstance(node.op, p.Random)}
 
 
