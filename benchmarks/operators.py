@@ -27,14 +27,20 @@ class Operation(abc.ABC):
     def operators(self) -> tuple[Operator, Operator]:
         """pullback's and its peer's."""
 
+    def other_peers(self) -> dict[str, Operator]:
+        """Other ways to the same result in eager torch."""
+        return {}
+
     def contest(self, peers: Peers) -> Contest:
         torch.manual_seed(0)
-        return _contest(*self.operators(), self.inputs(), peers, self.REFORMATTED)
+        others = self.other_peers()
+        return _contest(*self.operators(), others, self.inputs(), peers, self.REFORMATTED)
 
 
 def _contest(
     ours: Operator,
     theirs: Operator,
+    others: dict[str, Operator],
     inputs: list[torch.Tensor],
     peers: Peers,
     reformatted: Collection[int],
@@ -63,11 +69,11 @@ def _contest(
         return {
             name + label: contestant(operator, memory)
             for name, operator in operators.items()
-            for label, memory in formats(peers, cotangent).items()
+            for label, memory in formats(peers if reformatted else Peers.NONE, cotangent).items()
         }
 
     mine = entrants({"pullback": ours})
-    rivals = {} if peers is Peers.NONE else entrants({"eager": theirs})
+    rivals = {} if peers is Peers.NONE else entrants({"eager": theirs, **others})
     if peers is Peers.ALL:
         torch.compiler.reset()
         rivals |= entrants({"torch.compile": torch.compile(theirs, dynamic=False)})

@@ -7,6 +7,7 @@ from random import Random
 
 from torch import nn
 
+from benchmarks.attention import Attention, Biased, Capped, Windowed
 from benchmarks.contest import Shape, Workload
 from benchmarks.convolutions import Convolution
 from benchmarks.embeddings import Bags
@@ -30,6 +31,11 @@ LISTED: dict[str, Shape] = {
     "conv.depthwise": Convolution(16, 144, 144, (56, 56), groups=144),
     "matmul.wide": Linear(2048, 768, 3072),
     "matmul.thin": Linear(64, 1024, 4096),
+    "attention.1024": Attention(2, 8, 1024, 64, is_causal=True),
+    "attention.197": Attention(16, 6, 197, 64),
+    "variant.window": Windowed(1, 8, 2048, 64),
+    "variant.capped": Capped(2, 8, 1024, 128),
+    "variant.biased": Biased(4, 8, 512, 64),
     "grid.features": Grid(8, 32, (128, 128)),
     "grid.image": Grid(16, 3, (256, 256)),
     "grid.grid_only": Grid(16, 3, (256, 256), needs_input_gradient=False),
@@ -66,6 +72,8 @@ LISTED: dict[str, Shape] = {
 DRAWN_FAMILIES = (
     "conv",
     "matmul",
+    "attention",
+    "variant",
     "grid",
     "deform",
     "tt",

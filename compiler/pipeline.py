@@ -11,6 +11,8 @@ import dataclasses
 from collections.abc import Callable
 
 from pullback.backends import Backend
+from pullback.compiler.lowering.blocks import in_blocks
+from pullback.compiler.lowering.blocks.exposing import expose_squares
 from pullback.compiler.lowering.fusion import fuse
 from pullback.compiler.lowering.kernels import write_kernels
 from pullback.compiler.lowering.memory import rematerialize, reorder
@@ -60,8 +62,12 @@ def optimize(graph: Graph) -> Graph:
 
 def lower(stage: Stage, target: Target) -> Plan:
     """From a legal graph to fused kernels."""
-    stage = dataclasses.replace(stage, graph=optimize(stage.graph))
+    graph = optimize(stage.graph)
+    if target.panel_bytes:
+        graph = _graph_pass(expose_squares, graph)
+    stage = dataclasses.replace(stage, graph=graph)
     plan = _plan_pass(write_kernels, stage, target, lambda body: lower(body, target))
+    plan = _plan_pass(in_blocks, plan, target)
     plan = _plan_pass(fuse, plan)
     plan = _plan_pass(reorder, plan)
     plan = _plan_pass(rematerialize, plan, target)

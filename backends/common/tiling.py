@@ -72,7 +72,7 @@ def in_strips(
         if weights[seed] < (_LARGE if level == 0 else 1) * budget:
             break
         for axes in flow.groups_around(seed, generous):
-            if (strips := _cut(flow, axes, generous, budget, level)) is not None:
+            if (strips := _cut(flow, axes, generous, estimate, budget, level)) is not None:
                 flow = _Flow(flow.with_group(axes, strips), kept)
                 break
     return list(flow.steps)
@@ -191,8 +191,10 @@ def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size)
     return next((axis for axis in alike if slice_stride(kernel, buffer, axis) == stride), None)
 
 
-def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) -> Strips | None:
-    """The group as strips, unless it is too short to be cut."""
+def _cut(
+    flow: _Flow, axes: Axes, estimate: Estimator, typical: Estimator, budget: int, level: int
+) -> Strips | None:
+    """The group as strips, unless it is too short to be cut. They must be fast at typical sizes."""
     members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
     total = extent(members[0][1])
     count = estimate.size(total)
@@ -207,7 +209,7 @@ def _cut(flow: _Flow, axes: Axes, estimate: Estimator, budget: int, level: int) 
     # Tables that are gathered from, or scattered to, need the cache as well.
     has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
     fitting = budget // (1 + has_tables) * count // weight
-    length = max(fitting, 1, *(_shortest(*member, estimate, budget) for member in members))
+    length = max(fitting, 1, *(_shortest(*member, typical, budget) for member in members))
     if 2 * length > count:
         return None
     if isinstance(total, int):

@@ -11,8 +11,10 @@ import math
 from dataclasses import dataclass
 
 from pullback.compiler.lowering.phases import barrier_of
+from pullback.compiler.lowering.squares import squares_in
 from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
+from pullback.ir.graph import postorder
 from pullback.ir.kernels import Estimator, Target
 
 # With a gathered operand, matrices that take this many multiplications cannot pay for packing.
@@ -61,6 +63,7 @@ class Materialization:
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
         self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph, estimate)}
         """The contractions whose terms a scatter adds to its table one by one."""
+        self._squares = set().union(*squares_in(graph).values()) if target.panel_bytes else set()
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
         outputs = set(graph.outputs)
@@ -68,7 +71,12 @@ class Materialization:
             if node in self.absorbed:
                 continue
             cost = self._cost(node, [costs[source] for source in node.inputs])
-            if cost is None or node in outputs or self._is_worth_storing(node, cost, demands[node]):
+            if (
+                cost is None
+                or node in outputs
+                or self._is_worth_storing(node, cost, demands[node])
+                or self._ends_an_epilogue(node, cost, demands[node], graph)
+            ):
                 self.stored.add(node)
                 cost = _Cost(frozenset([node]))
             costs[node] = cost
@@ -113,7 +121,7 @@ class Materialization:
                 )
                 if not isinstance(terms, int) or terms > limit or self.is_matrix_product(node):
                     return None
-                if _sums_along_rows(node):
+                if _sums_along_rows(node) or node.inputs[0] in self._squares:
                     return None
                 if terms > 1 and terms * (operations + 1) > LARGEST_EXPRESSION:
                     return None
@@ -147,6 +155,26 @@ class Materialization:
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
         large_reads = sum(2 * read >= count for read in counts)
         return (len(demand.users) > 1 or demand.packed) and (large_reads > 1 or not is_cheap)
+
+    def _ends_an_epilogue(self, node: Node, cost: _Cost, demand: _Demand, graph: Graph) -> bool:
+        """Whether it can be stored in place of a result that nothing else needs, as in inference.
+
+        That costs nothing, and the one matrix product that takes it then reads it as it lies.
+        """
+        if sum(map(self.is_matrix_product, demand.users)) != 1:
+            return False
+        sources = [x for x in cost.reads if x.type.count == node.type.count]
+        if len(sources) != 1 or cost.slides or not isinstance(node.op, p.Elementwise):
+            return False
+        (source,) = sources
+        if not isinstance(source.op, p.Contract | p.Elementwise) or source in graph.outputs:
+            return False
+        chain = {source}
+        for x in postorder([node], lambda x: () if x in self.stored else x.inputs):
+            if not chain.isdisjoint(x.inputs):
+                chain.add(x)
+        is_in_place = all(isinstance(x.op, p.Elementwise | p.Reshape) for x in chain - {source})
+        return is_in_place and all(chain.issuperset(graph.users[x]) for x in chain - {node})
 
     def _picks_rows(self, node: Node) -> bool:
         """Whether it gathers rows so long that reading them in their table costs no more."""

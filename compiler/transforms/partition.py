@@ -2,6 +2,7 @@
 
 The forward pass saves *residuals*: the products, sums and scatters that the backward pass reads.
 Everything pointwise between them is computed again, which costs about as much as reading it would.
+So are attention's scores, which would be larger than all else.
 Of a checkpointed region it saves only the inputs.
 """
 
@@ -13,8 +14,10 @@ from typing import NamedTuple
 
 from pullback.compiler.lowering.layout import channels_last
 from pullback.compiler.lowering.phases import barrier_of
+from pullback.compiler.lowering.squares import is_worth_repeating, squares_in
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
+from pullback.compiler.transforms.loops import loop_residuals
 from pullback.ir import Graph, Layout, Node, Tensor, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, postorder, replace
@@ -64,17 +67,19 @@ class Partition:
 
     def _choose_what_to_save(self) -> None:
         inputs, forward = self._graph.inputs, inline_calls(self._graph)
-        candidates = set(filter(_is_worth_saving, forward.nodes))
+        candidates = set(filter(_is_worth_saving, forward.nodes)) - _in_blocks(forward)
         backward = inline_calls(self._differentiate(self.differentiable)[0])
         candidates |= {_beneath_views(x) for x in backward.nodes if barrier_of(x)} & {
             x for x in forward.nodes if x.inputs
         }
+        candidates |= (stacks := loop_residuals(forward, backward))
         read = postorder(backward.outputs, lambda node: () if node in candidates else node.inputs)
         self.residuals = tuple(node for node in read if node in candidates)
         if self.residuals:
             self.forward = Graph(inputs, (*forward.outputs, *self.residuals))
         if not self.any_order:
-            self.saved_inputs = _needed(inputs, set(read), beside=self.residuals)
+            # A loop's second derivative runs it again, to save other values.
+            self.saved_inputs = _needed(inputs, {*read, *ancestry(stacks)}, beside=self.residuals)
 
     def _reached_from(self, given: Sequence[int]) -> list[int]:
         outputs = [self._graph.outputs[i] for i in given]
@@ -114,6 +119,16 @@ def _is_worth_saving(node: Node) -> bool:
         extents = node.op.extents([x.type for x in node.inputs])
         return not sizes.at_most(sizes.product(extents[k] for k in node.op.summed), _ROUND_TRIP)
     return isinstance(node.op, p.Contract | p.Scatter | p.Tally | p.Unwindow)
+
+
+def _in_blocks(graph: Graph) -> set[Node]:
+    """The squares, and their rows' statistics, which each block of the backward pass finds anew."""
+    found = set()
+    for product, family in squares_in(graph).items():
+        if is_worth_repeating(product):
+            users = (user for node in family for user in graph.users[node])
+            found |= {product, *(x for x in users if isinstance(x.op, p.Reduction))}
+    return found
 
 
 def _beneath_views(node: Node) -> Node:

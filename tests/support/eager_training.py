@@ -87,9 +87,8 @@ class Twins:
     def check_step(self, *batch, after=(), accumulated=False):
         """`after` holds micro-batches, which the step may have `accumulated` already."""
         joined = [torch.cat(parts) for parts in zip(*after, batch, strict=True)] if after else batch
-        expected = eager_step(
-            self.eager_model, self.loss_fn, self.eager_optimizer, joined, **self.options
-        )
+        clip = self.options.get("clip_grad_norm")
+        expected = eager_step(self.eager_model, self.loss_fn, self.eager_optimizer, joined, clip)
         for micro_batch in () if accumulated else after:
             self.step.accumulate(*moved(micro_batch, self.device))
         loss = self(*batch)

@@ -1,0 +1,196 @@
+"""Prove where a sweep's terms are all zero, or lose their maximum: its mask.
+
+    max(select(j <= i, s, −∞)), Σ exp(that − max), Σ (exp(…) / Σ) · v      all need only j <= i
+
+Each question about a value is answered by *tests*: bools that need no square. Where any one of them
+fails, the value is zero, or is low. A product with zero counts as zero, whatever the other factor.
+
+Models also mask with finite numbers, such as −1e9. That hides a column only from a row that sees
+some other, so it counts only if the tests hold every mask that there is.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pullback.compiler.lowering.blocks.folding import folded
+from pullback.compiler.lowering.blocks.inlining import is_cheap
+from pullback.compiler.lowering.blocks.regions import Member, Region
+from pullback.ir.kernels import Contraction, Load, MapReduce, Scalar, scalars
+from pullback.ir.kernels.scalars import Apply, Holds, IndexValue, Literal, apply, literal
+from pullback.ir.types import BOOL
+
+Tests: TypeAlias = frozenset[Scalar]
+
+# Scores are taken to stay far above this. In float32 their rounding alone would then be e⁸.
+_LOW = -1e8
+_NEVER: Tests = frozenset()
+_ALWAYS: Tests = frozenset([literal(False, BOOL)])
+_KEEPS_ZERO = ("negative", "cast", "abs", "sqrt", "tanh", "relu", "divide")
+_ZERO_IF_LOW = ("exp", "sigmoid", "relu", "isnan")
+
+
+def mask_of(region: Region, members: Sequence[Member]) -> list[Scalar]:
+    """The tests that a point must all pass to matter."""
+    proof = _Proof(region, members, _LOW)
+    tests = proof.mask()
+    if not proof.seen <= tests or not all(map(_is_worth_testing, tests)):
+        tests = frozenset(filter(_is_worth_testing, _Proof(region, members, -math.inf).mask()))
+    has_columns = any(region.coordinates.column in test.names for test in tests)
+    return sorted(tests, key=repr) if has_columns else []
+
+
+def _is_worth_testing(test: Scalar) -> bool:
+    """A bias that is gathered, or computed from the distance, is hardly ever a mask."""
+    casts = (x for x in scalars.subexpressions([test]) if isinstance(x, Apply))
+    has_distance = any(x.dtype.kind == "f" and isinstance(x.operands[0], IndexValue) for x in casts)
+    return is_cheap(test) and not has_distance
+
+
+class _Proof:
+    def __init__(self, region: Region, members: Sequence[Member], bound: float) -> None:
+        self.region, self.members, self.bound = region, members, bound
+        self.column = region.coordinates.column
+        self.maps = {
+            x.store.buffer: x.store.value
+            for x in members
+            if isinstance(x.kernel, MapReduce) and not x.summed
+        }
+        self.seen: set[Scalar] = set()
+        """The tests of all masks that make a value low."""
+        self.zero, self.low = functools.cache(self._zero), functools.cache(self._low)
+        self.is_leaf = functools.cache(self._is_leaf)
+
+    def mask(self) -> Tests:
+        sums = (self._idle(member) for member in self.members if member.summed)
+        return functools.reduce(_common, sums, _ALWAYS)
+
+    def _idle(self, member: Member) -> Tests:
+        kernel, store = member.kernel, member.store
+        if isinstance(kernel, Contraction):
+            return self.zero(kernel.left.value) | self.zero(kernel.right.value)
+        if store.combine == "add":
+            return self.zero(store.value)
+        is_peak = isinstance(kernel, MapReduce) and member.summed == {self.column}
+        return self.low(store.value, self.bound) if is_peak else _NEVER
+
+    def _is_leaf(self, x: Scalar) -> bool:
+        """Whether it needs nothing of the region, and no axis but the coordinates."""
+        if isinstance(x, Load) and self.region.is_inner(x):
+            return False
+        axes = {name for name in x.names if name.extent is not None}
+        return axes <= self.region.coordinates.all and all(map(self.is_leaf, x.children))
+
+    def _defined(self, x: Scalar) -> Scalar:
+        is_square = isinstance(x, Load) and self.region.is_inner(x) and self.column in x.names
+        return self.maps.get(x.buffer, x) if isinstance(x, Load) and is_square else x
+
+    def _zero(self, x: Scalar) -> Tests:
+        if self._defined(x) is not x:
+            return self.zero(self._defined(x))
+        match x:
+            case Literal():
+                return _NEVER if x.value else _ALWAYS
+            case _ if x.dtype == BOOL and self.is_leaf(x):
+                return _conjuncts(x)
+            case Load() if self.is_leaf(x) and self.column in x.names:
+                return frozenset([apply("not_equal", x, literal(0, x.dtype), dtype=BOOL)])
+            case Apply("multiply" | "logical_and", (a, b)):
+                return self.zero(a) | self.zero(b)
+            case Apply("add" | "subtract" | "logical_or", (a, b)):
+                return _common(self.zero(a), self.zero(b))
+            case Apply("fma", (a, b, c)):
+                return _common(self.zero(a) | self.zero(b), self.zero(c))
+            case Apply("select", (test, a, b)):
+                return self._either(test, self.zero(a), self.zero(b))
+            case Apply("equal", (a, b)) if self.column not in b.names and not self.is_leaf(b):
+                return self.low(a, self.bound)
+            case Apply(function, (a, *_)):
+                tests = self.zero(a) if function in _KEEPS_ZERO else _NEVER
+                return tests | (self.low(a, self.bound) if function in _ZERO_IF_LOW else _NEVER)
+        return _NEVER
+
+    def _low(self, x: Scalar, bound: float) -> Tests:
+        """Low is at most `bound`."""
+        if x.dtype.kind != "f":
+            return _NEVER
+        if self._defined(x) is not x:
+            return self.low(self._defined(x), bound)
+        tests = self._low_by_cases(x, bound)
+        self.seen |= tests - _ALWAYS
+        return tests
+
+    def _low_by_cases(self, x: Scalar, bound: float) -> Tests:
+        match x:
+            case Literal():
+                return _ALWAYS if x.value <= bound else _NEVER
+            case Apply("select", (test, a, b)):
+                sides = self.low(a, bound), self.low(b, bound)
+                if not self.is_leaf(test) and any(sides):
+                    self.seen.add(test)
+                return self._either(test, *sides)
+            case _ if self.is_leaf(x) and not _has_fill(x):
+                is_low = apply("less_equal", x, literal(bound, x.dtype), dtype=BOOL)
+                return _conjuncts(is_low, False) if self.column in x.names else _NEVER
+            case Apply("fma", (a, b, c)):
+                return self._low_sum(apply("multiply", a, b), c, bound)
+            case Apply("add", (a, b)):
+                return self._low_sum(a, b, bound)
+            case Apply("subtract", (a, b)):
+                return self._low_sum(a, apply("negative", b), bound)
+            case Apply("multiply", (a, Literal() as by) | (Literal() as by, a)) if by.value > 0:
+                return self.low(a, bound / by.value)
+            case Apply("divide", (a, Literal() as by)) if by.value > 0:
+                return self.low(a, bound * by.value)
+            case Apply("cast", (a,)):
+                return self.low(a, bound)
+            case Apply("maximum", (a, b)):
+                return _common(self.low(a, bound), self.low(b, bound))
+        for operand in x.operands:
+            self.low(operand, bound)  # Only so that its masks are seen.
+        return _NEVER
+
+    def _low_sum(self, a: Scalar, b: Scalar, bound: float) -> Tests:
+        """Two squares might carry one mask with opposite signs."""
+        sides = self.low(a, bound), self.low(b, bound)
+        are_squares = all(self.column in x.names and not self.is_leaf(x) for x in (a, b))
+        return _common(*sides) if are_squares else sides[0] | sides[1]
+
+    def _either(self, test: Scalar, if_true: Tests, if_false: Tests) -> Tests:
+        tests = _common(if_true, if_false)
+        if if_false >= _ALWAYS:
+            tests |= self.zero(test)
+        if if_true >= _ALWAYS and self.is_leaf(test):
+            tests |= _conjuncts(test, False)
+        return tests
+
+
+def _has_fill(x: Scalar) -> bool:
+    """Whether it is a sum of which one term is a `select`, whose test says more than the sum."""
+    match x:
+        case Apply("select"):
+            return True
+        case Apply("add" | "fma" | "cast", operands):
+            return any(map(_has_fill, operands))
+    return False
+
+
+def _common(a: Tests, b: Tests) -> Tests:
+    return b if a >= _ALWAYS else a if b >= _ALWAYS else a & b
+
+
+def _conjuncts(test: Scalar, outcome: bool = True) -> Tests:
+    """Tests that all pass exactly where `test` has that outcome."""
+    match test:
+        case Literal():
+            return _NEVER if test.value == outcome else _ALWAYS
+        case Apply("logical_not", (a,)):
+            return _conjuncts(a, not outcome)
+        case Apply(function, (a, b)) if function == ("logical_and" if outcome else "logical_or"):
+            return _conjuncts(a, outcome) | _conjuncts(b, outcome)
+        case Holds(conditions) if outcome:
+            return frozenset(Holds((condition,)) for condition in conditions)
+    return frozenset([test if outcome else folded(apply("logical_not", test))])

@@ -1,0 +1,114 @@
+"""For each block of rows, the range of columns outside which its mask hides everything.
+
+Small kernels find the ranges before the sweep. A row's range is solved from the indices where the
+mask is computed from those alone, and otherwise found by looking at its columns. All heads, sweeps
+and layers with the same mask share that work.
+
+A row that sees nothing gets every column, so whatever the model makes of such a row still happens.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pullback.compiler.lowering.blocks.regions import Coordinates
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.scalars import apply, index_value, literal
+from pullback.ir.sizes import Name
+from pullback.ir.types import BOOL, INT64, DType, as_dtype
+
+# It has twice the lanes of int64.
+_POSITION = as_dtype("int32")
+
+
+@dataclass(frozen=True)
+class Range:
+    first: Load
+    count: Load
+    block: Name
+    """Both are in terms of this, and of the outer coordinates."""
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], Range] = {}
+
+    def of(
+        self, tests: Sequence[Scalar], at: Coordinates, height: int
+    ) -> tuple[list[MapReduce], Range]:
+        """With the kernels that must run first, unless they have for an earlier sweep."""
+        key = (*tests, at.row, at.column, height)
+        if key in self._known:
+            return [], self._known[key]
+        kernels, self._known[key] = _Search(tests, at, f"#{len(self._known)}").blocks(height)
+        return kernels, self._known[key]
+
+
+class _Search:
+    """A range's start is kept as its distance from the row's end, so that both are maxima."""
+
+    def __init__(self, tests: Sequence[Scalar], at: Coordinates, suffix: str) -> None:
+        self.tests, self.at, self.suffix = tests, at, suffix
+        self.names = frozenset().union(*(test.names for test in tests))
+        self.outer = [name for name in at.outer if name in self.names]
+        self.width = extent(at.column)
+        self.kernels: list[MapReduce] = []
+
+    def blocks(self, height: int) -> tuple[list[MapReduce], Range]:
+        reach, stop = self._solved() or self._searched()
+        width, rows = index_value(self.width), extent(self.at.row)
+        is_blind = apply("less_equal", apply("add", reach, stop), width, dtype=BOOL)
+        block, offset = Name("%block", sizes.ceil_divide(rows, height)), Name("%offset", height)
+        row = sizes.minimum(block.size * height + offset.size, rows - 1)
+        in_block = scalars.Substitution({self.at.row: row})
+        ends = [in_block.scalar(apply("select", is_blind, width, x)) for x in (reach, stop)]
+        reach, stop = self._stored("block", [*self.outer, block], [offset], ends, INT64)
+        first = apply("subtract", width, reach)
+        bounds = first, apply("subtract", stop, first)
+        return self.kernels, Range(*self._stored("range", [*self.outer, block], [], bounds), block)
+
+    def _solved(self) -> tuple[Scalar, Scalar] | None:
+        first: Size = 0
+        stop, column = self.width, self.at.column
+        for test in self.tests:
+            if not isinstance(test, scalars.Holds) or test.children:
+                return None
+            (condition,) = test.conditions
+            step = sizes.slope(condition, column)
+            if step == 1:
+                first = sizes.maximum(first, column.size - condition)
+            elif step == -1:
+                stop = sizes.minimum(stop, condition + column.size + 1)
+            else:
+                return None
+        return index_value(self.width - first), index_value(stop)
+
+    def _searched(self) -> tuple[Scalar, Scalar]:
+        column = self.at.column
+        is_seen = functools.reduce(functools.partial(apply, "logical_and"), self.tests)
+        ends = [
+            apply("select", is_seen, apply("cast", x, dtype=_POSITION), literal(0, _POSITION))
+            for x in map(index_value, (self.width - column.size, column.size + 1))
+        ]
+        kept = [*self.outer, *({self.at.row} & self.names)]
+        reach, stop = self._stored("row", kept, [column], ends, _POSITION)
+        return apply("cast", reach, dtype=INT64), apply("cast", stop, dtype=INT64)
+
+    def _stored(
+        self,
+        stem: str,
+        kept: Sequence[Name],
+        reduced: Sequence[Name],
+        values: Sequence[Scalar],
+        dtype: DType = INT64,
+    ) -> tuple[Load, Load]:
+        index = flat_index([axis.size for axis in kept], list(map(extent, kept)))
+        a, b = (Buffer(f"{stem}{i}{self.suffix}", dtype, volume(kept)) for i in range(2))
+        combine = "maximum" if reduced else None
+        stores = Store(a, index, values[0], combine), Store(b, index, values[1], combine)
+        self.kernels.append(MapReduce((*kept, *reduced), stores))
+        return Load(a, index, ()), Load(b, index, ())
