@@ -102,7 +102,8 @@ class _Narrowing:
 
     def _product(self, node: Node, parts: Mapping[str, tuple[Size, Size]]) -> Node:
         """Over those parts of its labels, and zero elsewhere."""
-        assert isinstance(op := node.op, p.Contract)
+        op = node.op
+        assert isinstance(op, p.Contract)
 
         def along(labels: str) -> Window:
             return {axis: parts[label] for axis, label in enumerate(labels) if label in parts}
@@ -181,9 +182,7 @@ def _scattered_by_example(graph: Graph, members: Set[Node]) -> Graph:
         is_small = sizes.at_most(node.inputs[0].type.count, _LARGEST_BIAS)
         if not is_small and (found := terms(node.inputs[0])):
             index = Tensor(node.inputs[1])
-            parts = [
-                x.apply(node.op, index.broadcast_to((x.shape[0], *index.shape))) for x in found
-            ]
+            parts = (x.apply(node.op, index.broadcast_to(x.shape[:1] + index.shape)) for x in found)
             total = functools.reduce(Tensor.__add__, parts)
             graph = Graph(graph.inputs, replace(graph.outputs, {node: total.node}))
     return graph

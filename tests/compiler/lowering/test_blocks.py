@@ -96,7 +96,7 @@ def test_a_saved_step_gives_the_same_bits_on_any_number_of_threads(tmp_path, mon
     batch = batch_of(203, 3)
     expected = [step(*batch).item() for _ in range(2)]
     for threads in (1, 3, 7):
-        monkeypatch.setenv("PULLBACK_NUM_THREADS", str(threads))
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         loaded = pb.load(tmp_path / "step.pbk")
         assert [float(loaded(*(x.numpy() for x in batch))) for _ in range(2)] == expected
 
