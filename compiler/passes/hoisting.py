@@ -53,10 +53,11 @@ def _hoisted(closed: p.Loop, inputs: Sequence[Node], used: Sequence[int]) -> lis
 
     before = Stacking(loop.length, {x: Tensor(whole) for x, whole in loop.xs.items()})
     ready = stackable(loop.xs)
-    early = [x for x in nodes if x in ready and (is_product(x) or x in ys)]
+    awaited = set(ancestry(loop.nexts))
+    early = [x for x in nodes if x in ready and (is_product(x) or (x in ys and x not in awaited))]
     slices = {x: loop.slice(before.stack(x).node) for x in early}
 
-    needed = carried.intersection(ancestry(loop.nexts)) | {*loop.init}
+    needed = carried & awaited | {*loop.init}
     held = {x for x in needed if volume([x]) <= most}
     late = stackable({*held, *loop.xs}) - needed - ready
     sunk = [y for y in ys if y in late and any(map(is_product, late & set(_cone([y], late))))]

@@ -4,8 +4,8 @@
     dh, dzs = reversed scan(dh -> dz @ wᵀ, dz  where dz = dh * tanh'(z))
     dw = contract(hs, dzs)
 
-The carries and the products are saved, and the rest of a step is computed again. Where that is far
-more than the xs and ys, only every √n-th carry is kept, and the steps between run a second time.
+The carries, the products and the costly functions are saved. Where that is far more than the xs and
+ys, only the carries are; or only every √n-th of them, and the steps between run a second time.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _MOST_IF_COSTLY = 1 << 26
 _SHORTEST_BLOCKED = 16
 # For a length that is a named size.
 _USUAL_LENGTH = 1024
-_USUAL_BLOCK = 64
+_USUAL_BLOCK = 32
 
 
 class LoopGradient:
@@ -61,8 +61,8 @@ class LoopGradient:
         self._grads = {i: g.node for i, g in zip(positions, found, strict=True) if g is not None}
         self._sliced = [i for i in self._grads if 0 <= i - loop.carries < loop.slices]
         self._summed = [i for i in self._grads if i >= loop.carries + loop.slices]
-        self._saved = self._worth_saving(self._inputs[: loop.carries], outputs[: loop.carries])
         self._loop = loop
+        self._saved, self._block = self._choose_memory(outputs)
         self._saving = loop.with_body(Graph(tuple(self._inputs), (*outputs, *self._saved)))
         """With the same inputs and carries, so that it later merges with the loop itself."""
 
@@ -70,7 +70,7 @@ class LoopGradient:
         loop = self._loop
         last = {i: full(inputs[i].shape, 0, inputs[i].dtype) for i in self._carried}
         grads = last | {i: grad for i, grad in grads.items() if i in self._seeds}
-        if (block := self._block_length()) is None:
+        if (block := self._block) is None:
             found = self._sweep(self._saving, inputs, grads)
         elif loop.reverse:
             xs = range(loop.carries, loop.carries + loop.slices)
@@ -82,37 +82,46 @@ class LoopGradient:
             found = self._in_blocks(block, inputs, grads)
         return [found.get(i) for i in range(len(inputs))]
 
-    def _worth_saving(self, carries: Sequence[Node], nexts: Sequence[Node]) -> list[Node]:
-        step = Graph((), tuple(self._grads.values()))
+    def _worth_saving(self, outputs: Sequence[Node], is_frugal: bool) -> list[Node]:
+        """The carries that the gradient reads, and unless it is frugal, all that is costly."""
+        step, (carries, xs, _) = Graph((), (*self._grads.values(),)), self._loop.split(self._inputs)
         seeds = (seed.node for seed in self._seeds.values())
         late = dependents(step.nodes, [*seeds, *filter(barrier_of, step.nodes)])
-        early = dependents(step.nodes, carries) - late
-        worth = {*carries, *early.intersection(nexts)}
-        for node in (x for x in step.nodes if x in early):
+        early = dependents(step.nodes, [*carries, *xs]) - late - {*xs}
+        worth = {*carries, *early.intersection(outputs[: len(carries)])}
+        for node in (x for x in step.nodes if x in early and not is_frugal):
+            is_costly = isinstance(node.op, p.Elementwise) and node.op.definition.is_costly
             # What adds to a product takes no more room than the product.
             is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Reshape)
             follows = any(x in worth and x.inputs and step.users[x] == [node] for x in node.inputs)
-            if _work(node) or (is_sum and follows):
+            if _work(node) or is_costly or (is_sum and follows):
                 worth.add(node)
         read = postorder(step.outputs, lambda node: () if node in worth else node.inputs)
         return [node for node in read if node in worth]
 
-    def _block_length(self) -> int | None:
-        loop, length = self._loop, self._loop.length
-        carries, xs, _ = loop.split(loop.inputs)
-        nexts = self._saving.body.apply(self._inputs)[: loop.carries]
+    def _choose_memory(self, outputs: Sequence[Node]) -> tuple[list[Node], int | None]:
+        """What each step saves; and the length of a block, if only one at a time is to do that."""
+        loop, saved = self._loop, self._worth_saving(outputs, is_frugal=False)
+        (carries, xs, _), length = loop.split(self._inputs), loop.length
         # A carry and its next value are one history.
-        kept = {self._inputs[nexts.index(x)] if x in nexts else x for x in self._saved}
+        same = dict(zip(outputs, carries, strict=False))
+        passing = volume([*xs, *outputs[loop.carries :]])
         is_cheap = sum(map(_work, loop.body.nodes)) <= _STACKED * volume(carries)
         steps = length if isinstance(length, int) else _USUAL_LENGTH
-        is_large = steps * volume(kept) > (_MOST_IF_CHEAP if is_cheap else _MOST_IF_COSTLY)
-        is_wide = volume(kept) > 2 * volume([*xs, *loop.outputs[loop.carries :]])
-        if steps < _SHORTEST_BLOCKED or not (is_large and is_wide):
-            return None
+
+        def fits(nodes: Sequence[Node]) -> bool:
+            kept = volume({same.get(x, x) for x in nodes})
+            most = _MOST_IF_CHEAP if is_cheap else _MOST_IF_COSTLY
+            return kept <= 2 * passing or steps * kept <= most
+
+        if fits(saved):
+            return saved, None
+        if fits(histories := self._worth_saving(outputs, True)) or steps < _SHORTEST_BLOCKED:
+            return histories, None
         if not isinstance(length, int):
-            return _USUAL_BLOCK
+            return saved, _USUAL_BLOCK
         root = math.isqrt(length)
-        return next((k for k in range(root, root // 2, -1) if length % k == 0), root)
+        return saved, next((k for k in range(root, root // 2, -1) if length % k == 0), root)
 
     def _in_blocks(
         self, block: int, inputs: Tensors, grads: Mapping[int, Tensor]
