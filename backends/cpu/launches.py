@@ -319,8 +319,9 @@ class _Scheduler:
         arena = _arena(steps, outside)
         count = sizes.substitute(arena.size, most)
         if not cut.accumulated or cut.overlap > 1 or cut.is_elastic:
+            owners = sizes.minimum(THREADS, cut.count) if isinstance(cut, LoneStrips) else THREADS
             for_one = sizes.substitute(count, {sizes.Name(str(THREADS)): 1})
-            count = sizes.ceil_divide(for_one, CACHE_LINE) * CACHE_LINE * THREADS
+            count = sizes.ceil_divide(for_one, CACHE_LINE) * CACHE_LINE * owners
         scratch = Buffer("scratch", as_dtype("uint8"), count)
         return StripLoop(tuple(steps), cut, arena, scratch, (scratch, *outside))
 

@@ -28,6 +28,7 @@ from pullback.backends.cpu.launches import (
 )
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
+from pullback.backends.cpu.passes.repeats import LoneStrips
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer
@@ -229,7 +230,15 @@ class Table:
         finished, lines = self._constant(WORD), iter(range(1, loop.queue_count))
         number = self._computed(_Operation.INCREMENT, self._queue)
         with self._while_less(number, count):
-            inside = self._in_strip(loop, at, number, loop.strips.length, _THREAD)
+            owner = _THREAD
+            if isinstance(loop.strips, LoneStrips):
+                # With no more strips than threads, there is scratch memory for each strip instead.
+                is_few = self._size(
+                    sizes.minimum(sizes.maximum(THREADS - loop.count + 1, 0), 1),
+                    _Scope(team.names, {}),
+                )
+                owner = self._add(_THREAD, self._add(number, _THREAD, self._constant(-1)), is_few)
+            inside = self._in_strip(loop, at, number, loop.strips.length, owner)
             for is_ordered, steps in loop.sections:
                 if is_ordered:
                     passed = self._constant(next(lines) * CACHE_LINE)

@@ -22,7 +22,7 @@ from pullback.compiler.passes.stacking import unused_labels
 from pullback.ir import Graph, Node, Size, Tensor, full, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import Cotangents, ancestry, dependents, postorder, replace
-from pullback.ir.loops import OpenLoop, Tensors, all_nodes, runs_in, scan, usual, volume
+from pullback.ir.loops import OpenLoop, Tensors, all_nodes, runs_in, usual, volume
 
 Vjp: TypeAlias = Callable[[Tensors, Cotangents, Tensors], Cotangents]
 
@@ -141,32 +141,30 @@ class LoopGradient:
             for history in histories[len(forward.outputs) :]
         ]
         stacked = [i for i in grads if i >= forward.carries]
-        wholes, carried = [*xs, *(grads[i] for i in stacked)], [*self._carried, *self._summed]
+        wholes = [*xs, *(grads[i] for i in stacked)]
 
-        def sweep(steps: Size, state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:
+        def sweep(steps: Size, last: Tensors, given: Tensors) -> dict[int, Tensor]:
             """`given` holds the carries at the block's start, its xs and its ys' cotangents."""
-            own, cut = dict(zip(carried, state, strict=True)), len(starts) + len(xs)
-            seeds = {i: own[i] for i in self._carried} | dict(
-                zip(stacked, given[cut:], strict=True)
-            )
-            loop = dataclasses.replace(saving, length=steps)
-            found = self._sweep(loop, [*given[:cut], *invariants], seeds)
-            found |= {i: own[i] + found[i] for i in self._summed}
-            return [found[i] for i in carried], [found[i] for i in self._sliced]
+            cut, loop = len(starts) + len(xs), dataclasses.replace(saving, length=steps)
+            seeds = dict(zip([*self._carried, *stacked], [*last, *given[cut:]], strict=True))
+            return self._sweep(loop, [*given[:cut], *invariants], seeds)
 
-        state: Tensors = [grads[i] for i in self._carried]
-        state = [*state, *(full(inputs[i].shape, 0, inputs[i].dtype) for i in self._summed)]
+        tail = dict(grads)
         if rest != 0:
             given = [_rows(x, count, 1).reshape(x.shape[1:]) for x in starts]
             given += [_rows(x, count * block, rest) for x in wholes]
-            state, tails = sweep(rest, state, given)
+            tail = sweep(rest, [grads[i] for i in self._carried], given)
+        back = OpenLoop(count, True, {}, {})
         given = [_rows(x, 0, count) for x in starts]
         given += [_rows(x, 0, count * block).reshape(count, block, x.shape[1:]) for x in wholes]
-        state, blocks = scan(lambda *step: sweep(block, *step), state, given, count, reverse=True)
-        rows = [x.reshape(count * block, x.shape[2:]) for x in blocks]
+        last = [Tensor(back.carry(tail[i].node)) for i in self._carried]
+        step = sweep(block, last, [Tensor(back.slice(x.node)) for x in given])
+        found = self._run(back, {i: x.node for i, x in step.items()}, most=0)
+        found |= {i: found[i].reshape(count * block, found[i].shape[2:]) for i in self._sliced}
         if rest != 0:
-            rows = [ops.concat(pair) for pair in zip(rows, tails, strict=True)]
-        return dict(zip([*carried, *self._sliced], [*state, *rows], strict=True))
+            found |= {i: ops.concat([found[i], tail[i]]) for i in self._sliced}
+            found |= {i: found[i] + tail[i] for i in self._summed}
+        return found
 
     def _sweep(
         self, saving: p.Loop, inputs: Tensors, grads: Mapping[int, Tensor]
@@ -182,14 +180,16 @@ class LoopGradient:
             enter = back.carry if i < saving.carries else back.slice
             actual[self._seeds[i].node] = enter(grads[i].node)
         step = dict(zip(self._grads, replace(list(self._grads.values()), actual), strict=True))
-        nexts = [step.get(i) or _zeros(inputs[i].node) for i in self._carried]
-        ys = [step[i] for i in self._sliced]
+        step |= {i: _zeros(nodes[i]) for i in self._carried if i not in step}
         most = _STACKED * volume([*saving.inputs[: saving.carries], *own_xs, *self._loop.outputs])
+        return self._run(back, step, most)
+
+    def _run(self, back: OpenLoop, step: Mapping[int, Node], most: int) -> dict[int, Tensor]:
+        """The loop's cotangents, from those of one of its steps."""
+        nexts, ys = ([step[i] for i in side] for side in (self._carried, self._sliced))
         totals = _Totals([step[i] for i in self._summed], ys, back, most)
-        back.nexts = [
-            *nexts,
-            *(Tensor(back.carry(_zeros(x))).map("add", Tensor(x)).node for x in totals.running),
-        ]
+        sums = (Node(p.Elementwise("add"), back.carry(_zeros(x)), x) for x in totals.running)
+        back.nexts = [*nexts, *sums]
         results = back.results([*ys, *totals.stacked])
         finals, stacks = results[: len(back.nexts)], results[len(back.nexts) :]
         summed = totals.finished(finals[len(nexts) :], stacks[len(ys) :])
@@ -208,7 +208,7 @@ class _Totals:
     def __init__(
         self, roots: Sequence[Node], ys: Sequence[Node], loop: OpenLoop, most: int
     ) -> None:
-        self._roots, largest = roots, max((volume([x]) for x in loop.init), default=0)
+        largest = max((volume([x]) for x in loop.init), default=0)
         varying = dependents(ancestry(roots), [*loop.init, *loop.xs])
 
         def terms(node: Node) -> Sequence[Node]:
@@ -218,6 +218,10 @@ class _Totals:
             is_linear |= node.op in (p.Elementwise("add"), p.Elementwise("negative"))
             return node.inputs if is_linear and node in varying else ()
 
+        thin = (x for x in postorder(roots, terms) if isinstance(x.op, p.Contract))
+        spelled = {x: _as_a_sum(x) for x in thin if x in varying and 0 < _work(x) <= largest}
+        self._roots = roots = replace(roots, spelled)
+        varying = dependents(ancestry(roots), [*loop.init, *loop.xs])
         order = postorder(roots, terms)
         self._joined = [
             x
@@ -271,6 +275,13 @@ def _work(node: Node) -> int:
         case p.Call(function):
             return sum(map(_work, all_nodes(inline_calls(function.body))))
     return 0
+
+
+def _as_a_sum(product: Node) -> Node:
+    op = product.op
+    assert isinstance(op, p.Contract)
+    terms = Node(p.Contract(op.left, op.right, op.summed + op.result), *product.inputs)
+    return Tensor(terms).sum(range(len(op.summed))).node
 
 
 def _rows(x: Tensor, start: Size, count: Size, step: int = 1) -> Tensor:

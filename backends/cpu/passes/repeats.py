@@ -20,6 +20,7 @@ from pullback.backends.cpu.passes.pipeline import rewritten
 from pullback.backends.cpu.schedule import Context
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Contraction, Kernel, Plan, Repeat, Step, Strips
+from pullback.ir.kernels.axes import accesses
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.repeats import View
 from pullback.ir.kernels.strips import LEVELS
@@ -39,15 +40,24 @@ _SHORTEST_RUN = 16
 class LoneStrips(Strips):
     """Too little work for a team. Threads take these alone, even if some are then idle."""
 
+    @property
+    def count(self) -> Size:
+        return sizes.ceil_divide(self.total, self.length)
+
 
 def arrange_repeats(steps: Sequence[Step], plan: Plan, context: Context) -> list[Step]:
     arranged: list[Step] = []
     for step in steps:
-        if isinstance(step, Repeat):
-            *preparation, loop = _prepared(step, plan, context)
-            arranged += [*preparation, _shared(loop, context)]
-        else:
+        if not isinstance(step, Repeat):
             arranged.append(step)
+        elif (strips := _in_lanes(step, context)) is None:
+            arranged += [_in_strips(loop, context) for loop in _prepared(step, plan, context)]
+        else:
+            (start, length), (cut,) = LEVELS[0], strips.steps
+            assert isinstance(cut, Repeat)
+            inner = context.assuming({start.text: 0, length.text: strips.length})
+            *preparation, loop = _prepared(cut, plan, inner)
+            arranged += [*preparation, dataclasses.replace(strips, steps=(loop,))]
     return arranged
 
 
@@ -56,7 +66,9 @@ def _prepared(loop: Repeat, plan: Plan, context: Context) -> list[Repeat]:
     fixed = (
         x for x, view in loop.views.items() if not view.moves and view.whole not in loop.writes
     )
-    body = Plan(tuple(loop.views), {}, loop.steps, plan.typical_sizes, plan.options, tuple(fixed))
+    body = Plan(
+        tuple(loop.views), {}, loop.steps, context.typical_sizes, plan.options, tuple(fixed)
+    )
     once, rest = rewritten(body, context)
     steps: list[Step] = []
     for step in rest:
@@ -74,7 +86,7 @@ def _prepared(loop: Repeat, plan: Plan, context: Context) -> list[Repeat]:
     return [*first, repeat(loop.count, steps)]
 
 
-def _shared(loop: Repeat, context: Context) -> Repeat | Strips:
+def _in_lanes(loop: Repeat, context: Context) -> Strips | None:
     lanes = _Lanes(loop)
     work = sum(tiling.work_of(member.kernel, context) for member in lanes.members)
     for axes in lanes.choices():
@@ -93,7 +105,7 @@ def _shared(loop: Repeat, context: Context) -> Repeat | Strips:
         return kind((cut,), 0, total, length, True, frozenset(), 1, frozenset())
     if work < _TEAM_WORK and lanes.is_plain:
         return LoneStrips((loop,), 0, 1, 1, True, frozenset(), 1, frozenset())
-    return _in_strips(loop, context)
+    return None
 
 
 def _in_strips(loop: Repeat, context: Context) -> Repeat:
@@ -104,7 +116,7 @@ def _in_strips(loop: Repeat, context: Context) -> Repeat:
 
 def _shortest(kernel: Kernel, axis: Name, context: Context) -> int:
     """The fewest points of the axis at which the kernel keeps its speed."""
-    run = min(abs(context.stride(store.index, axis)) for store in kernel.stores)
+    run = max(abs(context.stride(access.index, axis)) for access in accesses(kernel))
     length = -(-_SHORTEST_RUN // max(int(run), 1))
     for side in (kernel.left, kernel.right) if isinstance(kernel, Contraction) else ():
         if axis not in (names := side.expanded.names):
