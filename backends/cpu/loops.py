@@ -14,7 +14,7 @@ from typing import TypeAlias
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, MapReduce, Scalar
 from pullback.ir.kernels.indexing import volume
-from pullback.ir.kernels.scalars import Conditions, holds, loads_in
+from pullback.ir.kernels.scalars import Conditions, Product, Rewriter, holds, loads_in
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -55,6 +55,17 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """Before each run of its innermost loop, a nest asks for a few lines that others will need."""
+
+    buffer: Buffer
+    index: Size
+    """Of an element in each, in terms of `line` and of the tile's first point."""
+    line: Name
+    when: Conditions
+
+
+@dataclass(frozen=True)
 class Nest:
     """Loops over the kernel's axes in their order, the reduced ones innermost, a tile at a time."""
 
@@ -68,6 +79,9 @@ class Nest:
     prefetch: Prefetch | None = None
     resumes: bool = False
     """Whether each sum starts from what its buffer holds, and takes its terms strictly in turn."""
+    finish: Scalar | None = None
+    """What is stored in place of the one sum, which it reads as `Product`."""
+    fetches: tuple[Fetch, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -125,11 +139,17 @@ class ScheduledKernel:
         return [buffer for buffer in touched if buffer not in self.scratch]
 
 
+def product_as(value: Scalar) -> Rewriter:
+    """Puts `value` where an epilogue reads its sum."""
+    return Rewriter(on_scalar=lambda x: value if isinstance(x, Product) else x)
+
+
 def _buffers_in(body: tuple[Statement, ...]) -> Iterator[Buffer]:
     for statement in body:
         if isinstance(statement, Branch):
             yield from (load.buffer for load in loads_in([holds(statement.when)]))
         if isinstance(statement, Nest):
             yield from statement.kernel.buffers
+            yield from (x.buffer for x in loads_in([statement.finish] if statement.finish else []))
         else:
             yield from _buffers_in(statement.body)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pullback.backends.cpu.loops import Branch, Loop, Nest, Runs, ScheduledKernel, Statement
-from pullback.ir.kernels import Step
+from pullback.ir.kernels import Step, Store
 from pullback.ir.kernels.printer import (
     format_axes,
     format_block,
     format_conditions,
     format_size,
     format_step,
+    format_stores,
 )
 
 
@@ -31,7 +32,12 @@ def _statement(statement: Statement) -> str:
     match statement:
         case Nest(kernel, tile, joins):
             joining = f", joined by {joins}" if joins else ""
-            return f"// {tile}{joining}\n{format_step(kernel)}"
+            lines = [f"// {tile}{joining}", format_step(kernel)]
+            if statement.finish:
+                (store,) = kernel.stores
+                finished = Store(store.buffer, store.index, statement.finish)
+                lines.append(format_block("from the registers", [format_stores([finished])]))
+            return "\n".join(lines)
         case Loop(axis, _, derived):
             header = f"for {format_axes([axis])}"
             lines = [f"{format_size(x.size)} = {format_size(at)}" for x, at in derived.items()]

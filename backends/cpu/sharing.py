@@ -37,6 +37,8 @@ def generalized(scheduled: ScheduledKernel) -> tuple[ScheduledKernel, dict[str, 
 def _is_affine(nest: Nest, grid: tuple[Name, ...]) -> bool:
     """Without masks, gathers or divisions, whose code depends on what is known about the sizes."""
     kernel, tile = nest.kernel, nest.tile
+    if nest.finish or nest.fetches:
+        return False
     everything = [*sizes_in(kernel), *map(extent, kernel.axes)]
     if not {*tile.lanes, *tile.unroll}.union(*map(axes_in, everything)) <= {*grid, *kernel.axes}:
         return False

@@ -22,7 +22,7 @@ from typing import TypeAlias
 from pullback.backends.cpu.codegen.tiling import Point, TiledAxes
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes, is_transposed
-from pullback.backends.cpu.loops import Nest
+from pullback.backends.cpu.loops import Nest, product_as
 from pullback.backends.tir import functions
 from pullback.backends.tir.builder import Value, Variable, constant
 from pullback.ir import Size, sizes, types
@@ -107,10 +107,19 @@ class _Emitter(TiledAxes):
                 outer = outer.naming({loops[-1]: b.opaque(outer.names[loops[-1].text])})
             for i, chain in itertools.product(self.sums, chains):
                 self.accumulators[i, chain] = b.variable(self._start(outer, stores[i], chain))
-            with _looping(outer, summing) as inner:
-                _prefetch(inner, self.lines_ahead(stores))
-                body(inner, stores)
+            with _looping(outer, summing[:-1]) as middle:
+                self._fetch(middle)
+                with _looping(middle, summing[-1:]) as inner:
+                    _prefetch(inner, self.lines_ahead(stores))
+                    body(inner, stores)
             self._store_sums(outer)
+
+    def _fetch(self, scope: Scope) -> None:
+        first = dict.fromkeys([*self.copies.values(), *self.lanes.names], 0)
+        for fetch in self.nest.fetches:
+            index = sizes.substitute(self.tiled.size(fetch.index), first)
+            with _only_if(scope, fetch.when), _looping(scope, [fetch.line]) as inner:
+                _prefetch(inner, [(fetch.buffer, index)])
 
     def _start(self, scope: Scope, store: Store, chain: Point) -> Value:
         if self.nest.resumes:
@@ -231,6 +240,12 @@ class _Emitter(TiledAxes):
                 index, when = here.size(store.index), here.conditions(store.when)
                 if self.nest.joins and not self.nest.resumes:
                     total = combine(v.value(scalars.load(store.buffer, index, when)), total)
+                if self.nest.finish:
+                    # A name of its own for each sum, since `v` remembers what it has computed.
+                    own = Load(Buffer("%sums", total.dtype, len(totals)), len(writes), ())
+                    v.known[own] = total
+                    finish = here.scalar(self.tiled.scalar(self.nest.finish))
+                    total = v.value(product_as(own).scalar(finish))
                 writes.append(Write(store.buffer, index, when, total))
         # Only now, since the repeated last row of a matrix tile shares its address.
         v.store_all(writes)

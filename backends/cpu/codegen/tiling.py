@@ -33,19 +33,20 @@ class TiledAxes:
         self.lane_names = {a: Name(a.text + "v", n) for a, n in tile.lanes.items() if n > 1}
         self.lanes = Lanes(tuple(self.lane_names.values()))
         self.copies = {a: Name(a.text + "u", n) for a, n in tile.unroll.items() if n > 1}
-        counts = {axis: sizes.ceil_divide(extent(axis), tile.count(axis)) for axis in kernel.axes}
-        self.trips = {a: Name(a.text + "t", n) for a, n in counts.items() if n != 1}
+        self.trips: dict[Name, Name] = {}
+        self.in_bounds: dict[Name, scalars.Conditions] = {}
         positions: dict[Name, Size] = {}
         for axis in kernel.axes:
+            # An extent may depend on an outer axis that the tile leaves alone.
+            length, step = sizes.substitute(extent(axis), positions), tile.count(axis)
+            if (count := sizes.ceil_divide(length, step)) != 1:
+                self.trips[axis] = Name(axis.text + "t", count)
             trip, copy, lane = (
                 names[axis].size if axis in names else 0
                 for names in (self.trips, self.copies, self.lane_names)
             )
-            positions[axis] = trip * tile.count(axis) + copy * tile.lanes.get(axis, 1) + lane
-        self.in_bounds = {
-            axis: scalars.conditions([extent(axis) - 1 - at]) if tile.count(axis) > 1 else ()
-            for axis, at in positions.items()
-        }
+            at = positions[axis] = trip * step + copy * tile.lanes.get(axis, 1) + lane
+            self.in_bounds[axis] = scalars.conditions([length - 1 - at]) if step > 1 else ()
         self.tiled = scalars.MaskedSubstitution(positions, self.in_bounds)
         self.points = self.points_of(list(self.copies))
 

@@ -1,7 +1,7 @@
 """Choose a contraction's register tile and cache blocks, by a model of its cycles.
 
-A task packs one block of each operand, multiplies them into a block of sums, and runs the epilogue
-on it. Larger blocks pack each element fewer times; smaller ones fit the cache and leave fewer cores
+A task packs a block of the vectors, and multiplies its share of the blocks of rows by it. Larger
+blocks and shares pack each element fewer times; smaller ones fit the cache and leave fewer cores
 idle at the end. Nothing is timed, so the same geometry always gets the same schedule.
 """
 
@@ -14,16 +14,26 @@ from dataclasses import dataclass
 
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.operands import Coordinate, Side
-from pullback.backends.runtime.workspace import round_up
+from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir.kernels.indexing import extent
+from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
-# Cycles: per vector copied, per vector transposed, to start on a new run of memory, and to enter
-# and leave the micro-kernel.
-_COPY = 3.0
-_TRANSPOSE = 6.0
-_NEW_RUN = 30.0
-_NEW_TILE = 40.0
+# Cycles for a cache line: to copy it, to transpose it, and to have it come from beyond level 2.
+_COPY = 6.0
+_TRANSPOSE = 12.0
+_SPILL = 3.0
+# To start on a new run of memory, on a register tile, and on a block.
+_NEW_RUN = 40.0
+_NEW_TILE = 25.0
+_NEW_BLOCK = 200.0
+# For one operation on a vector.
+_OPERATION = 0.5
+# Steps in depth this many bytes apart still use several sets of the cache, and share pages.
+_NEAR_BYTES = 512
+# A task's sums may be this many times as large as the level-2 cache.
+_MOST_SUMS = 2
+_SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
 # Each row of a tile needs an address register.
 _TALLEST_TILE = 8
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
@@ -43,19 +53,31 @@ class Roles:
     result: tuple[Coordinate, ...]
     """The result's axes, in the order that the epilogue stores them."""
 
-    @property
+    @cached_property
     def reads_in_place(self) -> bool:
         """Whether scalars can be broadcast straight from their source."""
         side = self.broadcast
-        along = (*self.depth, *self.rows) if side.is_laid_out else self.depth
+        along = (*self.depth, *self.rows) if side.is_laid_out or self._is_near(side) else self.depth
         return side.is_plain and any(side.stride(axis) == 1 for axis in along)
 
-    def is_one_panel(self, width: int) -> bool:
+    @property
+    def has_panels(self) -> bool:
+        """Whether the vectors can be packed by tiles. Under a window, those would overlap."""
+        along = [c.steps for c in self.vectors.coordinates if self.column in c.steps]
+        return along == [{self.column: 1}]
+
+    def lies_in_panels(self, width: int) -> bool:
         """Whether the vectors already lie as well as packing would lay them."""
         side = self.vectors
         is_contiguous = side.is_plain and side.stride(self.column) == 1
         is_forwards = all(coordinate.stride > 0 for coordinate in side.coordinates)
-        return is_contiguous and is_forwards and side.is_laid_out and extent(self.column) == width
+        if not is_contiguous or not is_forwards or extent(self.column) % width != 0:
+            return False
+        return self._is_near(side) or (side.is_laid_out and extent(self.column) == width)
+
+    def _is_near(self, side: Side) -> bool:
+        step = min((side.stride(axis) for axis in self.depth), default=0)
+        return 0 < step * side.value.dtype.itemsize <= _NEAR_BYTES
 
 
 @dataclass(frozen=True)
@@ -63,10 +85,18 @@ class Blocking:
     lengths: Mapping[Name, int]
     parts: int
     """Tasks that share one block of the result, each summing over a stretch of the depth."""
+    share: int
+    """The most blocks of rows in one task."""
+    tasks: int | None
+    """Their typical number, if threads share them."""
     tile_rows: int
     tile_vectors: int
     lanes: int
     cycles: float
+
+    @property
+    def width(self) -> int:
+        return self.tile_vectors * self.lanes
 
 
 class Model:
@@ -87,26 +117,30 @@ class Model:
             range(widest, 0, -1),
             key=lambda v: round_up(columns, v * self.lanes) / v * self._best_rows(rows, v)[1],
         )
-        self._is_one_panel = roles.is_one_panel(self.tile_vectors * self.lanes)
+        self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
+        self._ladders = {axis: self._ladder(axis) for axis in self.extents}
         self._whole = {
             c.name: c.reach(self.extents)
             for c in (*roles.broadcast.coordinates, *roles.vectors.coordinates, *roles.result)
         }
 
     def rough_cycles(self) -> float:
-        """With no regard for the cache: enough to choose between roles."""
-        return self._priced(self._whole_lengths(), 1, ideal=True).cycles
+        """With no regard for the cache or for idle cores: no blocking takes fewer."""
+        whole = {axis: ladder[0] for axis, ladder in self._ladders.items()}
+        return self._priced(whole, 1, 1, ideal=True).cycles
 
     def best(self) -> Blocking:
         """Walk downhill from one block for everything, moving one or two lengths at a time."""
         axes = list(self.extents)
-        ladders = [*(self._ladder(axis) for axis in axes), _PARTS if self._is_shared else (1,)]
+        ladders = [*self._ladders.values(), _SHARES, _PARTS if self._is_shared else (1,)]
         priced: dict[tuple[int, ...], Blocking] = {}
 
         def price(rungs: tuple[int, ...]) -> float:
             if rungs not in priced:
-                *lengths, parts = (ladder[r] for ladder, r in zip(ladders, rungs, strict=True))
-                priced[rungs] = self._priced(dict(zip(axes, lengths, strict=True)), parts)
+                *lengths, shares, parts = (
+                    ladder[r] for ladder, r in zip(ladders, rungs, strict=True)
+                )
+                priced[rungs] = self._priced(dict(zip(axes, lengths, strict=True)), shares, parts)
             return priced[rungs].cycles
 
         def moves(rungs: tuple[int, ...], steps: Sequence[int]) -> Iterator[tuple[int, ...]]:
@@ -124,35 +158,45 @@ class Model:
                 return priced[here]
             here = step
 
-    def _whole_lengths(self) -> dict[Name, int]:
-        return {axis: self._ladder(axis)[0] for axis in self.extents}
-
     def _ladder(self, axis: Name) -> list[int]:
         """Block lengths worth trying, longest first: divisors, and halvings to fill the gaps."""
-        unit = self.tile_vectors * self.lanes if axis == self.roles.column else 1
-        count = -(-self.extents[axis] // unit)
+        whole, unit = self.extents[axis], 1
+        if axis == self.roles.column:
+            unit = self.tile_vectors * self.lanes
+            whole = round_up(whole, unit)
+        elif axis in self.roles.rows:
+            # Whole tiles of the micro-kernel, and of a nest that transposes.
+            unit = math.lcm(self._tallest(self.tile_vectors), self.full_lanes)
+            unit = unit if whole > 2 * unit else 1
+        elif axis in self.roles.depth and whole > 8 * self.full_lanes:
+            unit = self.full_lanes
+        count = -(-whole // unit)
         small = [d for d in range(1, math.isqrt(count) + 1) if count % d == 0]
         divisors = {*small, *(count // d for d in small)}
         ladder = [count]
         while (last := ladder[-1]) > 1:
             near = [d for d in divisors if last // 3 < d <= last * 4 // 5]
             ladder.append(max(near, default=-(-last // 2)))
-        return [length * unit for length in ladder]
+        return [min(length * unit, whole) for length in ladder]
 
     def _best_rows(self, rows: int, vectors: int) -> tuple[int, float]:
         """The tile height for a block of `rows`, and the cycles of one step in depth over it."""
 
         def cycles(height: int) -> float:
             # Two multiply-adds and two loads a cycle, four cycles of latency, and a little loop.
-            step = max(height * vectors / 2, (height + vectors) * 0.6, 4) + 0.3
+            step = max(height * vectors / 2, (height + vectors) * 0.6, 4.5) + 0.3
             return -(-rows // height) * step
 
-        tallest = min((self.context.machine.registers - vectors - 2) // vectors, _TALLEST_TILE)
-        height = min(range(min(tallest, rows), 0, -1), key=cycles)
+        height = min(range(min(self._tallest(vectors), rows), 0, -1), key=cycles)
         return height, cycles(height)
 
-    def _priced(self, lengths: dict[Name, int], parts: int, ideal: bool = False) -> Blocking:
-        roles = self.roles
+    def _tallest(self, vectors: int) -> int:
+        return min((self.context.machine.registers - vectors - 2) // vectors, _TALLEST_TILE)
+
+    def _priced(
+        self, lengths: dict[Name, int], shares: int, parts: int, ideal: bool = False
+    ) -> Blocking:
+        roles, cache = self.roles, self.context.machine.cache_bytes / self.itemsize
 
         def size(axes: Sequence[Name]) -> int:
             return math.prod(lengths[axis] for axis in axes)
@@ -160,25 +204,43 @@ class Model:
         def count(axes: Sequence[Name]) -> int:
             return math.prod(-(-self.extents[axis] // lengths[axis]) for axis in axes)
 
+        def worth(axes: Sequence[Name]) -> float:
+            """In whole blocks. A short last one costs only as much as it holds."""
+            return math.prod(self._ladders[axis][0] / lengths[axis] for axis in axes)
+
+        share = -(-count(roles.rows) // shares)
+        shares, steps = -(-count(roles.rows) // share), -(-count(roles.depth) // parts)
+        tasks = count((*roles.others, roles.column)) * shares * parts
         rows, panels = size(roles.rows), lengths[roles.column] // (self.tile_vectors * self.lanes)
         height, step = self._best_rows(rows, self.tile_vectors)
-        entering = -(-rows // height) * (_NEW_TILE + 2 * height * self.tile_vectors)
+        entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
-        broadcast, scalars_cost = self._transfer(roles.broadcast.coordinates, lengths, None)
-        vectors, vectors_cost = self._transfer(roles.vectors.coordinates, lengths, roles.column)
+        broadcast, scalars_cost = self._packing(roles.broadcast, lengths, None)
+        vectors, vectors_cost = self._packing(roles.vectors, lengths, roles.column)
         sums, sums_cost = self._transfer(roles.result, lengths, roles.column)
-        block += vectors_cost * (0.2 if self._is_one_panel else 1)
         block += scalars_cost * (0.5 if roles.reads_in_place else 1)
-
-        steps = -(-count(roles.depth) // parts)
-        tasks = count(self.results) * parts
-        cycles = tasks * (steps * block + sums_cost * (1 if parts == 1 else 3))
+        block += vectors_cost * (0.2 if self._is_in_panels else 1) * shares / worth(roles.rows)
+        waiting = share * sums / cache if steps > 1 else 0
+        if waiting > 0.25:
+            block += sums * self.itemsize / CACHE_LINE * _SPILL
+        finishing = sums_cost * (1 if parts == 1 else 3 * parts)
+        cycles = worth(self.results) * (worth(roles.depth) * block + finishing)
+        cycles += count(self.results) * steps * parts * _NEW_BLOCK
         if not ideal:
-            filled = (broadcast + vectors + sums) * self.itemsize / self.context.machine.cache_bytes
-            cycles *= max(filled / self.context.config.cache_share, 1) ** 0.5
-            # On average, half a task's time is lost on each of a few cores at the end.
-            cycles *= 1 + self._is_shared / tasks
-        return Blocking(lengths, parts, height, self.tile_vectors, self.lanes, cycles)
+            filled = (broadcast + vectors + sums) / cache / self.context.config.cache_share
+            cycles *= max(filled, 1) ** 0.5 * max(waiting / _MOST_SUMS, 1)
+        if not ideal and self._is_shared:
+            # A pair of cores loses part of a task at the end, and more cores need more blocks.
+            busy = tasks * min(count(roles.depth) / parts, 1)
+            cycles *= 1 + (1 if tasks % 2 else 0.5) / busy + 0.5 / (busy * share)
+        tile = height, self.tile_vectors, self.lanes
+        return Blocking(lengths, parts, share, tasks if self._is_shared else None, *tile, cycles)
+
+    def _packing(
+        self, side: Side, lengths: Mapping[Name, int], lanes: Name | None
+    ) -> tuple[int, float]:
+        elements, cycles = self._transfer(side.coordinates, lengths, lanes)
+        return elements, cycles + elements / self.full_lanes * side.operations * _OPERATION
 
     def _transfer(
         self, coordinates: Sequence[Coordinate], lengths: Mapping[Name, int], lanes: Name | None
@@ -192,5 +254,5 @@ class Model:
             run *= reach if is_unbroken else 1
             is_unbroken &= reach >= self._whole[coordinate.name]
         is_turned = lanes is not None and lanes not in coordinates[-1].steps
-        per_vector = _TRANSPOSE if is_turned else _COPY
-        return elements, elements * (per_vector / self.full_lanes + _NEW_RUN / run)
+        per_line = _TRANSPOSE if is_turned else _COPY
+        return elements, elements * (per_line * self.itemsize / CACHE_LINE + _NEW_RUN / run)

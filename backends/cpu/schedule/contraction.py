@@ -1,10 +1,13 @@
-"""The contraction kernel. Each task computes one block of the result:
+"""The contraction kernel. Each task computes some blocks of rows, for one block of columns:
 
-    sums = 0
     for each block of the depth:
-        pack a block of each operand, through its load hook
-        sums += broadcast · vectors, one register tile at a time
-    run the epilogue on sums
+        pack a block of the vectors, through their load hook
+        for each of the task's blocks of rows:
+            pack its scalars, unless they can be read in place
+            sums += broadcast · vectors
+            if that was the last of the depth: run the epilogue on sums
+
+An epilogue of a few operations runs on the micro-kernel's registers, and needs no `sums`.
 
 A weight gradient has a small result and a long depth. Its depth is cut into a fixed number of
 parts, which a second kernel adds up before the epilogue.
@@ -14,15 +17,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from pullback.backends.common import axes as ax
-from pullback.backends.cpu.loops import Loop, Nest, ScheduledKernel, Statement, Tile
-from pullback.backends.cpu.schedule import operands, tiles
+from pullback.backends.cpu.loops import (
+    THREADS,
+    Branch,
+    Loop,
+    ScheduledKernel,
+    Statement,
+    product_as,
+)
+from pullback.backends.cpu.schedule import operands, shares, tiles
 from pullback.backends.cpu.schedule.blocking import Blocking, Model, Roles
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
+from pullback.backends.cpu.schedule.micro_kernel import micro_kernel
 from pullback.backends.cpu.schedule.prefetch import streaming
+from pullback.backends.cpu.schedule.regions import Region, region_of
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
@@ -34,12 +46,19 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
-from pullback.ir.kernels.axes import sizes_in
-from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
+from pullback.ir.kernels.axes import accesses, sizes_in
+from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 
-# An innermost depth loop this short, such as a row of taps, is unrolled.
-_UNROLLED_DEPTH = 7
+_TASKS_PER_THREAD = 4
+# Each takes the micro-kernel a few instructions a turn.
+_MOST_REGIONS = 8
+# An epilogue that runs on the registers is spelled out for each of them, and has few to spare.
+_LIGHT_OPERATIONS = 4
+_LIGHT_FUNCTIONS = frozenset(
+    {"add", "subtract", "multiply", "fma", "relu", "maximum", "minimum", "less_equal", "select"}
+)
 
 
 def schedule_contraction(kernel: Contraction, context: Context) -> list[ScheduledKernel]:
@@ -61,8 +80,15 @@ def serial_contraction(kernel: Contraction, context: Context) -> ScheduledKernel
 
 
 def _scheduled(kernel: Contraction, models: Sequence[Model]) -> list[ScheduledKernel]:
-    model = min(models, key=Model.rough_cycles)
-    return _Schedule(kernel, model.roles, model.best(), model.context).kernels()
+    model, *rest = sorted(models, key=Model.rough_cycles)
+    blocking = model.best()
+    for other in rest:
+        if (
+            other.rough_cycles() < blocking.cycles
+            and (found := other.best()).cycles < blocking.cycles
+        ):
+            model, blocking = other, found
+    return _Schedule(kernel, model.roles, blocking, model.context).kernels()
 
 
 def _coalesced(kernel: Contraction) -> Contraction:
@@ -114,118 +140,170 @@ class _Schedule:
     ) -> None:
         self.kernel, self.roles, self.blocking, self.context = kernel, roles, blocking, context
         self.dtype = kernel.left.value.dtype
-        self.blocks = {axis: ax.cut(axis, length) for axis, length in blocking.lengths.items()}
+        self.blocks = {axis: shares.cut(axis, n) for axis, n in blocking.lengths.items()}
         # Lanes go innermost. The rest keeps the result's order, so the epilogue walks whole rows.
         self.order = [*(c.name for c in roles.result if c.name != roles.column), roles.column]
-        pitches, count = operands.dense_pitches(
-            [blocking.lengths[a] for a in self.order], self.dtype
-        )
-        self.sums = Buffer("sums", self.dtype, count)
-        self.sums_index = sizes.total(
-            self.blocks[axis].offset * pitch
-            for axis, pitch in zip(self.order, pitches, strict=True)
-        )
+        self.is_ragged = extent(roles.column) % blocking.width != 0
+        self.packed = dict(self._packed())
+        depth_blocks = ax.outer_axes(self.blocks, roles.depth)
+        self.part = Name("%part", blocking.parts if depth_blocks else 1)
+        self.steps = shares.Share("%step", depth_blocks, self.part)
+        row_blocks = ax.outer_axes(self.blocks, roles.rows)
+        self.share = Name("%share", self._share_count(volume(row_blocks)))
+        self.slots = shares.Share("%slot", row_blocks, self.share)
+
+    def _share_count(self, blocks: Size) -> Size:
+        """More threads get shorter shares of the rows, which changes no sum."""
+        blocking = self.blocking
+        fewest = sizes.ceil_divide(blocks, blocking.share)
+        if blocking.share == 1 or blocking.tasks is None:
+            return fewest
+        wanted = sizes.ceil_divide(_TASKS_PER_THREAD * (THREADS - 1), blocking.tasks)
+        return sizes.minimum(fewest * sizes.maximum(wanted, 1), blocks)
 
     def kernels(self) -> list[ScheduledKernel]:
-        roles, blocking = self.roles, self.blocking
-        packed = self._packed()
-        values = [
-            packed[name].value if name in packed else side.in_place(self.blocks)
-            for name, side in (("broadcast", roles.broadcast), ("vectors", roles.vectors))
-        ]
-        steps = ax.outer_axes(self.blocks, roles.depth)
-        term, direct = scalars.apply("multiply", *values), self._direct_store(steps)
-        multiply = self._multiply(term, direct, accumulates=bool(steps))
-        body: tuple[Statement, ...] = (*(block.fill for block in packed.values()), multiply)
-        grid = ax.outer_axes(self.blocks, [*roles.others, *roles.rows, roles.column])
-        stores, after = tuple(map(_spelled_out, self.kernel.stores)), []
-        part = Name("%part", blocking.parts)
-        if steps:
-            body = (_over_depth(steps, part, body),)
-        if steps and direct is None:
-            body = (self._clear(), *body)
-        if steps and blocking.parts > 1:
-            grid = (part, *grid)
-            stores, total = self._in_parts(part)
+        roles, blocking, blocks = self.roles, self.blocking, self.blocks
+        stores, after = self.kernel.stores, []
+        if extent(self.part) != 1:
+            stores, total = self._in_parts(self.part)
             after = schedule_map_reduce(total, self.context)
+        sums = None if self._is_light(stores) else self._sums()
+        grid = (
+            self.part,
+            *ax.outer_axes(blocks, roles.others),
+            self.share,
+            *ax.outer_axes(blocks, [roles.column]),
+        )
         lengths = "×".join(
             str(sizes.product(blocking.lengths[axis] for axis in axes))
             for axes in ((*roles.others, *roles.rows), (roles.column,), roles.depth)
         )
         summary = (
-            f"blocks of {lengths} (rows, columns, depth), tiles of {multiply.tile}, "
-            f"packing {' and '.join(packed) or 'nothing'}"
+            f"blocks of {lengths} (rows, columns, depth), {blocking.share} to a task, "
+            f"tiles of {blocking.tile_rows}×{blocking.tile_vectors} vectors of {blocking.lanes} "
+            f"lanes, packing {' and '.join(self.packed) or 'nothing'}"
         )
-        scratch = tuple(block.buffer for block in packed.values())
-        if direct is None:
-            body, scratch = (*body, self._epilogue(stores)), (*scratch, self.sums)
-        is_padded = extent(roles.column) % (blocking.tile_vectors * blocking.lanes) != 0
-        return [ScheduledKernel(grid, body, summary, scratch, is_padded), *after]
+        scheduled = ScheduledKernel(
+            tuple(axis for axis in grid if extent(axis) != 1),
+            self._task(stores, sums),
+            summary,
+            tuple(x.buffer for x in (*self.packed.values(), sums) if x is not None),
+            reads_padding=self.is_ragged and not roles.has_panels,
+        )
+        return [scheduled, *after]
 
-    def _direct_store(self, steps: Sequence[Name]) -> Store | None:
-        """The store, if the epilogue only copies, and register tiles can go straight to memory."""
-        store, *others = self.kernel.stores
-        width, column = self.blocking.tile_vectors * self.blocking.lanes, self.roles.column
-        is_copy = isinstance(store.value, scalars.Product) and not others and not store.when
-        is_whole = extent(column) % width == 0 and sizes.slope(store.index, column) == 1
-        is_finished = not steps or (store.combine and self.blocking.parts == 1)
-        return store if is_copy and is_whole and is_finished else None
+    def _task(self, stores: Sequence[Store], sums: Load | None) -> tuple[Statement, ...]:
+        roles, blocks, steps, context = self.roles, self.blocks, self.steps, self.context
+        whole = MapReduce((), tuple(map(_spelled_out, stores)))
+        epilogue = whole.reindexed(ax.inner_axes(blocks, self.order), ax.within(blocks))
+        into, is_adding = epilogue.stores[0], stores[0].combine is not None
+        if sums is not None:
+            into, is_adding = Store(sums.buffer, sums.index, scalars.Product(self.dtype)), False
+        factors = (
+            self.packed[name].value if name in self.packed else side.in_place(blocks)
+            for name, side in (("broadcast", roles.broadcast), ("vectors", roles.vectors))
+        )
+        multiply = micro_kernel(
+            scalars.apply("multiply", *factors),
+            into if is_adding else self._continuing(into),
+            roles,
+            self.blocking,
+            blocks,
+            self._needed_soon(whole, is_direct=sums is None) if context.config.prefetches else [],
+        )
+        scalars_first, vectors_first = (
+            [self.packed[name].fill] if name in self.packed else []
+            for name in ("broadcast", "vectors")
+        )
+        block = _if(steps.has_any, *scalars_first, streaming(multiply, self.kernel.reads, context))
+        if steps.has_any and not is_adding:
+            zeros = with_product(MapReduce(epilogue.axes, (into,)), scalars.literal(0, self.dtype))
+            block += _if(steps.has_none, tiles.nest(zeros, context))
+        if sums is not None:
+            block += _if(steps.is_last, tiles.nest(with_product(epilogue, sums), context))
+        return steps.loop(*_if(steps.has_any, *vectors_first), *self.slots.loop(*block))
 
-    def _packed(self) -> dict[str, operands.Packed]:
-        roles = self.roles
-        wanted = {}
+    def _packed(self) -> Iterator[tuple[str, operands.Packed]]:
+        roles, width = self.roles, self.blocking.width
+        where = self.blocks, self.blocking.lengths, self.context
         if not roles.reads_in_place:
-            wanted["broadcast"] = roles.broadcast, roles.broadcast.coordinates
-        if not roles.is_one_panel(self.blocking.tile_vectors * self.blocking.lanes):
+            order = list(roles.broadcast.coordinates)
+            if all(len(c.steps) == 1 for c in order):
+                # Along the depth, a tile's rows fill the fewest cache lines.
+                order.sort(key=lambda c: c.name in roles.depth)
+            yield "broadcast", operands.pack("broadcast", roles.broadcast, order, *where)
+        if not roles.lies_in_panels(width):
             order = sorted(roles.vectors.coordinates, key=lambda c: roles.column in c.steps)
-            wanted["vectors"] = roles.vectors, tuple(order)
-        return {
-            name: operands.pack(name, side, order, self.blocks, self.blocking.lengths, self.context)
-            for name, (side, order) in wanted.items()
-        }
+            panel = width if roles.has_panels else None
+            yield "vectors", operands.pack("vectors", roles.vectors, order, *where, panel)
 
-    def _multiply(self, term: Scalar, direct: Store | None, accumulates: bool) -> Nest:
-        """The micro-kernel. It computes whole tiles, and needs no masks.
-
-        Spare columns land in the scratch blocks' padding, and spare rows repeat the last row.
-        """
-        roles, blocking, blocks = self.roles, self.blocking, self.blocks
-        width = blocking.tile_vectors * blocking.lanes
-        rows = ax.inner_axes(blocks, roles.rows)
-        row = Name("%row", sizes.ceil_divide(volume(rows), blocking.tile_rows) * blocking.tile_rows)
-        column = Name("%column", sizes.ceil_divide(blocks[roles.column].length, width) * width)
-        digits = unflatten(sizes.minimum(row.size, volume(rows) - 1), list(map(extent, rows)))
-        values: dict[Name, Size] = dict(zip(rows, digits, strict=True))
-        (columns,) = ax.inner_axes(blocks, [roles.column])
-        values[columns] = column.size
-        depth = ax.inner_axes(blocks, roles.depth)
-        unroll = {row: blocking.tile_rows, column: blocking.tile_vectors}
-        if depth and isinstance(taps := extent(depth[-1]), int) and taps <= _UNROLLED_DEPTH:
-            unroll = {depth[-1]: taps, **unroll}
-        axes = (*ax.inner_axes(blocks, roles.others), column, *((row,) if rows else ()), *depth)
-        into = Store(self.sums, self.sums_index, term, "add")
-        if direct is not None:
-            into = Store(
-                direct.buffer, sizes.substitute(direct.index, ax.within(blocks)), term, "add"
-            )
-            accumulates = direct.combine is not None
-        unroll = {axis: count for axis, count in unroll.items() if axis in axes}
-        tile = Tile({column: blocking.lanes}, unroll)
-        nest = Nest(
-            MapReduce((), (into,)).reindexed(axes, values), tile, "add" if accumulates else None
+    def _is_light(self, stores: Sequence[Store]) -> bool:
+        """Whether register tiles can go straight to memory, through the epilogue."""
+        store, *others = stores
+        column, epilogue = self.roles.column, MapReduce((), (store,))
+        if others or store.when or self.is_ragged or store.buffer.dtype != self.dtype:
+            return False
+        if sizes.slope(store.index, column) != 1 or any(map(scalars.data_in, sizes_in(epilogue))):
+            return False
+        parts = scalars.subexpressions([store.value])
+        functions = [x.function for x in parts if isinstance(x, scalars.Apply)]
+        if self.steps.axes:
+            # Between steps, the buffer has to hold the sums so far.
+            return isinstance(store.value, scalars.Product)
+        return (
+            len(functions) <= _LIGHT_OPERATIONS
+            and _LIGHT_FUNCTIONS.issuperset(functions)
+            and all(sizes.slope(x.index, column) in (0, 1) and not x.when for x in epilogue.loads)
         )
-        return streaming(nest, self.kernel.reads, self.context)
 
-    def _clear(self) -> Nest:
-        cell = Name("%cell", self.sums.count)
-        zero = Store(self.sums, cell.size, scalars.literal(0, self.dtype))
-        return tiles.nest(MapReduce((cell,), (zero,)), self.context)
+    def _sums(self) -> Load:
+        """In scratch memory. Between steps in depth, each of a task's blocks keeps its own."""
+        lengths = [self.blocking.lengths[axis] for axis in self.order]
+        pitches, count = operands.dense_pitches(lengths, self.dtype)
+        offsets = (self.blocks[a].offset * x for a, x in zip(self.order, pitches, strict=True))
+        slot, slots = (self.slots.number, self.blocking.share) if self.steps.axes else (0, 1)
+        index = slot * count + sizes.total(offsets)
+        return Load(Buffer("sums", self.dtype, slots * count), index, ())
 
-    def _epilogue(self, stores: Sequence[Store]) -> Nest:
-        local = MapReduce((), tuple(stores)).reindexed(
-            ax.inner_axes(self.blocks, self.order), ax.within(self.blocks)
+    def _continuing(self, into: Store) -> Store:
+        """Each step in depth but the first adds to what is there."""
+        if self.steps.number == 0:
+            return into
+        is_later = scalars.holds(scalars.conditions([self.steps.number - 1]))
+        held, zero = Load(into.buffer, into.index, ()), scalars.literal(0, self.dtype)
+        total = scalars.apply("add", scalars.apply("select", is_later, held, zero), into.value)
+        return Store(into.buffer, into.index, total)
+
+    def _needed_soon(self, epilogue: MapReduce, is_direct: bool) -> list[Region]:
+        """The next block of each operand, and what the next epilogue touches."""
+        roles, lengths, context = self.roles, self.blocking.lengths, self.context
+        here = {axis: block.origin for axis, block in self.blocks.items()}
+        loops = [*roles.others, *roles.rows, roles.column, *roles.depth]
+        if self.slots.number != 0:
+            loops += roles.rows
+
+        def following(axes: Collection[Name]) -> dict[Name, Size]:
+            moving = [axis for axis in loops if axis in axes and self.blocks[axis].outer]
+            return here | {axis: here[axis] + lengths[axis] for axis in moving[-1:]}
+
+        def next_block(side: operands.Side) -> Iterator[Region]:
+            if (origins := following(side.axes)) != here:
+                starts = {c.name: c.at(origins) for c in side.coordinates}
+                reaches = {c.name: c.reach(lengths) for c in side.coordinates}
+                loads = scalars.loads_in([side.value])
+                yield from filter(None, (region_of(x, starts, reaches, context) for x in loads))
+
+        origins, when = (following(self.order), ()) if is_direct else (here, self.steps.is_last)
+        results = filter(
+            None, (region_of(x, origins, lengths, context) for x in accesses(epilogue))
         )
-        return tiles.nest(with_product(local, Load(self.sums, self.sums_index, ())), self.context)
+        call = self.slots.number, self.blocking.share
+        regions = [
+            *next_block(roles.broadcast),
+            *(dataclasses.replace(x, call=call) for x in next_block(roles.vectors)),
+            *(dataclasses.replace(x, when=when) for x in results),
+        ]
+        return list(dict.fromkeys(regions))[:_MOST_REGIONS]
 
     def _in_parts(self, part: Name) -> tuple[tuple[Store, ...], MapReduce]:
         """Stores that set each part's sums aside, and the kernel that finishes from there."""
@@ -254,16 +332,8 @@ def _spelled_out(store: Store) -> Store:
 
 
 def with_product(kernel: MapReduce, product: Scalar) -> MapReduce:
-    return kernel.rewritten(
-        scalars.Rewriter(on_scalar=lambda s: product if isinstance(s, scalars.Product) else s)
-    )
+    return kernel.rewritten(product_as(product))
 
 
-def _over_depth(steps: Sequence[Name], part: Name, body: tuple[Statement, ...]) -> Loop:
-    """Run `body` for this part's share of the depth blocks."""
-    parts = extent(part)
-    number: Size = part.size if parts != 1 else 0
-    first, stop = (volume(steps) * n // parts for n in (number, number + 1))
-    step = Name("%step", stop - first)
-    digits = unflatten(first + step.size, list(map(extent, steps)))
-    return Loop(step, body, dict(zip(steps, digits, strict=True)))
+def _if(when: Conditions, *body: Statement) -> tuple[Statement, ...]:
+    return (Branch(when, body),) if when and body else body

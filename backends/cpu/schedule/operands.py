@@ -6,6 +6,7 @@ Under a window it fetches the patch of the image once, not once per tap.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import Nest
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
+from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Operand, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.kernels.indexing import axes_in
+from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -53,7 +56,11 @@ class Side:
     def axes(self) -> set[Name]:
         return {axis for coordinate in self.coordinates for axis in coordinate.steps}
 
-    @property
+    @cached_property
+    def operations(self) -> int:
+        return sum(isinstance(x, scalars.Apply) for x in scalars.subexpressions([self.value]))
+
+    @cached_property
     def is_plain(self) -> bool:
         """Whether it is a strided view of memory, which could be read in place."""
         value = self.value
@@ -89,9 +96,7 @@ def side_of(
     steps = {name: steps.get(name, {name: 1}) for name in sorted(used, key=str)}
     if lanes is not None and not any(lanes in linear for linear in steps.values()):
         steps[lanes] = {lanes: 1}
-    source = max(
-        scalars.loads_in([value]), key=lambda x: context.size(x.buffer.count), default=None
-    )
+    source = _largest_load(value, context)
     coordinates = [
         Coordinate(name, linear, context.stride(source.index, name) if source else 0)
         for name, linear in steps.items()
@@ -115,31 +120,66 @@ def pack(
     blocks: Mapping[Name, ax.Block],
     capacities: Mapping[Name, int],
     context: Context,
+    panel: int | None = None,
 ) -> Packed:
-    """Pack a block of `side`, with its coordinates in `order`, outermost first."""
+    """Pack a block of `side`, with its coordinates in `order`, outermost first.
+
+    With `panel`, the last coordinate is cut into panels of that width, each of which lies in one
+    piece. Zeros fill up the last.
+    """
     dtype = side.value.dtype
-    pitches, count = dense_pitches([c.reach(capacities) for c in order], dtype)
-    buffer = Buffer(name, dtype, count)
+    reaches = [c.reach(capacities) for c in order]
+    pitches, count = dense_pitches([*reaches[:-1], panel] if panel else reaches, dtype)
+    # Packing writes to all panels in turn, so they must not share their cache sets.
+    apart = count | CACHE_LINE // dtype.itemsize
+    buffer = Buffer(name, dtype, apart * -(-reaches[-1] // panel) if panel else count)
+
+    def index(offsets: Sequence[Size]) -> Size:
+        start: Size = 0
+        if panel:
+            start, offsets = offsets[-1] // panel * apart, [*offsets[:-1], offsets[-1] % panel]
+        return start + sizes.total(x * pitch for x, pitch in zip(offsets, pitches, strict=True))
+
     origins = {axis: block.origin for axis, block in blocks.items()}
-    offsets = {axis: block.offset for axis, block in blocks.items()}
     last = {axis: block.length - 1 for axis, block in blocks.items()}
     axes: list[Name] = []
-    values = {}
-    target: Size = 0
-    for coordinate, pitch in zip(order, pitches, strict=True):
-        local: Size = 0
-        if coordinate.at(last) != 0:
-            axes.append(Name(f"%{name}{len(axes)}", coordinate.at(last) + 1))
+
+    def counter(length: Size) -> Size:
+        if length == 1:
+            return 0
+        axes.append(Name(f"%{name}{len(axes)}", length))
+        return axes[-1].size
+
+    offsets: list[Size] = []
+    inside: dict[Name, Conditions] = {}
+    for coordinate in order:
+        length = coordinate.at(last) + 1
+        if panel and coordinate is order[-1]:
+            offsets.append(counter(sizes.ceil_divide(length, panel)) * panel + counter(panel))
+            inside[coordinate.name] = scalars.conditions([length - 1 - offsets[-1]])
+        elif coordinate.stride >= 0:
+            offsets.append(counter(length))
+        else:
             # Walk the source forwards, so that a flipped operand is still read in vectors.
-            local = (
-                axes[-1].size if coordinate.stride >= 0 else extent(axes[-1]) - 1 - axes[-1].size
-            )
-        values[coordinate.name] = coordinate.at(origins) + local
-        target += local * pitch
-    value = scalars.Substitution(values).scalar(side.value)
-    fill = tiles.nest(MapReduce(tuple(axes), (Store(buffer, target, value),)), context)
-    index = sizes.total(c.at(offsets) * pitch for c, pitch in zip(order, pitches, strict=True))
-    return Packed(buffer, fill, Load(buffer, index, ()))
+            offsets.append(length - 1 - counter(length))
+    places = {c.name: c.at(origins) + at for c, at in zip(order, offsets, strict=True)}
+    value = scalars.MaskedSubstitution(places, inside).scalar(side.value)
+    fill = _filling(MapReduce(tuple(axes), (Store(buffer, index(offsets), value),)), context)
+    within = {axis: block.offset for axis, block in blocks.items()}
+    return Packed(buffer, fill, Load(buffer, index([c.at(within) for c in order]), ()))
+
+
+def _filling(kernel: MapReduce, context: Context) -> Nest:
+    """In the order of the source, which is further away than the scratch memory."""
+    kernel = tiles.normalized(kernel, context)
+    if (source := _largest_load(kernel.stores[0].value, context)) is not None:
+        axes = sorted(kernel.axes, key=lambda a: -abs(context.stride(source.index, a) or math.inf))
+        kernel = dataclasses.replace(kernel, axes=tuple(axes))
+    return prefetching(Nest(kernel, tiles.choose_tile(kernel, context)), context)
+
+
+def _largest_load(value: Scalar, context: Context) -> Load | None:
+    return max(scalars.loads_in([value]), key=lambda x: context.size(x.buffer.count), default=None)
 
 
 def dense_pitches(lengths: Sequence[int], dtype: DType) -> tuple[list[int], int]:

@@ -24,6 +24,10 @@ _IN_FLIGHT = 24
 _STEPS_AHEAD = 8
 
 
+def is_far(buffer: Buffer, context: Context) -> bool:
+    return context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
+
+
 def prefetching(nest: Nest, context: Context) -> Nest:
     kernel, tile = nest.kernel, nest.tile
     # A transposing tile writes many short runs, whose prefetches would crowd out its loads.
@@ -32,7 +36,7 @@ def prefetching(nest: Nest, context: Context) -> Nest:
     far = dict.fromkeys(
         buffer
         for buffer in (x.buffer for x in touched if picking or not scalars.data_in(x.index))
-        if context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
+        if is_far(buffer, context)
     )
     if not (far and tile.lanes and context.config.prefetches):
         return nest
@@ -80,4 +84,5 @@ def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context
     # Two steps a pass halve the loop's own instructions.
     if extent(depth) % 2 == 0:
         tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
-    return Nest(kernel, tile, micro_kernel.joins, Prefetch(tuple(moving), depth, _STEPS_AHEAD))
+    ahead = Prefetch(tuple(moving), depth, _STEPS_AHEAD)
+    return dataclasses.replace(micro_kernel, tile=tile, prefetch=ahead)

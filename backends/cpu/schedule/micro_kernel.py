@@ -1,0 +1,82 @@
+"""A contraction's micro-kernel: one block of sums, a register tile at a time.
+
+    for each tile of rows:
+        for each tile of columns:
+            tile = Σ broadcast · vectors, over the block's depth
+
+A tile's scalars thus stay in the level-1 cache, while the vectors stream from level 2. It computes
+whole tiles, and needs no masks: spare columns land in the scratch blocks' padding, and spare rows
+repeat the last row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from pullback.backends.common import axes as ax
+from pullback.backends.cpu.loops import Nest, Tile
+from pullback.backends.cpu.schedule import shares
+from pullback.backends.cpu.schedule.blocking import Blocking, Roles
+from pullback.backends.cpu.schedule.regions import Region
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import MapReduce, Scalar, Store, scalars
+from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
+from pullback.ir.sizes import Name
+
+# An innermost depth loop this short, such as a row of taps, is unrolled.
+_UNROLLED_DEPTH = 7
+# The steps in depth between two turns of fetching.
+_STRETCH = 64
+
+
+def micro_kernel(
+    term: Scalar,
+    into: Store,
+    roles: Roles,
+    blocking: Blocking,
+    blocks: Mapping[Name, ax.Block],
+    regions: Sequence[Region],
+) -> Nest:
+    """`into` reads the sum of the terms as `Product`. Meanwhile it fetches the `regions`."""
+    rows, width, height = ax.inner_axes(blocks, roles.rows), blocking.width, blocking.tile_rows
+    row = Name("%row", sizes.ceil_divide(volume(rows), height) * height)
+    column = Name("%column", sizes.ceil_divide(blocks[roles.column].length, width) * width)
+    digits = unflatten(sizes.minimum(row.size, volume(rows) - 1), list(map(extent, rows)))
+    values: dict[Name, Size] = dict(zip(rows, digits, strict=True))
+    (columns,) = ax.inner_axes(blocks, [roles.column])
+    values[columns] = column.size
+    batch = [axis for axis in roles.others if axis in roles.broadcast.axes]
+    panels = [axis for axis in roles.others if axis not in batch]
+    kept = [
+        *ax.inner_axes(blocks, batch),
+        *[row][: len(rows)],
+        *ax.inner_axes(blocks, panels),
+        column,
+    ]
+    unroll = {row: height} if rows else {}
+    unroll[column] = blocking.tile_vectors
+    longest = {block.inner: blocking.lengths[axis] for axis, block in blocks.items()}
+    longest |= {row: math.prod(map(longest.__getitem__, rows)), column: longest[columns]}
+
+    depth, taps = list(ax.inner_axes(blocks, roles.depth)), []
+    if depth and isinstance(count := extent(depth[-1]), int) and count <= _UNROLLED_DEPTH:
+        taps = [depth.pop()]
+        unroll = {taps[0]: count, **unroll}
+    if regions and depth and longest[depth[-1]] >= 2 * _STRETCH:
+        stretch = shares.cut(inner := depth.pop(), _STRETCH)
+        depth += filter(None, [stretch.outer, stretch.inner])
+        values[inner] = stretch.origin + stretch.offset
+        longest[stretch.outer] = -(-longest[inner] // _STRETCH)
+
+    tile, turning = Tile({column: blocking.lanes}, unroll), [*kept, *depth[:-1]]
+    turns = [-(-longest[axis] // tile.count(axis)) for axis in turning]
+    turn = flat_index([axis.size // tile.count(axis) for axis in turning], turns)
+    here = scalars.Substitution(values)
+    adding = Store(into.buffer, into.index, term, "add").rewritten(here)
+    return Nest(
+        MapReduce((*kept, *depth, *taps), (adding,)),
+        tile,
+        finish=None if isinstance(into.value, scalars.Product) else here.scalar(into.value),
+        fetches=tuple(region.fetch(turn, math.prod(turns)) for region in regions),
+    )
