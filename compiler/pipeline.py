@@ -22,6 +22,7 @@ from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.loops import merge_loops, prune_loops
 from pullback.compiler.passes.overlap_add import gather_overlap_adds
+from pullback.compiler.passes.pieces import join_pieces
 from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.passes.tallies import spell_out_tallies
 from pullback.ir import Graph, Stage, dump, verify
@@ -49,6 +50,7 @@ def optimize_loops(graph: Graph) -> Graph:
         return graph
     graph = _graph_pass(merge_loops, graph)
     graph = _graph_pass(prune_loops, graph)
+    graph = _graph_pass(join_pieces, graph)
     return _graph_pass(hoist_from_loops, graph)
 
 
