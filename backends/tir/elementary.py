@@ -14,16 +14,19 @@ import numpy as np
 
 from pullback.backends.tir.builder import Builder, Value, constant
 from pullback.backends.tir.llvm import LlvmBuilder
-from pullback.ir import DType
+from pullback.ir import Array, DType
 from pullback.ir.types import FLOAT32, FLOAT64, INT32
 
 # Adding this rounds a float32 to an integer, which then stands in the low bits.
 _ROUNDER = 1.5 * 2**23
+_BIAS = 127
 # The high part has few bits, so that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Below this, an angle can be reduced in float64 with digits to spare.
 _LARGEST_ANGLE = 2.0**20
+# Chebyshev's, at which least squares come close to the least greatest error.
+_NODES = np.cos(np.pi * (np.arange(200) + 0.5) / 200)
 
 
 @dataclass(frozen=True)
@@ -80,33 +83,44 @@ class _Number:
         return self.node("GT", other)
 
 
-def _split(x: _Number) -> tuple[_Number, _Number]:
-    """q and an integer n with eˣ = (1 + q)·2ⁿ."""
-    rounded = x.fma(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+def _split(x: _Number, bias: int) -> tuple[_Number, _Number]:
+    """With eˣ = (1 + q)·2ⁿ: q, and an integer whose low bits hold n + bias."""
+    rounded = x.fma(1 / math.log(2), _ROUNDER + bias)
+    n = rounded - (_ROUNDER + bias)
     rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    higher = rest.polynomial([1 / math.factorial(k) for k in range(2, 8)])
-    # The low nine bits with their sign, which no NaN can make overflow.
-    exponent = rounded.bits_as(INT32).node("BitwiseAnd", 511).node("BitwiseXor", 256) - 256
-    return (rest * rest).fma(higher, rest), exponent
+    # In pairs of terms, since one long chain of multiply-adds would wait for its own results.
+    c, square = _exp_remainder(), rest * rest
+    higher = square.fma(square.fma(c[4], rest.fma(c[3], c[2])), rest.fma(c[1], c[0]))
+    return square.fma(higher, rest), rounded.bits_as(INT32)
 
 
-def _power_of_two(n: _Number) -> _Number:
-    return (n + 127).node("LShift", 23).bits_as(FLOAT32)
+@functools.cache
+def _exp_remainder() -> list[float]:
+    """(eˣ − 1 − x) / x², for x up to half of log 2 in size."""
+    at = math.log(2) / 2 * _NODES
+    return _fitted(at, (np.expm1(at) - at) / at**2, 4, np.abs(at))
+
+
+def _fitted(at: Array, values: Array, degree: int, weights: Array) -> list[float]:
+    return [float(c) for c in np.polynomial.polynomial.polyfit(at, values, degree, w=weights)]
+
+
+def _power_of_two(biased: _Number) -> _Number:
+    return biased.node("LShift", 23).bits_as(FLOAT32)
 
 
 def _exp(x: _Number) -> _Number:
-    # What vanishes anyway is not computed, since subnormal numbers are slow.
-    vanishes = x < -104
-    q, n = _split(x.unless(x > 89, 89).unless(vanishes, 0))
+    """2ⁿ takes two factors to span the range. At −176 both are zero, which is quick."""
+    x = x.unless(x > 89, 89)
+    q, n = _split(x.unless(x < -176, -176), 2 * _BIAS)
     half = n.node("RShift", 1)
     first = _power_of_two(half)
-    return (q.fma(first, first) * _power_of_two(n - half)).unless(vanishes, 0)
+    return q.fma(first, first) * _power_of_two(n - half)
 
 
 def _small_expm1(x: _Number) -> _Number:
     """For x below 88."""
-    q, n = _split(x.unless(x < -20, -20))
+    q, n = _split(x.unless(x < -20, -20), _BIAS)
     scale = _power_of_two(n)
     return q.fma(scale, scale - 1)
 
@@ -129,11 +143,11 @@ def _erf(x: _Number) -> _Number:
 
 @functools.cache
 def _erf_exponent() -> list[float]:
-    at = 2 - 2 * np.cos(np.pi * (np.arange(200) + 0.5) / 200)
+    at = 2 - 2 * _NODES
     tail = np.array([math.erfc(x) for x in at])
     # Weighted by what an error in R does to erf, relative to its value.
     weights = np.maximum(at * tail / (1 - tail), 1e-4)
-    return [float(c) for c in np.polynomial.polynomial.polyfit(at, np.log(tail) / at, 9, w=weights)]
+    return _fitted(at, np.log(tail) / at, 9, weights)
 
 
 def _log(x: _Number) -> _Number:
