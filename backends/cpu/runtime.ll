@@ -1,7 +1,7 @@
 ; The runner: how threads share a stage, with no pool of their own and no barriers.
 ;
 ; Every thread runs the stage's whole table, which table.py describes. At each launch it claims
-; tasks from a counter until none are left, then waits until all of them are finished. So any
+; tasks from counters until none are left, then waits until all of them are finished. So any
 ; number of threads can take part, one that starts late merely catches up, and a slow core takes
 ; fewer tasks. Names in capitals are filled in from table.py.
 
@@ -69,28 +69,66 @@ over:
   ret void
 }
 
-; A queue is two zeroed words: the tasks claimed, and the tasks finished. A claim passes a cache line
-; between cores, which can take longer than a task. So it is for one in `shares` of those left.
-define internal void @share_tasks(i64 %tasks, i64 %shares, ptr %queue, ptr %registers, ptr %call) {
+; Claim and run the tasks from `start` to `end` that no other thread has. `counter` counts those
+; claimed. A claim passes a cache line between cores, which can take longer than a task. So it is for
+; one in `shares` of those left. Returns how many it ran.
+define internal i64 @drain(i64 %start, i64 %end, i64 %shares, ptr %counter, ptr %registers, ptr %call) {
 entry:
-  %finished = getelementptr i64, ptr %queue, i64 1
-  br label %claim
+  %seen = load atomic i64, ptr %counter monotonic, align 8
+  %resumed = add i64 %start, %seen
+  br label %test
+test:
+  %taken = phi i64 [ %resumed, %entry ], [ %stop, %run ]
+  %count = phi i64 [ 0, %entry ], [ %more, %run ]
+  %left = sub i64 %end, %taken
+  %is_left = icmp sgt i64 %left, 0
+  br i1 %is_left, label %claim, label %over
 claim:
-  %taken = phi i64 [ 0, %entry ], [ %stop, %run ]
-  %left = sub i64 %tasks, %taken
   %share = sdiv i64 %left, %shares
   %wanted = call i64 @llvm.smax.i64(i64 %share, i64 1)
-  %first = atomicrmw add ptr %queue, i64 %wanted monotonic
-  %is_real = icmp slt i64 %first, %tasks
-  br i1 %is_real, label %run, label %wait
+  %claimed = atomicrmw add ptr %counter, i64 %wanted monotonic
+  %first = add i64 %start, %claimed
+  %is_real = icmp slt i64 %first, %end
+  br i1 %is_real, label %run, label %over
 run:
-  %end = add i64 %first, %wanted
-  %stop = call i64 @llvm.smin.i64(i64 %end, i64 %tasks)
+  %last = add i64 %first, %wanted
+  %stop = call i64 @llvm.smin.i64(i64 %last, i64 %end)
   call void @run_tasks(i64 %first, i64 %stop, ptr %registers, ptr %call)
   %done = sub i64 %stop, %first
-  atomicrmw add ptr %finished, i64 %done release
-  br label %claim
+  %more = add i64 %count, %done
+  br label %test
+over:
+  ret i64 %count
+}
+
+; The tasks are cut into up to seven ranges, and a thread starts on its own. Neighbouring kernels
+; mostly walk their tensors alike, so it finds in its cache what it has just written. Then it helps
+; with the others. A queue is a zeroed cache line: each range's counter, and the tasks finished.
+define internal void @share_tasks(i64 %tasks, i64 %shares, i64 %thread, ptr %queue, ptr %registers,
+                                  ptr %call) {
+entry:
+  %threads = sdiv i64 %shares, 4  ; as in table.py
+  %ranges = call i64 @llvm.smin.i64(i64 %threads, i64 7)
+  %own_shares = sdiv i64 %shares, %ranges
+  %round = add i64 %thread, %ranges
+  br label %visit
+visit:
+  %turn = phi i64 [ %thread, %entry ], [ %next, %visit ]
+  %count = phi i64 [ 0, %entry ], [ %more, %visit ]
+  %range = urem i64 %turn, %ranges
+  %below = mul i64 %range, %tasks
+  %above = add i64 %below, %tasks
+  %start = sdiv i64 %below, %ranges
+  %end = sdiv i64 %above, %ranges
+  %counter = getelementptr i64, ptr %queue, i64 %range
+  %done = call i64 @drain(i64 %start, i64 %end, i64 %own_shares, ptr %counter, ptr %registers, ptr %call)
+  %more = add i64 %count, %done
+  %next = add i64 %turn, 1
+  %is_round = icmp eq i64 %next, %round
+  br i1 %is_round, label %wait, label %visit
 wait:
+  %finished = getelementptr i64, ptr %queue, i64 7
+  atomicrmw add ptr %finished, i64 %more release
   call void @await(ptr %finished, i64 %tasks)
   ret void
 }
@@ -197,7 +235,7 @@ alone:
   call void @run_tasks(i64 0, i64 %w, ptr %registers, ptr %call)
   br label %waited
 shared:
-  call void @share_tasks(i64 %w, i64 %y, ptr %base, ptr %registers, ptr %call)
+  call void @share_tasks(i64 %w, i64 %y, i64 %thread, ptr %base, ptr %registers, ptr %call)
   br label %waited
 waited:
   br i1 %keeps_time, label %time, label %continue
