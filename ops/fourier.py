@@ -24,7 +24,7 @@ import numpy as np
 from pullback.ir import Array, Size, Tensor, as_tensor, types
 from pullback.ir.errors import TracingError
 from pullback.ops.complex import Complex
-from pullback.ops.movement import arange, flip, moveaxis, pad, stack
+from pullback.ops.movement import arange, flip, moveaxis, stack, with_length
 from pullback.ops.pointwise import where
 from pullback.ops.product import einsum
 from pullback.ops.sliding import window
@@ -47,7 +47,7 @@ def dft(
     for axis, n, count in reversed(list(zip(axes, lengths, counts, strict=True))):
         y = moveaxis(_dft(moveaxis(y, at, axis), axis, n, 1 if inverse else -1, count), axis, at)
         is_real &= _along(2 * arange(count) % n == 0, axis, len(x.shape))
-    real, imag = moveaxis(_resized(y, at, 2), at, 0)
+    real, imag = moveaxis(with_length(y, at, 2), at, 0)
     # Where a real signal's spectrum is its own conjugate, rounding must not turn π into −π.
     return Complex(real, imag if isinstance(x, Complex) else where(is_real, 0, imag))
 
@@ -58,7 +58,7 @@ def real_idft(z: Complex, axes: Sequence[int], length: Size) -> Tensor:
     z, n = dft(z, others, inverse=True) if others else z, _known(length)
     # A frequency stands for its conjugate too, unless it is its own, and so has no imaginary part.
     is_own = 2 * np.arange(n // 2 + 1) % n == 0
-    y = _resized(stack([z.real, z.imag], at), at + 1, n // 2 + 1)
+    y = with_length(stack([z.real, z.imag], at), at + 1, n // 2 + 1)
     y = y * _along(as_tensor(np.where(is_own, [[1], [0]], 2), y.dtype), at, y.ndim)
     return _dft(y, at, n, 1, n, parts=1).reshape(z.shape[:at], n, z.shape[at + 1 :])
 
@@ -85,11 +85,11 @@ def _dft(x: Tensor, at: int, n: int, sign: int, count: int, parts: int = 2) -> T
         return _by_matrix(x, at, _roots(int(length), count, sign, n), parts, at + 1)
     rest = n // radix
     blocks = math.ceil(int(length) / rest)
-    y = _resized(x, at + 1, blocks * rest).reshape(lead, given, blocks, rest, trail)
+    y = with_length(x, at + 1, blocks * rest).reshape(lead, given, blocks, rest, trail)
     y = _by_matrix(y, at, _roots(blocks, radix, sign, radix), 2, at + 2)
     y = _times(y, at, _roots(rest, radix, sign, n))
     y = _dft(y, at, rest, sign, rows := math.ceil(count / radix), parts)
-    return _resized(y.reshape(lead, parts, rows * radix, trail), at + 1, count)
+    return with_length(y.reshape(lead, parts, rows * radix, trail), at + 1, count)
 
 
 def _bluestein(x: Tensor, at: int, n: int, sign: int, count: int, parts: int) -> Tensor:
@@ -102,7 +102,7 @@ def _bluestein(x: Tensor, at: int, n: int, sign: int, count: int, parts: int) ->
     kernel[lags] = chirp[abs(lags)].conj()
     spectrum = _dft(_times(x, at, chirp[:length]), at, span, -1, span)
     y = _dft(_times(spectrum, at, np.fft.fft(kernel) / span), at, span, 1, count)
-    return _resized(_times(y, at, chirp[:count]), at, parts)
+    return with_length(_times(y, at, chirp[:count]), at, parts)
 
 
 def _radix(n: int) -> int | None:
@@ -148,13 +148,6 @@ def _turned(steps: Array, n: int) -> Array:
 def _along(x: Tensor, axis: int, rank: int) -> Tensor:
     """Ready to broadcast, with its first axis there."""
     return x.reshape(x.shape, [1] * (rank - axis - x.ndim))
-
-
-def _resized(x: Tensor, axis: int, length: Size) -> Tensor:
-    """Cut, or continued by zeros."""
-    if x.shape[axis] == length:
-        return x
-    return pad(x, [(0, length - x.shape[axis]), *[(0, 0)] * (x.ndim - axis - 1)])
 
 
 def _known(length: Size) -> int:

@@ -118,6 +118,13 @@ def pad(x: Operand, widths: Sequence[tuple[Size, Size]], fill: float = 0) -> Ten
     return x.apply(p.Pad(tuple(before for before, _ in pairs), (1,) * x.ndim, shape, fill))
 
 
+def with_length(x: Tensor, axis: int, length: Size) -> Tensor:
+    """Cut, or continued by zeros."""
+    if x.shape[axis] == length:
+        return x
+    return pad(x, [(0, length - x.shape[axis]), *[(0, 0)] * (x.ndim - axis - 1)])
+
+
 def on_last_axis(function: Callable[[Tensor], Tensor], x: Operand, axis: int) -> Tensor:
     """Apply along `axis` a function that works along the last one."""
     return moveaxis(function(moveaxis(x, axis, -1)), -1, axis)

@@ -195,6 +195,9 @@ def load(model: Path | bytes) -> Callable[[Mapping[str, Array]], dict[str, Array
     options.intra_op_num_threads = thread_count()
     options.log_severity_level = 4  # it warns of every initializer that can be overridden
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # By default it rewrites quantised models into others that round differently, or overflow.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.x64quantprecision", "1")
     with _reported():
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [y.name for y in session.get_outputs()]

@@ -14,7 +14,13 @@ import pullback as pb
 def node_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the cases compute their own overflows
-        return {case.name: case for case in load_model_tests(kind="node")}
+        cases = {case.name: case for case in load_model_tests(kind="node")}
+    # These take their results from numpy's float32 FFT, which has 1.9e-7 where 0 is exact.
+    for name in cases.keys() & {"test_dft_inverse", "test_dft_inverse_opset19"}:
+        ((fed, _),) = cases[name].data_sets
+        exact = np.fft.ifft(_array(fed[0]).astype("float64") @ [1, 1j], axis=1)
+        cases[name].data_sets = [(fed, [np.stack([exact.real, exact.imag], -1).astype("float32")])]
+    return cases
 
 
 def refusal_of(case, target):

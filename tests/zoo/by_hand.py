@@ -8,6 +8,8 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import distributions, nn
+from torch.ao import quantization
+from torch.ao.nn import intrinsic
 
 from tests.zoo.problem import (
     BATCH,
@@ -459,3 +461,11 @@ def quantization_aware_cnn():
         return net.head(torch.fake_quantize_per_tensor_affine(x, 0.02, 0, 0, 255).mean((2, 3)))
 
     return classifier(Net(forward, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(4, CLASSES)), 8)
+
+
+@BY_HAND
+def cnn_with_observers():
+    block = intrinsic.ConvBnReLU2d(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+    net = nn.Sequential(quantization.QuantStub(), block, nn.Flatten(), nn.Linear(144, CLASSES))
+    net.qconfig = quantization.get_default_qat_qconfig("x86")
+    return classifier(quantization.prepare_qat(net), 8)

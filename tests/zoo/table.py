@@ -14,11 +14,9 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 LIBRARIES = ("torch", "transformers", "torchvision", "timm")
 
 PLANNED = {
-    "FFTs and complex numbers": r"fft|complex",
     "CTC": r"ctc_loss",
     "the grouped product": r"grouped_mm|histc",
     "packed sequences": r"pack_padded",
-    "fake quantisation": r"fake_quantize",
     "Cholesky and triangular solves": r"cholesky|linalg_check_errors|solve_triangular",
     "RoiAlign": r"roi_align",
 }

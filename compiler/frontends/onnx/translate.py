@@ -90,15 +90,18 @@ class Translator(Translation):
         node, opset = site.node, site.opset
         local = self.source.functions.get((node.domain, node.op_type, node.overload))
         schema, rule = schemas.schema_of(node, opset), rule_for(site.operator, opset)
-        if local is None and (schema is None or not (rule or schemas.body_versions(schema))):
+        if schema is None and node.domain != "com.microsoft":
+            rule = None  # The opset lacks it. ONNX has no schemas of onnxruntime's own operators.
+        if local is None and not (rule or (schema and schemas.body_versions(schema))):
             raise UnsupportedError(f"of opset {opset}" if site.operator in RULES else "")
         complete(site.values[name] for name in scoping.reads(node))
         inputs = [site.values[name] if name else None for name in node.input]
         if local is not None:
             return self._call(site, local, local.attribute_proto, inputs)
-        assert schema is not None
-        schemas.check_node(schema, node, inputs, site.scope.opsets)
-        defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+        defaults = []
+        if schema is not None:
+            schemas.check_node(schema, node, inputs, site.scope.opsets)
+            defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
         if rule is None:
             return self._call(site, schemas.body_of(schema, node, inputs, opset), defaults, inputs)
         results = self._apply(site, rule, defaults, inputs)

@@ -16,6 +16,7 @@ from pullback.compiler.frontends.torch.branches import Branches, Outcomes
 from pullback.compiler.frontends.torch.capture import Capture, Objective, OwnError, capture
 from pullback.compiler.frontends.torch.lessons import settled
 from pullback.compiler.frontends.torch.metadata import layout_of
+from pullback.compiler.frontends.torch.observers import make_room_in_observers
 from pullback.compiler.frontends.torch.size_guards import name_lengths
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
@@ -157,7 +158,8 @@ class Tracer:
             finally:
                 self._has_integers |= branches.has_integers  # A later trace may fail sooner.
 
-        return settled(self._objective, trace)
+        captured = settled(self._objective, trace)
+        return settled(self._objective, trace) if make_room_in_observers(captured) else captured
 
 
 def _unused_name(axis: Axis, taken: Collection[str]) -> str:

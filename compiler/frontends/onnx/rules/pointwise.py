@@ -190,12 +190,3 @@ def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 @rule("Gelu")
 def _gelu(x: Tensor, *, approximate: str) -> Tensor:
     return ops.gelu(x, choose("approximate", approximate, {"none": False, "tanh": True}))
-
-
-@rule("DequantizeLinear", settings="scale")
-def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
-    def along_axis(values: Tensor) -> Tensor:
-        shape = () if values.size == 1 else (values.size, *[1] * (x.ndim - 1 - axis % x.ndim))
-        return values.reshape(shape).astype(scale.dtype)
-
-    return (x.astype(scale.dtype) - (0 if zero is None else along_axis(zero))) * along_axis(scale)
