@@ -59,12 +59,27 @@ def batch_norm(
 ) -> Tensor:
     """Normalise each channel of `[N, C, …]` by its moments, or by a given (mean, variance)."""
     x = as_tensor(x)
-    if statistics is None:
+    if statistics is not None:
+        mean, variance = (_per_channel("batch_norm", x, moment) for moment in statistics)
+        return _scale_and_shift("batch_norm", (x - mean) * rsqrt(variance + eps), weight, bias)
+    if weight is None:
         y = standardize(x, batch_axes(x), eps)
     else:
-        mean, variance = (_per_channel("batch_norm", x, moment) for moment in statistics)
-        y = (x - mean) * rsqrt(variance + eps)
-    return _scale_and_shift("batch_norm", y, weight, bias)
+        y = _scaled_batch_norm(x, _per_channel("batch_norm", x, weight), eps)
+    return _scale_and_shift("batch_norm", y, None, bias)
+
+
+@Composite
+def _scaled_batch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return standardize(x, batch_axes(x), eps) * weight
+
+
+@_scaled_batch_norm.backward
+def _(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """With the weight outside the means, they are the bias's gradient and the weight's."""
+    axes = batch_axes(x)
+    total = (grad * standardize(x, axes, eps)).sum(axes, keepdims=True)
+    return standardize_cotangent(grad, x, axes, eps) * weight, total.reshape(weight.shape)
 
 
 def batch_axes(x: Tensor) -> tuple[int, ...]:
