@@ -138,6 +138,17 @@ def everywhere(rule: Callable[[Node], Node]) -> Callable[[Node], Node]:
     return descending
 
 
+def replace_everywhere(graph: Graph, leaves: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """The outputs with other nodes in place of some leaves. Loops take those as invariants."""
+
+    def widened(loop: p.Loop, inputs: Sequence[Node], used: Sequence[int]) -> list[Node]:
+        own = {x: placeholder("leaf", x.shape, x.dtype).node for x in leaves}
+        body = Graph((*loop.inputs, *own.values()), replace_everywhere(loop.body, own))
+        return loop.with_body(body).results([*inputs, *leaves.values()])
+
+    return replace(rewrite_loops(graph, widened).outputs, leaves)
+
+
 def all_nodes(graph: Graph) -> Iterator[Node]:
     """Its own, and those within its loops."""
     yield from graph.nodes

@@ -78,7 +78,8 @@ def scan(
     while numbers := {
         path: promote(own, nexts[path])[0]
         for path, own in first.items()
-        if type(own) in (int, float) and promote(own, nexts[path])[0].dtype != as_tensor(own).dtype
+        if isinstance(own, int | float)
+        and promote(own, nexts[path])[0].dtype != as_tensor(own).dtype
     }:
         first |= numbers
         nexts, y = step()
@@ -116,7 +117,7 @@ def _length(xs: dict[str, Tensor], given: Size | None) -> Size:
 
 
 def _next_carry(path: str, first: Tensor, value: Operand) -> Tensor:
-    found = promote(value, first)[0] if type(value) in (int, float) else as_tensor(value)
+    found = promote(value, first)[0] if isinstance(value, int | float) else as_tensor(value)
     if found.type != first.type:
         error = DTypeError if found.shape == first.shape else ShapeError
         raise error(f"scan: expected the body to keep {path} a {first.type}, got {found.type}")

@@ -18,8 +18,8 @@ from pullback.compiler.transforms.partition import Partition
 from pullback.ir import Array, Graph, Layout, Node, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError
-from pullback.ir.graph import replace
 from pullback.ir.lazy import cached_property
+from pullback.ir.loops import all_nodes, replace_everywhere
 from pullback.ir.stage import DEFAULTS, Options, row_major
 
 Layouts: TypeAlias = tuple[Layout, ...]
@@ -156,7 +156,7 @@ class Dispatcher:
         if not new:
             return None
         inputs = {x: placeholder("constant", x.shape, x.dtype).node for x in new}
-        outputs = replace(self._inlined.outputs, inputs)
+        outputs = replace_everywhere(self._inlined, inputs)
         graph = Graph((*inputs.values(), *self._inlined.inputs), outputs)
         return Dispatcher(graph, self.target, self.options), list(new.values())
 
@@ -166,7 +166,7 @@ class Dispatcher:
 
     @cached_property
     def _constants(self) -> dict[Node, Array]:
-        nodes = self._inlined.nodes
+        nodes = all_nodes(self._inlined)
         return {x: x.op.value for x in nodes if isinstance(x.op, p.Const) and x.type.is_float}
 
     @cached_property

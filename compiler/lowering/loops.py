@@ -61,7 +61,8 @@ class LoopWriter:
         """Gives each of the `used` results a home."""
         writer, (init, xs, invariants) = self._writer, loop.split(inputs)
         position = loop.length - 1 - COUNTER.size if loop.reverse else COUNTER.size
-        pending = {loop.outputs[i]: y for i, y in used.items() if i >= loop.carries}
+        stacks = {loop.outputs[i]: y for i, y in used.items() if i >= loop.carries}
+        pending = dict(stacks)
         carries = [self._carry(loop, i, x, used.get(i), pending) for i, x in enumerate(init)]
         given = [before for before, _ in carries]
         given += [self._view(x, position) for x in xs]
@@ -73,6 +74,8 @@ class LoopWriter:
                 home = writer.new_home(stack, row_major(stack.type.rank))
             writer.homes[stack] = home
             results.append((View(home.buffer, position * y.type.count), _of_a_step(home.layout)))
+        for i in (i for i in used if i >= loop.carries):  # Two ys may have become one node.
+            writer.homes[used[i]] = writer.homes[stacks[loop.outputs[i]]]
         if loop.length == 0:
             return
         body = Graph(loop.inputs, (*loop.outputs[: loop.carries], *pending))
@@ -93,7 +96,8 @@ class LoopWriter:
         """Where a pass reads it, and where it writes it. Takes its histories out of `pending`."""
         writer, length, count = self._writer, loop.length, first.type.count
         before, after = (pending.pop(x[number], None) for x in (loop.inputs, loop.outputs))
-        every = self._spacing(before) if before and not after and not loop.reverse else 1
+        is_lone = loop.outputs[loop.carries :].count(loop.inputs[number]) == 1 and not after
+        every = self._spacing(before) if before and is_lone and not loop.reverse else 1
         slots = 2 if not (before or after) else length + 1 if every == 1 else length // every + 3
 
         def start(done: Size) -> Size:

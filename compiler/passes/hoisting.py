@@ -70,7 +70,7 @@ def _hoisted(closed: p.Loop, inputs: Sequence[Node], used: Sequence[int]) -> lis
     loop.nexts = outputs[: closed.carries]
     results = loop.results(outputs[closed.carries :])
     stacks = dict(zip(stacked, map(Tensor, results[closed.carries :]), strict=True))
-    after = Stacking(loop.length, stacks)
+    after = Stacking(loop.length, {x: stack for x, stack in stacks.items() if x in varying})
     return [*results[: closed.carries], *(after.stack(y).node for y in ys)]
 
 

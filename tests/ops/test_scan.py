@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from against_torch import assert_matches_torch, normal
+from compilations import compilations
 
 import pullback as pb
 from pullback import ir, ops
@@ -328,3 +329,25 @@ def test_an_input_that_no_gradient_passes_through_gets_none():
     x, a, b = (ir.placeholder("x", shape, "float32") for shape in [(3,), (), ()])
     sources = gradient_sources(run(x, a, b))
     assert x.node in sources and a.node in sources and b.node not in sources
+
+
+def test_two_ys_may_turn_out_to_be_one(target):
+    def run(x):
+        return ops.scan(lambda h, x: (h + x, [h, h * 1, h * x, h * x * 1]), x[0], x)[1]
+
+    found = pb.compile(run, target=target)(np.arange(1.0, 4))
+    np.testing.assert_array_equal(found, [[1, 2, 4]] * 2 + [[1, 4, 12]] * 2)
+
+
+def test_a_float_in_the_body_that_keeps_changing_compiles_only_once_more():
+    rates = [0.5]
+
+    @pb.op(target="reference")
+    def decayed(x):
+        return ops.scan(lambda h, _: (h * rates[-1], None), x, None, length=2)[0]
+
+    with compilations() as programs:
+        for rate in (2.0, 3.0, 4.0, 5.0):
+            rates.append(rate)
+            assert decayed(np.ones(())) == rate * rate
+    assert len(programs) == 2
