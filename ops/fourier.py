@@ -22,11 +22,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.ir import Array, Size, Tensor, as_tensor, types
+from pullback.ir import primitives as p
 from pullback.ir.errors import TracingError
 from pullback.ops.complex import Complex
-from pullback.ops.movement import arange, flip, moveaxis, stack, with_length
+from pullback.ops.movement import arange, expand_dims, flip, moveaxis, stack, with_length
 from pullback.ops.pointwise import where
-from pullback.ops.product import einsum
 from pullback.ops.sliding import window
 
 LARGEST_RADIX = 32
@@ -42,8 +42,8 @@ def dft(
     axes = types.normalize_axes(axes, len(x.shape))
     lengths = [_known(x.shape[axis]) for axis in axes]
     counts = [*lengths[:-1], *(n // 2 + 1 if onesided else n for n in lengths[-1:])]
-    y = stack([x.real, x.imag] if isinstance(x, Complex) else [x], at := min(axes, default=0))
-    is_real = as_tensor(not isinstance(x, Complex))
+    at, is_real = min(axes, default=0), as_tensor(True)
+    y = stack([x.real, x.imag], at) if isinstance(x, Complex) else expand_dims(x, at)
     for axis, n, count in reversed(list(zip(axes, lengths, counts, strict=True))):
         y = moveaxis(_dft(moveaxis(y, at, axis), axis, n, 1 if inverse else -1, count), axis, at)
         is_real &= _along(2 * arange(count) % n == 0, axis, len(x.shape))
@@ -120,7 +120,7 @@ def _by_matrix(x: Tensor, at: int, matrix: Array, parts: int, destination: int) 
     factor = as_tensor(blocks[: int(x.shape[at]), :parts].transpose(0, 2, 1, 3), x.dtype)
     own = string.ascii_lowercase[: x.ndim]
     kept = f"{own[:at]}P{own[at + 2 : destination + 1]}K{own[destination + 1 :]}"
-    return einsum(f"{own},{own[at : at + 2]}PK->{kept}", x, factor)
+    return x.apply(p.Contract(own, f"{own[at : at + 2]}PK", kept), factor)
 
 
 def _times(x: Tensor, at: int, table: Array) -> Tensor:
