@@ -169,7 +169,7 @@ class Translator:
             return self.data.expanding(lambda: self._run(expansion, sources, at), fake, at)
         given = _by_name(twin, args, kwargs)
         self.data.prepare(_pure_name(twin), given, examples, fake, at)
-        if op is torch.ops.aten.as_strided.default:
+        if op in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default):
             given |= self._memory(given, examples["self"])
         if is_complex:
             rule = on_pairs(rule, list(map(examples.get, given)), fake)
@@ -194,6 +194,9 @@ class Translator:
                 view.may_overlap = True
             return view
         result = rule(out, *map_aggregate((first, *rest), self._read))
+        if not op._schema.returns and isinstance(result, Tensor):
+            self.data.checks.append(result)  # The operator is an assertion.
+            return None
         if isinstance(result, Mutation):
             for name, value in result.writes.items():
                 self._write(arguments[name], value)
