@@ -4,6 +4,7 @@
                                          y[m, 16·panel + lane] = Σ x[m, k] · packed[panel, k, lane]
 
 The copy evaluates the operand's whole expression. It is then hoisted, and no call packs it again.
+Where there are many panels, the other operand is evaluated ahead too, once in each call.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Collection, Sequence
 from pullback.backends.cpu.passes.hoisting import is_frozen
 from pullback.backends.cpu.schedule import Context
 from pullback.backends.runtime.workspace import round_up
-from pullback.ir import DType
+from pullback.ir import DType, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
@@ -22,18 +23,29 @@ from pullback.ir.kernels import (
     Load,
     MapReduce,
     Operand,
+    Scalar,
     Step,
     Store,
     scalars,
 )
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
 from pullback.ir.sizes import Name
+
+# So many are spread over several tasks, each of which would evaluate the other operand again.
+_MANY_PANELS = 16
 
 
 def in_panels(steps: Sequence[Step], frozen: Collection[Buffer], context: Context) -> list[Step]:
     rewritten: list[Step] = []
+    copies: dict[Scalar, Load] = {}
     for step in steps:
-        rewritten += _packed(step, frozen, context) if isinstance(step, Contraction) else [step]
+        if isinstance(step, Contraction):
+            rewritten += _packed(step, frozen, copies, context)
+        else:
+            rewritten.append(step)
+        for value in list(copies):
+            if any(load.buffer in step.writes for load in scalars.loads_in([value])):
+                del copies[value]
     return rewritten
 
 
@@ -45,7 +57,10 @@ def panel_width(columns: int, dtype: DType, context: Context) -> int:
     )
 
 
-def _packed(kernel: Contraction, frozen: Collection[Buffer], context: Context) -> list[Kernel]:
+def _packed(
+    kernel: Contraction, frozen: Collection[Buffer], copies: dict[Scalar, Load], context: Context
+) -> list[Kernel]:
+    """`copies` holds the other operands that are in memory already."""
     other, weights = sorted((kernel.left, kernel.right), key=lambda x: is_frozen(x.value, frozen))
     if is_frozen(other.value, frozen) or not is_frozen(weights.value, frozen) or weights.positions:
         return [kernel]
@@ -73,9 +88,17 @@ def _packed(kernel: Contraction, frozen: Collection[Buffer], context: Context) -
     depth = [axis for axis in kernel.summed if axis in value.names]
     depth.sort(key=lambda axis: -abs(context.stride(source.index, axis)) if source else 0)
     axes = (*(axis for axis in own if axis != column), *split[:-1], *depth, lane)
-    packed = Buffer("panels", value.dtype, volume(axes))
-    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
-    copy = MapReduce(axes, (Store(packed, index, masked.scalar(value)),), origin=kernel.origin)
+    packing, packed = _copy("panels", axes, masked.scalar(value), kernel)
+    before = [packing]
+    if count >= _MANY_PANELS * width and not other.positions and not _is_strided(walked):
+        if walked not in copies:
+            rows = [axis for axis in kernel.axes if axis in walked.names]
+            inner = [
+                axis for axis in dict.fromkeys([*depth, *kernel.summed]) if axis in walked.names
+            ]
+            copy, copies[walked] = _copy("rows", [*rows, *inner], walked, kernel)
+            before.append(copy)
+        other = Operand(copies[walked])
 
     stores = (store.rewritten(masked) for store in kernel.stores)
     product = dataclasses.replace(
@@ -85,6 +108,19 @@ def _packed(kernel: Contraction, frozen: Collection[Buffer], context: Context) -
             dataclasses.replace(x, when=scalars.conditions([*x.when, *inside])) for x in stores
         ),
         left=other,
-        right=Operand(Load(packed, index, ())),
+        right=Operand(packed),
     )
-    return [copy, product]
+    return [*before, product]
+
+
+def _copy(name: str, axes: Sequence[Name], value: Scalar, user: Kernel) -> tuple[Kernel, Load]:
+    buffer = Buffer(name, value.dtype, volume(axes))
+    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
+    kernel = MapReduce(tuple(axes), (Store(buffer, index, value),), origin=user.origin)
+    return kernel, Load(buffer, index, ())
+
+
+def _is_strided(value: Scalar) -> bool:
+    if not isinstance(value, Load) or value.when:
+        return False
+    return all(sizes.slope(value.index, axis) is not None for axis in axes_in(value.index))

@@ -22,8 +22,8 @@ from pullback.ir.types import FLOAT32
 _COPY = 3.0
 _TRANSFORM = 4.0
 _FILTER = 9.0
-# A filter that was transformed ahead has only to be fetched.
-_FROZEN_FILTER = 4.0
+# One that was transformed ahead takes as long to fetch, but that overlaps with the products.
+_EXPOSED = 0.2
 # The model must promise this share of the direct time, since rounding gets worse.
 _WORTHWHILE = 0.85
 
@@ -77,7 +77,8 @@ def best_tiling(kernel: Contraction, frozen: Collection[Buffer], context: Contex
         tiles = examples * math.prod(-(-context.extent(place) // side) for place in found.places)
         weights = points * channels * round_up(filters, panel)
         moved = (channels + filters) * (tiles * points * _TRANSFORM + pixels * _COPY)
-        return 0.55 * tiles * weights + moved + weights * (_FROZEN_FILTER if is_ahead else _FILTER)
+        shorter, longer = sorted([0.55 * tiles, _FILTER])
+        return moved + weights * (longer + shorter * (_EXPOSED if is_ahead else 1))
 
     side = min(POINTS, key=cycles)
     direct = 0.5 * pixels * TAPS**2 * channels * filters
