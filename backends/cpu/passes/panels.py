@@ -4,6 +4,7 @@
                                          y[m, 16·panel + lane] = Σ x[m, k] · packed[panel, k, lane]
 
 The copy evaluates the operand's whole expression. It is then hoisted, and no call packs it again.
+A map's small operands are laid out for its lanes in the same way.
 Where there are many panels, the other operand is evaluated ahead too, once in each call.
 """
 
@@ -13,7 +14,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from pullback.backends.cpu.passes.hoisting import is_frozen
-from pullback.backends.cpu.schedule import Context
+from pullback.backends.cpu.schedule import Context, small_operands, tiles
 from pullback.backends.runtime.workspace import round_up
 from pullback.ir import DType, sizes
 from pullback.ir.kernels import (
@@ -41,6 +42,8 @@ def in_panels(steps: Sequence[Step], frozen: Collection[Buffer], context: Contex
     for step in steps:
         if isinstance(step, Contraction):
             rewritten += _packed(step, frozen, copies, context)
+        elif type(step) is MapReduce:
+            rewritten += _in_lanes(step, frozen, context)
         else:
             rewritten.append(step)
         for value in list(copies):
@@ -55,6 +58,16 @@ def panel_width(columns: int, dtype: DType, context: Context) -> int:
     return lanes * min(
         range(1, widest + 1), key=lambda n: round_up(columns, n * lanes) * (1 + 1 / n**2)
     )
+
+
+def _in_lanes(kernel: MapReduce, frozen: Collection[Buffer], context: Context) -> list[Kernel]:
+    """A map's schedule would copy its small operands, such as a depthwise filter, at each call."""
+    small = small_operands.small_loads(kernel, context)
+    if not small or not all(is_frozen(load, frozen) for load in small):
+        return [kernel]
+    tile = tiles.choose_tile(kernel, context, movable=small)
+    copies, kernel = small_operands.laid_out(kernel, tile, context)
+    return [*copies, kernel]
 
 
 def _packed(

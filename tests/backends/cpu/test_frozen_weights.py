@@ -61,7 +61,7 @@ def folder(tmp_path_factory):
 
 def test_calls_neither_transform_nor_pack_nor_take_roots(folder):
     once, each_call = parts(pb.load(folder / "model.pbk").explain())
-    for work in (r"filters\.transformed <- ", "panels <- head", "<- variance"):
+    for work in (r"filters\.transformed <- ", "panels <- head", "<- variance", "<- depthwise"):
         assert re.search(work, once) and not re.search(work, each_call)
     assert not re.search("packing (broadcast and )?vectors", each_call)
 
@@ -123,6 +123,20 @@ def test_constants_are_prepared_by_one_of_several_first_callers():
     with ThreadPoolExecutor(8) as pool:
         found = [y for (y,) in pool.map(program, xs)]
     np.testing.assert_allclose(found, xs @ np.tanh(w).T, atol=1e-10)
+
+
+def test_wide_products_share_one_evaluation_of_their_rows():
+    draw = np.random.default_rng(0).standard_normal
+    x, u, v = draw((9, 20)), draw((20, 520)), draw((20, 515))
+
+    def heads(x):
+        return (x / 3) @ u, (x / 3) @ v, (x / 5) @ v
+
+    compiled = pb.compile(heads, dynamic_axes={"x": {0: "n"}})
+    for rows in (x, x[:1], x[:0]):
+        for found, expected in zip(compiled(rows), heads(rows), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-12)
+    assert compiled.explain().count("rows <- ") == 2
 
 
 def test_a_table_far_larger_than_its_source_is_not_kept():
