@@ -140,7 +140,10 @@ class _Proof:
             case Apply("add", (a, b)):
                 return self._low_sum(a, b, bound)
             case Apply("subtract", (a, b)):
-                return self._low_sum(a, apply("negative", b), bound)
+                tests = self._low_sum(a, apply("negative", b), bound)
+                # A column's own maximum would lift a finite fill again.
+                is_lifted = self.column in b.names and math.isfinite(bound)
+                return tests - self.low(a, bound) if is_lifted else tests
             case Apply("multiply", (a, Literal() as by) | (Literal() as by, a)) if by.value > 0:
                 return self.low(a, bound / by.value)
             case Apply("divide", (a, Literal() as by)) if by.value > 0:

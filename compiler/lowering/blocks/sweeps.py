@@ -11,7 +11,7 @@ with its own statistics to the bit, which `x == max(x)` relies on.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pullback.compiler.lowering.blocks.regions import Finder, Member, Region, coordinates_of
@@ -41,6 +41,13 @@ class Sweep:
         return [*self.reads, *self.writes]
 
 
+@dataclass(frozen=True)
+class _Choice:
+    steps: list[Step | Sweep]
+    repeated: int
+    """How many products it computes again."""
+
+
 def with_sweeps(plan: Plan, target: Target) -> list[Step | Sweep]:
     steps: list[Step | Sweep] = list(plan.steps)
     estimate, finder = Estimator(plan.typical_sizes), None
@@ -48,47 +55,42 @@ def with_sweeps(plan: Plan, target: Target) -> list[Step | Sweep]:
         if not isinstance(seed, Contraction) or not any(coordinates_of(seed, estimate)):
             continue
         finder = finder or Finder(steps, {*plan.arguments}, estimate)
-        if (region := _chosen(finder, seed)) is None:
-            continue
-        rewritten = _swept(steps, region)
-        sweeps = [x for x in rewritten if isinstance(x, Sweep) and x.region is region]
-        if _pays(region, sweeps, estimate, target):
-            steps, finder = rewritten, None
+        choices = []
+        for region in filter(_is_chain, finder.regions(seed)):
+            choice = _swept(steps, region)
+            choices += [choice] if _pays(region, choice.repeated, estimate, target) else []
+            if choices and choice.repeated <= 1:
+                break  # With rows and columns swapped it could do no better.
+        if choices:
+            steps, finder = min(choices, key=lambda choice: choice.repeated).steps, None
     return steps
 
 
-def _chosen(finder: Finder, seed: Contraction) -> Region | None:
-    """Rows are what is reduced along. Otherwise a second batch of products must sum them."""
-    fallback = None
-    for region in finder.regions(seed):
-        if region.has_statistics:
-            return region
-        at = region.coordinates
-        products = [x for x in region.members.values() if isinstance(x.kernel, Contraction)]
-        if at.outer and any(x.summed == {at.column} for x in products):
-            fallback = fallback or region
-    return fallback
+def _is_chain(region: Region) -> bool:
+    """Whether its rows are reduced: to a statistic, or else by a second product."""
+    at, width = region.coordinates, extent(region.coordinates.column)
+    is_layer = not at.outer and isinstance(width, int) and width != extent(at.row)
+    is_mixed = any(x.summed == {at.column} for x in _products(region.members.values()))
+    return region.has_statistics or (is_mixed and not is_layer)
 
 
-def _pays(region: Region, sweeps: Sequence[Sweep], estimate: Estimator, target: Target) -> bool:
-    def products(members: Sequence[Member]) -> int:
-        return sum(isinstance(member.kernel, Contraction) for member in members)
+def _products(members: Iterable[Member]) -> list[Member]:
+    return [member for member in members if isinstance(member.kernel, Contraction)]
 
-    needed = products(list(region.members.values()))
-    repeated = sum(products(sweep.members) for sweep in sweeps) - needed
-    at = region.coordinates
-    if repeated > needed or at.outer:
-        return repeated <= needed
-    square = next(iter(region.addresses))
+
+def _pays(region: Region, repeated: int, estimate: Estimator, target: Target) -> bool:
+    at, square = region.coordinates, next(iter(region.addresses))
+    if repeated > len(_products(region.members.values())):
+        return False
+    if at.outer or not isinstance(extent(at.column), int):
+        return True
     if not repeated:
         return generous(estimate).size(square.count) * square.dtype.itemsize >= target.cache_bytes
-    if not isinstance(extent(at.column), int):
-        return True
     is_huge = estimate.size(square.count) * square.dtype.itemsize >= _HUGE * target.cache_bytes
     return is_huge and estimate.extent(at.row) >= ROWS_PER_DEPTH * at.depth
 
 
-def _swept(steps: Sequence[Step | Sweep], region: Region) -> list[Step | Sweep]:
+def _swept(steps: Sequence[Step | Sweep], region: Region) -> _Choice:
     """The steps with sweeps in place of the members, each where its first result was due."""
     after: dict[Buffer, int] = defaultdict(int)
     """How many sweeps must have run before it is whole."""
@@ -109,17 +111,18 @@ def _swept(steps: Sequence[Step | Sweep], region: Region) -> list[Step | Sweep]:
     sinks = [i for i, member in region.members.items() if member.store.buffer in region.results]
     order = {i: (i, 0, i) for i in range(len(steps)) if i not in region.members}
     placed = {i: steps[i] for i in order}
-    due = 0
+    due, repeated = 0, -len(_products(region.members.values()))
     for number in sorted({waits[i] for i in sinks}):
         own = [i for i in sinks if waits[i] == number]
         sweep = _sweep(region, own)
+        repeated += len(_products(sweep.members))
         # A scatter's table is filled just before it.
         scatters = [i for i in own if isinstance(steps[i], Scatter)]
         due = max(due, own[0], *scatters, *(last_written[buffer] for buffer in sweep.reads))
         for i in [i for i in order if i <= due and waits[i] > number and i not in region.members]:
             order[i] = (due, 2 * number + 2, i)
         order[own[0]], placed[own[0]] = (due, 2 * number + 1, 0), sweep
-    return [placed[i] for i in sorted(order, key=order.__getitem__)]
+    return _Choice([placed[i] for i in sorted(order, key=order.__getitem__)], repeated)
 
 
 def _sweep(region: Region, sinks: Sequence[int]) -> Sweep:

@@ -9,7 +9,7 @@ from torch import nn
 
 import pullback as pb
 from pullback import ops
-from pullback.backends.cpu import CpuBackend
+from pullback.backends.registry import backend_for
 from pullback.ir.kernels import Target
 
 
@@ -41,7 +41,7 @@ def test_what_fits_the_targets_cache_is_kept():
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "target_description", Target(cache_bytes=100_000))
+    monkeypatch.setattr(backend_for("cpu"), "target_description", Target(cache_bytes=100_000))
     torch.manual_seed(0)
 
 
