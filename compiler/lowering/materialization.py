@@ -8,7 +8,8 @@ Erring towards storing is cheap, because fusion removes a store whose readers al
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pullback.compiler.lowering.phases import barrier_of
 from pullback.compiler.lowering.squares import squares_in
@@ -22,6 +23,8 @@ SMALL_PRODUCT = 1 << 14
 # Reductions this short are written out term by term, and so become pointwise.
 UNROLLED_TERMS = 4
 UNROLLED_TAPS = 49
+# A 3×3 window of stride 2 fetches each element this many times.
+FEW_FETCHES = 2.25
 LONG_ROW = 32
 CHEAP_OPERATIONS = 8
 COSTLY_FUNCTION = 16
@@ -39,9 +42,14 @@ class _Cost:
     """What it takes to compute one element from stored nodes."""
 
     reads: frozenset[Node] = frozenset()
-    operations: int = 0
+    steps: Mapping[Node, int] = field(default_factory=dict)
+    """Each node's operations, which all paths to it share unless they move its index."""
     depth: int = 0
     slides: bool = False
+
+    @property
+    def operations(self) -> int:
+        return sum(self.steps.values())
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class _Demand:
     repeated: bool = False
     """Some user reads each element several times."""
     packed: bool = False
-    """It is an operand of a matrix product, which fetches each element a few times."""
+    """A matrix product or a sparse window fetches each element a few times."""
 
 
 class Materialization:
@@ -101,7 +109,8 @@ class Materialization:
     def _cost(self, node: Node, sources: list[_Cost]) -> _Cost | None:
         """None if the node needs a kernel of its own."""
         slides = isinstance(node.op, p.Window) or any(source.slides for source in sources)
-        operations = sum(source.operations for source in dict.fromkeys(sources))
+        steps = {x: count for source in sources for x, count in source.steps.items()}
+        operations = inherited = sum(steps.values())
         match node.op:
             case p.Input() | p.Scatter() | p.Tally() | p.Assembly() | p.ChaCha20() | p.Scan():
                 return None
@@ -130,7 +139,9 @@ class Materialization:
                 slides = False
         reads = frozenset().union(*(source.reads for source in sources))
         depth = 1 + max((source.depth for source in sources), default=0)
-        return _Cost(reads, operations, depth, slides)
+        if isinstance(node.op, p.Elementwise | p.Cast):
+            return _Cost(reads, steps | {node: operations - inherited}, depth, slides)
+        return _Cost(reads, {node: operations}, depth, slides)
 
     def _is_worth_storing(self, node: Node, cost: _Cost, demand: _Demand) -> bool:
         if cost.slides and cost.depth <= 2 * DEEPEST_EXPRESSION:
@@ -198,9 +209,10 @@ class Materialization:
         match user.op:
             case p.Window(slides):
                 overlaps = any(slide.span > slide.stride for slide in slides)
+                is_dense = math.prod(slide.size / slide.stride for slide in slides) > FEW_FETCHES
                 unpacked = not all(map(self.is_matrix_product, onward.users))
-                repeated = onward.repeated or (overlaps and unpacked)
-                return _Demand(onward.users, repeated, onward.packed)
+                repeated = onward.repeated or (is_dense and unpacked)
+                return _Demand(onward.users, repeated, onward.packed or overlaps)
             case p.Broadcast():
                 return _Demand(onward.users, True, onward.packed)
             case p.Random():
