@@ -15,6 +15,7 @@ from pullback.compiler.export.standard import standard, widened
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Composite, Graph, Node, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
+from pullback.ir.loops import everywhere
 from pullback.ir.types import FLOAT32
 from pullback.ops import sampling
 from pullback.ops.attention import masked_softmax
@@ -44,7 +45,7 @@ def lower_calls(graph: Graph, opset: int) -> Graph:
         found = form(node) if isinstance(node.op, p.Call) else None
         return node if found is None else found.node
 
-    return inline_calls(graph, keep=lambda call: form(call) is not None).rewrite(rule)
+    return inline_calls(graph, keep=lambda call: form(call) is not None).rewrite(everywhere(rule))
 
 
 def _defines(composite: Composite[..., Tensor], function: p.Function) -> bool:

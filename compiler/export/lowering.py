@@ -9,6 +9,7 @@ from pullback.compiler.export.calls import lower_calls
 from pullback.compiler.export.convolutions import recognise_convolution
 from pullback.compiler.export.indexed import lower_indexed
 from pullback.compiler.export.lattices import lower_lattice
+from pullback.compiler.export.loops import lower_loops
 from pullback.compiler.export.movement import lower_movement
 from pullback.compiler.export.named_sizes import measure_inputs
 from pullback.compiler.export.pointwise import (
@@ -23,13 +24,21 @@ from pullback.compiler.export.reductions import lower_reduction
 from pullback.compiler.export.tidy import drop_empty, shorten_chain
 from pullback.compiler.export.windows import lower_window
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
+from pullback.compiler.passes.loops import merge_loops, prune_loops
 from pullback.compiler.passes.simplify import simplify, without_barriers
 from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.ir import Graph, Node
 
 
 def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
-    """The same function, made of inputs, constants and `Standard` operators alone."""
+    """The same function, made of inputs, constants, `Standard` operators and `Looped` alone."""
+    graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
+    graph = simplify(spell_out_chacha20(without_barriers(lower_calls(graph, opset))))
+    graph = _lower_primitives(prune_loops(merge_loops(graph)), opset)
+    return enforce(measure_inputs(graph), list(required))
+
+
+def _lower_primitives(graph: Graph, opset: int) -> Graph:
     # Each line is one walk over the graph. A rule may build any primitive that a later line lowers.
     # Structure is recognised first, while the windows are still there to be seen.
     walks: list[list[Callable[[Node], Node]]] = [
@@ -44,9 +53,7 @@ def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
         [shorten_chain],
         [lower_movement],
     ]
-    graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
-    graph = without_barriers(lower_calls(graph, opset))
-    graph = absorb_transposes(simplify(spell_out_chacha20(graph)))
+    graph = absorb_transposes(lower_loops(graph, partial(_lower_primitives, opset=opset)))
     for rules in walks:
         graph = graph.rewrite(partial(reduce, lambda node, rule: rule(node), rules))
-    return enforce(measure_inputs(graph), list(required))
+    return graph

@@ -41,6 +41,11 @@ def measure_inputs(graph: Graph) -> Graph:
     return Graph(graph.inputs, replace(graph.outputs, lengths))
 
 
+def named_sizes_in(graph: Graph) -> list[Node]:
+    """Those that a loop's body must get from outside."""
+    return [node for node in graph.nodes if isinstance(node.op, _Named)]
+
+
 def length_of(x: Node, axis: int) -> Tensor:
     """What the axis has in a run, whatever its type says."""
     shape = standard("Shape", Tensor(x), shape=[x.type.rank], dtype=INT64)

@@ -13,11 +13,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from pullback.compiler.export.loops import Looped
 from pullback.compiler.export.named_sizes import size_text
 from pullback.compiler.export.standard import Standard
 from pullback.ir import Array, Graph, Node, TensorType
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError, VerificationError
+from pullback.ir.types import BOOL
 
 MOST_INLINE_BYTES = 2**31 - 2**26
 """Of tensors. A protobuf holds 2 GiB, and the nodes need room too."""
@@ -36,14 +38,7 @@ def serialize(
 ) -> None:
     """Tensors that would not fit in the file go to `<its name>.data`."""
     names = _value_names(graph, input_names, output_names)
-    constants = {names[x]: x.op.value for x in graph.nodes if isinstance(x.op, p.Const)}
-    computed = [node for node in graph.nodes if not isinstance(node.op, p.Input | p.Const)]
-    nodes = [_node(node, names, opset) for node in computed]
-    nodes += [
-        helper.make_node("Identity", [names[node]], [name])
-        for node, name in zip(graph.outputs, output_names, strict=True)
-        if names[node] != name
-    ]
+    nodes, constants = _contents(graph, names, output_names, opset)
     inputs, outputs = (
         [_value_info(name, x.type, axis_names) for name, x in zip(labels, side, strict=True)]
         for labels, side in ((input_names, graph.inputs), (output_names, graph.outputs))
@@ -100,11 +95,57 @@ def _value_names(
 ) -> dict[Node, str]:
     names = dict(zip(graph.inputs, input_names, strict=True))
     for node, name in zip(graph.outputs, output_names, strict=True):
-        if isinstance(node.op, Standard):
+        if isinstance(node.op, Standard | Looped):
             names.setdefault(node, name)
     taken = {*input_names, *output_names}
     fresh = (name for number in count() if (name := f"v{number}") not in taken)
     return names | {node: next(fresh) for node in graph.nodes if node not in names}
+
+
+def _contents(
+    graph: Graph, names: Mapping[Node, str], output_names: Sequence[str], opset: int
+) -> tuple[list[onnx.NodeProto], dict[str, Array]]:
+    """Its operators and its constants."""
+    nodes, constants, given = [], {}, set(graph.inputs)
+    runs: dict[tuple[Graph, tuple[Node, ...]], onnx.NodeProto] = {}
+    for node in (x for x in graph.nodes if x not in given):
+        if isinstance(op := node.op, p.Const):
+            constants[names[node]] = op.value
+        elif isinstance(op, Looped):
+            if (run := (op.body, node.inputs)) not in runs:
+                runs[run] = _loop(op, [names[x] for x in node.inputs], names[node], opset)
+                nodes.append(runs[run])
+            runs[run].output[op.output] = names[node]
+        else:
+            nodes.append(_node(node, names, opset))
+    nodes += [
+        helper.make_node("Identity", [names[node]], [name])
+        for node, name in zip(graph.outputs, output_names, strict=True)
+        if names[node] != name
+    ]
+    return nodes, constants
+
+
+def _loop(op: Looped, inputs: Sequence[str], title: str, opset: int) -> onnx.NodeProto:
+    """The names within begin with `title`, so that they hide none from outside."""
+    body, own = op.body, op.carries + 1
+    names = {x: f"{title}/v{i}" for x, i in body.numbers.items()}
+    names |= zip(body.inputs[own:], inputs[own:], strict=True)
+    results = [f"{title}/y{i}" for i in range(len(body.outputs))]
+    nodes, constants = _contents(body, names, results, opset)
+    was_true, is_true = (
+        _value_info(f"{title}/{name}", TensorType((), BOOL)) for name in ("went_on", "goes_on")
+    )
+    number, *carries = (_value_info(names[x], x.type) for x in body.inputs[:own])
+    graph = helper.make_graph(
+        [*nodes, helper.make_node("Identity", [was_true.name], [is_true.name])],
+        title,
+        [number, was_true, *carries],
+        [is_true, *map(_value_info, results, (y.type for y in body.outputs))],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    unused = [f"{title}.unused{i}" for i in range(len(results))]
+    return helper.make_node("Loop", [inputs[0], "", *inputs[1:own]], unused, body=graph)
 
 
 def _node(node: Node, names: Mapping[Node, str], opset: int) -> onnx.NodeProto:
@@ -134,6 +175,12 @@ def _exists(op: Standard, opset: int) -> bool:
     return not is_early and all(key in known for key, _ in op.attributes)
 
 
-def _value_info(name: str, type: TensorType, axis_names: Mapping[str, str]) -> onnx.ValueInfoProto:
-    shape = [n if isinstance(n, int) else size_text(n, axis_names) for n in type.shape]
+def _value_info(
+    name: str, type: TensorType, axis_names: Mapping[str, str] | None = None
+) -> onnx.ValueInfoProto:
+    """Without `axis_names`, dynamic axes get no name."""
+    shape = [
+        n if isinstance(n, int) else None if axis_names is None else size_text(n, axis_names)
+        for n in type.shape
+    ]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(type.dtype), shape)
