@@ -14,14 +14,18 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from pullback.compiler.passes.simplify import splat_value
+from pullback.compiler.training.linearity import is_among, linear_nodes
 from pullback.ir import Node, Size, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.graph import postorder
+from pullback.ir.loops import Run
+from pullback.ops.ctc import places_in_list
 from pullback.ops.embedding import bag_of_each, first_in_bag
 from pullback.ops.normalization import standardize, standardize_cotangent
 from pullback.ops.tensor_train import route
 
-_BAGS = {bag_of_each.name, first_in_bag.name, route.name}
+_BAGS = {bag_of_each.name, first_in_bag.name, route.name, places_in_list.name}
 _BATCH_NORM = {standardize.name, standardize_cotangent.name}
 
 
@@ -76,6 +80,7 @@ class ExampleAxes:
         self.rows: dict[Node, Rows] = {}
         self._sizes: set[Node] = set()
         """Integers that follow from the number of examples alone."""
+        self._loops: dict[Run, tuple[ExampleAxes, set[Node]]] = {}
 
     def names_in(self, size: Size) -> frozenset[sizes.Name]:
         return sizes.names_in(size) & self._names
@@ -87,6 +92,8 @@ class ExampleAxes:
         return axes[0] if axes else None
 
     def follow(self, node: Node) -> None:
+        if isinstance(node.op, p.Scan):
+            return self._follow_result(node, node.op.loop, node.op.output)
         if self._is_size(node):
             self._sizes.add(node)
         sources = {i: x for i, x in enumerate(operands(node)) if x in self.rows}
@@ -114,7 +121,48 @@ class ExampleAxes:
         else:
             _refuse_moving(node)
 
+    def _follow_result(self, node: Node, loop: p.Loop, output: int) -> None:
+        if self.names_in(loop.length) or not self._sizes.isdisjoint(node.inputs):
+            _refuse_moving(node)
+        if (loop, node.inputs) not in self._loops:
+            inner = self._within(node, loop)
+            self._loops[loop, node.inputs] = inner, inner._running_sums(node, loop)
+        if self.axis_of(node) is not None:
+            own = (loop.inputs if output < loop.carries else loop.outputs)[output]
+            self.rows[node] = self._loops[loop, node.inputs][0].rows[own]
+
+    def _within(self, node: Node, loop: p.Loop) -> ExampleAxes:
+        """Of the body. A carry that starts the same for all examples gets the rows of its next."""
+        pairs = zip(loop.inputs, node.inputs, strict=True)
+        given = {own: self.rows[x] for own, x in pairs if x in self.rows}
+        while True:
+            inner = ExampleAxes(self._names)
+            inner.rows = dict(given)
+            for x in postorder(loop.outputs, operands):
+                if not isinstance(x.op, p.Input):
+                    inner.follow(x)
+            carries = zip(loop.inputs[: loop.carries], loop.outputs, strict=False)
+            nexts = {x: inner.rows[y] for x, y in carries if x in given}
+            changed = {x: rows for x, rows in nexts.items() if rows not in (given[x], Rows())}
+            if inner._sizes or any(given[x] != Rows() for x in changed):
+                _refuse_moving(node)
+            if not changed:
+                return inner
+            given |= changed
+
+    def _running_sums(self, node: Node, loop: p.Loop) -> set[Node]:
+        """A step may sum over the examples only to add that up: no total is known until later."""
+        sums = [x for x in postorder(loop.outputs, operands) if self.reduces(x)]
+        parts = linear_nodes(loop, sums, [splat_value(x) == 0 for x in node.inputs])
+        operands_of_sums = [source for x in sums for source in operands(x)]
+        has_maximum = any(isinstance(x.op, p.Max | p.ScatterMax) for x in sums)
+        if parts is None or has_maximum or not parts.isdisjoint([*self.rows, *operands_of_sums]):
+            refuse(node.origin, "a scan whose steps need a sum over the examples")
+        return parts
+
     def reduces(self, node: Node) -> bool:
+        if isinstance(op := node.op, p.Scan):
+            return is_among(op.loop, op.output, self._loops[op.loop, node.inputs][1])
         return node not in self.rows and any(x in self.rows for x in operands(node))
 
     def is_own_size(self, x: Node, user: Node) -> bool:

@@ -57,6 +57,9 @@ def generalized(first: Graph, second: Graph, at: tuple[int, int]) -> Graph:
                 body = generalized(a.body, b.body, at)
                 functions[a, b] = dataclasses.replace(a, body=body)
             return functions[a, b]
+        elif isinstance(a, p.Loop) and (a.carries, a.slices) == (b.carries, b.slices):
+            body, length = generalized(a.body, b.body, at), merged(a.length, b.length)
+            return p.Loop.of(body, a.carries, a.slices, length, merged(a.reverse, b.reverse))
         elif type(a) is type(b) and dataclasses.is_dataclass(a):
             return _rebuilt(a, lambda name: merged(getattr(a, name), getattr(b, name)))
         refuse("", f"a model that does other things to {at[0]} examples than to {at[1]}")
@@ -87,6 +90,10 @@ def specialized(
             return sizes.substitute(a, bound)
         if isinstance(a, tuple):
             return tuple(map(substituted, a))
+        if isinstance(a, p.Loop):
+            own = {x: placeholder("step", substituted(x.shape), x.dtype).node for x in a.inputs}
+            body = Graph(tuple(own.values()), specialized(a.outputs, own, bound))
+            return p.Loop.of(body, a.carries, a.slices, substituted(a.length), a.reverse)
         if dataclasses.is_dataclass(a):
             return _rebuilt(a, lambda name: substituted(getattr(a, name)))
         return a

@@ -28,13 +28,13 @@ from pullback.compiler.training.example_axis import (
     refuse,
     stays_in_its_batch,
 )
+from pullback.compiler.training.linearity import is_among, linear_in, linear_nodes
 from pullback.compiler.training.model import Model
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.ir import Graph, Node, Size, Tensor, as_tensor, full, named, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, attributed_to, dependents, postorder
 from pullback.ir.types import FLOAT64
-from pullback.ops.normalization import standardize_cotangent
 
 # Each is compiled, and runs the model again. Batch norm written by hand takes four for each layer.
 MOST_PASSES = 8
@@ -187,7 +187,9 @@ class _Joiner:
                 refuse(node.origin, "a search for the example that has the batch's extreme")
             case _ if not operands(node):
                 return {_PLAIN: node}
-            case _ if positions := _linear_in(node):
+            case p.Scan(loop, output), _:
+                terms = self._looped(node, loop, output)
+            case _ if positions := linear_in(node):
                 terms = self._linear(node, positions)
             case _:
                 terms = {_PLAIN: Node(op, *(self._whole(x, node) for x in node.inputs))}
@@ -219,6 +221,20 @@ class _Joiner:
         # One tensor for each scale would double the work on everything that follows.
         return self._single(result, keeps_zeros=True) if node in self._axes.rows else result
 
+    def _looped(self, node: Node, loop: p.Loop, output: int) -> _Terms:
+        """A backward pass through a loop is linear in its cotangents, and passes on their scale."""
+        sides = [next(iter(self._single(self._terms[x]).items())) for x in node.inputs]
+        zeros = [self._is_zero(x) for _, x in sides]
+        kinds = {
+            own: kind
+            for own, (kind, _), is_zero in zip(loop.inputs, sides, zeros, strict=True)
+            if kind.scale and not is_zero
+        }
+        if len(set(kinds.values())) == 1 and (scaled := linear_nodes(loop, kinds, zeros)):
+            kind = next(iter(kinds.values())) if is_among(loop, output, scaled) else _PLAIN
+            return {kind: Node(node.op, *(x for _, x in sides))}
+        return {_PLAIN: Node(node.op, *(self._whole(x, node) for x in node.inputs))}
+
     def _product(self, node: Node) -> _Terms:
         a, b = (self._terms[x] for x in node.inputs)
         is_quotient = node.op == p.Elementwise("divide")
@@ -238,7 +254,8 @@ class _Joiner:
 
     def _seeks_total(self, equal: Node) -> bool:
         """As a maximum's gradient does. A second pass may round otherwise, and find nothing."""
-        maxima = {x.total.node for x in self.statistics.values() if x.is_maximum}
+        rounded = (x for part, x in self.statistics.items() if part.type.is_float)
+        maxima = {x.total.node for x in rounded if x.is_maximum}
         sides = (self._whole(x, equal) for x in equal.inputs if x.type.is_float)
         return equal in self._axes.rows and any(
             self._wait(x) and not maxima.isdisjoint(ancestry([x])) for x in sides
@@ -340,28 +357,6 @@ class _Joiner:
             if x not in waits:
                 waits[x] = max((waits[source] for source in x.inputs), default=0)
         return waits[node]
-
-
-def _linear_in(node: Node) -> Sequence[int]:
-    """The inputs in which, taken together, it is linear."""
-    match node.op:
-        case _ if node.dtype.kind == "b":
-            return ()
-        case p.Elementwise("add" | "subtract") | p.Assembly():
-            return range(len(node.inputs))
-        case p.Elementwise("select"):
-            return 1, 2
-        case p.Pad(fill=fill) | p.Window(fill=fill):
-            is_linear = fill == 0
-        case p.Cast():
-            is_linear = node.type.is_float
-        case p.Call(function):
-            is_linear = function.name == standardize_cotangent.name
-        case p.Elementwise(function):
-            is_linear = function in ("negative", "stop_gradient")
-        case op:
-            is_linear = not isinstance(op, p.Max | p.ScatterMax | p.Tally | p.Contract)
-    return (0,) if is_linear else ()
 
 
 def _is_mean(

@@ -148,12 +148,11 @@ def test_dropout_in_training_mode_takes_a_key(grad, tmp_path):
     assert set(first["y"]) == {0, 2} and (first["y"] != second["y"]).any()
 
 
-def test_a_recurrent_layer_needs_a_fixed_length(grad, tmp_path, capsys):
+def test_a_recurrent_layer_keeps_its_length_dynamic_unless_told(grad, tmp_path):
     text = "(float[time, n, 3] x) => (y) { y = RNN<hidden_size=2>(x, w, r) }"
     path = tmp_path / "model.onnx"
     onnx.save(model_of(text, w=random_array(1, 2, 3), r=random_array(1, 2, 2)), path)
-    assert main(["grad", str(path), "-o", str(tmp_path / "grad.onnx")]) == 1
-    assert "RNN, because the size time is known only at call time" in capsys.readouterr().err
+    assert grad(path).session.get_inputs()[0].shape == ["time", "n", 3]
     assert grad(path, "--size", "time=4").session.get_inputs()[0].shape == [4, "n", 3]
 
 

@@ -8,9 +8,11 @@ Only a scalar may belong to several, since that is how a loss ends.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, dependents, postorder
 from pullback.ir.verify import size_names
+from pullback.ops.recurrent import longest
 
 # A prime that few models have as a size, so that no other axis passes for that of the examples.
 PROOF_SIZE = 11
@@ -34,16 +37,39 @@ class _Place:
     run: Size = 1
 
 
+_Places: TypeAlias = dict[Node, _Place | None]
+"""None where examples have met. A node that depends on no example is absent."""
+
+
 def require_apart(outputs: Sequence[Node], batch: Collection[Node]) -> None:
     """Each of `batch` holds `PROOF_SIZE` examples along its first axis."""
-    places: dict[Node, _Place | None] = dict.fromkeys(batch, _Place(0))
-    """None where examples have met. A node that depends on no example is absent."""
-    for node in inline_calls(Graph((), tuple(outputs))).nodes:
-        sources = [(i, places[x]) for i, x in enumerate(node.inputs) if x in places]
-        if not sources:
+    graph = inline_calls(Graph((), tuple(outputs)), _is_padded_length)
+    _follow(graph, dict.fromkeys(batch, _Place(0)))
+
+
+def _is_padded_length(node: Node) -> bool:
+    """Like the length of an axis, it is then each example's own."""
+    return isinstance(node.op, p.Call) and node.op.function.name == longest.name
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    """A check changes no value, whatever it compares."""
+    if _is_padded_length(node):
+        return ()
+    return node.inputs[:1] if isinstance(node.op, p.Check) else node.inputs
+
+
+def _follow(graph: Graph, places: _Places) -> _Places:
+    loops = functools.cache(lambda loop, inputs: _in_loop(loop, inputs, places))
+    for node in postorder(graph.outputs, _operands):
+        sources = [(i, places[x]) for i, x in enumerate(_operands(node)) if x in places]
+        if sources and isinstance(node.op, p.Scan):
+            found = loops(node.op.loop, node.inputs)[node.op.output]
+        else:
+            found = {place and _followed(node, i, place) for i, place in sources}
+        if not found:
             continue
-        found = {place and _followed(node, i, place) for i, place in sources}
-        places[node] = found.pop() if len(found) == 1 else None
+        places[node] = _agreed(found)
         if places[node] is None and node.type.count != 1:
             hint = "; use GroupNorm or LayerNorm instead" if "BatchNorm" in node.origin else ""
             raise UnsupportedError(
@@ -52,6 +78,32 @@ def require_apart(outputs: Sequence[Node], batch: Collection[Node]) -> None:
                 f"example alone, got a {node.op.name} across the examples in "
                 f"{node.inputs[sources[0][0]].type}{hint}"
             )
+    return places
+
+
+def _agreed(found: set[_Place | None]) -> _Place | None:
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def _in_loop(loop: p.Loop, inputs: Sequence[Node], outer: _Places) -> list[set[_Place | None]]:
+    """For each result, the places that its examples may have."""
+    sources = zip(loop.inputs, inputs, strict=True)
+    given = {x: outer[source] for x, source in sources if source in outer}
+    carries, xs, _ = loop.split(loop.inputs)
+    for x in filter(given.__contains__, xs):
+        if (place := given[x]) is not None and place.axis == 0:  # The steps are the examples.
+            return [{None}] * len(loop.outputs)
+        given[x] = place and _Place(place.axis - 1, place.run)
+    while True:
+        inner = _follow(loop.body, dict(given))
+        pairs = zip(carries, loop.outputs, strict=False)
+        carried = [{inner[x] for x in pair if x in inner} for pair in pairs]
+        settled = {x: _agreed(found) for x, found in zip(carries, carried, strict=True) if found}
+        if settled.items() <= given.items():
+            break
+        given |= settled
+    stacked = ([inner[y]] if y in inner else [] for y in loop.outputs[loop.carries :])
+    return [*carried, *({x and _Place(x.axis + 1, x.run) for x in found} for found in stacked)]
 
 
 def _followed(node: Node, position: int, place: _Place) -> _Place | None:

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over a sequence of fixed length."""
+"""RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
@@ -9,17 +9,12 @@ from typing import TypeAlias
 
 from pullback import ops
 from pullback.compiler.frontends.onnx.rules.agreement import resized, shaped
-from pullback.compiler.frontends.onnx.rules.control import steps
-from pullback.compiler.frontends.onnx.rules.indexing import reversed_within
-from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import choose, rule
-from pullback.ir import Tensor, limits
+from pullback.ir import Tensor
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import ancestry
+from pullback.ops.recurrent import check_lengths, gates, recur
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
-Step: TypeAlias = Callable[..., list[Tensor]]
-"""From the input's share of each gate and the state to the next state, hidden state first."""
 
 _ACTIVATIONS: dict[str, Activation] = {"relu": ops.relu, "sigmoid": ops.sigmoid, "tanh": ops.tanh}
 _IS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -27,39 +22,41 @@ _IS_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False,
 
 @dataclass(frozen=True)
 class _Cell:
-    """A layer in one direction. Its tensors are split by gate."""
+    """A layer in one direction. Its steps get the input's share of the gates, with its bias."""
 
-    weights: Tensor
-    biases: Tensor
+    weight: Tensor
+    bias: Tensor
     peepholes: Tensor | None
     activations: Sequence[Activation]
 
-    def recur(self, hidden: Tensor, gate: int) -> Tensor:
-        return ops.linear(hidden, self.weights[gate], self.biases[gate])
-
     def rnn(self, fed: Tensor, hidden: Tensor) -> list[Tensor]:
-        return [self.activations[0](fed[0] + self.recur(hidden, 0))]
+        return [self.activations[0](fed + ops.linear(hidden, self.weight, self.bias))]
 
     def gru(self, fed: Tensor, hidden: Tensor, *, linear_before_reset: int = 0) -> list[Tensor]:
-        gate, squash = self.activations
-        keep, reset = (gate(fed[i] + self.recur(hidden, i)) for i in range(2))
-        past = (
-            reset * self.recur(hidden, 2) if linear_before_reset else self.recur(reset * hidden, 2)
-        )
-        return [(1 - keep) * squash(fed[2] + past) + keep * hidden]
+        (gate, squash), given, split = self.activations, gates(fed, 3), 2 * hidden.shape[1]
+        if linear_before_reset:
+            own = gates(ops.linear(hidden, self.weight, self.bias), 3)
+        else:
+            own = gates(ops.linear(hidden, self.weight[:split], self.bias[:split]), 2)
+        keep, reset = (gate(given[i] + own[i]) for i in range(2))
+        if linear_before_reset:
+            past = reset * own[2]
+        else:
+            past = ops.linear(reset * hidden, self.weight[split:], self.bias[split:])
+        return [(1 - keep) * squash(given[2] + past) + keep * hidden]
 
     def lstm(
         self, fed: Tensor, hidden: Tensor, memory: Tensor, *, input_forget: int
     ) -> list[Tensor]:
         gate, squash, read = self.activations
+        sums = gates(fed + ops.linear(hidden, self.weight, self.bias), 4)
 
         def opening(i: int, memory: Tensor) -> Tensor:
-            total = fed[i] + self.recur(hidden, i)
-            return gate(total if self.peepholes is None else total + self.peepholes[i] * memory)
+            return gate(sums[i] if self.peepholes is None else sums[i] + self.peepholes[i] * memory)
 
         write = opening(0, memory)
         keep = 1 - write if input_forget else opening(2, memory)
-        memory = keep * memory + write * squash(fed[3] + self.recur(hidden, 3))
+        memory = keep * memory + write * squash(sums[3])
         return [opening(1, memory) * read(memory), memory]
 
 
@@ -73,7 +70,7 @@ _LAYERS = {
 
 @rule(_LAYERS)
 def _recurrent(
-    layer: tuple[Step, list[str], int],
+    layer: tuple[Callable[..., list[Tensor]], list[str], int],
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -87,10 +84,9 @@ def _recurrent(
     activations: Sequence[str] = (),
     hidden_size: int = 0,
     layout: int = 0,
-    site: Site,
     **options: object,
 ) -> list[Tensor]:
-    """Works on `[batch, time, …]` and `[batch, direction, …]`, which is ONNX's layout 1."""
+    """Works on `[time, batch, …]` and `[direction, batch, …]`, which is ONNX's layout 0."""
     method, defaults, count = layer
     names = [name.lower() for name in activations] or defaults * 2
     known = {*_ACTIVATIONS, "linear_before_reset", "input_forget"}
@@ -98,56 +94,28 @@ def _recurrent(
         raise UnsupportedError(f"with {refused[0]}")
 
     def swapped(y: Tensor) -> Tensor:
-        return y if layout else y.transpose(1, 0, 2)
-
-    def backwards(y: Tensor) -> Tensor:
-        return ops.flip(y, 1) if lengths is None else reversed_within(y, lengths)
+        return y.transpose(1, 0, 2) if layout else y
 
     x, width = resized(swapped(x), 2, w.shape[2]), r.shape[2]
-    shape, gates = (x.shape[0], w.shape[0], width), w.shape[1] // width
+    shape = w.shape[0], x.shape[1], width
     zeros = ops.zeros(shape, x.dtype)
     starts = [zeros if s is None else shaped(swapped(s), shape) for s in (hidden, memory)[:count]]
     biases = ops.zeros((w.shape[0], 2 * w.shape[1]), x.dtype) if bias is None else bias
+    if lengths is not None:
+        lengths = check_lengths(shaped(lengths, shape[1:2]), 0, x.shape[0], "sequence_lens")
     runs = []
     for i, is_backwards in enumerate(choose("direction", direction, _IS_BACKWARDS)):
         fed_bias, own_bias = biases[i].reshape(2, w.shape[1])
         cell = _Cell(
-            r[i].reshape(gates, width, width),
-            own_bias.reshape(gates, width),
+            r[i],
+            own_bias,
             None if peepholes is None else peepholes[i].reshape(3, width),
             [_ACTIVATIONS[name] for name in names[i * len(defaults) :][: len(defaults)]],
         )
-        fed = ops.linear(backwards(x) if is_backwards else x, w[i], fed_bias)
-        fed = fed.reshape(x.shape[:2], gates, width).transpose(1, 2, 0, 3)
-        step, state = partial(method, cell, **options), [start[:, i] for start in starts]
-        if site.shared.foreseen is None:
-            history, *state = _run(step, fed, state, lengths)
-        else:
-            site.shared.foreseen += _nodes_per_step(step, fed[0], state) * len(steps(len(fed)))
-            limits.NODES.require(site.shared.foreseen, "the model's recurrent layers, unrolled")
-            history, state = ops.moveaxis(fed[:, 0], 0, 1), [fed[0, 0]] * count
-        runs.append([backwards(history) if is_backwards else history, *state])
-    history, *final = (ops.stack(results, -2) for results in zip(*runs, strict=True))
-    return [history if layout else history.transpose(1, 2, 0, 3), *map(swapped, final)]
-
-
-def _nodes_per_step(step: Step, fed: Tensor, state: list[Tensor]) -> int:
-    """Those that a second step adds. The first also builds what all steps share."""
-    first = step(fed, *state)
-    before, after = (ancestry(y.node for y in ys) for ys in (first, step(fed, *first)))
-    return len(after) - len(before)
-
-
-def _run(step: Step, fed: Tensor, state: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
-    """Every hidden state, then the last state. Past its length a row yields zeros, and rests."""
-    history = []
-    for time in steps(len(fed)):
-        new = step(fed[time], *state)
-        if lengths is None:
-            history.append(new[0])
-            state = new
-        else:
-            is_live = resized(lengths, 0, fed.shape[2])[:, None] > time
-            history.append(is_live.select(new[0], 0))
-            state = list(map(is_live.select, new, state))
-    return [ops.stack(history, 1), *state]
+        step, state = partial(method, cell, **options), [start[i] for start in starts]
+        runs.append(recur(step, state, x, w[i], fed_bias, lengths, is_backwards))
+    history, *final = (ops.stack(results, -3) for results in zip(*runs, strict=True))
+    if lengths is not None:
+        # In onnxruntime, an empty sequence does not hand on its first state.
+        final = [ops.where(lengths[:, None] > 0, y, 0) for y in final]
+    return [history.transpose(2, 0, 1, 3) if layout else history, *map(swapped, final)]
