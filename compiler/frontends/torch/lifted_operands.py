@@ -93,9 +93,12 @@ def _from_numbers(args: Sequence[Any], kwargs: dict[str, Any], input_of: InputOf
 
     def dtype_of(*values: Any) -> torch.dtype:
         """As torch infers it, where only numpy's numbers have a width of their own."""
-        own = getattr(torch, array(*values).dtype.name)
-        is_weak = own.is_floating_point and not any(hasattr(x, "dtype") for x in values)
-        return torch.get_default_dtype() if is_weak else own
+        own: torch.dtype = getattr(torch, array(*values).dtype.name)
+        if own.to_real() != torch.float64 or any(hasattr(x, "dtype") for x in values):
+            return own
+        return (
+            torch.get_default_dtype().to_complex() if own.is_complex else torch.get_default_dtype()
+        )
 
     dtype, device = kwargs.get("dtype"), kwargs.get("device")
     if len(args) == 2:
