@@ -169,7 +169,7 @@ class Translator:
             return self.data.expanding(lambda: self._run(expansion, sources, at), fake, at)
         given = _by_name(twin, args, kwargs)
         self.data.prepare(_pure_name(twin), given, examples, fake, at)
-        if op in (torch.ops.aten.as_strided.default, torch.ops.aten.as_strided_scatter.default):
+        if op is torch.ops.aten.as_strided.default:
             given |= self._memory(given, examples["self"])
         if is_complex:
             rule = on_pairs(rule, list(map(examples.get, given)), fake)
