@@ -82,6 +82,8 @@ class Nest:
     finish: Scalar | None = None
     """What is stored in place of the one sum, which it reads as `Product`."""
     fetches: tuple[Fetch, ...] = ()
+    hidden: Mapping[Name, Size] = field(default_factory=dict)
+    """Further names, whose values the code generator must not reason about."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ _MOST_ADDRESSES = 24
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
     if all(extent(axis) != 0 for axis in nest.kernel.axes if axis not in nest.kernel.reduced):
-        _Emitter(nest).emit(scope)
+        v = Vectorizer(scope)
+        hidden = {name: scope.builder.opaque(v.size(x)) for name, x in nest.hidden.items()}
+        _Emitter(nest).emit(scope.naming(hidden))
 
 
 class _Emitter(TiledAxes):

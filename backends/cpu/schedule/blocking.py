@@ -16,6 +16,7 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.operands import Coordinate, Side
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir.kernels.indexing import extent
+from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -31,6 +32,9 @@ _NEW_BLOCK = 200.0
 _OPERATION = 0.5
 # Steps in depth this many bytes apart still use several sets of the cache, and share pages.
 _NEAR_BYTES = 512
+# What a tile's scalars can count on, and how much slower a step is beyond that.
+_LEVEL_ONE_BYTES = 16 * 1024
+_FROM_LEVEL_TWO = 1.15
 # A task's sums may be this many times as large as the level-2 cache.
 _MOST_SUMS = 2
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
@@ -112,17 +116,37 @@ class Model:
         if isinstance(extent(roles.column), int):
             self.lanes = min(self.lanes, 1 << (columns - 1).bit_length())
         widest = max(context.machine.widest_tile - context.config.narrowing, 1)
+        # With AVX2, a tile of 4×3 just fits. It is for columns that 6×2 would pad.
+        widths = [*range(widest, 0, -1), *([3] if context.machine.level == 3 else [])]
         rows = math.prod(self.extents[axis] for axis in roles.rows)
         self.tile_vectors = min(
-            range(widest, 0, -1),
-            key=lambda v: round_up(columns, v * self.lanes) / v * self._best_rows(rows, v)[1],
+            widths,
+            key=lambda v: (
+                round_up(columns, v * self.lanes)
+                / v
+                * self._best_rows(rows, v)[1]
+                * (1.06 if v > widest else 1)
+            ),
         )
         self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
+        self._deepest = self._depth_in_level_one()
+        # Threads mostly take whole strips alone, and then a kernel's tasks run in turn.
+        is_in_strip = any(start.text in context.typical_sizes for start, _ in LEVELS)
+        self._idling = 0 if not is_shared else 0.3 if is_in_strip else 1
         self._ladders = {axis: self._ladder(axis) for axis in self.extents}
         self._whole = {
             c.name: c.reach(self.extents)
             for c in (*roles.broadcast.coordinates, *roles.vectors.coordinates, *roles.result)
         }
+
+    def _depth_in_level_one(self) -> float:
+        """For how many steps a tile's scalars stay there, if each step takes a line of its own."""
+        roles, side = self.roles, self.roles.broadcast
+        step = int(min(map(side.stride, roles.depth), default=0)) * self.itemsize
+        if not roles.reads_in_place or step < CACHE_LINE:
+            return math.inf
+        # At an even distance, they reach only some of its sets.
+        return _LEVEL_ONE_BYTES / max(math.gcd(step, 4096), CACHE_LINE)
 
     def rough_cycles(self) -> float:
         """With no regard for the cache or for idle cores: no blocking takes fewer."""
@@ -191,7 +215,7 @@ class Model:
         return height, cycles(height)
 
     def _tallest(self, vectors: int) -> int:
-        return min((self.context.machine.registers - vectors - 2) // vectors, _TALLEST_TILE)
+        return min((self.context.machine.registers - vectors - 1) // vectors, _TALLEST_TILE)
 
     def _priced(
         self, lengths: dict[Name, int], shares: int, parts: int, ideal: bool = False
@@ -213,13 +237,19 @@ class Model:
         tasks = count((*roles.others, roles.column)) * shares * parts
         rows, panels = size(roles.rows), lengths[roles.column] // (self.tile_vectors * self.lanes)
         height, step = self._best_rows(rows, self.tile_vectors)
+        step *= _FROM_LEVEL_TWO if size(roles.depth) > self._deepest and not ideal else 1
         entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
         broadcast, scalars_cost = self._packing(roles.broadcast, lengths, None)
         vectors, vectors_cost = self._packing(roles.vectors, lengths, roles.column)
         sums, sums_cost = self._transfer(roles.result, lengths, roles.column)
         block += scalars_cost * (0.5 if roles.reads_in_place else 1)
-        block += vectors_cost * (0.2 if self._is_in_panels else 1) * shares / worth(roles.rows)
+        if self._is_in_panels:
+            # They come from afar only if other blocks have displaced them.
+            vectors_cost *= 0.2 * (
+                vectors * count((*roles.others, roles.column, *roles.depth)) > cache
+            )
+        block += vectors_cost * shares / worth(roles.rows)
         waiting = share * sums / cache if steps > 1 else 0
         if waiting > 0.25:
             block += sums * self.itemsize / CACHE_LINE * _SPILL
@@ -229,10 +259,11 @@ class Model:
         if not ideal:
             filled = (broadcast + vectors + sums) / cache / self.context.config.cache_share
             cycles *= max(filled, 1) ** 0.5 * max(waiting / _MOST_SUMS, 1)
-        if not ideal and self._is_shared:
             # A pair of cores loses part of a task at the end, and more cores need more blocks.
             busy = tasks * min(count(roles.depth) / parts, 1)
-            cycles *= 1 + (1 if tasks % 2 else 0.5) / busy + 0.5 / (busy * share)
+            cycles *= 1 + self._idling * ((1 if tasks % 2 else 0.5) + 0.5 / share) / busy
+            # A launch for the parts, and loops for the shares, have to be compiled too.
+            cycles *= 1 + 0.03 * (parts > 1) + 0.002 * (share > 1)
         tile = height, self.tile_vectors, self.lanes
         return Blocking(lengths, parts, share, tasks if self._is_shared else None, *tile, cycles)
 

@@ -42,7 +42,15 @@ def micro_kernel(
     rows, width, height = ax.inner_axes(blocks, roles.rows), blocking.width, blocking.tile_rows
     row = Name("%row", sizes.ceil_divide(volume(rows), height) * height)
     column = Name("%column", sizes.ceil_divide(blocks[roles.column].length, width) * width)
-    digits = unflatten(sizes.minimum(row.size, volume(rows) - 1), list(map(extent, rows)))
+    last, hidden = volume(rows) - 1, {}
+    if any(
+        len(c.steps) > 1 and not c.steps.keys().isdisjoint(rows)
+        for c in roles.broadcast.coordinates
+    ):
+        # Under a window, rows share scalars. LLVM would keep those, and spill sums to make room.
+        name = Name("%last", volume(rows))
+        last, hidden = name.size, {name: last}
+    digits = unflatten(sizes.minimum(row.size, last), list(map(extent, rows)))
     values: dict[Name, Size] = dict(zip(rows, digits, strict=True))
     (columns,) = ax.inner_axes(blocks, [roles.column])
     values[columns] = column.size
@@ -69,6 +77,10 @@ def micro_kernel(
         values[inner] = stretch.origin + stretch.offset
         longest[stretch.outer] = -(-longest[inner] // _STRETCH)
 
+    if depth and not taps and extent(depth[-1]) % 2 == 0:
+        # Two steps a pass halve the loop's own instructions.
+        unroll = {depth[-1]: 2, **unroll}
+
     tile, turning = Tile({column: blocking.lanes}, unroll), [*kept, *depth[:-1]]
     turns = [-(-longest[axis] // tile.count(axis)) for axis in turning]
     turn = flat_index([axis.size // tile.count(axis) for axis in turning], turns)
@@ -79,4 +91,5 @@ def micro_kernel(
         tile,
         finish=None if isinstance(into.value, scalars.Product) else here.scalar(into.value),
         fetches=tuple(region.fetch(turn, math.prod(turns)) for region in regions),
+        hidden=hidden,
     )

@@ -9,13 +9,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from pullback.backends.cpu.loops import Nest, Prefetch, Tile
+from pullback.backends.cpu.loops import Nest, Prefetch
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import sizes
 from pullback.ir.kernels import Buffer, scalars
 from pullback.ir.kernels.axes import accesses
-from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
 
 # Vectors of each buffer that are on their way at any time.
@@ -69,11 +68,11 @@ def _picking_axis(nest: Nest) -> Name | None:
 
 def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
     """Prefetch the operands that no packing has brought near, if each step takes a new line."""
-    kernel, tile = micro_kernel.kernel, micro_kernel.tile
+    kernel = micro_kernel.kernel
     if not kernel.reduced or not context.config.prefetches:
         return micro_kernel
     depth = kernel.reduced[-1]
-    if depth in tile.unroll or context.extent(depth) < 4 * _STEPS_AHEAD:
+    if context.extent(depth) < 4 * _STEPS_AHEAD:
         return micro_kernel
     moving = dict.fromkeys(
         load.buffer
@@ -81,8 +80,5 @@ def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context
         if load.buffer in in_place
         if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
     )
-    # Two steps a pass halve the loop's own instructions.
-    if extent(depth) % 2 == 0:
-        tile = Tile(tile.lanes, {depth: 2, **tile.unroll})
     ahead = Prefetch(tuple(moving), depth, _STEPS_AHEAD)
-    return dataclasses.replace(micro_kernel, tile=tile, prefetch=ahead)
+    return dataclasses.replace(micro_kernel, prefetch=ahead)
