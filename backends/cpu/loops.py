@@ -84,6 +84,12 @@ class Nest:
     fetches: tuple[Fetch, ...] = ()
     hidden: Mapping[Name, Size] = field(default_factory=dict)
     """Further names, whose values the code generator must not reason about."""
+    sweeps: bool = False
+    """Whether the reduced axes go outermost instead, and the sums wait in their buffers."""
+
+    @property
+    def order(self) -> list[Name]:
+        return sorted(self.kernel.axes, key=lambda x: (x in self.kernel.reduced) != self.sweeps)
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,7 @@ class _Abstraction:
         kernel, tile, ahead = nest.kernel, nest.tile, nest.prefetch
         # Each unrolled access would need a register for its address, which a small kernel can bear.
         self._fixed = {*tile.lanes, *tile.unroll} if scheduled.grid else {*tile.lanes}
-        order = [*(x for x in kernel.axes if x not in kernel.reduced), *kernel.reduced]
-        loops = [x for x in order if extent(x) != tile.count(x)]
+        loops = [x for x in nest.order if extent(x) != tile.count(x)]
         for axis in (*scheduled.grid, *kernel.axes):
             is_hot = bool(scheduled.grid) and axis in loops[-1:]
             length = self._extent(extent(axis), tile.count(axis), _LONG_LOOP if is_hot else 1)

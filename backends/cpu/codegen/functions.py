@@ -32,8 +32,9 @@ def kernel_module(
 
 
 def _defining(scope: Scope, values: Mapping[Name, Size]) -> Scope:
+    """Here and now, since LLVM takes no division out of a loop."""
     v = Vectorizer(scope)
-    return scope.naming({name: v.size(value) for name, value in values.items()})
+    return scope.naming({name: v.b.evaluated(v.size(at)) for name, at in values.items()})
 
 
 def _emit(scope: Scope, body: Sequence[Statement]) -> None:

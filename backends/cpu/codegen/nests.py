@@ -22,11 +22,11 @@ from typing import TypeAlias
 from pullback.backends.cpu.codegen.tiling import Point, TiledAxes
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes, is_transposed
-from pullback.backends.cpu.loops import Nest, product_as
+from pullback.backends.cpu.loops import Nest, Tile, product_as
 from pullback.backends.tir import functions
 from pullback.backends.tir.builder import Value, Variable, constant
 from pullback.ir import Size, sizes, types
-from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
+from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
 from pullback.ir.sizes import Name
@@ -43,8 +43,20 @@ _MOST_ADDRESSES = 24
 def emit_nest(scope: Scope, nest: Nest) -> None:
     if all(extent(axis) != 0 for axis in nest.kernel.axes if axis not in nest.kernel.reduced):
         v = Vectorizer(scope)
-        hidden = {name: scope.builder.opaque(v.size(x)) for name, x in nest.hidden.items()}
-        _Emitter(nest).emit(scope.naming(hidden))
+        scope = scope.naming({name: v.b.opaque(v.size(x)) for name, x in nest.hidden.items()})
+        if nest.sweeps:
+            _Emitter(_clearing(nest)).emit(scope)
+        _Emitter(dataclasses.replace(nest, resumes=nest.resumes or nest.sweeps)).emit(scope)
+
+
+def _clearing(nest: Nest) -> Nest:
+    kept = tuple(axis for axis in nest.kernel.axes if axis not in nest.kernel.reduced)
+    stores = tuple(
+        Store(x.buffer, x.index, scalars.literal(_identity(x), x.buffer.dtype), when=x.when)
+        for x in nest.kernel.stores
+        if x.combine
+    )
+    return Nest(MapReduce(kept, stores), Tile(nest.tile.lanes))
 
 
 class _Emitter(TiledAxes):
@@ -53,6 +65,7 @@ class _Emitter(TiledAxes):
         self.stores = [self._bounded(store.rewritten(self.tiled)) for store in nest.kernel.stores]
         kept = [axis for axis in self.copies if axis not in self.reduced]
         self.sums = [i for i, store in enumerate(self.stores) if store.combine]
+        self.summing = [] if nest.sweeps else self.loops_of(self.reduced)
         self.kept_points = self.points_of(kept)
         is_few = len(self.kept_points) * len(self.sums) < _CHAINS and not nest.resumes
         self.chain_names = {self.copies[axis] for axis in (self.copies if is_few else kept)}
@@ -72,7 +85,8 @@ class _Emitter(TiledAxes):
 
     def emit(self, scope: Scope) -> None:
         """Gathered rows are tested as far out as they are known, which frees the loops within."""
-        loops, summing = self.loops_of(self.kept), self.loops_of(self.reduced)
+        summing = self.summing
+        loops = [trip for trip in self.loops_of(self.nest.order) if trip not in summing]
         rows = [
             condition
             for condition in _conditions_in(self.stores)
@@ -102,7 +116,7 @@ class _Emitter(TiledAxes):
     def _tiles(
         self, loops: Sequence[Name], body: Emit, scope: Scope, stores: Sequence[Store]
     ) -> None:
-        b, summing = scope.builder, self.loops_of(self.reduced)
+        b, summing = scope.builder, self.summing
         chains = dict.fromkeys(map(self._chain, self.points))
         with _looping(scope, loops) as outer:
             if loops and not summing and self.access_count > _MOST_ADDRESSES:
@@ -128,7 +142,7 @@ class _Emitter(TiledAxes):
             held = scalars.load(store.buffer, store.index, store.when)
             return Vectorizer(scope, self.lanes).value(Substitution(dict(chain)).scalar(held))
         # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
-        start = _identity(store) or (0 if self.loops_of(self.reduced) else -0.0)
+        start = _identity(store) or (0 if self.summing else -0.0)
         return scope.builder.widened(constant(start, store.buffer.dtype), self.lanes.width)
 
     def _chain(self, point: Point) -> Point:

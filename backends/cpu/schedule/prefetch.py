@@ -19,6 +19,8 @@ from pullback.ir.sizes import Name
 
 # Vectors of each buffer that are on their way at any time.
 _IN_FLIGHT = 24
+# In tiles.
+_LONG_ROW = 256
 # Steps of a micro-kernel, or gathered rows, that cover the latency of the outer caches.
 _STEPS_AHEAD = 8
 
@@ -43,13 +45,14 @@ def prefetching(nest: Nest, context: Context) -> Nest:
         return dataclasses.replace(nest, prefetch=Prefetch(tuple(far), picking, _STEPS_AHEAD))
     # The innermost loop that is long enough to look ahead in.
     vectors = int(sizes.product(tile.unroll.values()))
-    order = [*(a for a in kernel.axes if a not in kernel.reduced), *kernel.reduced]
     ahead = None
-    for axis in reversed(order):
+    for axis in reversed(nest.order):
         if (trips := -(-context.extent(axis) // tile.count(axis))) > 1:
             ahead = Prefetch(tuple(far), axis, -(-_IN_FLIGHT // vectors) * tile.count(axis))
             vectors *= trips
-            if vectors >= 2 * _IN_FLIGHT:
+            # Past the end of a short row lie the other rows of the same tile.
+            is_short = axis in tile.lanes and trips < _LONG_ROW and tile.unroll.keys() - {axis}
+            if vectors >= 2 * _IN_FLIGHT and not is_short:
                 break
     return dataclasses.replace(nest, prefetch=ahead)
 
