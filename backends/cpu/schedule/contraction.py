@@ -55,9 +55,10 @@ _TASKS_PER_THREAD = 4
 # Each takes the micro-kernel a few instructions a turn.
 _MOST_REGIONS = 8
 # An epilogue that runs on the registers is spelled out for each of them, and has few to spare.
-_LIGHT_OPERATIONS = 4
+_LIGHT_OPERATIONS = 7
 _LIGHT_FUNCTIONS = frozenset(
-    {"add", "subtract", "multiply", "fma", "relu", "maximum", "minimum", "less_equal", "select"}
+    {"add", "subtract", "multiply", "fma", "relu", "maximum", "minimum", "select"}
+    | {"less", "less_equal"}
 )
 
 
@@ -168,12 +169,15 @@ class _Schedule:
             stores, total = self._in_parts(self.part)
             after = schedule_map_reduce(total, self.context)
         sums = None if self._is_light(stores) else self._sums()
-        grid = (
-            self.part,
-            *ax.outer_axes(blocks, roles.others),
-            self.share,
-            *ax.outer_axes(blocks, [roles.column]),
-        )
+        first = roles.others
+        own = [axis for axis in self.order if axis not in roles.broadcast.axes]
+        rows, columns, depth = map(self.context.volume, (roles.rows, own, roles.depth))
+        if columns * depth < rows * (columns + depth):
+            # Each thread starts on a range of the grid. Unless the vectors outweigh all else,
+            # that should be some rows of all panels, as in the neighbouring kernels.
+            first = tuple(axis for axis in first if axis in roles.broadcast.axes)
+        last = [*(axis for axis in roles.others if axis not in first), roles.column]
+        grid = (self.part, *ax.outer_axes(blocks, first), self.share, *ax.outer_axes(blocks, last))
         lengths = "×".join(
             str(sizes.product(blocking.lengths[axis] for axis in axes))
             for axes in ((*roles.others, *roles.rows), (roles.column,), roles.depth)
