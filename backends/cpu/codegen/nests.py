@@ -261,7 +261,8 @@ class _Emitter(TiledAxes):
                     own = Load(Buffer("%sums", total.dtype, len(totals)), len(writes), ())
                     v.known[own] = total
                     finish = here.scalar(self.tiled.scalar(self.nest.finish))
-                    total = v.value(product_as(own).scalar(finish))
+                    # Now, or its operands would wait in registers until all loads are done.
+                    total = b.evaluated(v.value(product_as(own).scalar(finish)))
                 writes.append(Write(store.buffer, index, when, total))
         # Only now, since the repeated last row of a matrix tile shares its address.
         v.store_all(writes)

@@ -22,8 +22,10 @@ from pullback.ir.sizes import Name
 
 # Cycles for a cache line: to copy it, to transpose it, and to have it come from beyond level 2.
 _COPY = 6.0
-_TRANSPOSE = 12.0
+_TRANSPOSE = 10.0
 _SPILL = 3.0
+# The share of that which is left for scalars that are read in place.
+_IN_PLACE = 0.3
 # To start on a new run of memory, on a register tile, and on a block.
 _NEW_RUN = 40.0
 _NEW_TILE = 25.0
@@ -63,6 +65,17 @@ class Roles:
         side = self.broadcast
         along = (*self.depth, *self.rows) if side.is_laid_out or self._is_near(side) else self.depth
         return side.is_plain and any(side.stride(axis) == 1 for axis in along)
+
+    @property
+    def packed_along(self) -> Name | None:
+        """The axis that packed scalars have innermost. Along the depth they fill the fewest lines.
+
+        A patch under a window is packed as it lies.
+        """
+        side = self.broadcast
+        if any(len(c.steps) > 1 for c in side.coordinates):
+            return None
+        return next((c.name for c in reversed(side.coordinates) if c.name in self.depth), None)
 
     @property
     def has_panels(self) -> bool:
@@ -129,6 +142,7 @@ class Model:
             ),
         )
         self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
+        self._along = None if roles.reads_in_place else roles.packed_along
         self._deepest = self._depth_in_level_one()
         # Threads mostly take whole strips alone, and then a kernel's tasks run in turn.
         is_in_strip = any(start.text in context.typical_sizes for start, _ in LEVELS)
@@ -240,10 +254,10 @@ class Model:
         step *= _FROM_LEVEL_TWO if size(roles.depth) > self._deepest and not ideal else 1
         entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
-        broadcast, scalars_cost = self._packing(roles.broadcast, lengths, None)
+        broadcast, scalars_cost = self._packing(roles.broadcast, lengths, self._along)
         vectors, vectors_cost = self._packing(roles.vectors, lengths, roles.column)
         sums, sums_cost = self._transfer(roles.result, lengths, roles.column)
-        block += scalars_cost * (0.5 if roles.reads_in_place else 1)
+        block += scalars_cost * (_IN_PLACE if roles.reads_in_place else 1)
         if self._is_in_panels:
             # They come from afar only if other blocks have displaced them.
             vectors_cost *= 0.2 * (

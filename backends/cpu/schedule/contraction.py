@@ -232,8 +232,7 @@ class _Schedule:
         where = self.blocks, self.blocking.lengths, self.context
         if not roles.reads_in_place:
             order = list(roles.broadcast.coordinates)
-            if all(len(c.steps) == 1 for c in order):
-                # Along the depth, a tile's rows fill the fewest cache lines.
+            if roles.packed_along:
                 order.sort(key=lambda c: c.name in roles.depth)
             yield "broadcast", operands.pack("broadcast", roles.broadcast, order, *where)
         if not roles.lies_in_panels(width):

@@ -19,6 +19,7 @@ from pullback.backends.cpu.loops import Nest, Tile
 from pullback.backends.cpu.schedule import shares
 from pullback.backends.cpu.schedule.blocking import Blocking, Roles
 from pullback.backends.cpu.schedule.regions import Region
+from pullback.backends.runtime.workspace import round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
@@ -26,8 +27,9 @@ from pullback.ir.sizes import Name
 
 # An innermost depth loop this short, such as a row of taps, is unrolled.
 _UNROLLED_DEPTH = 7
-# The steps in depth between two turns of fetching.
+# The fewest steps in depth between two turns of fetching, and the lines that a turn may ask for.
 _STRETCH = 64
+_BURST = 8
 
 
 def micro_kernel(
@@ -71,11 +73,15 @@ def micro_kernel(
     if depth and isinstance(count := extent(depth[-1]), int) and count <= _UNROLLED_DEPTH:
         taps = [depth.pop()]
         unroll = {taps[0]: count, **unroll}
-    if regions and depth and longest[depth[-1]] >= 2 * _STRETCH:
-        stretch = shares.cut(inner := depth.pop(), _STRETCH)
+    tile_count = math.prod(longest[axis] for axis in kept) / (height * width)
+    lines = sum(region.lines for region in regions) / tile_count
+    steps = math.prod(longest[axis] for axis in depth)
+    length = round_up(int(steps * _BURST / max(lines, 1)) + 1, _STRETCH)
+    if depth and regions and longest[depth[-1]] >= 2 * length:
+        stretch = shares.cut(inner := depth.pop(), length)
         depth += filter(None, [stretch.outer, stretch.inner])
         values[inner] = stretch.origin + stretch.offset
-        longest[stretch.outer] = -(-longest[inner] // _STRETCH)
+        longest[stretch.outer] = -(-longest[inner] // length)
 
     if depth and not taps and extent(depth[-1]) % 2 == 0:
         # Two steps a pass halve the loop's own instructions.

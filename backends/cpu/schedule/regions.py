@@ -33,6 +33,11 @@ class Region:
     call: tuple[Size, int] = (0, 1)
     """The micro-kernel's calls that share the fetching: which of how many this is."""
 
+    @property
+    def lines(self) -> float:
+        """For each call."""
+        return math.prod(self.counts) / self.call[1]
+
     def fetch(self, turn: Size, turns: int) -> Fetch:
         """The lines for one of a call's turns."""
         (call, calls), count = self.call, math.prod(self.counts)
