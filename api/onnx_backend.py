@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from onnx import helper
 from onnx.backend import base
 
+from pullback.backends.runtime.calls import read_sizes
 from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.frontends.onnx.importer import OnnxModel, import_model
@@ -87,12 +88,15 @@ class _Variant:
         self._inputs, self._defaults = model.leaves, model.values
         self._programs: dict[bool, CompiledGraph] = {}
 
-    def _program(self, is_overridden: bool) -> CompiledGraph:
-        """Initializers are frozen, unless a call overrides some."""
+    def _program(self, feed: Mapping[str, Array]) -> CompiledGraph:
+        """Initializers are frozen, unless a call overrides some. Schedules suit the first call."""
+        is_overridden = not feed.keys().isdisjoint(self._defaults)
         if is_overridden not in self._programs:
-            own = range(len(self._model.inputs), len(self._inputs))
+            fed = self._model.inputs
+            typical = read_sizes([x.type for x in fed.values()], [feed[x].shape for x in fed])
+            frozen = () if is_overridden else range(len(fed), len(self._inputs))
             self._programs[is_overridden] = compile_graph(
-                self._model.graph, self._target, frozen=() if is_overridden else own
+                self._model.graph, self._target, typical_sizes=typical, frozen=frozen
             )
         return self._programs[is_overridden]
 
@@ -105,8 +109,7 @@ class _Variant:
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         values = {**self._defaults, **feed}
-        program = self._program(not feed.keys().isdisjoint(self._defaults))
-        results = program(*(values[name] for name in self._inputs))
+        results = self._program(feed)(*(values[name] for name in self._inputs))
         return dict(zip(self._model.outputs, results, strict=True))
 
 
