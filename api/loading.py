@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -45,28 +45,30 @@ class LoadedFunction:
         self._runner, self._interface = runner, runner.interface
         self.inputs = {port.name: port.type for port in self._interface.having(Role.INPUT)}
         self.outputs = {port.name: port.type for port in self._interface.having(Role.OUTPUT)}
+        self._complex = {(x.name, x.role) for x in self._interface.ports if x.is_complex}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = self._run(self._by_name(args, kwargs))
+        leaves: list[Any] = self._results(self._by_name(args, kwargs))
         for position, constant in self._interface.constant_results.items():
             leaves.insert(position, constant)
         return self._interface.returns.build(leaves)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The same call, by the names in `inputs` and `outputs`."""
-        return dict(zip(self.outputs, self._run(inputs), strict=True))
+        return dict(zip(self.outputs, self._results(inputs), strict=True))
 
     def state_dict(self) -> dict[str, Weight]:
         """A copy of the parameters and buffers, under the model's own names."""
         ports = self._interface.state_dict
-        copies = self._runner.copies(ports.values())
+        copies = self._joined(ports.values(), Role.STATE, self._runner.copies(ports.values()))
         return {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the parameters and buffers. An optimizer's state stays as it is."""
         ports = self._interface.state_dict
         require_names("the keys", list(ports), state)
-        self._runner.assign({name: state[key] for key, name in ports.items()})
+        values = {name: state[key] for key, name in ports.items()}
+        self._runner.assign(self._paired(values, Role.STATE))
 
     def save(self, path: AnyPath) -> None:
         """With the state as it is now. This needs no compiler."""
@@ -76,8 +78,29 @@ class LoadedFunction:
         """The kernels, their schedules and the memory."""
         return self._runner.bundle.report
 
+    def _results(self, inputs: Mapping[str, Any]) -> list[Array]:
+        if not self._complex:
+            return self._run(inputs)
+        return self._joined(self.outputs, Role.OUTPUT, self._run(self._paired(inputs, Role.INPUT)))
+
     def _run(self, inputs: Mapping[str, Any]) -> list[Array]:
         return self._runner(inputs)
+
+    def _paired(self, values: Mapping[str, Any], role: Role) -> dict[str, Any]:
+        """The code has a complex number as two real ones."""
+        paired = dict(values)
+        for name in values:
+            if (name, role) in self._complex and np.iscomplexobj(x := np.asarray(values[name])):
+                paired[name] = np.stack([x.real, x.imag], -1)
+        return paired
+
+    def _joined(self, names: Iterable[str], role: Role, arrays: list[Array]) -> list[Array]:
+        return [
+            np.ascontiguousarray(x).view(np.result_type(x, 1j))[..., 0]
+            if (name, role) in self._complex
+            else x
+            for name, x in zip(names, arrays, strict=True)
+        ]
 
     def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names, constants = self._interface.positional, self._interface.constant_arguments

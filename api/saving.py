@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,8 @@ class Module:
     """Of the inputs and the state. By default row-major."""
     ledger: str | None = None
     """Of a private step's updates so far."""
+    complex: Collection[tuple[str, Role]] = ()
+    """The ports that hold pairs."""
 
     @property
     def state(self) -> dict[str, Array]:
@@ -69,7 +71,7 @@ class Module:
         described = zip(roles, types, layouts, strict=True)
         return Interface(
             "step" if model.hyperparameters else "function",
-            [Port(name, role, type, layout) for (name, role), type, layout in described],
+            [Port(*key, type, layout, key in self.complex) for key, type, layout in described],
             model.domain.spans,
             (),
             positional,

@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 
-from pullback.backends.runtime.interface import PRIVATE_STEPS
+from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.frontends.torch.batches import flatten_batch, named_arguments, tiled
+from pullback.compiler.frontends.torch.batches import (
+    flatten_batch,
+    input_names,
+    named_arguments,
+    tiled,
+)
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.metadata import array_of
@@ -151,7 +156,13 @@ class Variant(Forward):
             rows = [*step.inputs.values()][-1].shape[0]
             sizes = {str(rows): round(step.privacy.expected_batch_size or 1)}
         text = None if ledger is None else ledger.encoded()
-        return Module(step, stage.options, sizes, positional, arguments, results, layouts, text)
+        inputs, returned = input_names(batch), zip(extras, self._trace.returned, strict=True)
+        pairs = {(inputs[i], Role.INPUT) for i in self._form.pairs}
+        pairs |= {(name, Role.STATE) for name, x in values.items() if x.is_complex()}
+        pairs |= {(name, Role.OUTPUT) for name, own in returned if own in self._trace.complex}
+        return Module(
+            step, stage.options, sizes, positional, arguments, results, layouts, text, pairs
+        )
 
     def compile_split(
         self, batch: Sequence[torch.Tensor], sums: Accumulator, is_last: bool

@@ -50,6 +50,7 @@ def encode_interface(x: Interface) -> dict[str, Any]:
         "kind": x.kind,
         "ports": [
             {"name": port.name, "role": port.role, **_encode_type(port.type), "layout": port.layout}
+            | ({"complex": True} if port.is_complex else {})
             for port in x.ports
         ],
         "sizes": [[name, span.least, span.most] for name, span in x.sizes.items()],
@@ -72,7 +73,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
     return Interface(
         data["kind"],
         [
-            Port(x["name"], Role(x["role"]), _decode_type(x), tuple(x["layout"]))
+            Port(x["name"], Role(x["role"]), _decode_type(x), tuple(x["layout"]), "complex" in x)
             for x in data["ports"]
         ],
         {name: Span(least, most) for name, least, most in data["sizes"]},

@@ -40,6 +40,8 @@ class Port:
     role: Role
     type: TensorType
     layout: Layout
+    is_complex: bool = False
+    """Whether its last axis holds the real and the imaginary parts of the model's numbers."""
 
     @cached_property
     def is_row_major(self) -> bool:
