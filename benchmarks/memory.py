@@ -12,12 +12,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contest import Peers
+from benchmarks import long_inputs
+from benchmarks.contest import Peers, Run
 from benchmarks.isolation import in_a_new_process, resident_megabytes
 from benchmarks.tables import table
 from benchmarks.workloads import LISTED
 
 SHAPES = LISTED | {"deform.56, 10× the batch": replace(LISTED["deform.56"], batch=40)}
+# The allocator hands large blocks back at once, so that what is resident is what is in use.
+_RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 PLAIN = "eager, without privacy"
 PEERS = [
     ("step.resnet18", "eager"),
@@ -31,25 +34,37 @@ PEERS = [
 
 
 def report() -> Iterator[str]:
-    return table(("Workload", "pullback, MB:", "Peer", "MB:", "Ratio:"), starmap(_row, PEERS))
+    yield from table(("Workload", "pullback, MB:", "Peer", "MB:", "Ratio:"), starmap(_row, PEERS))
+    yield ""
+    rows = (
+        [name, f"{in_a_new_process(_saved_megabytes, name, **_RETURNING):.0f}"]
+        for name in long_inputs.STEPS
+    )
+    yield from table(("A saved step", "MB:"), rows)
 
 
 def _row(name: str, peer: str) -> list[str]:
-    # The allocator hands large blocks back at once, so that what is resident is what is in use.
     ours, theirs = (
-        in_a_new_process(peak_megabytes, name, side, MALLOC_MMAP_THRESHOLD_="65536")
-        for side in ("pullback", peer)
+        in_a_new_process(peak_megabytes, name, side, **_RETURNING) for side in ("pullback", peer)
     )
     return [name, f"{ours:.0f}", peer, f"{theirs:.0f}", f"{ours / theirs:.2f}"]
 
 
 def peak_megabytes(name: str, side: str) -> float:
-    """How far the resident set rises in three calls, above weights, state and code."""
     if side == PLAIN:
         run = SHAPES[name].plain_in_eager()
     else:
         contest = SHAPES[name].contest(Peers.EAGER)
         run = {**contest.ours, **contest.peers}[side]
+    return _rise(run, calls=3)
+
+
+def _saved_megabytes(name: str) -> float:
+    return _rise(long_inputs.STEPS[name](), calls=1)
+
+
+def _rise(run: Run, calls: int) -> float:
+    """How far the resident set rises, above weights, state and code."""
     # pullback keeps its working memory with the calling thread, and so frees it when that ends.
     warm_up = threading.Thread(target=run)
     warm_up.start()
@@ -60,6 +75,6 @@ def peak_megabytes(name: str, side: str) -> float:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = resident_megabytes()
-    for _ in range(3):
+    for _ in range(calls):
         run()
     return resident_megabytes("VmHWM") - before

@@ -6,12 +6,13 @@
 
 Attention in any form is such a chain, and so is a linear layer under cross-entropy.
 
-1. `squares` says which products are worth it.
+1. `lowering.squares` says which products are worth it, and `exposing` clears the way for them.
 2. `regions` finds the kernels that touch one, and gives them all the same coordinates.
 3. `sweeps` groups those that can share a pass over the rows. A later pass, such as the backward
    one, computes the block again.
 4. `masks` proves which columns contribute nothing, and `ranges` finds the others for each block.
-5. `loops` writes each sweep as nested strips, and `passes` trims the work within a block.
+5. `inlining` brings stored masks in, `loops` writes each sweep as nested strips, and `passes` trims
+   the work within a block.
 """
 
 from __future__ import annotations
@@ -20,16 +21,15 @@ from pullback.compiler.lowering.blocks.inlining import with_leaves_inlined
 from pullback.compiler.lowering.blocks.loops import loops_of
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.sweeps import Sweep, with_sweeps
-from pullback.ir.kernels import Estimator, Plan, Step, Target
+from pullback.ir.kernels import Plan, Step, Target
 
 
 def in_blocks(plan: Plan, target: Target) -> Plan:
     """For a plan that is not yet fused, in which each temporary has one value."""
     if not target.panel_bytes:
         return plan
-    estimate = Estimator(plan.typical_sizes)
     ranges = None if plan.options.precision == "exact" else Ranges()
     steps: list[Step] = []
     for step in with_leaves_inlined(with_sweeps(plan, target), plan, target):
-        steps += loops_of(step, ranges, estimate, target) if isinstance(step, Sweep) else [step]
+        steps += loops_of(step, ranges, target) if isinstance(step, Sweep) else [step]
     return plan.with_steps(steps)

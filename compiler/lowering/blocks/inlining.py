@@ -57,9 +57,12 @@ def with_leaves_inlined(
                 dataclasses.replace(x, kernel=x.kernel.rewritten(inliner)) for x in step.members
             )
             return dataclasses.replace(step, members=tuple(members))
-        # Such as a check of the same indices, which would keep them stored.
-        is_reader = isinstance(step, MapReduce) and not inlined.keys().isdisjoint(step.reads)
-        return step.rewritten(inliner) if isinstance(step, MapReduce) and is_reader else step
+        if not isinstance(step, MapReduce) or inlined.keys().isdisjoint(step.reads):
+            return step
+        # Such as a check of the same indices. But state may have been overwritten by then.
+        new = step.rewritten(inliner)
+        added = set(new.reads).difference(step.reads).intersection(plan.arguments)
+        return step if any(writers[buffer] > 1 for buffer in added) else new
 
     return list(map(rewritten, steps))
 

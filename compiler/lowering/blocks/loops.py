@@ -28,7 +28,6 @@ from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
-    Estimator,
     Kernel,
     Load,
     MapReduce,
@@ -56,9 +55,7 @@ _DEEP = 128
 _TALL = 512
 
 
-def loops_of(
-    sweep: Sweep, ranges: Ranges | None, estimate: Estimator, target: Target
-) -> list[Step]:
+def loops_of(sweep: Sweep, ranges: Ranges | None, target: Target) -> list[Step]:
     folding = scalars.Rewriter(on_scalar=folded)
     members = [dataclasses.replace(x, kernel=x.kernel.rewritten(folding)) for x in sweep.members]
     return _Loops(dataclasses.replace(sweep, members=tuple(members)), ranges, target).steps()
@@ -182,9 +179,8 @@ class _Loops:
         else:
             place = self._partial(store)
         value = store.value
-        if at.row in member.summed or (
-            isinstance(kernel, MapReduce) and place.index == self.square
-        ):
+        is_square = isinstance(kernel, MapReduce) and place.index == self.square
+        if is_square or at.row in member.summed:
             value = self._real(value, _identity(store))
         combine = store.combine if axes_in(place.index) != set(kernel.axes) else None
         self._emit(kernel, Store(place.buffer, place.index, value, combine))
@@ -279,8 +275,8 @@ class _Loops:
 
     def _is_clean(self, block: Load) -> bool:
         """Whether its padding is zero."""
-        maps = (kernel for kernel in self.body if isinstance(kernel, MapReduce))
-        return not self.is_real or any(block.buffer in kernel.writes for kernel in maps)
+        stores = (kernel.stores[0] for kernel in self.body if isinstance(kernel, MapReduce))
+        return not self.is_real or any(x.buffer is block.buffer and not x.combine for x in stores)
 
     def _turned(self, x: Scalar) -> Scalar:
         """A mask or a bias that lies row by row is transposed once, in a pass of its own."""

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pullback.compiler.lowering.blocks.regions import Finder, Member, Region, coordinates_of
 from pullback.compiler.lowering.squares import ROWS_PER_DEPTH, generous
 from pullback.ir.graph import postorder
-from pullback.ir.kernels import Buffer, Contraction, Estimator, Plan, Scatter, Step, Target
+from pullback.ir.kernels import Buffer, Contraction, Estimator, Plan, Step, Target
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.lazy import cached_property
 
@@ -96,6 +96,7 @@ def _swept(steps: Sequence[Step | Sweep], region: Region) -> _Choice:
     """How many sweeps must have run before it is whole."""
     last_written: dict[Buffer, int] = defaultdict(int)
     waits: list[int] = []
+    earliest: dict[Member, int] = {}
     for position, step in enumerate(steps):
         member = region.members.get(position)
         if member is None:
@@ -105,6 +106,9 @@ def _swept(steps: Sequence[Step | Sweep], region: Region) -> _Choice:
             loads = member.kernel.loads
             needs = [after[x.buffer] - region.is_inner(x) for x in loads]
             waits.append(max([after[member.store.buffer], *needs]))
+            leaves = [x.buffer for x in loads if not region.is_inner(x)]
+            # A scatter also waits for its table to be filled.
+            earliest[member] = max(last_written[x] for x in (*leaves, member.store.buffer))
         for buffer in step.writes:
             after[buffer], last_written[buffer] = waits[-1] + (member is not None), position
 
@@ -116,9 +120,7 @@ def _swept(steps: Sequence[Step | Sweep], region: Region) -> _Choice:
         own = [i for i in sinks if waits[i] == number]
         sweep = _sweep(region, own)
         repeated += len(_products(sweep.members))
-        # A scatter's table is filled just before it.
-        scatters = [i for i in own if isinstance(steps[i], Scatter)]
-        due = max(due, own[0], *scatters, *(last_written[buffer] for buffer in sweep.reads))
+        due = max(due, own[0], *(earliest[member] for member in sweep.members))
         for i in [i for i in order if i <= due and waits[i] > number and i not in region.members]:
             order[i] = (due, 2 * number + 2, i)
         order[own[0]], placed[own[0]] = (due, 2 * number + 1, 0), sweep

@@ -19,7 +19,7 @@ from attention_forms import (
     watching,
     window,
 )
-from eager_training import Twins, assert_close, normal
+from eager_training import Formula, Twins, assert_close, normal
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -164,6 +164,22 @@ def test_float32_stays_within_its_buffers(length):
     got = derivatives(compiled(fused_padded, target="cpu:check"), arguments, order=1)
     expected = derivatives(fused_padded, arguments, order=1)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_bank_of_keys_is_read_before_it_is_replaced():
+    def forward(self, x):
+        keys = self.bank.clone()
+        self.bank.copy_(x.detach().mean(0))
+        return scores(self.project(x), keys).softmax(-1) @ keys
+
+    model = Formula(forward, project=nn.Linear(WIDTH, WIDTH))
+    model.register_buffer("bank", normal(HEADS, LENGTH, WIDTH))
+    batches = [(normal(2, HEADS, LENGTH, WIDTH),) * 2 for _ in range(2)]
+    twins = Twins(model, F.mse_loss, batches[0], target="cpu")
+    for batch in batches:
+        twins.check_step(*batch)
+    assert ".block" in twins.step.explain()
 
 
 def flat(logits, y):
