@@ -1,4 +1,4 @@
-"""Write your own operator: RoIAlign, which pullback does not ship.
+"""Write your own operator: RoIAlign, as if `ops.roi_align` did not exist.
 
     python examples/roi_align.py
 

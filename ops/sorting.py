@@ -11,18 +11,22 @@ import math
 
 import numpy as np
 
-from pullback.ir import Composite, Operand, Tensor, full, iota, sizes
+from pullback.ir import Composite, Operand, Tensor, full, iota, limits, sizes
 from pullback.ir import primitives as p
+from pullback.ir.errors import ShapeError
+from pullback.ir.tensor import promote
 from pullback.ir.types import INT32, UINT64
 from pullback.ops.indexing import gather, gather_along, scatter_add
 from pullback.ops.movement import flip, moveaxis
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
 from pullback.ops.scan import running_sum
 
-__all__ = ["argsort", "sort"]
+__all__ = ["argsort", "searchsorted", "sort"]
 
 _SHORT_ROW = 1024
 _DIGIT_BITS = 8
+# Enough to search a row of a named length: a longer one would not fit the largest workspace.
+_MOST_HALVINGS = limits.WORKSPACE_BYTES.most.bit_length()
 
 
 def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
@@ -43,6 +47,26 @@ def argsort(
     else:
         order = ascending_order(rows, bound)
     return moveaxis(order, -1, axis)
+
+
+def searchsorted(rows: Operand, values: Operand, right: bool = False) -> Tensor:
+    """Where in an ascending row each value belongs: before its equals, or if `right` after them.
+
+    There is one row for all values, or `rows[*B, n]` for `values[*B, ...]`. NaN goes last.
+    """
+    rows, values = map(stop_gradient, promote(rows, values))
+    if not rows.ndim or rows.shape[:-1] != values.shape[: rows.ndim - 1]:
+        raise ShapeError(
+            f"searchsorted: expected [*B, n] and [*B, ...], got {rows.type} and {values.type}"
+        )
+    length = rows.shape[-1]
+    low, high = full(values.shape, 0), full(values.shape, length)
+    for _ in range(length.bit_length() if isinstance(length, int) else _MOST_HALVINGS):
+        middle = (low + high) >> 1
+        found = gather(rows, middle, rows.ndim - 1)
+        is_above = (found > values if right else found >= values) | (low == high)
+        low, high = where(is_above, low, middle + 1), where(is_above, middle, high)
+    return low
 
 
 @Composite
@@ -84,12 +108,12 @@ def _ordinals(x: Tensor) -> Tensor:
 
 def _magnitude_bits(x: Tensor) -> Tensor:
     """The bits of |x| as an integer, found by arithmetic, since ONNX cannot reinterpret them."""
-    limits, size = np.finfo(x.dtype), abs(x)
-    powers = np.ldexp(x.dtype.type(1), np.arange(limits.minexp, limits.maxexp))
-    nearest = round(log(size) / math.log(2)) - limits.minexp
+    info, size = np.finfo(x.dtype), abs(x)
+    powers = np.ldexp(x.dtype.type(1), np.arange(info.minexp, info.maxexp))
+    nearest = round(log(size) / math.log(2)) - info.minexp
     exponent = clip(nearest, 0, len(powers) - 1).astype("int64")
     exponent = where((size < gather(powers, exponent)) & (exponent > 0), exponent - 1, exponent)
-    significand = (size / gather(powers, exponent) * 2.0**limits.nmant).astype("int64")
-    infinity = len(powers) + 1 << limits.nmant
-    finite = (exponent << limits.nmant) + significand
+    significand = (size / gather(powers, exponent) * 2.0**info.nmant).astype("int64")
+    infinity = len(powers) + 1 << info.nmant
+    finite = (exponent << info.nmant) + significand
     return where(size < math.inf, finite, infinity + isnan(x).astype("int64"))

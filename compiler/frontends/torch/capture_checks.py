@@ -28,7 +28,7 @@ from pullback.compiler.frontends.torch.autograd.recorder import Recorder
 from pullback.compiler.frontends.torch.locations import current_place
 from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.recording import unwatched
-from pullback.compiler.frontends.torch.tracing import CELLS
+from pullback.compiler.frontends.torch.tracing import CELLS, grouped_result
 
 _REFUSED: dict[Any, str] = {
     torch.Tensor.retain_grad: "retain_grad(); take that gradient with torch.autograd.grad",
@@ -65,6 +65,7 @@ class CaptureChecks(TorchFunctionMode):
         self.backward = BackwardPass(self._recorder)
         """Its `finish` must be the last thing that runs under these checks."""
         self._recorder.divert(nn.Module, "_apply", self._convert_module)
+        self._recorder.patch(torch._meta_registrations, "_meta_grouped_mm_common", grouped_result)
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -77,6 +77,16 @@ def allowing_idle_moves() -> Iterator[None]:
         yield
 
 
+def grouped_result(
+    mat_a: torch.Tensor, mat_b: torch.Tensor, *_: object, offs: Any = None, **__: object
+) -> torch.Tensor:
+    """Of `_grouped_mm`. torch's tracer takes only half precision there, unlike its kernels."""
+    if (offs is None) != (mat_a.ndim == mat_b.ndim == 3) or not {mat_a.ndim, mat_b.ndim} <= {2, 3}:
+        raise ValueError("grouped_mm: expected 2 or 3 axes, and offsets unless both have 3")
+    groups = [] if mat_a.ndim != mat_b.ndim else (mat_a if offs is None else offs).shape[:1]
+    return mat_a.new_empty(*groups, mat_a.shape[-2], mat_b.shape[-1])
+
+
 def _gru_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
     return _decompositions.gru_cell_data(input, hx, w_ih, b_ih, w_hh, b_hh)
 

@@ -211,10 +211,10 @@ def test_sizes_from_data(is_captured):
 def test_an_error_in_torch_leaves_the_grad_mode():
     def function(x):
         with torch.no_grad():
-            return torch.linalg.cholesky_ex(x.half().double(), check_errors=True)
+            return torch.linalg.lu_factor_ex(x.half().double(), check_errors=True)
 
-    with pytest.raises(torch.linalg.LinAlgError):
-        compiled(function, fullgraph=False)(-torch.eye(2))
+    with pytest.raises(RuntimeError, match="lu_factor"):
+        compiled(function, fullgraph=False)(torch.zeros(2, 2))
     assert torch.is_grad_enabled()
 
 
@@ -235,7 +235,12 @@ def test_random_numbers_differ_between_regions_and_follow_the_seed():
 
 VALUES = ["{} @ {}", "{} * {}", "{} + {}", "{}.tanh()", "cube({} / 2)", "{}.clone()", "{}.detach()"]
 VALUES += ["{}.T", "{}.contiguous()", "{}[1].expand(3, 3)", "{}.flatten().view(3, 3)"]
-WRITES = ["{}.add_({} / 2)", "{}[0].mul_(2)", "{}[:, 1] = {}[2] + 1", "{}[1:].i0_()", "{}.t_()"]
+WRITES = [
+    "{}.add_({} / 2)",
+    "{}[0].mul_(2)",
+    "{}[:, 1] = {}[2] + 1",
+]
+WRITES += ["{}[1:].scatter_reduce_(1, torch.eye(2, 3).long(), {}.cos(), 'prod')", "{}.t_()"]
 
 
 def random_program(seed):

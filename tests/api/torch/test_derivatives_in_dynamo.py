@@ -134,9 +134,9 @@ def test_per_example_gradients_of_a_module_at_any_batch_size():
 @pytest.mark.slow
 def test_a_transform_that_cannot_be_compiled_runs_in_torch_as_a_whole():
     def function(x, w):
-        return func.vmap(func.grad(lambda x: x.i0().sum()))(x @ w) @ w
+        return func.vmap(func.grad(lambda x: x.diag().matrix_exp().sum()))(x @ w) @ w
 
-    with pytest.warns(match="aten.i0"):
+    with pytest.warns(match="matrix_exp"):
         check(function, [normal(2, 3), normal(3, 3)], fullgraph=False)
 
 
@@ -144,7 +144,7 @@ class Bessel(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x.i0()
+        return torch.special.bessel_j0(x)
 
     @staticmethod
     def backward(ctx, grad):
@@ -157,7 +157,7 @@ def test_a_custom_backward_that_runs_in_torch_has_a_second_derivative():
         return Bessel.apply(x @ x) @ x
 
     x = normal(2, 2).requires_grad_()
-    with pytest.warns(match="aten.i0"):
+    with pytest.warns(match="bessel_j0"):
         ours = compiled(function, fullgraph=False)
         assert_close(*(derivatives(f, x, [], 2) for f in (ours, function)))
 

@@ -145,7 +145,7 @@ def test_own_operators_keep_their_backward_rules():
     ("function", "message"),
     [
         (nn.Sequential(nn.Tanh(), nn.RReLU()), r"aten.rrelu\w*\n +in \w+.1 \(RReLU\)"),
-        (lambda x: torch.special.airy_ai(x).i0(), r"(?s)airy_ai.*test_dynamo.py:\d+.*aten.i0"),
+        (lambda x: torch.special.airy_ai(x).frexp(), r"(?s)airy_ai.*test_dynamo.py:\d+.*frexp"),
         (lambda x: x.half() * 2, "float16"),
     ],
 )

@@ -33,6 +33,8 @@ class Assignments:
 
     def expose(self, x: torch.Tensor) -> None:
         self._exposed[id(x)] = x, current_place()
+        if x.grad_fn is not None:
+            mark("expose", 0, [x])
 
     def assign(self, x: torch.Tensor, detached: torch.Tensor) -> None:
         recorder, old = self._recorder, self.present.get(id(x), x)

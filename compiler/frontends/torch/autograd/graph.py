@@ -30,6 +30,7 @@ from pullback.ir import Graph, Node, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import Cotangents, ancestry, dependents, postorder, replace, rewrite
+from pullback.ops.pointwise import with_gradient_of
 
 Aliases = Sequence[Any]
 """Each is an alias, or None."""
@@ -101,6 +102,8 @@ class AutogradGraph:
         self._leaves: dict[Storage, dict[Alias, p.Function]] = defaultdict(dict)
         self._variables: set[p.Function | None] = set()
         self._blanks: set[Node] = set()
+        self._exposed: set[Storage] = set()
+        """Those whose `.data` was taken: a write through that changes what autograd has saved."""
         self._needs_gradient = _Dependence(
             lambda x: x in trainable or _function_of(x) in self._variables, gradient_inputs
         )
@@ -130,11 +133,17 @@ class AutogradGraph:
         is_allowed = storage in self._leaves[storage] or any(
             storage in site.stamps for site in self._forwards
         )
-        if is_hidden and not is_allowed and self.needs_gradient(storage.value):
+        before = storage.value
+        keeps_gradient = is_hidden and not is_allowed and self.needs_gradient(before)
+        is_shared = isinstance(before.node.op, p.Input) or storage in self._exposed
+        if keeps_gradient and (is_shared or self.tells_tensors_apart):
             raise UnsupportedError(
                 "that changes a tensor which needs a gradient, under no_grad or through detach"
             )
         target.write(value)
+        if keeps_gradient:
+            # The gradient goes on as if nothing had changed, as after the clamp in Gamma.rsample.
+            storage.relabel(with_gradient_of(storage.value, before))
         self._log.append(target)
         for leaf, function in self._leaves[storage].items():
             leaf.relabel(self._detached(leaf.read()).apply(p.Call(function, 0)))
@@ -194,6 +203,9 @@ class AutogradGraph:
 
     def on_grad_mode(self, enabled: int, *_: Aliases) -> None:
         self.is_enabled = bool(enabled)
+
+    def on_expose(self, _: int, tensors: Aliases, __: Aliases) -> None:
+        self._exposed.update(x.storage for x in tensors)
 
     def on_save_draws(self, number: int, *_: Aliases) -> None:
         self._saved_draws[number] = self._draws

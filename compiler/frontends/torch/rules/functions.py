@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import arithmetic, direct
 from pullback.ir import Composite, Operand, Tensor
 from pullback.ir.tensor import broadcast, promote
-from pullback.ops import trigonometry
+from pullback.ops import special, trigonometry
 from pullback.ops.pointwise import divide_toward_zero, trunc, with_slope
 
 
@@ -80,9 +81,21 @@ def _logit(x: Tensor, eps: float | None) -> Tensor:
     return _log_odds(x if eps is None else ops.where(x < eps, eps, ops.clip(x, None, 1 - eps)))
 
 
-def _xlogy(x: Operand, y: Operand) -> Tensor:
+def _times_log(log: Callable[[Tensor], Tensor], pole: int, x: Operand, y: Operand) -> Tensor:
+    """Zero where x is, unless y is NaN."""
     x, y = promote(x, y)
-    return x * ops.log(ops.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+    return x * log(ops.where((x == 0) & ((y <= pole) | (y == math.inf)), pole + 1, y))
+
+
+_entropy = with_slope(
+    lambda x: ops.where(x < 0, -math.inf, ops.where(x == 0, 0, -x * ops.log(x))),
+    lambda x: -1 - ops.log(x),
+)
+
+
+def _mvlgamma(x: Tensor, rank: int) -> Tensor:
+    terms = ops.lgamma(x[..., None] - ops.arange(rank, x.dtype) / 2)
+    return terms.sum(-1) + rank * (rank - 1) / 4 * math.log(math.pi)
 
 
 def _skipping_nan(extreme: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -134,7 +147,26 @@ arithmetic("log10", lambda x: ops.log(x) / math.log(10))
 arithmetic("logaddexp", _logaddexp)
 arithmetic("logaddexp2", lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
 arithmetic("logit", _logit)
-arithmetic("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", _xlogy)
+arithmetic("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", partial(_times_log, ops.log, 0))
+arithmetic(
+    "special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar",
+    partial(_times_log, ops.log1p, -1),
+)
+arithmetic("special_entr", _entropy)
+
+for _name in ("lgamma", "digamma", "polygamma", "erfc", "erfinv", "i0"):
+    arithmetic(_name, getattr(ops, _name))
+for _name in ("erfcx", "ndtri", "log_ndtr", "i0e", "i1", "i1e"):
+    arithmetic(f"special_{_name}", getattr(ops, _name))
+arithmetic("special_modified_bessel_i0", lambda x: ops.stop_gradient(ops.i0(x)))
+arithmetic("special_modified_bessel_i1", lambda x: ops.stop_gradient(ops.i1(x)))
+arithmetic(
+    "special_zeta special_zeta.self_scalar special_zeta.other_scalar",
+    lambda s, q: special.zeta(*promote(s, q)),
+)
+arithmetic("mvlgamma", _mvlgamma)
+arithmetic("igamma", ops.gammainc)
+arithmetic("igammac", ops.gammaincc)
 
 direct("isnan", ops.isnan)
 direct("isinf", lambda x: (x == math.inf) | (x == -math.inf))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import rule
 from pullback.ir import Tensor, TensorType, sizes
-from pullback.ir.errors import DTypeError
+from pullback.ir.errors import DTypeError, UnsupportedError
+from pullback.ops.grouped import grouped_outer
 
 
 def _require_one_dtype(user: str, *tensors: Tensor | None) -> None:
@@ -60,3 +61,25 @@ def _add_products(out: TensorType, x: Tensor, a: Tensor, b: Tensor, *scales: flo
 def _cross(out: TensorType, a: Tensor, b: Tensor, axis: int) -> Tensor:
     u, v = (list(ops.moveaxis(x, axis, 0)) for x in (a, b))
     return ops.stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axis)
+
+
+@rule("_grouped_mm transformers::grouped_mm_fallback")
+def _grouped_matmul(
+    out: TensorType,
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor | None,
+    bias: Tensor | None = None,
+    *_: object,
+) -> Tensor:
+    """The groups cut a's rows, b's columns, or if both are matrices the depth."""
+    _require_one_dtype("grouped_mm", a, b)
+    if bias is not None:
+        raise UnsupportedError("with a bias")
+    if ends is None:
+        return a @ b
+    if b.ndim == 3:
+        return ops.grouped_matmul(a, b, ends)
+    if a.ndim == 3:
+        return ops.grouped_matmul(b.T, a.transpose(0, 2, 1), ends).T
+    return grouped_outer(a.T, b, ends)

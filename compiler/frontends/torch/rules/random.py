@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from pullback import ops
-from pullback.compiler.frontends.torch.rules.table import rule
+from pullback.compiler.frontends.torch.rules.table import direct, rule
 from pullback.ir import Operand, Size, Tensor, TensorType
 from pullback.ir.errors import ArgumentError
+from pullback.ops import distributions
+from pullback.ops.pointwise import with_gradient_of
 
 
 @rule("dropout")
@@ -39,6 +41,43 @@ def _normal_about(key: Tensor, out: TensorType, mean: Operand, std: Operand, *_:
 def _exponential(key: Tensor, out: TensorType, x: Tensor, rate: float, _: None) -> Tensor:
     # In float64, a draw is as good as never zero, whose logarithm Gumbel noise would take.
     return (-ops.log1p(-ops.random_uniform(key, out.shape, "float64")) / rate).astype(out.dtype)
+
+
+@rule("log_normal")
+def _log_normal(
+    key: Tensor, out: TensorType, x: Tensor, mean: float, std: float, _: None
+) -> Tensor:
+    return ops.exp(mean + std * _randn(key, out))
+
+
+@rule("cauchy")
+def _cauchy(
+    key: Tensor, out: TensorType, x: Tensor, median: float, width: float, _: None
+) -> Tensor:
+    turn = math.pi * (ops.random_uniform(key, out.shape, "float64") - 0.5)
+    return (median + width * ops.sin(turn) / ops.cos(turn)).astype(out.dtype)
+
+
+@rule("geometric")
+def _geometric(key: Tensor, out: TensorType, x: Tensor, chance: float, _: None) -> Tensor:
+    if not 0 < chance < 1:
+        raise ArgumentError(f"geometric: expected p in (0, 1), got {chance}")
+    waits = ops.log1p(-ops.random_uniform(key, out.shape, "float64")) / math.log1p(-chance)
+    return (ops.floor(waits) + 1).astype(out.dtype)
+
+
+@rule("poisson")
+def _poisson(key: Tensor, out: TensorType, rate: Tensor, _: None) -> Tensor:
+    rate = ops.check(rate, rate >= 0, "poisson: expected a rate ≥ 0")
+    # A gradient of zero is not none: an optimizer still decays the weights behind it.
+    return with_gradient_of(distributions.random_poisson(key, rate), rate * 0)
+
+
+rule("binomial")(lambda key, out, n, p, _: distributions.random_binomial(key, n, p))
+rule("_standard_gamma")(lambda key, out, a, _: ops.random_gamma(key, a))
+rule("_sample_dirichlet")(lambda key, out, a, _: distributions.random_dirichlet(key, a))
+direct("_standard_gamma_grad", distributions.gamma_slope)
+direct("_dirichlet_grad", distributions.dirichlet_slope)
 
 
 @rule("randint.low")

@@ -131,14 +131,6 @@ def _isin(out: TensorType, x: Operand, members: Operand, _: bool, inverts: bool)
     return ops.any(x[..., None] == members.reshape(members.size), -1) != inverts
 
 
-@rule("bucketize.Tensor bucketize.Scalar")
-def _bucketize(out: TensorType, x: Operand, edges: Tensor, _: bool, right: bool) -> Tensor:
-    """It counts the edges that are not above, so that NaN falls in the last bucket."""
-    x, edges = promote(x, edges)
-    is_above = edges > x[..., None] if right else edges >= x[..., None]
-    return (~is_above).sum(-1).astype(out.dtype)
-
-
 def _along(overloads: str, function: Callable[[Tensor, int], Tensor]) -> None:
     """An operator along one axis that keeps the shape."""
 

@@ -29,6 +29,12 @@ def _deform_conv2d(out: TensorType, *arguments: Any) -> Tensor:
     return ops.deform_conv2d(x, offset, weight, bias, stride, padding, dilation, mask)
 
 
+@rule("torchvision::roi_align")
+def _roi_align(out: TensorType, x: Tensor, rois: Tensor, *options: Any) -> Tensor:
+    scale, height, width, ratio, aligned = options
+    return ops.roi_align(x, rois[:, 1:], rois[:, 0], (height, width), scale, ratio, aligned)
+
+
 def _resizing(names: str, mode: str, antialias: bool = False) -> None:
     """Each has a form with a list of scales, and one with a scale for each axis."""
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from pullback import ops
+from pullback.compiler.frontends.torch.aliasing import Storage, View
 from pullback.compiler.frontends.torch.rules.indexing import (
     Picks,
     last_of_equals,
     looked_up,
     marks_of,
 )
-from pullback.compiler.frontends.torch.rules.table import direct, rule, with_an_axis
+from pullback.compiler.frontends.torch.rules.table import RULES, direct, rule, with_an_axis
 from pullback.compiler.transforms.data_sizes import expecting, resized
 from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
@@ -145,6 +147,30 @@ def _reduced(table: Tensor, values: Tensor, rows: Tensor, how: str, include_self
 
 
 rule("scatter_add")(functools.partial(_scatter, how="add"))
+
+
+@rule("index_reduce")
+def _index_reduce(
+    out: TensorType, x: Tensor, axis: int, index: Tensor, source: Tensor, *options: Any
+) -> Tensor:
+    rows = ops.moveaxis(with_an_axis(source), axis, -1)
+    return _scatter(
+        out, x, axis, ops.moveaxis(index.broadcast_to(rows.shape), -1, axis), source, *options
+    )
+
+
+def _through_a_view(name: str, view: str) -> None:
+    @rule(f"{name}_scatter")
+    def _(out: TensorType, x: Tensor, values: Tensor, *place: Any) -> Tensor:
+        copy, move = Storage(x), RULES[f"aten::{view}"]
+        part = View(copy, lambda base: move(values.type, base, *place), detaches=False)
+        part.write(values.astype(x.dtype))
+        return copy.read()
+
+
+_through_a_view("slice", "slice.Tensor")
+_through_a_view("select", "select.int")
+_through_a_view("diagonal", "diagonal")
 
 
 @rule("max_unpool2d max_unpool3d")

@@ -277,11 +277,11 @@ def test_an_index_that_depends_on_a_size_may_count_from_the_end(example):
 def test_unsupported_operators_are_listed_together_with_their_places():
     model = nn.Sequential(
         nn.Linear(3, 3),
-        Formula(lambda m, x: x.erfinv().digamma().lgamma()),
+        Formula(lambda m, x: torch.special.airy_ai(x.nextafter(x).frexp()[0])),
         nn.Sequential(nn.RReLU(), nn.RReLU()),
     )
-    message = refusal(model, lambda y, target: (y - target).i0().mean())
-    for name in ("erfinv", "digamma", "lgamma", "rrelu", "i0"):
+    message = refusal(model, lambda y, target: torch.special.bessel_j0(y - target).mean())
+    for name in ("nextafter", "frexp", "special_airy_ai", "rrelu", "special_bessel_j0"):
         assert f"aten.{name}" in message
     for place in ("model.1 (Formula)", "model.2.0 (RReLU)", "model.2.1", "the loss function"):
         assert place in message
@@ -291,7 +291,7 @@ def test_unsupported_operators_are_listed_together_with_their_places():
 def clamped_unseen(m, x):
     h = x @ m.a
     with torch.no_grad():
-        h.clamp_(0, 1)
+        h.data.clamp_(0, 1)
     return h
 
 
@@ -320,7 +320,7 @@ def recurrent(m, x):
         (counting, "model.calls"),
         (recurrent, "model.hidden"),
         (lambda m, x: x @ m.a * random.random(), "random numbers"),
-        (lambda m, x: x @ m.a + torch.poisson(x * x), "aten.poisson"),
+        (lambda m, x: x @ m.a + x.clone().random_(), "aten.random_"),
         (lambda m, x: x @ m.a * x[x > 0].prod(), "aten.prod over a size that depends on data"),
     ],
 )
