@@ -13,6 +13,7 @@ from pullback.compiler.frontends.torch.aliasing import Storage
 from pullback.compiler.frontends.torch.capture import Capture
 from pullback.compiler.frontends.torch.capture_checks import has_gradient_hook
 from pullback.compiler.frontends.torch.metadata import array_of, as_pairs, dtype_of
+from pullback.compiler.frontends.torch.sparse import is_sparse
 from pullback.compiler.frontends.torch.symbols import Symbols, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.training.model import Model, Variable
@@ -40,6 +41,9 @@ def model_of(captured: Capture, symbols: Symbols, divisors: Mapping[Any, int]) -
     storages: dict[int, Storage] = {}  # one for each live tensor, however many names it has
     arguments = []
     for (path, live), node in zip(captured.state, captured.placeholders, strict=False):
+        if is_sparse(live) and not node.users:
+            arguments.append(Storage(as_tensor(0)))  # The model reads its parts instead.
+            continue
         if {user.target for user in node.users} == {torch.ops.aten.lift_fresh_copy.default}:
             # A literal, such as torch.tensor([1, 2]).
             arguments.append(Storage(as_tensor(array_of(live))))

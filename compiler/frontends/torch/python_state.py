@@ -28,6 +28,7 @@ from pullback.compiler.frontends.torch.recording import (
     is_unknown,
     refusal,
 )
+from pullback.compiler.frontends.torch.sparse import SparseMatrices, is_sparse
 from pullback.compiler.frontends.torch.stand_ins import CLOCK
 from pullback.compiler.frontends.torch.watching import (
     RANDOM,
@@ -189,6 +190,7 @@ class PythonState:
                     recorder.symbols[name] = length.node.hint
         with substituted(self._substituted, recorder) as tuples, hashing_alike(twins):
             self._heap = heap = ModelHeap(model, loss_fn, twins)
+            self._sparse = SparseMatrices(twins)
             try:
                 with RecordingObserver(heap, recorder).watching():
                     yield recorder.kept
@@ -210,10 +212,11 @@ class PythonState:
         self._reads = [place for place, value in heap.reads.items() if type(value) is not Lifted]
         for place in self._reads:
             place.owner = tuples.get(id(place.owner), place.owner)
+        self._reads += self._sparse.places
         self.tensors = {i: x for i, x in self.tensors.items() if i in heap.known}
         self._sources, self._originals = {}, {}
         recorder.close()
-        del self._heap
+        del self._heap, self._sparse
 
     def call(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: list[Any]
@@ -223,6 +226,8 @@ class PythonState:
         name = own_name.strip("_")
         if name == "eq" and self._is_look_up(*args):
             return True
+        if name == "sparse_coo_tensor" or any(map(is_sparse, leaves)):
+            return self._sparse.call(func, args, kwargs)
         for text in filter(texts.is_marked, self._heap.escape([args, kwargs])):
             if "assert" not in name:
                 self._recorder.need(text)
@@ -304,15 +309,16 @@ class PythonState:
             self._tape.sources([number._index])
         ):
             return self._from_sizes(number).to(dtype)
-        found = next((x for x, _, own in self.inputs if own is number), None)
-        if found is None:
+        same = (x for x, _, own in self.inputs if own is number)
+        if (found := next((x for x in same if x.is_complex() == dtype.is_complex), None)) is None:
             fixed(lifting(np.shape)(number))
-            is_whole = (
-                not dtype.is_floating_point and np.asarray(value_of(number)).dtype.kind != "f"
-            )
+            kind = np.asarray(value_of(number)).dtype.kind
+            is_whole = not (dtype.is_floating_point or dtype.is_complex or kind == "f")
             if is_whole:
                 fixed(lifting(type)(number))
-            memory = np.array(value_of(number), np.int64 if is_whole else np.float64)
+            memory = np.array(
+                value_of(number), "int64" if is_whole else complex if dtype.is_complex else float
+            )
             with for_real():
                 found = torch.from_numpy(memory)
             self.inputs.append((found, memory, number))
@@ -326,7 +332,8 @@ class PythonState:
         if number._index in self._recorder.sizes:
             return torch.ones((), dtype=torch.float64).mul(self._recorder.sizes[number._index])
         if function not in _ARITHMETIC or not is_number(value_of(number)):
-            return torch.tensor(fixed(number), dtype=torch.float64)
+            dtype = torch.complex128 if np.iscomplexobj(value := fixed(number)) else torch.float64
+            return torch.tensor(value, dtype=dtype)
         operands = [self._input_of(x, torch.float64) if is_a(x, Lifted) else x for x in arguments]
         result: torch.Tensor = function(*operands)
         return result
