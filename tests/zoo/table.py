@@ -15,10 +15,7 @@ LIBRARIES = ("torch", "transformers", "torchvision", "timm")
 
 PLANNED = {
     "CTC": r"ctc_loss",
-    "the grouped product": r"grouped_mm|histc",
     "packed sequences": r"pack_padded",
-    "Cholesky and triangular solves": r"cholesky|linalg_check_errors|solve_triangular",
-    "RoiAlign": r"roi_align",
 }
 """Operators that are to come, by what a refusal calls them."""
 
