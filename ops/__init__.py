@@ -6,6 +6,7 @@ Each module's `__all__` lists its public ones. The rest serve the frontends and 
 # ruff: noqa: F403
 from pullback.ops.attention import *
 from pullback.ops.convolution import *
+from pullback.ops.ctc import *
 from pullback.ops.deformable import *
 from pullback.ops.distributions import *
 from pullback.ops.grouped import *
@@ -22,6 +23,7 @@ from pullback.ops.product import *
 from pullback.ops.random import *
 from pullback.ops.reduction import *
 from pullback.ops.regions import *
+from pullback.ops.running import *
 from pullback.ops.sampling import *
 from pullback.ops.scan import *
 from pullback.ops.sliding import *

@@ -26,6 +26,7 @@ from pullback.compiler.frontends.torch.autograd.assignments import WHAT
 from pullback.compiler.frontends.torch.autograd.backward_pass import BackwardPass
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
 from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.loops import LOOPS
 from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.recording import unwatched
 from pullback.compiler.frontends.torch.tracing import CELLS, grouped_result
@@ -33,7 +34,7 @@ from pullback.compiler.frontends.torch.tracing import CELLS, grouped_result
 _REFUSED: dict[Any, str] = {
     torch.Tensor.retain_grad: "retain_grad(); take that gradient with torch.autograd.grad",
     torch.Tensor.register_post_accumulate_grad_hook: "a backward hook on a leaf tensor",
-    torch._pack_padded_sequence: "packed sequences",
+    torch._pack_padded_sequence: "torch._pack_padded_sequence; call pack_padded_sequence",
 }
 
 
@@ -121,7 +122,7 @@ class CaptureChecks(TorchFunctionMode):
         elif torch.is_inference_mode_enabled() and any(x.requires_grad for x in tensors):
             what = "torch.inference_mode on a tensor that needs a gradient"
             self._refusals.add(what, current_place())
-        func = CELLS.get(func, func)
+        func = LOOPS.get(func, CELLS.get(func, func))
         return (
             self._python.call(func, args, kwargs, leaves) if self._python else func(*args, **kwargs)
         )

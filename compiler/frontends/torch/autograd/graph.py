@@ -118,6 +118,8 @@ class AutogradGraph:
         self._open: list[Checkpoint] = []
         self._draws = 0
         self._saved_draws: dict[int, int] = {}
+        self._steps: list[Tensor] = []
+        """The number of the step, in each scan that is open."""
 
     def needs_gradient(self, x: Tensor) -> bool:
         return self._needs_gradient(x.node)
@@ -161,6 +163,8 @@ class AutogradGraph:
         """For one draw. What is computed again draws again, and keeps no mask."""
         for barrier in (*(x for _, x in self._backwards), *(x.barrier for x in self._open)):
             key = barrier(key)
+        for step in self._steps:
+            key = ops.derive_key(ops.derive_key(key, self._draws), step)
         self._draws += 1
         return ops.derive_key(key, self._draws - 1)
 
@@ -212,6 +216,12 @@ class AutogradGraph:
 
     def on_restore_draws(self, number: int, *_: Aliases) -> None:
         self._draws = self._saved_draws[number]
+
+    def on_loop(self, _: int, step: Aliases, __: Aliases) -> None:
+        self._steps.append(step[0].read())
+
+    def on_looped(self, *_: Any) -> None:
+        self._steps.pop()
 
     def on_leaf(self, requires_grad: int, tensors: Aliases, _: Aliases) -> None:
         (x,) = tensors

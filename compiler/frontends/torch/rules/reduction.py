@@ -16,7 +16,7 @@ from pullback.ops.attention import masked_softmax
 from pullback.ops.movement import on_last_axis
 from pullback.ops.pointwise import flat_power, root, widened
 from pullback.ops.reduction import reverse_order
-from pullback.ops.scan import running_product, whole_product
+from pullback.ops.scan import whole_product
 
 
 def _axes(x: Tensor, dim: Axes) -> tuple[int, ...]:
@@ -143,7 +143,7 @@ _along("_softmax softmax.int", ops.softmax)
 _along("_log_softmax log_softmax.int", ops.log_softmax)
 _along("_safe_softmax", functools.partial(on_last_axis, masked_softmax))
 _along("cumsum", ops.cumsum)
-_along("cumprod", functools.partial(on_last_axis, running_product))
+_along("cumprod", ops.cumprod)
 
 
 def _ranked(
