@@ -71,7 +71,9 @@ class Complex:
         return Complex(*broadcast(self.real + other, self.imag))
 
     def __sub__(self, other: Number) -> Complex:
-        return self + -other
+        if isinstance(other, Complex | complex):
+            return Complex(self.real - other.real, self.imag - other.imag)
+        return Complex(*broadcast(self.real - other, self.imag))
 
     def __mul__(self, other: Number) -> Complex:
         if isinstance(other, Complex | complex):

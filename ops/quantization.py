@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 
+from numpy.typing import DTypeLike
+
 from pullback.ir import Tensor
 from pullback.ops.pointwise import (
     clip,
@@ -34,12 +36,14 @@ def levels_of(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return round(steps + zero) if zero.type.is_float else round(steps) + zero
 
 
-def fake_quantize(x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int) -> Tensor:
+def fake_quantize(
+    x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int, precision: DTypeLike
+) -> Tensor:
     """The gradient goes to x alone, wherever that is not saturated."""
     scale, zero = stop_gradient(scale), stop_gradient(zero)
     levels = levels_of(stop_gradient(x), scale, zero)
     kept = saturated(levels, low, high)
-    y = (kept - zero).astype(scale.dtype) * scale
+    y = (kept - zero).astype(precision) * scale
     return with_gradient_of(y.astype(x.dtype), where(kept == levels, x, 0))
 
 

@@ -34,8 +34,8 @@ def _quantized(
         raise ArgumentError(f"fake_quantize: expected quant_min ≤ quant_max, got {low} and {high}")
     scale, zero = _across(scale, x, axis), _across(zero, x, axis)
     if axis is None:
-        return fake_quantize(x, scale.astype("float32"), zero.astype("int32"), low, high)
-    return fake_quantize(x, scale, zero, low, high)
+        return fake_quantize(x, scale.astype("float32"), zero.astype("int32"), low, high, "float32")
+    return fake_quantize(x, scale, zero, low, high, x.dtype)
 
 
 def _with_zero_in_range(
@@ -111,8 +111,10 @@ def _observed(
 
 
 @rule("resize")
-def _resize(out: TensorType, x: Tensor, *_: object) -> Tensor:
+def _resize(out: TensorType, x: Tensor, shape: object, memory_format: object) -> Tensor:
     """The observers that are not fused call it every time."""
+    if memory_format is not None:
+        raise UnsupportedError("with a memory_format")
     if x.shape != out.shape:
         raise UnsupportedError("to another shape; for an observer, call the model once first")
     return x
