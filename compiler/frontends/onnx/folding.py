@@ -83,7 +83,7 @@ class Folder:
         known = self._facts
         for node in postorder([root], lambda x: () if x in known else x.inputs):
             if node not in known:
-                count = 0 if isinstance(node.op, p.Const) else node.type.count
+                count = _work(node)
                 is_named = any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node))
                 own = isinstance(node.op, p.Input), is_named, count if isinstance(count, int) else 0
                 columns = zip(own, *(known[x] for x in node.inputs), strict=True)
@@ -108,12 +108,21 @@ def _is_small(node: Node) -> bool:
     return all(isinstance(size, int) for size in node.shape) and int(node.type.count) <= SMALL
 
 
+def _work(node: Node) -> Size:
+    """How many elements it computes. A step of a loop costs as much as a thousand."""
+    if isinstance(node.op, p.Scan):
+        return node.op.loop.length * sizes.total([1000, *map(_work, node.op.loop.body.nodes)])
+    return 0 if isinstance(node.op, p.Const) else node.type.count
+
+
 def _sizes_in(node: Node) -> Sequence[Size]:
     match node.op:
         case p.SizeValue(size):
             return [size]
         case p.Slice(starts) | p.Pad(starts):
             return [*starts, *node.shape]
+        case p.Scan(loop):
+            return [loop.length, *node.shape, *(n for x in loop.body.nodes for n in _sizes_in(x))]
     return node.shape
 
 

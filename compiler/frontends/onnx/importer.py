@@ -56,9 +56,6 @@ def import_model(
     folder = Folder({x.node: given[name] for name, x in leaves.items() if name in given})
     translator = Translator(source, folder)
     try:
-        if any(node.op_type in ("RNN", "GRU", "LSTM") for node in graph.node):
-            # So that a model which is too large is refused before any of it is unrolled.
-            Translator(source, folder, is_rehearsal=True).translate(leaves | constants)
         results = translator.translate(leaves | constants)
     except NeedsExampleError as error:
         if example or not axes.names:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, helper
@@ -41,8 +42,8 @@ class NeedsExampleError(UnsupportedError):
 
 
 class Translator(Translation):
-    def __init__(self, source: Source, folder: Folder, is_rehearsal: bool = False) -> None:
-        super().__init__(source, folder, is_rehearsal)
+    def __init__(self, source: Source, folder: Folder) -> None:
+        super().__init__(source, folder)
         self.settings: set[Node] = set()
         """Tensors that configure an operator, such as running statistics, and are no weights."""
         self._refusals = Refusals()
@@ -67,6 +68,16 @@ class Translator(Translation):
             pairs = zip(node.output, self._node(Site(self, scope, node, values)), strict=False)
             values |= {name: y for name, y in pairs if name not in given}
         return [values[name] for name in wanted]
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        before = self._refusals, self._needs_only_an_example
+        self._refusals = Refusals()
+        try:
+            with contextlib.suppress(AlreadyRefused, UnsupportedError, TracingError):
+                yield
+        finally:
+            self._refusals, self._needs_only_an_example = before
 
     def _node(self, site: Site) -> Tensors:
         try:

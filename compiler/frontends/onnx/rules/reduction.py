@@ -13,7 +13,8 @@ from pullback.ir import primitives as p
 from pullback.ops.movement import on_last_axis
 from pullback.ops.pointwise import Unary, root
 from pullback.ops.reduction import reverse_order, softmax_cotangent
-from pullback.ops.scan import running_product, whole_product
+from pullback.ops.running import cumprod
+from pullback.ops.scan import whole_product
 
 Axes = Sequence[int]
 
@@ -71,7 +72,7 @@ def _arg_max(
     return ops.argmax(merit(x), axis, bool(keepdims))
 
 
-@rule({"CumSum": (ops.cumsum, 0), "CumProd": (running_product, 1)}, known="axis")
+@rule({"CumSum": (ops.cumsum, 0), "CumProd": (cumprod, 1)}, known="axis")
 def _running(
     kind: tuple[Unary, int], x: Tensor, axis: Axes, *, exclusive: int, reverse: int
 ) -> Tensor:

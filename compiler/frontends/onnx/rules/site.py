@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,18 +31,20 @@ class AlreadyRefused(Exception):
 class Translation(ABC):
     """What the nodes of one model share."""
 
-    def __init__(self, source: Source, folder: Folder, is_rehearsal: bool) -> None:
+    def __init__(self, source: Source, folder: Folder) -> None:
         self.source, self.folder = source, folder
         self.random_key = placeholder("random_key", (), "int64")
         self.draws: dict[Hashable, str] = {}
         """The place of each node that draws random numbers."""
         self.translated = 0
-        self.foreseen = 0 if is_rehearsal else None
-        """In a rehearsal, recurrent layers only add up here how many nodes they would build."""
 
     @abstractmethod
     def run(self, scope: Scope, given: Values, wanted: Sequence[str]) -> list[Tensor | None]:
         """Translate the nodes that lie between `given` and `wanted`."""
+
+    @abstractmethod
+    def tentatively(self) -> AbstractContextManager[None]:
+        """A refusal within ends the block, and is forgotten."""
 
 
 @dataclass(frozen=True)
@@ -121,12 +124,22 @@ class Subgraph:
         names = free_names(self.graph)
         return dict(zip(names, complete(self.site.values[name] for name in names), strict=True))
 
-    def __call__(self, *inputs: Tensor, captured: Values | None = None) -> list[Tensor]:
+    def at_step(self, number: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """As the body of a scan, whose steps draw different random numbers."""
+        shared = self.site.shared
+        outer = shared.random_key
+        shared.random_key = ops.derive_key(ops.derive_key(outer, -1), number)
+        try:
+            return self(*inputs)
+        finally:
+            shared.random_key = outer
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         site, graph = self.site, self.graph
         if len(inputs) != len(graph.input):
             raise ArgumentError(f"expected a body of {len(inputs)} inputs, got {len(graph.input)}")
         given = {
-            **(self.captured if captured is None else captured),
+            **self.captured,
             **{x.name: as_tensor(site.shared.source.array(x)) for x in graph.initializer},
             **{formal.name: x for formal, x in zip(graph.input, inputs, strict=True)},
         }

@@ -10,7 +10,6 @@ import pullback as pb
 from pullback.compiler.frontends.onnx import folding, translate
 from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import read
-from pullback.compiler.frontends.onnx.rules import recurrent
 
 W = np.float32([1, 2])
 FUNCTION = '<domain: "local", opset_import: ["": 20, "local": 1]>'
@@ -22,12 +21,13 @@ def model_with(body, functions="", **constants):
 
 
 def nested_loops(depth, condition=""):
-    """Each runs `n` times."""
-    text = f"v{depth} = Sin(s{depth})"
+    """Each runs `n` times, and must be unrolled, since the number of its step is an axis."""
+    text = f"v{depth} = Sin(a{depth})"
     for i in reversed(range(depth)):
-        body = f"b (i{i}, c{i}, s{i + 1}) => (d{i}, v{i + 1}) {{ d{i} = Identity(c{i})  {text} }}"
-        text = f"v{i} = Loop(n, {condition}, s{i}) <body = {body}>"
-    return f"s0 = Neg(x)  {text}  y = Neg(v0)"
+        text = f"d{i} = Identity(c{i})  a{i + 1} = CumSum(s{i + 1}, i{i})  {text}"
+        body = f"b (i{i}, c{i}, s{i + 1}) => (d{i}, v{i + 1}) {{ {text} }}"
+        text = f"v{i} = Loop(n, {condition}, a{i}) <body = {body}>"
+    return f"a0 = Neg(x)  {text}  y = Neg(v0)"
 
 
 def nested_functions(depth, body):
@@ -85,18 +85,18 @@ def test_a_limit_is_met_before_the_work(make, message, tmp_path, monkeypatch):
     monkeypatch.setattr(translate.Translator, "_outputs", counted)
     (tmp_path / "model.onnx").write_bytes((model := make()).SerializeToString())
     for given in (model, tmp_path / "model.onnx"):
+        translated.clear()
         with pytest.raises(pb.LimitError, match=message):
             pb.onnx_backend.prepare(given, target="reference")
 
 
-def test_recurrent_layers_are_counted_before_any_is_unrolled(monkeypatch):
-    monkeypatch.delattr(recurrent, "_run")
+def test_recurrent_layers_are_not_unrolled():
     layers = " ".join(
         f"y{i} = LSTM<hidden_size=2>(x{i}, w, w)  x{i + 1} = Squeeze(y{i}, one)" for i in range(30)
     )
     text = f"(float[1000, n, 2] x0) => (x30) {{ {layers} }}"
-    with pytest.raises(pb.LimitError, match="recurrent layers, unrolled: expected at most 500,000"):
-        import_model(read(model_of(text, w=np.ones((1, 8, 2), "f"), one=[1])))
+    model = import_model(read(model_of(text, w=np.ones((1, 8, 2), "f"), one=[1])))
+    assert len(model.graph.nodes) < 1000
 
 
 def test_a_loop_that_ends_early_is_not_held_to_its_trip_count():
@@ -105,6 +105,12 @@ def test_a_loop_that_ends_early_is_not_held_to_its_trip_count():
     np.testing.assert_array_equal(
         pb.onnx_backend.prepare(model, target="reference").run(W).y, 4 * W
     )
+
+
+def test_a_long_loop_over_constants_is_left_to_the_run():
+    body = "b (i, c, s) => (d, t) { d = Identity(c)  t = Sin(s) }"
+    model = model_with(f"a = Loop(n, , k) <body = {body}>  y = Mul(x, a)", n=10**9, k=np.float32(1))
+    assert "scan(" in str(import_model(read(model)).graph)
 
 
 def test_a_huge_constant_is_left_to_the_run(monkeypatch):
