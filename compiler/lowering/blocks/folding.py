@@ -22,23 +22,23 @@ def folded(x: Scalar) -> Scalar:
         return x
     if all(map(_is_index, x.arguments)):
         return _on_indices(x, *map(scalars.as_index, x.arguments))
-    match x.function, *x.arguments:
-        case "less" | "less_equal", Apply("abs", (IndexValue(index),)), limit:
+    match x:
+        case Apply("less" | "less_equal", (Apply("abs", (IndexValue(index),)), limit)):
             signed = (scalars.index_value(index * sign) for sign in (1, -1))
             sides = (folded(apply(x.function, side, limit, dtype=BOOL)) for side in signed)
             return folded(apply("logical_and", *sides))
-        case "logical_not", Holds((condition,)):
+        case Apply("logical_not", (Holds((condition,)),)):
             return _holds(-1 - condition)
-        case "logical_and", Holds(first), Holds(second):
+        case Apply("logical_and", (Holds(first), Holds(second))):
             return _holds(*first, *second)
-        case "logical_and", Literal() as known, other:
+        case Apply("logical_and", (Literal() as known, other)):
             return other if known.value else known
-        case "select", test, Literal() as a, Literal() as b if x.dtype == BOOL and a is not b:
-            return test if a.value else folded(apply("logical_not", test))
-        case "select", Apply("logical_not", (test,)), a, b:
-            return apply("select", test, b, a)
-        case "equal", Apply("select", (test, Literal() as a, Literal() as b)), Literal() as other:
-            outcomes = (literal(side.value == other.value, BOOL) for side in (a, b))
+        case Apply("select", (test, Literal() as a, Literal() as b)) if x.dtype == BOOL:
+            return a if a is b else test if a.value else folded(apply("logical_not", test))
+        case Apply("select", (Apply("logical_not", (test,)), if_true, if_false)):
+            return apply("select", test, if_false, if_true)
+        case Apply("equal", (Apply("select", (test, Literal(p), Literal(q))), Literal(r))):
+            outcomes = (literal(side.value.item() == r.value.item(), BOOL) for side in (p, q))
             return folded(apply("select", test, *outcomes))
     return x
 

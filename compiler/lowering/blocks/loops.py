@@ -117,7 +117,9 @@ class _Loops:
     def steps(self) -> list[Step]:
         for member in self.sweep.members:
             self._add(member)
-        steps: list[Step] = [self._strips(self._trimmed(), _ROWS, [self.at.row], self.height)]
+        steps: list[Kernel | Strips] = [
+            self._strips(self._trimmed(), _ROWS, [self.at.row], self.height)
+        ]
         steps = [*self.invariant, *steps]
         if self.serial:
             steps = [self._strips(steps, _SERIAL, self.serial)]

@@ -174,9 +174,10 @@ class _Growth:
         """Whether it comes from another shallow product, as the cotangent of a square does."""
         if buffer not in self._derived:
             self._derived[buffer] = False
-            writer, *others = [self.steps[i] for i in self.writers[buffer]] or [None]
-            if others or buffer in self.external or buffer.count != self.count:
+            writers = self.writers[buffer]
+            if len(writers) != 1 or buffer in self.external or buffer.count != self.count:
                 return False
+            writer = self.steps[writers[0]]
             if isinstance(writer, Contraction):
                 deepest = max(SHALLOW, 2 * self.coordinates.depth)
                 self._derived[buffer] = sizes.at_most(volume(writer.summed), deepest)
