@@ -110,6 +110,7 @@ def in_blocks(
     local = kernel.reindexed(ax.inner_axes(blocks, kernel.axes), ax.within(blocks))
     across = blocks[tile.across].inner if tile.across else None
     body = Nest(local, Tile(moved(tile.lanes), moved(tile.unroll), across), joins)
+    body = dataclasses.replace(body, sweeps=tiles.sweeps(kernel, tile, context))
     return ScheduledKernel(
         ax.outer_axes(blocks, kernel.axes), (prefetching(body, context),), f"tiles of {tile}"
     )

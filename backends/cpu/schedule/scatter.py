@@ -28,8 +28,9 @@ _LONGEST_PIECE = 4096
 
 
 def schedule_scatter(kernel: Scatter, context: Context) -> list[ScheduledKernel]:
+    picks = {name for key in scalars.data_in(kernel.stores[0].index) for name in key.names}
+    kernel = _with_long_rows(kernel, picks)
     (store,) = kernel.stores
-    picks = {name for value in scalars.data_in(store.index) for name in value.names}
     owned = sorted(
         (axis for axis in kernel.axes if axis not in kernel.colliding),
         key=lambda axis: (axis not in picks, -abs(context.stride(store.index, axis))),
@@ -64,6 +65,14 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[ScheduledKernel]
         dataclasses.replace(whole, grid=(Name("%alone", 1 - is_shared), *whole.grid)),
         dataclasses.replace(shared, grid=(owner, *shared.grid), summary=f"dealt, {shared.summary}"),
     ]
+
+
+def _with_long_rows(kernel: Scatter, picks: set[Name]) -> Scatter:
+    """With those of a row's axes merged that every access walks as one."""
+    others = [axis for axis in kernel.axes if axis in picks or axis in kernel.colliding]
+    row = MapReduce(tuple(axis for axis in kernel.axes if axis not in others), kernel.stores)
+    row = ax.coalesced(row, lanes=1)
+    return dataclasses.replace(kernel, axes=(*others, *row.axes), stores=row.stores)
 
 
 def stripe_of(index: Size, row_length: int) -> Size:

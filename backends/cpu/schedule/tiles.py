@@ -29,6 +29,10 @@ _TRANSPOSE = 3.0
 _ROW = 1.5
 # Independent sums in flight that hide an addition's latency.
 _CHAINS = 4
+# Fewer rows than this fit the ways of a cache, and are all prefetched by the processor.
+_FEWEST_ROWS = 16
+# The operations and accesses of a product of two gathered rows.
+_BARE = 8
 # The most operations in an unrolled body. More would only cost compile time.
 _LARGEST_BODY = 320
 
@@ -134,6 +138,25 @@ class _Pricing:
         return math.prod(n / (-(-n // tile.count(a)) * tile.count(a)) for a, n in lengths.items())
 
 
+def sweeps(kernel: MapReduce, tile: Tile, context: Context) -> bool:
+    """Whether a sum over rows had better take them whole, one after another.
+
+    Down a column, each step takes part of a cache line, and lines a row apart evict each other.
+    """
+    reduced = set(kernel.reduced)
+    # Sums that share their loads, as a product's do, gain more by staying in registers.
+    is_plain = reduced.isdisjoint(tile.lanes) and tile.unroll.keys() <= {*tile.lanes, *reduced}
+    rows_at_once = math.prod(map(tile.count, reduced))
+    return (
+        is_plain
+        and sum(store.combine is not None for store in kernel.stores) <= rows_at_once
+        and context.volume(reduced) >= _FEWEST_ROWS
+        and context.volume(tile.lanes) >= _CHAINS * tile.width
+        and not any(scalars.data_in(access.index) for access in accesses(kernel))
+        and not any(store.buffer in kernel.reads for store in kernel.stores if store.combine)
+    )
+
+
 def _access_cycles(spread: Spread, is_store: bool) -> float:
     width = len(spread.offsets)
     match spread.pattern:
@@ -149,6 +172,14 @@ def operations(kernel: MapReduce) -> int:
     return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
 
 
+def _divides(count: int, length: Size, lanes: int) -> bool:
+    """Whether tiles of `count` vectors cover an axis. A ragged one may be overrun a little."""
+    if lanes == 1 or not isinstance(length, int) or length % lanes == 0:
+        return length % (count * lanes) == 0
+    vectors = -(-length // lanes)
+    return 8 * (-vectors % count) <= vectors
+
+
 def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Context) -> Tile:
     """Unroll what folds divisions or fills gaps, then what reuses loads or hides latency."""
     sums = sum(store.combine is not None for store in kernel.stores)
@@ -160,16 +191,17 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
 
     def fits(counts: Mapping[Name, int]) -> bool:
         is_small = work * math.prod(counts.values()) <= _LARGEST_BODY
-        return is_small and chains(counts) <= context.machine.registers * 5 // 8
+        # A bare product needs few registers besides its sums.
+        room = context.machine.registers * (6 if work <= _BARE else 5) // 8
+        return is_small and chains(counts) <= room
 
     def options(axis: Name) -> Iterator[dict[Name, int]]:
         for count in (2, 3, 4, 5, 7):
-            divides = extent(axis) % (count * tile.lanes.get(axis, 1)) == 0
             # To keep their order, serial axes are unrolled whole, from the innermost outwards.
             later = serial[serial.index(axis) + 1 :] if axis in serial else None
             is_in_turn = later is None or (count == extent(axis) and set(later) <= set(unroll))
             if (
-                divides
+                _divides(count, extent(axis), tile.lanes.get(axis, 1))
                 and is_in_turn
                 and axis not in unroll
                 and fits(counts := unroll | {axis: count})

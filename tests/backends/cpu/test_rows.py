@@ -34,3 +34,13 @@ def test_looking_ahead_stops_at_the_last_index(fenced, count):
     np.add.at(expected, target[is_inside], table[source[is_inside]] * table[target[is_inside]])
     function = fenced(messages, dynamic_axes={name: {0: "edges"} for name in ("source", "target")})
     np.testing.assert_array_equal(function(table, source, target), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(0, 40), (16, 33), (36, 64), (700, 43)])
+def test_sums_over_whole_rows_start_afresh_at_each_call(fenced, shape):
+    function = fenced(lambda x, y: (x * y, (x * y).sum(0), ops.pad(x, [(1, 0), (0, 0)]).max(0)))
+    for seed in range(2):
+        x, y = np.random.default_rng(seed).integers(-9, 9, (2, *shape)).astype("f")
+        expected = x * y, (x * y).sum(0), x.max(0, initial=0)
+        np.testing.assert_equal(tuple(function(x, y)), expected)
