@@ -42,6 +42,8 @@ _MOST_SUMS = 2
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
 # Each row of a tile needs an address register.
 _TALLEST_TILE = 8
+# A batch of one may later be large, and a tile of four rows takes no longer than one row's latency.
+_SHORTEST_NAMED = 8
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -124,6 +126,9 @@ class Model:
         self.itemsize, self.full_lanes = dtype.itemsize, context.machine.lanes(dtype)
         self.results = (*roles.others, *roles.rows, roles.column)
         self.extents = {axis: context.extent(axis) for axis in (*self.results, *roles.depth)}
+        for side in (roles.rows, (roles.column,)):
+            if named := [axis for axis in side if not isinstance(extent(axis), int)]:
+                self.extents[named[0]] *= -(-_SHORTEST_NAMED // context.volume(side))
         columns = self.extents[roles.column]
         self.lanes = self.full_lanes
         if isinstance(extent(roles.column), int):

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from pullback.backends.common import axes as ax
@@ -52,6 +53,7 @@ from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 
 _TASKS_PER_THREAD = 4
+_ROWS_FOR_PACKING = 192
 # Each takes the micro-kernel a few instructions a turn.
 _MOST_REGIONS = 8
 # An epilogue that runs on the registers is spelled out for each of them, and has few to spare.
@@ -150,14 +152,28 @@ class _Schedule:
         self.part = Name("%part", blocking.parts if depth_blocks else 1)
         self.steps = shares.Share("%step", depth_blocks, self.part)
         row_blocks = ax.outer_axes(self.blocks, roles.rows)
+        self.longest_share = self._longest_share(volume(row_blocks))
         self.share = Name("%share", self._share_count(volume(row_blocks)))
         self.slots = shares.Share("%slot", row_blocks, self.share)
+
+    def _longest_share(self, blocks: Size) -> int:
+        """Where one task typically takes all the rows, it has room for a larger batch."""
+        share = self.blocking.share
+        if (
+            isinstance(blocks, int)
+            or self.context.size(blocks) > share
+            or "vectors" not in self.packed
+        ):
+            return share
+        return max(
+            share, _ROWS_FOR_PACKING // math.prod(self.blocking.lengths[a] for a in self.roles.rows)
+        )
 
     def _share_count(self, blocks: Size) -> Size:
         """More threads get shorter shares of the rows, which changes no sum."""
         blocking = self.blocking
-        fewest = sizes.ceil_divide(blocks, blocking.share)
-        if blocking.share == 1 or blocking.tasks is None:
+        fewest = sizes.ceil_divide(blocks, self.longest_share)
+        if self.longest_share == 1 or blocking.tasks is None:
             return fewest
         wanted = sizes.ceil_divide(_TASKS_PER_THREAD * (THREADS - 1), blocking.tasks)
         return sizes.minimum(fewest * sizes.maximum(wanted, 1), blocks)
@@ -264,7 +280,7 @@ class _Schedule:
         lengths = [self.blocking.lengths[axis] for axis in self.order]
         pitches, count = operands.dense_pitches(lengths, self.dtype)
         offsets = (self.blocks[a].offset * x for a, x in zip(self.order, pitches, strict=True))
-        slot, slots = (self.slots.number, self.blocking.share) if self.steps.axes else (0, 1)
+        slot, slots = (self.slots.number, self.longest_share) if self.steps.axes else (0, 1)
         index = slot * count + sizes.total(offsets)
         return Load(Buffer("sums", self.dtype, slots * count), index, ())
 
