@@ -9,6 +9,7 @@ The first two come with their gradients. The last is the gradient of a bias that
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Set
 from typing import TypeAlias
@@ -16,7 +17,7 @@ from typing import TypeAlias
 from pullback.compiler.lowering.squares import families_in, is_one_pick
 from pullback.ir import Graph, Node, Shape, Size, Tensor, iota, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import replace
+from pullback.ir.graph import attributed_to, replace
 
 Window: TypeAlias = Mapping[int, tuple[Size, Size]]
 """For each sliced axis, the start and the length."""
@@ -37,7 +38,23 @@ def expose_squares(graph: Graph) -> Graph:
         if (cut := next(cuts, None)) and (window := _window(cut, product)):
             narrowed = graph.rewrite(_Narrowing(cut, window).rewritten)
             graph = graph if product in narrowed.nodes else narrowed
-    return graph
+    return _in_readers_order(graph) if families else graph
+
+
+def _in_readers_order(graph: Graph) -> Graph:
+    """What blocks add up is stored with no epilogue, so it had better lie as it will be read."""
+    members = set().union(*families_in(graph).values())
+    rebuilt: dict[Node, Node] = {}
+    for node in graph.nodes:
+        op, inputs = node.op, tuple(rebuilt[x] for x in node.inputs)
+        if isinstance(op, p.Transpose) and isinstance(product := inputs[0].op, p.Contract):
+            (source,) = node.inputs
+            if len(graph.users[source]) == 1 and not members.isdisjoint(source.inputs):
+                result = "".join(product.result[axis] for axis in op.order)
+                op, inputs = dataclasses.replace(product, result=result), inputs[0].inputs
+        with attributed_to(node.origin):
+            rebuilt[node] = node if inputs == node.inputs else Node(op, *inputs)
+    return Graph(graph.inputs, tuple(rebuilt[y] for y in graph.outputs))
 
 
 def _without_picks(shapes: Set[Shape], node: Node) -> Node:
