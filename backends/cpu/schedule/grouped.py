@@ -58,8 +58,9 @@ def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
     is_plain = len(picks) == 1 and picks.isdisjoint([*depth, *columns])
     is_wide = all(sizes.at_most(_SHORTEST_SIDE, volume(side)) for side in (columns, depth))
     lies_along_depth = any(sizes.slope(matrix.index, axis) == 1 for axis in depth)
-    # One that outgrows the first level of the cache would be fetched again for every row.
-    is_large = estimate.volume([*columns, *depth]) * matrix.dtype.itemsize > _PIECE_BYTES
+    # One that outgrows the first level of the cache would be fetched again for each index's rows.
+    rows = estimate.volume(axes - matrix.names)
+    is_large = estimate.volume([*columns, *depth]) * matrix.dtype.itemsize > rows * _PIECE_BYTES
     return matrix if is_plain and is_wide and (lies_along_depth or is_large) else None
 
 
