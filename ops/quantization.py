@@ -7,10 +7,13 @@ its last bit, so every step here has the precision that it has in torch.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from pullback.ir import Tensor
+from pullback.ir import Composite, Tensor
+from pullback.ops import reduction
 from pullback.ops.pointwise import (
     clip,
     maximum,
@@ -60,7 +63,48 @@ def learned_step(
     return where(is_inside, x, -zero * fixed) + slope * scale
 
 
-def grid_for(
+class Observer(NamedTuple):
+    """Two switches, then the range that it has seen and its grid: for all, or for each channel."""
+
+    observes: Tensor
+    quantizes: Tensor
+    least: Tensor
+    most: Tensor
+    scale: Tensor
+    zero: Tensor
+
+
+def observed(
+    x: Tensor, old: Observer, rate: float, axis: int | None, low: int, high: int, is_symmetric: bool
+) -> Observer:
+    """Once its range has moved towards that of x. An infinite one has yet to begin."""
+
+    def averaged(end: Tensor, extreme: Callable[..., Tensor]) -> Tensor:
+        seen = extreme(x, [a for a in range(x.ndim) if a != axis])
+        seen = seen.astype(end.dtype).reshape(end.shape)
+        new = where(abs(end) == math.inf, seen, end + rate * (seen - end))
+        return where(old.observes, new, end)
+
+    least, most = averaged(old.least, reduction.min), averaged(old.most, reduction.max)
+    grid = _grid_for(least.astype("float32"), most.astype("float32"), low, high, is_symmetric)
+    scale, zero = (
+        where(old.quantizes, new.astype(own.dtype).reshape(own.shape), own)
+        for new, own in zip(grid, (old.scale, old.zero), strict=True)
+    )
+    return old._replace(least=least, most=most, scale=scale, zero=zero)
+
+
+@Composite
+def grid_of_batch(
+    x: Tensor, old: Observer, rate: float, axis: int | None, low: int, high: int, is_symmetric: bool
+) -> list[Tensor]:
+    """Each element's scale and zero. As in batch norm, each micro-batch has its own."""
+    new = observed(x, old, rate, axis, low, high, is_symmetric)
+    shape = [n if a == axis else 1 for a, n in enumerate(x.shape)]
+    return [y.reshape(shape).broadcast_to(x.shape) for y in (new.scale.astype("float32"), new.zero)]
+
+
+def _grid_for(
     least: Tensor, most: Tensor, low: int, high: int, is_symmetric: bool
 ) -> tuple[Tensor, Tensor]:
     """The scale and the zero whose levels span those values and 0."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -203,11 +204,27 @@ class _Substitution(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         args, options = tree_map_only(torch.Tensor, self._stand_in, (args, kwargs or {}))
+        if "fake_quant" in getattr(func, "__name__", ""):
+            func = functools.partial(_in_float32, func)
         result = func(*args, **options)
         return _cast(result, self._precision) if isinstance(result, torch.Tensor) else result
 
     def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
         return _cast(self._stand_ins.get(id(x), x), self._precision)
+
+
+def _in_float32(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """For an operator whose scales torch takes in no other dtype. An observer writes to them."""
+
+    def narrowed(x: torch.Tensor) -> torch.Tensor:
+        return x.float() if x.dtype == torch.float64 else x
+
+    narrow, named = tree_map_only(torch.Tensor, narrowed, (args, options))
+    result = func(*narrow, **named)
+    if func is torch.fused_moving_avg_obs_fake_quant:
+        for buffer, new in zip(args[3:7], narrow[3:7], strict=True):
+            buffer.copy_(new)
+    return result.to(args[0].dtype) if args else result
 
 
 def _cast(x: torch.Tensor, precision: torch.dtype) -> torch.Tensor:

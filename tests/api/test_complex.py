@@ -159,15 +159,19 @@ def test_complex_weights_are_trained(name):
 
 
 @slow
-def test_a_saved_step_has_pairs(tmp_path):
-    twins = with_optimizer("Adam", target="cpu")
-    twins.check_step(*fields(4))
-    twins.step.save(tmp_path / "step.pbk")
-    loaded, batch = pb.load(tmp_path / "step.pbk"), fields(5)
-    loaded(*(x.numpy() for x in batch))
-    twins.check_step(*batch)
-    pairs = torch.view_as_real(twins.eager_model.mixing.detach())
-    assert_close(torch.as_tensor(loaded.state_dict()["mixing"]), pairs)
+def test_a_saved_step_takes_and_gives_complex_arrays(tmp_path):
+    model = Formula(lambda m, z: fft.fft(z * m.w.T), w=nn.Parameter(waves(3, 2).T))
+    batch, path = (waves(4, 3, 2), normal(4)), tmp_path / "step.pbk"
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    step = pb.train_step(model, lambda z, _: (z.abs().sum(), z), optimizer, batch)
+    step(*batch)
+    step.save(path)
+    loaded, other = pb.load(path), copy.deepcopy(model)
+    assert_close(tuple(map(torch.as_tensor, loaded(*(x.numpy() for x in batch)))), step(*batch))
+    other.load_state_dict(loaded.state_dict())
+    assert_close(other.w, model.w)
+    loaded.load_state_dict({"w": model.w.detach() * 2j})
+    np.testing.assert_array_equal(loaded.state_dict()["w"], model.w.detach() * 2j)
 
 
 @slow
@@ -220,6 +224,19 @@ def test_what_leaves_a_step_is_complex_again():
     _, extra = step(*batch)
     expected = eager(batch[0]).detach()
     assert_close([extra, model.latest, model.mean], [expected.conj(), expected, eager.mean])
+
+
+@slow
+def test_complex_numbers_that_change_in_python():
+    def forward(m, x):
+        turns = torch.tensor(np.exp(1j * rate * np.arange(3))) + torch.tensor(rate * 1j)
+        return x * m.w * rate + turns + torch.tensor(rate, dtype=torch.complex128) + rate * 2j
+
+    model = Formula(forward, w=nn.Parameter(waves(3)))
+    rate = 0.5
+    twins = Twins(model, uneven_loss, (normal(2, 3), normal(2)))
+    for rate in 0.1, 0.2, 0.3:  # noqa: B007
+        twins.check_step(normal(2, 3), normal(2))
 
 
 @slow

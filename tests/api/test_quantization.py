@@ -109,6 +109,14 @@ def test_quantization_aware_training(version):
     assert "[batch, " in step.explain()
 
 
+@pytest.mark.slow
+def test_an_export_passes_its_self_check(tmp_path):
+    model = prepared(1)
+    pb.export_step(model, F.cross_entropy, sgd(model), images(4), tmp_path / "step.onnx")
+    outputs = [y.name for y in onnx.load(tmp_path / "step.onnx").graph.output]
+    assert "1.weight_fake_quant.scale_next" in outputs
+
+
 def test_a_zero_beyond_the_levels_is_an_error():
     model = Formula(
         lambda m, x: torch.fake_quantize_per_tensor_affine(x * m.w, 0.1, 9, 0, 7),

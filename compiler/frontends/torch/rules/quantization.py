@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from pullback.compiler.frontends.torch.rules.table import Mutation, direct, rule
 from pullback.ir import Operand, Tensor, TensorType, as_tensor, types
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ops.pointwise import trunc, with_gradient_of
-from pullback.ops.quantization import fake_quantize, grid_for, learned_step
+from pullback.ops.quantization import Observer, fake_quantize, grid_of_batch, learned_step, observed
 
 
 def _across(values: Operand, x: Tensor, axis: int | None) -> Tensor:
@@ -71,7 +70,7 @@ direct("_fake_quantize_learnable_per_tensor_affine", _per_tensor(_learnable))
 
 
 @rule("fused_moving_avg_obs_fake_quant")
-def _observed(
+def _fused(
     out: TensorType,
     x: Tensor,
     observes: Tensor,
@@ -90,24 +89,13 @@ def _observed(
     if least.size == 0:
         raise UnsupportedError("at its first call, which resizes its buffers")
     axis = types.normalize_axis(channels, x.ndim) if is_per_channel else None
-    observes, quantizes = observes.reshape() != 0, quantizes.reshape() != 0
-
-    def averaged(old: Tensor, extreme: Callable[..., Tensor]) -> Tensor:
-        seen = extreme(ops.stop_gradient(x), [a for a in range(x.ndim) if a != axis])
-        seen = seen.astype(old.dtype).reshape(old.shape)
-        new = ops.where(abs(old) == math.inf, seen, old + rate * (seen - old))
-        return ops.where(observes, new, old)
-
-    least, most = averaged(least, ops.min), averaged(most, ops.max)
-    grid = grid_for(least.astype("float32"), most.astype("float32"), low, high, is_symmetric)
-    scale, zero = (
-        ops.where(quantizes, new.astype(old.dtype).reshape(old.shape), old)
-        for new, old in zip(grid, (scale, zero), strict=True)
-    )
-    y = ops.where(quantizes, _quantized(x, scale, zero, axis, low, high), x)
-    return Mutation(
-        y, {"running_min": least, "running_max": most, "scale": scale, "zero_point": zero}
-    )
+    observer = Observer(observes.reshape() != 0, quantizes.reshape() != 0, least, most, scale, zero)
+    seen = ops.stop_gradient(x), observer, rate, axis, low, high, is_symmetric
+    scales, zeros = grid_of_batch(*seen)
+    y = fake_quantize(x, scales, zeros, low, high, "float32" if axis is None else x.dtype)
+    names = "running_min", "running_max", "scale", "zero_point"
+    writes = dict(zip(names, observed(*seen)[2:], strict=True))
+    return Mutation(ops.where(observer.quantizes, y, x), writes)
 
 
 @rule("resize")
