@@ -43,7 +43,7 @@ def _points(*shape: ir.Size) -> Given:
 
 def _recurrent(x: Tensor, h: Tensor, u: Tensor, w: Tensor) -> Tensor:
     last, hs = ops.scan(lambda h, x: (ops.tanh(x @ u + h @ w * 0.1),) * 2, h, x, reverse=True)
-    return hs + last
+    return ops.add(hs, last)
 
 
 def _selective(x: Tensor, decay: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _selective(x: Tensor, decay: Tensor) -> Tensor:
         h = h * ops.sigmoid(x[..., None] * decay) + x[..., None]
         return h, h.sum(-1)
 
-    return ops.scan(step, ops.zeros((x.shape[1], *decay.shape), x.dtype), x)[1]
+    return ir.as_tensor(ops.scan(step, ops.zeros((x.shape[1], *decay.shape), x.dtype), x)[1])
 
 
 OPERATOR_CASES = [

@@ -17,6 +17,8 @@ from pullback.compiler.lowering.expressions import Expressions, Home
 from pullback.ir import Array, DType, Graph, Layout, Node, Size, Stage, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Estimator, Load, Plan, Repeat, Step
+from pullback.ir.kernels.axes import quotients_in
+from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.kernels.repeats import COUNTER, View
 from pullback.ir.kernels.scalars import data_in
 from pullback.ir.stage import row_major
@@ -79,9 +81,9 @@ class LoopWriter:
         if loop.length == 0:
             return
         body = Graph(loop.inputs, (*loop.outputs[: loop.carries], *pending))
-        layouts = (tuple(layout for _, layout in side) for side in (given, results))
-        stage = Stage(body, *layouts, {}, (), self._stage.typical_sizes, self._stage.options)
-        plan = self._lower(stage)
+        inward, outward = (tuple(layout for _, layout in side) for side in (given, results))
+        typical, options = self._stage.typical_sizes, self._stage.options
+        plan = self._lower(Stage(body, inward, outward, typical_sizes=typical, options=options))
         views = dict(zip(plan.arguments, (view for view, _ in (*given, *results)), strict=True))
         for buffer, value in plan.constants.items():
             views[buffer] = View(whole := dataclasses.replace(buffer), 0)
@@ -134,9 +136,9 @@ class LoopWriter:
         writer, is_sliced = self._writer, position is not None
         shape = node.shape[is_sliced:]
         index = [0 if n == 1 else sizes.Name(f"%i{a}", n).size for a, n in enumerate(shape)]
-        whole = index if position is None else (position, *index)
-        found = writer.expressions.element(node, whole)
-        if isinstance(found, Load) and not found.when and not data_in(found.index):
+        step = sizes.Name("%step", node.shape[0] if is_sliced else 1)
+        found = writer.expressions.element(node, (step.size, *index) if is_sliced else index)
+        if isinstance(found, Load) and all(map(_holds, found.when)) and not data_in(found.index):
             axes = list(map(sizes.as_atom, index))
             strides = [
                 writer.estimate.stride(found.index, x) if isinstance(x, sizes.Name) else 0
@@ -145,12 +147,29 @@ class LoopWriter:
             layout = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
             start = found.index - Home(found.buffer, shape, layout).address(index)
             if sizes.names_in(start).isdisjoint(axes):
-                return View(found.buffer, start), layout
+                return View(
+                    found.buffer,
+                    sizes.substitute(start, {step: 0 if position is None else position}),
+                ), layout
         if (node, is_sliced) not in self._copies:
             home = writer.new_home(node, row_major(node.type.rank))
             self._copies[node, is_sliced] = writer.copy(node, home)
         start = 0 if position is None else position * sizes.product(shape)
         return View(self._copies[node, is_sliced].buffer, start), row_major(len(shape))
+
+
+def _holds(condition: Size) -> bool:
+    """Whether it is never negative. That may show only with n written as k·(n // k) + n % k."""
+    for axis in sorted(axes_in(condition), key=str):
+        if not isinstance(slope := sizes.slope(condition, axis), int):
+            return False
+        condition = sizes.substitute(condition, {axis: extent(axis) - 1 if slope < 0 else 0})
+    for quotient in quotients_in(condition):
+        name, k = sizes.as_atom(quotient.dividend), quotient.divisor
+        if isinstance(name, sizes.Name) and isinstance(k, int):
+            divided = k * sizes.Name("%quotient").size + sizes.Name("%remainder", k).size
+            return sizes.at_most(0, sizes.substitute(condition, {name: divided}))
+    return sizes.at_most(0, condition)
 
 
 def _of_a_step(layout: Layout) -> Layout:

@@ -24,7 +24,7 @@ def lift_checks(graph: Graph) -> tuple[Graph, list[Assertion]]:
 
     def rule(node: Node) -> Node:
         if isinstance(node.op, p.Check):
-            position, value = _report(*map(Tensor, node.inputs))
+            position, value = _report(Tensor(node.inputs[0]), Tensor(node.inputs[1]))
             checks[Assertion(node.op, node.type), position.node, value.node] = None
             return node.inputs[0]
         if not isinstance(node.op, p.Scan):

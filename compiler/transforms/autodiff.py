@@ -86,7 +86,7 @@ def gradient_inputs(node: Node) -> Sequence[Node]:
 @memoized
 def _through_loop(loop: p.Loop, output: int) -> list[int]:
     """The inputs that a cotangent of that result reaches, over any number of steps."""
-    roots, found = set(), {output}
+    roots, found = set[int](), {output}
     while roots != found:
         roots, nodes = found, set(postorder((loop.outputs[i] for i in found), gradient_inputs))
         found = roots | {i for i in range(loop.carries) if loop.inputs[i] in nodes}

@@ -58,11 +58,11 @@ def test_threads_take_rows_of_the_batch_through_all_steps():
     assert [(x.count, type(x.steps[0])) for x in strips] == [(2, RepeatLoop)] * 2
 
 
-@pytest.mark.parametrize(("steps", "most"), [(10_000, 600), (ir.named("n"), 1000)])
-def test_a_long_scan_keeps_few_states(steps, most):
+@pytest.mark.parametrize("steps", [10_000, ir.named("n")])
+def test_a_long_scan_keeps_few_states(steps):
     size = launches_of(selective_gradients, (steps, 2, 8), (8, 256)).arena.size
     states = ir.sizes.evaluate(size, {"n": 10_000, "%threads": 2}) / (2 * 8 * 256 * 4)
-    assert states < most
+    assert states < 600
 
 
 @pytest.mark.slow
