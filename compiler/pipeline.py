@@ -56,10 +56,10 @@ def optimize_loops(graph: Graph) -> Graph:
 
 def optimize(graph: Graph) -> Graph:
     """For backends that take kernels."""
-    graph = _graph_pass(simplify, optimize_loops(graph))
-    graph = _graph_pass(gather_overlap_adds, graph)
-    verify(graph)
-    return graph
+    result = _graph_pass(simplify, optimize_loops(graph))
+    result = _graph_pass(gather_overlap_adds, result)
+    verify(result, graph)
+    return result
 
 
 def lower(stage: Stage, target: Target) -> Plan:
@@ -85,7 +85,7 @@ def _graph_pass(function: Callable[[Graph], Graph], graph: Graph) -> Graph:
                 f"the pass {function.__name__}: expected an output of {old.type}, got {new.type}"
             )
     if dump.is_on():  # Then a fault shows after the very pass that made it.
-        verify(result)
+        verify(result, graph)
     return result
 
 

@@ -21,9 +21,14 @@ def sizes_used(graph: Graph) -> set[str]:
     return {name for node in graph.nodes for name in _names((node.shape, node.op))}
 
 
-def verify(graph: Graph) -> None:
-    """Raise unless the graph is closed, well typed, and uses only sizes that its inputs bind."""
+def verify(graph: Graph, before: Graph | None = None) -> None:
+    """Raise unless the graph is closed, well typed, and uses only sizes that its inputs bind.
+
+    After a pass, it may use those that it did `before`: a loop's body has some from around it.
+    """
     bound = set(size_names(graph))
+    if before is not None:
+        bound |= sizes_used(before) | _names(tuple(x.shape for x in before.inputs))
     functions = postorder(_callees(graph), lambda function: _callees(function.body))
     for where, body in [("the graph", graph), *((_title(f), f.body) for f in functions)]:
         if fault := _first_fault(body, bound):

@@ -331,6 +331,15 @@ def test_an_input_that_no_gradient_passes_through_gets_none():
     assert x.node in sources and a.node in sources and b.node not in sources
 
 
+def test_a_body_may_know_a_size_that_none_of_its_axes_is(target):
+    def run(x):
+        start = ops.pad(x, [(1, 0)])
+        return ops.scan(lambda h, _: (h * x.shape[0], None), start, None, length=2)[0]
+
+    compiled = pb.compile(run, target=target, dynamic_axes={"x": {0: "n"}})
+    np.testing.assert_array_equal(compiled(np.ones(3)), [0, 9, 9, 9])
+
+
 def test_two_ys_may_turn_out_to_be_one(target):
     def run(x):
         return ops.scan(lambda h, x: (h + x, [h, h * 1, h * x, h * x * 1]), x[0], x)[1]
