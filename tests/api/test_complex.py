@@ -81,7 +81,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(FORMULAS, "parts", "writes", "real fft"))
+@pytest.mark.parametrize("name", slow_but(FORMULAS, "real fft"))
 def test_values_and_gradients_in_a_step(name):
     zeros = nn.Parameter(waves(4, 5) * 0)
     model = Formula(lambda m, z: FORMULAS[name](z + m.shift), shift=zeros)

@@ -177,7 +177,8 @@ def quantized(folder, form, x):
     return path
 
 
-@pytest.mark.parametrize("form", slow_but(["QDQ", "QOperator", "dynamic"], "QDQ"))
+@pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
+@pytest.mark.slow
 def test_a_float_head_trains_on_what_onnxruntime_has_quantised(form, tmp_path):
     x = torch.randn(6, 3, 8, 8).numpy()
     path = quantized(tmp_path, form, x)

@@ -104,6 +104,7 @@ _by_parts("index.Tensor index_select gather take masked_select scalar_tensor", 0
 _by_parts("sum sum.dim_IntList mean mean.dim cumsum trace", 0)
 _by_parts(" ".join(f"{x}_pad{n}d" for x in ("reflection", "replication") for n in (1, 2, 3)), 0)
 _by_parts("copy fill.Scalar fill.Tensor fill_diagonal full_like", 0, 1)
+_by_parts("slice_scatter select_scatter diagonal_scatter", 0, 1)
 _by_parts("masked_fill.Scalar masked_fill.Tensor masked_scatter index_put put", 0, 2)
 _by_parts("constant_pad_nd new_full", 0, 2)
 _by_parts("pad scatter.src scatter.value scatter_add index_add index_copy", 0, 3)
