@@ -21,6 +21,7 @@ from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Estimator
 
 _WORD = 8
+_CACHE_WAY = 4096
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = No
         # Padding is multiplied by the unit, so a few bytes per unit are only padded to a word.
         alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else _WORD
         tenant.units = round_up(factor, alignment)
+        if isinstance(length, int) and length % _CACHE_WAY == 0:
+            # Else such buffers would all start in one set of the cache, and evict each other.
+            tenant.units += CACHE_LINE
         regions[length // factor, alignment].append(tenant)
     if estimate is not None:
         _merge_constants(regions, estimate)
