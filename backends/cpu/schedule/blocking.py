@@ -34,9 +34,9 @@ _NEW_BLOCK = 200.0
 _OPERATION = 0.5
 # Steps in depth this many bytes apart still use several sets of the cache, and share pages.
 _NEAR_BYTES = 512
-# What a tile's scalars can count on, and how much slower a step is beyond that.
-_LEVEL_ONE_BYTES = 16 * 1024
-_FROM_LEVEL_TWO = 1.15
+# Level 2 cannot quite feed a line of scalars a step besides the vectors, if level 1 lacks both.
+_LEVEL_ONE_BYTES = 30 * 1024
+_FROM_LEVEL_TWO = 1.2
 # A task's sums may be this many times as large as the level-2 cache.
 _MOST_SUMS = 2
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
@@ -148,7 +148,7 @@ class Model:
         )
         self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
         self._along = None if roles.reads_in_place else roles.packed_along
-        self._deepest = self._depth_in_level_one()
+        self._step_bytes = self._crowding()
         # Threads mostly take whole strips alone, and then a kernel's tasks run in turn.
         is_in_strip = any(start.text in context.typical_sizes for start, _ in LEVELS)
         self._idling = 0 if not is_shared else 0.3 if is_in_strip else 1
@@ -158,14 +158,14 @@ class Model:
             for c in (*roles.broadcast.coordinates, *roles.vectors.coordinates, *roles.result)
         }
 
-    def _depth_in_level_one(self) -> float:
-        """For how many steps a tile's scalars stay there, if each step takes a line of its own."""
+    def _crowding(self) -> int:
+        """If each step in depth takes a new line of scalars, the level-1 cache that it claims."""
         roles, side = self.roles, self.roles.broadcast
         step = int(min(map(side.stride, roles.depth), default=0)) * self.itemsize
-        if not roles.reads_in_place or step < CACHE_LINE:
-            return math.inf
-        # At an even distance, they reach only some of its sets.
-        return _LEVEL_ONE_BYTES / max(math.gcd(step, 4096), CACHE_LINE)
+        if not roles.reads_in_place or not CACHE_LINE <= step <= _NEAR_BYTES:
+            return 0
+        # At an even distance, the lines reach only some of its sets.
+        return max(math.gcd(step, 4096), min(step, _NEAR_BYTES // 2))
 
     def rough_cycles(self) -> float:
         """With no regard for the cache or for idle cores: no blocking takes fewer."""
@@ -256,7 +256,10 @@ class Model:
         tasks = count((*roles.others, roles.column)) * shares * parts
         rows, panels = size(roles.rows), lengths[roles.column] // (self.tile_vectors * self.lanes)
         height, step = self._best_rows(rows, self.tile_vectors)
-        step *= _FROM_LEVEL_TWO if size(roles.depth) > self._deepest and not ideal else 1
+        if self._step_bytes and not ideal:
+            own = [axis for axis in self.results if axis not in roles.broadcast.axes]
+            claimed = size(roles.depth) * (self._step_bytes + size(own) * self.itemsize)
+            step *= _FROM_LEVEL_TWO if claimed > _LEVEL_ONE_BYTES else 1
         entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
         broadcast, scalars_cost = self._packing(roles.broadcast, lengths, self._along)

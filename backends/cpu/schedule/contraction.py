@@ -235,7 +235,9 @@ class _Schedule:
             [self.packed[name].fill] if name in self.packed else []
             for name in ("broadcast", "vectors")
         )
-        block = _if(steps.has_any, *scalars_first, streaming(multiply, self.kernel.reads, context))
+        if not vectors_first:
+            multiply = streaming(multiply, roles.vectors.value, context)
+        block = _if(steps.has_any, *scalars_first, multiply)
         if steps.has_any and not is_adding:
             zeros = with_product(MapReduce(epilogue.axes, (into,)), scalars.literal(0, self.dtype))
             block += _if(steps.has_none, tiles.nest(zeros, context))

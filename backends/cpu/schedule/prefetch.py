@@ -7,13 +7,11 @@ a loop has, the fewer of its loads are in flight.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 
 from pullback.backends.cpu.loops import Nest, Prefetch
 from pullback.backends.cpu.schedule.context import Context
-from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import sizes
-from pullback.ir.kernels import Buffer, scalars
+from pullback.ir.kernels import Buffer, Scalar, scalars
 from pullback.ir.kernels.axes import accesses
 from pullback.ir.sizes import Name
 
@@ -69,19 +67,13 @@ def _picking_axis(nest: Nest) -> Name | None:
     return next((axis for axis in reversed(kernel.axes) if axis in picks), None)
 
 
-def streaming(micro_kernel: Nest, in_place: Collection[Buffer], context: Context) -> Nest:
-    """Prefetch the operands that no packing has brought near, if each step takes a new line."""
-    kernel = micro_kernel.kernel
-    if not kernel.reduced or not context.config.prefetches:
+def streaming(micro_kernel: Nest, vectors: Scalar, context: Context) -> Nest:
+    """Prefetch vectors that are read in place, since no packing has brought them near."""
+    depth = micro_kernel.kernel.reduced[-1:]
+    far = tuple(x.buffer for x in scalars.loads_in([vectors]) if is_far(x.buffer, context))
+    if (
+        not (far and depth and context.config.prefetches)
+        or context.extent(*depth) < 4 * _STEPS_AHEAD
+    ):
         return micro_kernel
-    depth = kernel.reduced[-1]
-    if context.extent(depth) < 4 * _STEPS_AHEAD:
-        return micro_kernel
-    moving = dict.fromkeys(
-        load.buffer
-        for load in kernel.loads
-        if load.buffer in in_place
-        if abs(context.stride(load.index, depth)) * load.dtype.itemsize >= CACHE_LINE
-    )
-    ahead = Prefetch(tuple(moving), depth, _STEPS_AHEAD)
-    return dataclasses.replace(micro_kernel, prefetch=ahead)
+    return dataclasses.replace(micro_kernel, prefetch=Prefetch(far, *depth, _STEPS_AHEAD))
