@@ -43,6 +43,7 @@ def test_the_graphs_cover_every_primitive_and_most_have_a_slope():
         }
         verdicts += [check_gradients(subject, choices)] if len(verdicts) < 50 else []
     primitives = {kind for kind in vars(p).values() if hasattr(kind, "__dataclass_fields__")}
-    assert primitives - found == {p.Elementwise, p.Function, p.Reduction, p.Scatter, p.Slide}
+    parts = {p.Elementwise, p.Function, p.Loop, p.Reduction, p.Scatter, p.Slide}
+    assert primitives - found == parts
     assert found >= p.SCALAR_FUNCTIONS.keys()
     assert sum(verdicts) >= 40

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 from onnx_running import exported
 from random_graphs import VALUES_OF_N, Subject
-from rounding import assert_agrees, interpret
+from rounding import assert_agrees, interpret, unrolled
 
 from pullback import ir
 from pullback.backends.cpu import machine
@@ -18,6 +18,7 @@ from pullback.compiler.pipeline import optimize
 from pullback.compiler.transforms.autodiff import sparse_gradients
 from pullback.ir import primitives as p
 from pullback.ir import sizes
+from pullback.ir.loops import all_nodes
 from pullback.ir.stage import Options
 from pullback.onnx.self_check import in_float64
 
@@ -53,7 +54,7 @@ def check_optimised(subject, random):
 
 def _convolves_finite_numbers(graph, arrays, n):
     """Whether padding is multiplied or passed over is left open, and ∞·0 would tell."""
-    flat = inline_calls(graph)
+    flat = unrolled(graph, n)
     if not any(isinstance(x.op, p.Window | p.Unwindow) for x in flat.nodes):
         return True
     operands = tuple(x for y in flat.nodes if isinstance(y.op, p.Contract) for x in y.inputs)
@@ -112,7 +113,7 @@ def check_onnx(subject, random):
     file = exported(graph)
     for n, arrays in occasions(subject, random):
         # onnxruntime refuses to convolve where a dynamic axis turns out to leave nothing to do.
-        windows = [x for x in graph.nodes if isinstance(x.op, p.Window | p.Unwindow)]
+        windows = [x for x in all_nodes(graph) if isinstance(x.op, p.Window | p.Unwindow)]
         sides = (side for x in windows for side in (x, *x.inputs))
         is_idle = any(x.type.count != 0 == sizes.evaluate(x.type.count, {"n": n}) for x in sides)
         if not is_idle and _convolves_finite_numbers(graph, arrays, n):
@@ -124,7 +125,7 @@ def check_onnx(subject, random):
 def check_gradients(subject, random):
     """Against central differences in float64. Returns whether those could tell."""
     graph = in_float64(subject.graph)
-    if any(x.op == p.Elementwise("stop_gradient") for x in graph.nodes):
+    if any(x.op == p.Elementwise("stop_gradient") for x in all_nodes(graph)):
         return False
     whole, reached = with_gradients(graph)
     n, count = random.choice([2, 5]), len(graph.inputs)
@@ -146,7 +147,7 @@ def check_gradients(subject, random):
 
     # From far enough away, stairs look like a slope.
     step, stairs = 1e-6, [p.Elementwise(name) for name in ("floor", "ceil", "round")]
-    levels = ir.Graph(graph.inputs, tuple(x for x in graph.nodes if x.op in stairs))
+    levels = ir.Graph(graph.inputs, tuple(x for x in unrolled(graph, n).nodes if x.op in stairs))
     sides = zip(*(interpret(levels, moved(d), n) for d in (-step, step)), strict=True)
     if not all(np.array_equal(low, high, equal_nan=True) for low, high in sides):
         return False
@@ -169,6 +170,6 @@ def differentiated(subject, random):
     """The subject with its backward pass, which is sometimes differentiated again."""
     for _ in range(random.choice([1, 1, 0, 1, 0, 2])):
         whole, reached = with_gradients(subject.graph)
-        if reached and len(whole.nodes) < 120:
+        if reached and len(list(all_nodes(whole))) < 120:
             subject = Subject(whole, subject.seed)
     return subject

@@ -1,6 +1,7 @@
 """Random graphs over all primitives, with their inputs. All choices come from one `Random`."""
 
 import math
+import operator
 import string
 from dataclasses import dataclass
 
@@ -69,7 +70,7 @@ class _Maker:
     def __init__(self, random):
         self.random, self.pick = random, random.choice
         self.float = np.dtype(self.pick(["float32", "float32", "float64"]))
-        self.inputs = []
+        self.inputs, self.steps = [], [3, N, 2, N, 5, 1, 17, 0]
         self.fresh((N,), bool)  # tells n
         self.made = [self.fresh(self.shape(self.pick([2, 1, 3, 4, 2, 3, 0])), self.dtype())]
 
@@ -297,6 +298,47 @@ class _Maker:
 
         return self.pick(both(self.number(x), self.some(x.shape, self.number(x).dtype)))
 
+    def scan(self, x):
+        """x is the first carry, or else the xs. The body is a few steps like any others."""
+        x, outer = self.number(x), self.made
+        is_sliced = x.ndim and x.shape[0] in self.steps and self.pick([0, 1])
+        length = x.shape[0] if is_sliced else self.pick(self.steps)
+        like = x.shape[1:] if is_sliced else x.shape
+        if volume([length, *like]) > MOST_ELEMENTS // 4:
+            return x
+        init = [self.some(like, x.dtype) if is_sliced else x]
+        init += [self.some(self.pick([like, like[:1], ()]), x.dtype)] * self.pick([0, 0, 1])
+        xs = x if is_sliced else self.some((length, *self.pick([like, like[-1:], ()])), x.dtype)
+
+        def body(carries, row):
+            self.made = [*outer, *carries, row, self.pick(carries)]
+            for _ in range(self.random.randint(1, 3)):
+                self.grow()
+            nexts = [self.next_carry(carry, row) for carry in carries]
+            y = self.pick([*self.made[len(outer) :], *nexts, None])
+            return nexts, y if y is None or volume([length, *y.shape]) <= MOST_ELEMENTS else None
+
+        steps, self.steps = self.steps, [n for n in self.steps if isinstance(n, int) and n < 4]
+        finals, ys = ops.scan(body, init, xs, self.pick([False, True]))
+        self.made, self.steps = outer, steps
+        first, *rest = self.random.sample(
+            results := [*finals, *[ys] * (ys is not None)], len(results)
+        )
+        self.made += rest[: self.pick([0, 1, 2])]
+        return first
+
+    def next_carry(self, carry, row):
+        """From what the body has made, summed over all axes from the first that does not fit."""
+        y = self.cast(self.pick([self.made[-1], *self.made[-4:]]), carry.dtype)
+        if y.shape != carry.shape:
+            alike = [*map(operator.eq, y.shape, carry.shape), False]
+            shared = alike.index(False)
+            y = y.sum(range(shared, y.ndim)).astype(carry.dtype)
+            y = y.reshape(y.shape, [1] * (carry.ndim - shared)).broadcast_to(carry.shape)
+        y = y + row if row.shape == carry.shape[carry.ndim - row.ndim :] else y
+        y = self.pick([y, y + carry, y * carry, ops.maximum(y, carry)])
+        return ops.tanh(y) if carry.type.is_float and self.random.random() < 0.7 else y
+
     def check(self, x):
         return ops.check(x, (x == x) | (x != x), "never")
 
@@ -308,5 +350,5 @@ STEPS = [
     *(_Maker.broadcast, _Maker.centred, _Maker.window, _Maker.unwindow, _Maker.convolution),
     *(_Maker.gather, _Maker.scatter, _Maker.gather, _Maker.scatter),
     *(_Maker.scattered_products, _Maker.tally),
-    *(_Maker.bits, _Maker.call, _Maker.check),
+    *(_Maker.bits, _Maker.call, _Maker.check, _Maker.scan, _Maker.scan),
 ]

@@ -4,13 +4,18 @@ The graph is run again and again with a little noise wherever an implementation 
 own way. How far an element then moves is how far it may be from the reference.
 """
 
+import functools
+
 import numpy as np
 
+from pullback import ops
 from pullback.backends.reference.primitives import evaluate
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
-from pullback.ir import Graph
+from pullback.compiler.transforms.data_sizes import resized
+from pullback.ir import Graph, Tensor, full, sizes
 from pullback.ir import primitives as p
+from pullback.ir.loops import rewrite_loops
 from pullback.onnx.self_check import in_float64
 
 _SUMS = p.Sum | p.Contract | p.ScatterAdd | p.Unwindow
@@ -21,17 +26,40 @@ _ULPS_OF_A_SUM = 24
 
 
 def interpret(graph, arrays, n, shake=lambda x, ulps: x, inexact_inputs=()):
-    checked = lift_checks(inline_calls(graph))[0]
+    checked = unrolled(graph, n)
     values = dict(zip(graph.inputs, arrays, strict=True))
-    outputs = checked.outputs[: len(graph.outputs)]
     with np.errstate(all="ignore"):
-        for node in Graph(graph.inputs, outputs).nodes:
+        for node in checked.nodes:
             if node not in values:
                 inputs = [values[x] for x in node.inputs]
                 if isinstance(node.op, _SUMS) or node.op in inexact_inputs or _may_be_fused(node):
                     inputs = [shake(x, _ULPS) for x in inputs]
                 values[node] = shake(evaluate(node, inputs, {"n": n}), _ulps(node.op))
-    return [values[y] for y in outputs]
+    return [values[y] for y in checked.outputs]
+
+
+@functools.lru_cache(8)
+def unrolled(graph, n):
+    """Without calls, checks or loops. It holds for that n alone."""
+    outputs = lift_checks(inline_calls(graph))[0].outputs[: len(graph.outputs)]
+    return Graph(graph.inputs, _without_loops(outputs, n))
+
+
+def _without_loops(roots, n):
+    def steps(loop, inputs, used):
+        (carries, xs, invariants), rows = loop.split(inputs), []
+        body = Graph(loop.inputs, _without_loops(loop.outputs, n))
+        for t in range(sizes.evaluate(loop.length, {"n": n}))[:: -1 if loop.reverse else 1]:
+            outputs = body.apply([*carries, *(Tensor(x)[t].node for x in xs), *invariants])
+            carries = outputs[: loop.carries]
+            rows.insert(0 if loop.reverse else len(rows), outputs)
+        stacks = [
+            ops.concat([full((0, *y.shape), 0, y.dtype), *(Tensor(row[i])[None] for row in rows)])
+            for i, y in enumerate(loop.outputs[loop.carries :], loop.carries)
+        ]
+        return [*carries, *(resized(y, (loop.length, *y.shape[1:])).node for y in stacks)]
+
+    return rewrite_loops(Graph((), tuple(roots)), steps).outputs
 
 
 def _may_be_fused(node):
