@@ -23,6 +23,7 @@ from pullback.ir.loops import Run
 from pullback.ops.ctc import places_in_list
 from pullback.ops.embedding import bag_of_each, first_in_bag
 from pullback.ops.normalization import standardize, standardize_cotangent
+from pullback.ops.quantization import grid_of_batch
 from pullback.ops.tensor_train import route
 
 _BAGS = {bag_of_each.name, first_in_bag.name, route.name, places_in_list.name}
@@ -44,7 +45,7 @@ def stays_in_its_batch(call: Node) -> bool:
     """These look across examples, and are meant to see each micro-batch alone."""
     assert isinstance(call.op, p.Call)
     function = call.op.function
-    return function.name in _BAGS or (
+    return function.name in (*_BAGS, grid_of_batch.name) or (
         function.name in _BATCH_NORM and function.options.get("axes.0") == 0
     )
 
