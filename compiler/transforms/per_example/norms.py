@@ -19,9 +19,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback import ops
+from pullback.compiler.passes.stacking import unused_labels
 from pullback.compiler.transforms.per_example.examples import Examples
 from pullback.compiler.transforms.per_example.linear import epsilon, rounding_of
-from pullback.compiler.transforms.vmap import unused_labels
 from pullback.ir import Node, Operand, Tensor, iota, sizes
 from pullback.ir import primitives as p
 
