@@ -24,6 +24,7 @@ from pullback.compiler.export.reductions import lower_reduction
 from pullback.compiler.export.tidy import drop_empty, shorten_chain
 from pullback.compiler.export.windows import lower_window
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
+from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.loops import merge_loops, prune_loops
 from pullback.compiler.passes.simplify import simplify, without_barriers
 from pullback.compiler.passes.tallies import spell_out_tally
@@ -34,7 +35,7 @@ def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
     """The same function, made of inputs, constants, `Standard` operators and `Looped` alone."""
     graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
     graph = simplify(spell_out_chacha20(without_barriers(lower_calls(graph, opset))))
-    graph = _lower_primitives(prune_loops(merge_loops(graph)), opset)
+    graph = _lower_primitives(hoist_from_loops(prune_loops(merge_loops(graph))), opset)
     return enforce(measure_inputs(graph), list(required))
 
 

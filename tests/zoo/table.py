@@ -1,7 +1,6 @@
 """The recorded outcomes, and the page of the manual that shows them."""
 
 import json
-import re
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
@@ -12,12 +11,6 @@ from tests.zoo.catalogue import BUILDERS, FAMILIES
 OUTCOMES = Path(__file__).with_name("outcomes.json")
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 LIBRARIES = ("torch", "transformers", "torchvision", "timm")
-
-PLANNED = {
-    "CTC": r"ctc_loss",
-    "packed sequences": r"pack_padded",
-}
-"""Operators that are to come, by what a refusal calls them."""
 
 
 def recorded():
@@ -37,19 +30,8 @@ def record(results):
     PAGE.write_text(page(outcomes))
 
 
-def awaited(causes):
-    """The planned operators that a model waits for, unless something else stops it too."""
-    found = [
-        next((name for name, pattern in PLANNED.items() if re.search(pattern, cause)), None)
-        for cause in causes
-    ]
-    return list(dict.fromkeys(found)) if all(found) else []
-
-
 def summary(verdict, *notes):
     """The kind of an outcome, and what to say of it."""
-    if verdict == "refused" and awaited(notes):
-        return "waits", f"Waits for {' and '.join(awaited(notes))}"
     if verdict == "refused":
         return verdict, f"Refused: {'; '.join(notes)}"
     if notes:
@@ -84,8 +66,7 @@ Their code is in `tests/zoo/`. The run used
 |---|--:|--:|
 | Right, and wholly compiled | {count("right")} |
 | Right, with parts left to torch | {count("in part")} |
-| Refused, and waits for a planned operator | {count("waits")} |
-| Refused for another cause | {count("refused")} |
+| Refused | {count("refused")} |
 | Wrong, or crashed | {count("wrong", "crashed")} |
 
 *Right* covers the loss, every buffer, and each parameter's gradient and update. In float64, each is

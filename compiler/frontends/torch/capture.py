@@ -33,6 +33,7 @@ from pullback.compiler.frontends.torch.capture_checks import (
 )
 from pullback.compiler.frontends.torch.extras import Extras, take_apart
 from pullback.compiler.frontends.torch.locations import failure_place
+from pullback.compiler.frontends.torch.packing import tracing_packed_sequences
 from pullback.compiler.frontends.torch.python_state import PythonState, is_update
 from pullback.compiler.frontends.torch.recording import patched
 from pullback.compiler.frontends.torch.size_guards import multiples
@@ -149,6 +150,7 @@ def capture(
         # For cuDNN, a recurrent layer would ask where its fake weights lie.
         without_vendor_kernels(),
         allowing_idle_moves(),
+        tracing_packed_sequences(),
         # It only suggests declarations of sizes, and fails on nested quotients.
         patched(DimConstraints, "solve", lambda _: None),
         quietly(),

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from pullback.compiler.frontends.torch.items import truncated
-from pullback.compiler.frontends.torch.locations import current_place
 from pullback.compiler.frontends.torch.recording import patched
-from pullback.ir.errors import UnsupportedError
 
 
 def with_signed_bases() -> AbstractContextManager[None]:
@@ -61,15 +59,7 @@ def _int(x: torch.Tensor) -> int:
     return int(truncated(x) if isinstance(x, FakeTensor) and x.is_floating_point() else x)
 
 
-def _pack(*_: object) -> NoReturn:
-    """The tracer would go on, and fail within the recurrent layer."""
-    raise UnsupportedError(
-        f"cannot compile pack_padded_sequence, whose sizes depend on data, in {current_place()}"
-    )
-
-
 DATA_CALLS: dict[object, Callable[..., Any]] = {
-    torch._pack_padded_sequence: _pack,
     torch.Tensor.__int__: _int,
     torch.Tensor.squeeze: _squeeze,
     torch.squeeze: _squeeze,

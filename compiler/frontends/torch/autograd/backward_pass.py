@@ -23,8 +23,10 @@ from pullback.compiler.frontends.torch.autograd.functions import CustomFunctions
 from pullback.compiler.frontends.torch.autograd.marks import MARK, Tensors, listed, mark
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
 from pullback.compiler.frontends.torch.autograd.reruns import Reruns
+from pullback.compiler.frontends.torch.autograd.scans import Scans
 from pullback.compiler.frontends.torch.autograd.transforms import Transforms
 from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.packing import is_bypassed
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import postorder
 
@@ -36,6 +38,7 @@ class BackwardPass:
         self._recorder, self._functions = recorder, CustomFunctions(recorder)
         self.reruns, self.assignments = Reruns(recorder), Assignments(recorder)
         Transforms(recorder)
+        Scans(recorder)
         self._leaves: dict[int, torch.Tensor] = {}
         """Those that require a gradient, by identity. Parameters are not among them."""
         self._grad_mode, self._oldest = (
@@ -218,6 +221,8 @@ class BackwardPass:
             handle = x.register_hook(traced)  # type: ignore[no-untyped-call]
             if x.is_leaf:
                 recorder.refuse("a backward hook on a leaf tensor")
+            if is_bypassed(x):
+                recorder.refuse("a backward hook on a packed sequence's data")
         recorder.undo.callback(handle.remove)
         recorder.sites += 1
         mark("hook", number, [x])

@@ -29,7 +29,7 @@ class Recorder:
         self.sites = 0
         """How many custom functions, hooks and checkpoints a backward pass may have to run."""
         self.backwards = self.vmaps = 0
-        """How many are running."""
+        """How many are running. The body of a scan counts as a vmap."""
         self._checks, self._modes = checks, _present_modes()
         self._observer = sys.gettrace()
         proxies = get_proxy_mode()
@@ -48,7 +48,7 @@ class Recorder:
 
     def next_number(self, what: str) -> int:
         if self.vmaps:
-            self.refuse(f"{what} under vmap")
+            self.refuse(f"{what} under vmap or in a scan")
         return next(self._numbers)
 
     def patch(self, owner: Any, name: str, value: Any) -> None:
