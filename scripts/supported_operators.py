@@ -127,7 +127,7 @@ def compare(got: Sequence[Any], expected: Sequence[Any], with_values: bool) -> N
         else:
             scale = (
                 max([1, *theirs.detach()[theirs.isfinite()].abs().tolist()])
-                if theirs.is_floating_point()
+                if theirs.is_floating_point() or theirs.is_complex()
                 else 0
             )
             torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE * scale, equal_nan=True)

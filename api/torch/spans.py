@@ -183,7 +183,8 @@ class _Overlaps:
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         homes: dict[Any, list[torch.Tensor]] = {}
         for x in dict.fromkeys(inputs):
-            homes.setdefault(x.untyped_storage(), []).append(x)
+            if x.layout == torch.strided:  # The recording refuses any other.
+                homes.setdefault(x.untyped_storage(), []).append(x)
         self._groups = [group for group in homes.values() if group[1:] or group[0]._is_view()]
         self._versions = {x: x._version for group in self._groups for x in group}
 

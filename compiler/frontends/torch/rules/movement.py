@@ -52,6 +52,11 @@ def _select(out: TensorType, x: Tensor, axis: int, index: Size) -> Tensor:
     return _cut(x, axis, position, 1).reshape(out.shape)
 
 
+@rule("narrow_copy")
+def _narrow(out: TensorType, x: Tensor, axis: int, start: Size, count: Size) -> Tensor:
+    return _slice(out, x, axis, start, None, 1)
+
+
 @rule("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
 def _split(outs: Sequence[TensorType], x: Tensor, _: object, axis: int) -> list[Tensor]:
     counts = [out.shape[axis] for out in outs]
@@ -250,17 +255,21 @@ rule("eye eye.m")(lambda out, *_: (diagonal_numbers(out.shape) == 0).astype(out.
 rule("arange")(lambda out, *_: ops.arange(out.count, out.dtype))
 
 
-@rule("linspace")
-def _linspace(out: TensorType, start: float, stop: float, *_: object) -> Tensor:
+_ENDS = ("", ".Tensor_Tensor", ".Tensor_Scalar", ".Scalar_Tensor")
+
+
+@rule(" ".join(f"linspace{form}" for form in _ENDS))
+def _linspace(out: TensorType, start: Operand, stop: Operand, *_: object) -> Tensor:
     if not out.is_float:
         raise UnsupportedError(f"of {out.dtype}")
+    first, last = (ops.stop_gradient(ops.as_tensor(x, "float64")) for x in (start, stop))
     fractions = ops.arange(out.count, "float64") / sizes.maximum(out.count - 1, 1)
-    return (start + (stop - start) * fractions).astype(out.dtype)
+    return (first + (last - first) * fractions).astype(out.dtype)
 
 
-@rule("logspace")
+@rule(" ".join(f"logspace{form}" for form in _ENDS))
 def _logspace(
-    out: TensorType, start: float, stop: float, _: int, base: float, *__: object
+    out: TensorType, start: Operand, stop: Operand, _: int, base: float, *__: object
 ) -> Tensor:
     if not out.is_float:
         raise UnsupportedError(f"of {out.dtype}")
