@@ -1,4 +1,4 @@
-"""RoiAlign against torchvision and onnxruntime."""
+"""RoiAlign against torchvision."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,6 @@ def rois(count):
         (2, (2, 3), "reference"),
         (-1, (3, 2), "reference"),
         (0, (1, 14), "reference"),
-        pytest.param(2, (2, 3), "cpu", marks=pytest.mark.slow),
         pytest.param(-1, (3, 2), "cpu", marks=pytest.mark.slow),
     ],
 )

@@ -49,6 +49,7 @@ def test_polygamma(order):
     np.testing.assert_allclose(found, special.polygamma(order, WIDE), rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_compiled_code_agrees():
     def formula(module):
         return lambda x: module.log_ndtr(-40 * x) * module.i1e(30 * x) + module.erfinv(x)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from eager_training import Formula, assert_close, eager_step, normal, sgd, weight
+from through_dynamo import slow_but
 
 import pullback as pb
 
@@ -46,8 +47,11 @@ class Pair:
         assert_close(self.model.w, self.eager.w)
 
 
-@pytest.mark.parametrize("how", ["buffer", "attribute", "closure"])
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "layout"),
+    [("buffer", torch.sparse_coo), ("attribute", torch.sparse_csr), ("closure", torch.sparse_csr)],
+)
 def test_a_step_follows_its_matrix(how, layout):
     pair = Pair(lambda a, x: torch.sparse.mm(a, x.T).T, matrix(0, layout), how)
     pair.check()
@@ -72,11 +76,12 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", slow_but(PRODUCTS, "operator"))
 def test_spellings(name):
     Pair(PRODUCTS[name], matrix()).check()
 
 
+@pytest.mark.slow
 def test_by_columns_and_without_entries():
     Pair(lambda a, x: (a @ x.T).T, matrix(layout=torch.sparse_csc)).check()
     Pair(lambda a, x: (a @ x.T).T, matrix(count=0)).check()

@@ -25,6 +25,7 @@ def test_medians_and_modes():
     check(ranks, make_input=with_gaps)
 
 
+@pytest.mark.slow
 def test_searches_and_histograms():
     def counts(x):
         rows, order = x.sort(-1)
@@ -54,6 +55,7 @@ def test_scatters_through_views():
     check(scatters)
 
 
+@pytest.mark.slow
 def test_linear_algebra():
     def solves(x):
         a, b = x[..., :5], x[..., 5:]
@@ -90,6 +92,7 @@ def test_a_bad_matrix_changes_nothing(function, message):
     assert_same(state_of(twins.model, twins.optimizer), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [2, -1])
 def test_one_program_serves_any_number_of_boxes(ratio):
     def batch(images, count):
