@@ -5,13 +5,14 @@
 
 In the first, a matrix that lies along the depth would cost a sum across the lanes for each element.
 A run pays for transposing it instead. In the second, which is its gradient, a tile of the table
-stays in registers for several indices. Both add an element's terms in the same order however the
-runs are cut.
+stays in registers for several indices, or for a large matrix the run is the depth of a product.
+Neither order of summation depends on how threads share the runs.
 """
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import THREADS, Loop, Nest, Runs, ScheduledKernel
@@ -26,6 +27,7 @@ from pullback.ir.kernels import (
     Load,
     MapReduce,
     Operand,
+    Scalar,
     Scatter,
     Store,
     scalars,
@@ -41,6 +43,8 @@ _INDICES_PER_TASK = 128
 _SHORTEST_SIDE = 16
 # Each tile reads the operands again, so a run goes in pieces that fit the first level of the cache.
 _PIECE_BYTES = 20 * 1024
+# Strips leave the runs of such a matrix whole. They would round a product's depth in their own way.
+_LARGE_MATRIX = 1 << 15
 
 
 def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
@@ -79,11 +83,7 @@ def schedule_grouped_product(
         Operand(other),
         Operand(shared),
     )
-    local = Name(axis.text, _LENGTH.size)
-    run = serial_contraction(
-        replaced(product, axis, [local], _FIRST.size + local.size),
-        context.assuming({_FIRST.text: 0, _LENGTH.text: _TYPICAL_RUN}),
-    )
+    run = _on_a_run(product, axis, context)
     count = sizes.maximum(sizes.ceil_divide(extent(axis), _INDICES_PER_TASK), THREADS)
     task = Name("%runs", count)
     start, stop = (extent(axis) * n // count for n in (task.size, task.size + 1))
@@ -98,20 +98,43 @@ def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[ScheduledKe
     row.sort(key=lambda other: -abs(context.stride(store.index, other)))
     into = dataclasses.replace(store, index=at_first.size(store.index), when=())
     each = sum(context.volume(axes_in(x.index) - {axis}) * x.dtype.itemsize for x in kernel.loads)
-    longest = max(_PIECE_BYTES // each, 2)
-    piece = ax.cut(Name(axis.text, _LENGTH.size), longest)
-    assert piece.outer and piece.inner
-    # The loop over the scalars goes inside, where the same vectors are read again and again.
-    sums = MapReduce((*row[1:], *row[:1], *kernel.colliding), (into,))
-    sums = replaced(sums, axis, [piece.inner], _FIRST.size + piece.origin + piece.offset)
-    typical = context.assuming({_FIRST.text: 0, _LENGTH.text: longest, piece.outer.text: 0})
-    tile = tiles.choose_tile(sums, typical, serial=sums.reduced)
-    body = Loop(piece.outer, (Nest(sums, tile, "add", resumes=True),))
+    longest, factors = max(_PIECE_BYTES // each, 2), scalars.float_factors(store.value)
+    if factors and context.volume(row) >= _LARGE_MATRIX and _are_two_sides(factors, row, context):
+        # Short pieces would each pass over the whole matrix, so the operands are packed.
+        added = dataclasses.replace(into, value=scalars.Product(store.buffer.dtype))
+        left, right = sorted(factors, key=lambda x: row[-1] in x.names)
+        product = Contraction(tuple(row), (added,), kernel.colliding, Operand(left), Operand(right))
+        run = _on_a_run(product, axis, context)
+    else:
+        piece = ax.cut(Name(axis.text, _LENGTH.size), longest)
+        assert piece.outer and piece.inner
+        # The loop over the scalars goes inside, where the same vectors are read again and again.
+        sums = MapReduce((*row[1:], *row[:1], *kernel.colliding), (into,))
+        sums = replaced(sums, axis, [piece.inner], _FIRST.size + piece.origin + piece.offset)
+        typical = context.assuming({_FIRST.text: 0, _LENGTH.text: longest, piece.outer.text: 0})
+        tile = tiles.choose_tile(sums, typical, serial=sums.reduced)
+        body = Loop(piece.outer, (Nest(sums, tile, "add", resumes=True),))
+        run = ScheduledKernel((), (body,), f"tiles of {tile}")
 
     # As in other scatters, each task walks all the indices and skips the rows of the others.
     owner = Name("%owner", THREADS)
     distance = stripe_of(into.index, context.volume(row)) % THREADS - owner.size
     is_own = scalars.conditions([*at_first.conditions(store.when), distance, -distance])
     (key,) = scalars.data_in(into.index)
-    runs = Runs(0, extent(axis), key, _FIRST, _LENGTH, (body,), is_own)
-    return [ScheduledKernel((owner,), (runs,), f"by runs, tiles of {tile}")]
+    runs = Runs(0, extent(axis), key, _FIRST, _LENGTH, run.body, is_own)
+    return [
+        dataclasses.replace(run, grid=(owner,), body=(runs,), summary=f"by runs, {run.summary}")
+    ]
+
+
+def _are_two_sides(factors: Sequence[Scalar], row: Sequence[Name], estimate: Estimator) -> bool:
+    first, second = (x.names.intersection(row) for x in factors)
+    return min(estimate.volume(first - second), estimate.volume(second - first)) >= _SHORTEST_SIDE
+
+
+def _on_a_run(product: Contraction, axis: Name, context: Context) -> ScheduledKernel:
+    local = Name(axis.text, _LENGTH.size)
+    return serial_contraction(
+        replaced(product, axis, [local], _FIRST.size + local.size),
+        context.assuming({_FIRST.text: 0, _LENGTH.text: _TYPICAL_RUN}),
+    )
