@@ -17,7 +17,8 @@ class Prepared:
         """With a length of 0, the stage has no such memory, and takes no address for it."""
         self._memory = aligned_bytes(length)
         self.addresses = [int(self._memory.ctypes.data)] if length else []
-        self._is_current = ctypes.c_int64.from_buffer(self._memory) if length else ctypes.c_int64()
+        word = ctypes.c_int64
+        self._is_current = word.from_address(*self.addresses) if length else word()
         self._lock = threading.RLock()
         self.forget()
 

@@ -207,3 +207,10 @@ def test_winograd_on_images_of_any_size(fenced):
             compiled(x), np.einsum("nchwij,fcij->nfhw", windows, w), atol=1e-3
         )
     assert "where needed" in compiled.explain()
+
+
+@pytest.mark.slow
+def test_tuning_leaves_no_made_up_weights_behind(folder):
+    source, path = str(folder / "model.onnx"), str(folder / "tuned.pbk")
+    assert cli.main(["compile", source, "--tune", "--size", "n=3", "-o", path]) == 0
+    assert_right(pb.load(path)(X), weights(0))
