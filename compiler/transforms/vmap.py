@@ -10,12 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from pullback import ops
-from pullback.compiler.passes.stacking import Stacking, unused_labels
+from pullback.compiler.passes.stacking import Stacking
 from pullback.ir import Graph, Node, Size, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.graph import Cotangents
-
-__all__ = ["Vmap", "unused_labels"]
 
 
 class Vmap(Stacking):
