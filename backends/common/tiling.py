@@ -46,6 +46,8 @@ _NAMED_EXTENT = 32
 # A contraction packs its other operand again for each strip, which these rows must pay for.
 # A quarter will do where it only reads that operand again.
 _FEWEST_ROWS = 192
+# Elements of a grouped product's matrix, from which packing it costs more than strips save.
+_LARGE_MATRIX = 1 << 15
 # Elements of contiguous memory, below which vectors and prefetching suffer.
 _SHORTEST_RUN = 64
 # A group takes in kernels up to this many steps away. Moving others would lengthen buffers' lives.
@@ -253,6 +255,10 @@ def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, budget: int) -> i
     strides = (abs(estimate.stride(index, axis)) for index in walks)
     length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
     if not isinstance(kernel, Contraction):
+        # Strips would cut the runs of a grouped product, each of which packs a matrix.
+        is_grouped = isinstance(kernel, MapReduce | Scatter) and kernel.has_runs
+        if is_grouped and estimate.volume(set(kernel.axes) - {axis}) >= _LARGE_MATRIX:
+            return estimate.extent(axis)
         return length
     if axis in kernel.summed:
         is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * budget
