@@ -9,7 +9,7 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from pullback.ops.indexing import check, check_index, gather, scatter_add
 from pullback.ops.movement import arange, stack
-from pullback.ops.pointwise import ceil, clip, floor, maximum, minimum, stop_gradient, where
+from pullback.ops.pointwise import ceil, clip, floor, maximum, minimum, where
 
 __all__ = ["roi_align"]
 
@@ -30,7 +30,8 @@ class _Side:
     length: Size
 
     def position(self, bin: Tensor, sample: Operand) -> Tensor:
-        return self.start + bin * self.step + (as_tensor(sample) + 0.5) * self.step / self.count
+        within = (as_tensor(sample) + 0.5) * self.step / maximum(self.count, 1)
+        return self.start + bin * self.step + within
 
     def clamped(self, position: Tensor) -> Tensor:
         return clip(position, 0, self.length - 1)
@@ -61,9 +62,10 @@ class _Side:
         bin = (firsts <= pair[:, None]).sum(-1, keepdims=True).astype(dtype)
         pixel = pair[:, None] - 2 * bin
         before = floor((pixel - 1 - self.position(bin, 0)) * self.count / self.step)
-        sample = clip(before, 0, self.count - 1) + arange(_SAMPLES_BY_A_PIXEL, dtype)
+        first = where(self.count > 1, clip(before, 0, self.count - 1), 0)
+        sample = first + arange(_SAMPLES_BY_A_PIXEL, dtype)
         position = self.position(bin, sample)
-        is_taken = self.is_near(position) & (sample < self.count) & (self.count > 0)
+        is_taken = self.is_near(position) & (sample < self.count)
         weights = where(is_taken, maximum(1 - abs(self.clamped(position) - pixel), 0), 0).sum(-1)
         pixels = where(weights > 0, pixel[..., 0], -1).astype("int64")
         return bin[..., 0].astype("int64"), pixels, weights / maximum(self.count[..., 0], 1)
@@ -83,9 +85,9 @@ def roi_align(
 
     A bin has `sampling_ratio`² samples, or if that is not positive about one a pixel. `aligned`
     puts the first pixel's centre at ½. The mode "max" is ONNX's: the greatest weighted pixel of any
-    sample. The boxes get no gradient.
+    sample.
     """
-    x, boxes, images = as_tensor(x), stop_gradient(boxes), as_tensor(images)
+    x, boxes, images = as_tensor(x), as_tensor(boxes), as_tensor(images)
     _check_arguments(x, boxes, images, size, mode)
     count, (batch, channels, height, width) = boxes.shape[0], x.shape
     images = check_index(images.astype("int64"), batch, "roi_align: a box's image")

@@ -167,7 +167,7 @@ def _lgamma(x: Tensor) -> Tensor:
     return where((x == 1) | (x == 2), 0, y)
 
 
-_lgamma.backward(lambda grad, x: grad * _polygamma(x, 0))
+_lgamma.backward(lambda grad, x: grad * digamma(x))
 
 
 @Composite

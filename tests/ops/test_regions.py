@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 from against_torch import assert_matches_torch, normal
-from differences import run
+from differences import check_derivatives, run
 
 import pullback as pb
 from pullback import ops
@@ -41,6 +41,14 @@ def test_any_box(aligned, ratio, size, target):
         lambda x: torchvision.ops.roi_align(x, torch.tensor(given), size, 0.5, ratio, aligned),
         normal(2, 3, 9, 11),
         target=target,
+    )
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_the_boxes_have_a_gradient(ratio):
+    x, boxes = normal(1, 2, 6, 7), np.array([[0.37, 1.21, 5.83, 4.49], [4.13, 3.9, 2.2, 1.3]])
+    check_derivatives(
+        lambda boxes: ops.roi_align(x, boxes, [0, 0], (2, 2), 1, ratio, True), [boxes], order=1
     )
 
 

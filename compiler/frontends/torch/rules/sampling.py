@@ -32,7 +32,8 @@ def _deform_conv2d(out: TensorType, *arguments: Any) -> Tensor:
 @rule("torchvision::roi_align")
 def _roi_align(out: TensorType, x: Tensor, rois: Tensor, *options: Any) -> Tensor:
     scale, height, width, ratio, aligned = options
-    return ops.roi_align(x, rois[:, 1:], rois[:, 0], (height, width), scale, ratio, aligned)
+    boxes = ops.stop_gradient(rois[:, 1:])  # torchvision gives them none.
+    return ops.roi_align(x, boxes, rois[:, 0], (height, width), scale, ratio, aligned)
 
 
 def _resizing(names: str, mode: str, antialias: bool = False) -> None:
