@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 import torch
 from against_torch import assert_matches_torch, normal
+from c_library import OK, Library
+from eager_training import Formula, assert_close, eager_step, sgd
 from plans import plan_of
+from torch.nn.functional import mse_loss
 
 import pullback as pb
 from pullback import ir, ops
@@ -135,3 +138,18 @@ def test_the_example():
             y = function(*inputs[:2], -inputs[2], *inputs[3:])
             results.append([y, *torch.autograd.grad(y.sin().sum(), inputs)])
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_library_for_c_trains_a_recurrent_layer(tmp_path):
+    torch.manual_seed(0)
+    model = Formula(lambda self, x: self.layer(x)[0].mean(1))
+    model.layer = torch.nn.GRU(5, 160, batch_first=True).double()
+    batches = [(torch.randn(n, 40, 5).double(), torch.randn(n, 160).double()) for n in (33, 1, 9)]
+    step = pb.train_step(model, mse_loss, sgd(model), batches[0], target="reference")
+    step.emit_c(tmp_path, target="cpu")
+    library, optimizer = Library(tmp_path), sgd(model)
+    assert library.open(33, 3) == OK
+    for batch in batches:
+        assert_close(library.step(*batch), eager_step(model, mse_loss, optimizer, batch).item())
+    library.close()
