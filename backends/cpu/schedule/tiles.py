@@ -172,9 +172,9 @@ def operations(kernel: MapReduce) -> int:
     return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
 
 
-def _divides(count: int, length: Size, lanes: int) -> bool:
-    """Whether tiles of `count` vectors cover an axis. A ragged one may be overrun a little."""
-    if lanes == 1 or not isinstance(length, int) or length % lanes == 0:
+def _divides(count: int, length: Size, lanes: int, is_padded: bool) -> bool:
+    """Whether tiles of `count` vectors cover an axis. One with masks may be overrun a little."""
+    if not isinstance(length, int) or (length % lanes == 0 and not is_padded):
         return length % (count * lanes) == 0
     vectors = -(-length // lanes)
     return 8 * (-vectors % count) <= vectors
@@ -184,6 +184,9 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
     """Unroll what folds divisions or fills gaps, then what reuses loads or hides latency."""
     sums = sum(store.combine is not None for store in kernel.stores)
     work = operations(kernel) + len(kernel.loads) + len(kernel.stores)
+    guarded = {axis for load in kernel.loads for c in load.when for axis in sizes.names_in(c)}
+    is_indexed = any(scalars.data_in(access.index) for access in accesses(kernel))
+    padded = set() if is_indexed or serial else guarded
     unroll: dict[Name, int] = {}
 
     def chains(counts: Mapping[Name, int]) -> int:
@@ -201,7 +204,7 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
             later = serial[serial.index(axis) + 1 :] if axis in serial else None
             is_in_turn = later is None or (count == extent(axis) and set(later) <= set(unroll))
             if (
-                _divides(count, extent(axis), tile.lanes.get(axis, 1))
+                _divides(count, extent(axis), tile.lanes.get(axis, 1), axis in padded)
                 and is_in_turn
                 and axis not in unroll
                 and fits(counts := unroll | {axis: count})
@@ -220,13 +223,11 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
         for access in accesses(kernel)
         if any(1 < context.stride(access.index, axis) <= 4 for axis in tile.lanes)
     ]
-    guarded = {axis for load in kernel.loads for c in load.when for axis in sizes.names_in(c)}
     for axis in guarded.intersection(tile.lanes) if not serial else ():
         # In a short padded row most vectors have masks. Unrolled whole, those are constants.
         trips = sizes.ceil_divide(extent(axis), tile.lanes[axis])
         if isinstance(trips, int) and 1 < trips <= 4 and fits({axis: trips}):
             unroll = {axis: trips}
-    is_indexed = any(scalars.data_in(access.index) for access in accesses(kernel))
     for axis in reversed(kernel.axes):
         # The taps of a sampler, whose other loads are the same for all of them.
         is_tap = is_indexed and any(
