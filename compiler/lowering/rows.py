@@ -161,6 +161,8 @@ class RowStager:
             if isinstance(access, Store):
                 back = Store(access.buffer, source, scalars.load(copy, own))
                 after.append(MapReduce(tuple(axes), (back,)))
+                if volume(axes) != access.buffer.count:
+                    del self._copies[key]  # It may be a carry's slot, which the loop overwrites.
             elif is_new:
                 inside = scalars.in_range(axes[-1].size, extent(lane))
                 element = scalars.load(access.buffer, source, inside)
