@@ -117,6 +117,21 @@ def test_an_export_passes_its_self_check(tmp_path):
     assert "1.weight_fake_quant.scale_next" in outputs
 
 
+@pytest.mark.slow
+def test_an_observer_sees_each_micro_batch_on_its_own():
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 4), quantization.FusedMovingAvgObsFakeQuantize(), nn.Flatten()
+    )
+    eager, parts = copy.deepcopy(model), [images(4), images(4)]
+    step = pb.train_step(model, F.cross_entropy, sgd(model), parts[0], target="reference")
+    step.accumulate(*parts[0])
+    step(*parts[1])
+    for x, y in parts:
+        (F.cross_entropy(eager(x), y) / 2).backward()
+    sgd(eager).step()
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
 def test_a_zero_beyond_the_levels_is_an_error():
     model = Formula(
         lambda m, x: torch.fake_quantize_per_tensor_affine(x * m.w, 0.1, 9, 0, 7),

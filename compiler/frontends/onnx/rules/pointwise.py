@@ -189,4 +189,7 @@ def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 @rule("Gelu")
 def _gelu(x: Tensor, *, approximate: str) -> Tensor:
-    return ops.gelu(x, choose("approximate", approximate, {"none": False, "tanh": True}))
+    if not choose("approximate", approximate, {"none": False, "tanh": True}):
+        return ops.gelu(x)
+    # (1 + tanh u) / 2 would cancel for negative u, by more than ONNX's tests allow.
+    return x * ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))

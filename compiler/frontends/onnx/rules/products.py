@@ -18,6 +18,11 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return resized(a, -1, depth) @ resized(b, inner, depth)
 
 
+@rule("Det")
+def _det(x: Tensor) -> Tensor:
+    return ops.det(x)
+
+
 @rule("Gemm")
 def _gemm(
     a: Tensor,
