@@ -1,8 +1,10 @@
-"""Rows that end inside a vector, and rows that are prefetched by indices further on."""
+"""Rows that are ragged, picked by indices further on, or summed one after another."""
 
 import numpy as np
 import pytest
+import torch
 
+import pullback as pb
 from pullback import ops
 
 
@@ -44,3 +46,28 @@ def test_sums_over_whole_rows_start_afresh_at_each_call(fenced, shape):
         x, y = np.random.default_rng(seed).integers(-9, 9, (2, *shape)).astype("f")
         expected = x * y, (x * y).sum(0), x.max(0, initial=0)
         np.testing.assert_equal(tuple(function(x, y)), expected)
+
+
+@pytest.mark.slow
+def test_a_large_matrixs_runs_round_alike_on_any_number_of_threads():
+    def gradient(x, y, index):
+        def product(table):
+            return ops.einsum("nk,nkr->nr", x, ops.gather(table, index, has_runs=True))
+
+        return pb.vjp(product, ops.zeros((3, 130, 257), x.dtype))[1](ops.tanh(y * y + x[:, :1]))[0]
+
+    random = np.random.default_rng(0)
+    x, y = (random.standard_normal((5000, width), "f") for width in (130, 257))
+    index = np.sort(random.integers(3, size=5000))
+    function, usual, results = pb.compile(gradient), torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(function(x, y, index))
+    finally:
+        torch.set_num_threads(usual)
+    terms = np.tanh(y.astype("d") ** 2 + x[:, :1])
+    expected = [x[index == i].T @ terms[index == i] for i in range(3)]
+    np.testing.assert_allclose(results[0], expected, atol=1e-3)
+    assert len({result.tobytes() for result in results}) == 1
+    assert "by runs, blocks" in function.explain()
