@@ -66,6 +66,12 @@ def test_one_program_serves_every_size(target):
             np.testing.assert_allclose(found, wanted, rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.slow
+def test_compiled_blocks():
+    """The inner loop ends in the slot where it began, and its result is gathered from."""
+    assert_matches_torch(ops.cholesky, torch.linalg.cholesky, definite(64), target="cpu")
+
+
 @pytest.mark.parametrize("n", [2, 6])
 def test_bad_matrices_are_named(n):
     ones = np.ones((n, n))

@@ -35,8 +35,9 @@ from pullback.compiler.frontends.torch.extras import Extras, take_apart
 from pullback.compiler.frontends.torch.locations import failure_place
 from pullback.compiler.frontends.torch.packing import tracing_packed_sequences
 from pullback.compiler.frontends.torch.python_state import PythonState, is_update
-from pullback.compiler.frontends.torch.recording import patched
+from pullback.compiler.frontends.torch.recording import patched, refusal
 from pullback.compiler.frontends.torch.size_guards import multiples
+from pullback.compiler.frontends.torch.sparse import is_sparse
 from pullback.compiler.frontends.torch.tracing import (
     allowing_idle_moves,
     tracer_lock,
@@ -139,7 +140,11 @@ def capture(
             new = {name: x for name, x in after.items() if before.get(name, x) is not x}
             assigned = [name for name in new if is_update(before[name], new[name])]
             rebound[:] = [live[name] for name in assigned]
-            return [loss, *(after[name] for name in assigned), *returned, *kept]
+            results = [loss, *(after[name] for name in assigned), *returned, *kept]
+            if any(map(is_sparse, results)):
+                what = "keeping or returning a sparse tensor"
+                raise refusal(what, "make it before the step", "the model or the loss function")
+            return results
 
     shapes = tuple({a: Dim.AUTO for i, a in varying if i == n} or None for n in range(len(batch)))
     with (

@@ -23,9 +23,9 @@ from pullback.compiler.frontends.torch.watching import Twins
 from pullback.compiler.jit.python.places import Place, Whole
 from pullback.ir.errors import DTypeError, ShapeError
 
-_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "__len__", "requires_grad"}
+_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "__len__"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "__hash__"}
-_FORMAT = {"layout", "is_sparse", "is_sparse_csr", "_nnz", "is_coalesced"}
+_FORMAT = {"layout", "is_sparse", "is_sparse_csr", "_nnz", "is_coalesced", "requires_grad"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ def _plus(bias: Any, a: Any, b: Any) -> torch.Tensor:
 def _converted(name: str, matrix: Any, *args: Any, **kwargs: Any) -> _Matrix:
     if not isinstance(matrix, _Matrix) or any(isinstance(x, _Matrix) for x in args):
         _refuse(f"{name} with a sparse tensor for its argument")
-    return replace(matrix, values=getattr(matrix.values, name)(*args, **kwargs))
+    values = getattr(matrix.values, name)(*args, **kwargs)
+    return matrix if values is matrix.values else replace(matrix, values=values)
 
 
 def _assembled(indices: Any, values: Any, size: Sequence[int], **options: Any) -> _Matrix:
@@ -95,7 +96,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "linear": lambda input, weight, bias=None: _plus(bias, input, weight.t()),
     "transpose": _Matrix.transpose,
     "to_dense": lambda matrix, dtype=None, masked_grad=None: matrix.to_dense().to(dtype=dtype),
-    "coalesce": lambda matrix: matrix,
+    "coalesce": lambda matrix: replace(matrix),
     "sparse_coo_tensor": _assembled,
 }
 
@@ -131,9 +132,12 @@ class SparseMatrices:
             _refuse(f"{name} of a sparse tensor")
         if not isinstance(result := _CALLS[name](*args, **kwargs), _Matrix):
             return result
-        like = result.values
+        for x, matrix in self._known.values():
+            if matrix is result:
+                return x
+        dtype, device = result.values.dtype, result.values.device
         with for_real():
-            blank = torch.empty(result.shape, dtype=like.dtype, layout=torch.sparse_coo)
+            blank = torch.empty(result.shape, dtype=dtype, device=device, layout=torch.sparse_coo)
         self._known[id(blank)] = blank, result
         self._derived.add(id(blank))
         return blank

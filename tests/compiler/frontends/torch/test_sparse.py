@@ -92,6 +92,7 @@ def test_by_columns_and_without_entries():
     [
         (lambda a, x: x @ a.mul_(2).T, "mul_ of a sparse tensor"),
         (lambda a, x: x @ (a @ a.T).to_dense(), "two sparse matrices"),
+        (lambda a, x, kept=[]: kept.append(a.t()) or x @ a.T, "keeping or returning a sparse"),
         (lambda a, x: x @ a, "depth of 5, got torch.float64 with 4"),
     ],
 )
