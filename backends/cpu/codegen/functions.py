@@ -50,7 +50,7 @@ def _emit(scope: Scope, body: Sequence[Statement]) -> None:
         else:
             with scope.builder.loop(Vectorizer(scope).size(extent(statement.axis))) as counter:
                 inner = scope.naming({statement.axis: counter})
-                _emit(_defining(inner, statement.derived), statement.body)
+                _emit(inner.hiding(statement.derived), statement.body)
 
 
 def _emit_runs(scope: Scope, runs: Runs) -> None:

@@ -42,8 +42,7 @@ _MOST_ADDRESSES = 24
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
     if all(extent(axis) != 0 for axis in nest.kernel.axes if axis not in nest.kernel.reduced):
-        v = Vectorizer(scope)
-        scope = scope.naming({name: v.b.opaque(v.size(x)) for name, x in nest.hidden.items()})
+        scope = scope.hiding(nest.hidden)
         if nest.sweeps:
             _Emitter(_clearing(nest)).emit(scope)
         _Emitter(dataclasses.replace(nest, resumes=nest.resumes or nest.sweeps)).emit(scope)

@@ -34,6 +34,11 @@ class Scope:
         names = {**self.names, **{name.text: value for name, value in values.items()}}
         return Scope(self.builder, self.pointers, names)
 
+    def hiding(self, values: Mapping[sizes.Name, Size]) -> Scope:
+        """With names that LLVM cannot reason about, which also saves it much time."""
+        v = Vectorizer(self)
+        return self.naming({name: v.b.opaque(v.size(size)) for name, size in values.items()})
+
 
 class Write(NamedTuple):
     buffer: Buffer

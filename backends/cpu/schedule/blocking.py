@@ -60,6 +60,8 @@ class Roles:
     depth: tuple[Name, ...]
     result: tuple[Coordinate, ...]
     """The result's axes, in the order that the epilogue stores them."""
+    periods: Mapping[Name, int]
+    """What indices divide an axis by, as a head's width does. Blocks that straddle that gather."""
 
     @cached_property
     def reads_in_place(self) -> bool:
@@ -213,10 +215,12 @@ class Model:
             unit = unit if whole > 2 * unit else 1
         elif axis in self.roles.depth and whole > 8 * self.full_lanes:
             unit = self.full_lanes
-        count = -(-whole // unit)
-        small = [d for d in range(1, math.isqrt(count) + 1) if count % d == 0]
-        divisors = {*small, *(count // d for d in small)}
-        ladder = [count]
+        period, least = self.roles.periods.get(axis, 1), unit if axis == self.roles.column else 1
+        if period > 1 and whole % math.lcm(period, least) == 0:
+            aligned = (d for d in _divisors(whole) if math.gcd(d, period) in (d, period))
+            return [length for length in aligned if length % least == 0]
+        ladder = [-(-whole // unit)]
+        divisors = _divisors(ladder[0])
         while (last := ladder[-1]) > 1:
             near = [d for d in divisors if last // 3 < d <= last * 4 // 5]
             ladder.append(max(near, default=-(-last // 2)))
@@ -277,6 +281,9 @@ class Model:
             block += sums * self.itemsize / CACHE_LINE * _SPILL
         finishing = sums_cost * (1 if parts == 1 else 3 * parts)
         cycles = worth(self.results) * (worth(roles.depth) * block + finishing)
+        if not isinstance(extent(roles.column), int):
+            # At other sizes than the typical one, half a tile is spare on average.
+            cycles *= 1 + self.tile_vectors * self.lanes / 2 / self.extents[roles.column]
         cycles += count(self.results) * steps * parts * _NEW_BLOCK
         if not ideal:
             filled = (broadcast + vectors + sums) / cache / self.context.config.cache_share
@@ -309,3 +316,9 @@ class Model:
         is_turned = lanes is not None and lanes not in coordinates[-1].steps
         per_line = _TRANSPOSE if is_turned else _COPY
         return elements, elements * (per_line * self.itemsize / CACHE_LINE + _NEW_RUN / run)
+
+
+def _divisors(count: int) -> list[int]:
+    """The largest first."""
+    small = [d for d in range(1, math.isqrt(count) + 1) if count % d == 0]
+    return sorted({*small, *(count // d for d in small)}, reverse=True)

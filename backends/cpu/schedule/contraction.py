@@ -47,8 +47,8 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
-from pullback.ir.kernels.axes import accesses, sizes_in
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.axes import accesses, quotients_in, sizes_in
+from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
 from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 
@@ -121,6 +121,14 @@ def _possible_roles(
         operands.Coordinate(axis, {axis: 1}, strides[axis])
         for axis in sorted(kernel.axes, key=lambda axis: -strides[axis])
     )
+    periods: dict[Name, int] = {}
+    for quotient in (q for size in sizes_in(kernel) for q in quotients_in(size)):
+        for axis in axes_in(quotient.dividend):
+            if (
+                isinstance(divisor := quotient.divisor, int)
+                and sizes.slope(quotient.dividend, axis) == 1
+            ):
+                periods[axis] = math.gcd(periods.get(axis, 0), divisor)
     broadcast = operands.side_of(scalar_operand, kernel.summed, context)
     for column in (axis for axis in kernel.axes if axis not in broadcast.axes):
         vectors = operands.side_of(vector_operand, kernel.summed, context, lanes=column)
@@ -132,8 +140,9 @@ def _possible_roles(
             column,
             tuple(sorted(rows, key=broadcast.stride, reverse=True)),
             tuple(others),
-            tuple(sorted(kernel.summed, key=vectors.stride, reverse=True)),
+            tuple(sorted(kernel.summed, key=lambda a: (-vectors.stride(a), -broadcast.stride(a)))),
             result,
+            periods,
         )
 
 
@@ -229,6 +238,7 @@ class _Schedule:
             roles,
             self.blocking,
             blocks,
+            steps.is_real,
             self._needed_soon(whole, is_direct=sums is None) if context.config.prefetches else [],
         )
         scalars_first, vectors_first = (
@@ -237,13 +247,11 @@ class _Schedule:
         )
         if not vectors_first:
             multiply = streaming(multiply, roles.vectors.value, context)
-        block = _if(steps.has_any, *scalars_first, multiply)
-        if steps.has_any and not is_adding:
-            zeros = with_product(MapReduce(epilogue.axes, (into,)), scalars.literal(0, self.dtype))
-            block += _if(steps.has_none, tiles.nest(zeros, context))
+        has_terms = scalars.conditions([steps.is_real - 1])
+        block = (*_if(has_terms, *scalars_first), multiply)
         if sums is not None:
             block += _if(steps.is_last, tiles.nest(with_product(epilogue, sums), context))
-        return steps.loop(*_if(steps.has_any, *vectors_first), *self.slots.loop(*block))
+        return steps.loop(*_if(has_terms, *vectors_first), *self.slots.loop(*block))
 
     def _packed(self) -> Iterator[tuple[str, operands.Packed]]:
         roles, width = self.roles, self.blocking.width

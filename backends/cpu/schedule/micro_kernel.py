@@ -30,6 +30,8 @@ _UNROLLED_DEPTH = 7
 # The fewest steps in depth between two turns of fetching, and the lines that a turn may ask for.
 _STRETCH = 64
 _BURST = 8
+# With more sums than this in a tile, the loop's own instructions hardly count.
+_FEW_SUMS = 12
 
 
 def micro_kernel(
@@ -38,17 +40,18 @@ def micro_kernel(
     roles: Roles,
     blocking: Blocking,
     blocks: Mapping[Name, ax.Block],
+    has_terms: Size,
     regions: Sequence[Region],
 ) -> Nest:
-    """`into` reads the sum of the terms as `Product`. Meanwhile it fetches the `regions`."""
+    """`into` reads the sum of the terms as `Product`. Meanwhile it fetches the `regions`.
+
+    If `has_terms` is 0 and not 1, the sum is empty.
+    """
     rows, width, height = ax.inner_axes(blocks, roles.rows), blocking.width, blocking.tile_rows
     row = Name("%row", sizes.ceil_divide(volume(rows), height) * height)
     column = Name("%column", sizes.ceil_divide(blocks[roles.column].length, width) * width)
     last, hidden = volume(rows) - 1, {}
-    if any(
-        len(c.steps) > 1 and not c.steps.keys().isdisjoint(rows)
-        for c in roles.broadcast.coordinates
-    ):
+    if rows and any(len(c.steps) > 1 for c in roles.broadcast.coordinates):
         # Under a window, rows share scalars. LLVM would keep those, and spill sums to make room.
         name = Name("%last", volume(rows))
         last, hidden = name.size, {name: last}
@@ -83,17 +86,19 @@ def micro_kernel(
         values[inner] = stretch.origin + stretch.offset
         longest[stretch.outer] = -(-longest[inner] // length)
 
-    if depth and not taps and extent(depth[-1]) % 2 == 0:
+    is_even = bool(depth) and not taps and extent(depth[-1]) % 2 == 0
+    if is_even and height * blocking.tile_vectors <= _FEW_SUMS:
         # Two steps a pass halve the loop's own instructions.
         unroll = {depth[-1]: 2, **unroll}
 
     tile, turning = Tile({column: blocking.lanes}, unroll), [*kept, *depth[:-1]]
     turns = [-(-longest[axis] // tile.count(axis)) for axis in turning]
     turn = flat_index([axis.size // tile.count(axis) for axis in turning], turns)
+    once = [Name("%once", has_terms)] if has_terms != 1 else []
     here = scalars.Substitution(values)
     adding = Store(into.buffer, into.index, term, "add").rewritten(here)
     return Nest(
-        MapReduce((*kept, *depth, *taps), (adding,)),
+        MapReduce((*kept, *once, *depth, *taps), (adding,)),
         tile,
         finish=None if isinstance(into.value, scalars.Product) else here.scalar(into.value),
         fetches=tuple(region.fetch(turn, math.prod(turns)) for region in regions),

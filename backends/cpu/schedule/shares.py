@@ -38,8 +38,8 @@ class Share:
         count = stop - self._first
         self._counter = Name(name, sizes.maximum(count, 1))
         self.number: Size = self._counter.size if count != 1 else 0
-        self.has_any = () if sizes.at_most(tasks, blocks) else scalars.conditions([count - 1])
-        self.has_none = scalars.conditions([-count])
+        self.is_real: Size = 1 if sizes.at_most(tasks, blocks) else sizes.minimum(count, 1)
+        """0 if there are none, and else 1."""
         self.is_last = scalars.conditions([self.number + 1 - count])
 
     def loop(self, *body: Statement) -> tuple[Statement, ...]:
