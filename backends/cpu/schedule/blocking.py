@@ -37,11 +37,15 @@ _NEAR_BYTES = 512
 # Level 2 cannot quite feed a line of scalars a step besides the vectors, if level 1 lacks both.
 _LEVEL_ONE_BYTES = 30 * 1024
 _FROM_LEVEL_TWO = 1.2
+# Scalars that lie along the depth take only a few bytes a step from there.
+_DEEP_TILE = 1.03
 # A task's sums may be this many times as large as the level-2 cache.
 _MOST_SUMS = 2
 _SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 1024, 4096)
 # Each row of a tile needs an address register.
 _TALLEST_TILE = 8
+# Tiles of other widths than the usual one ask more of the caches.
+_ODD_TILE = 1.06
 # A batch of one may later be large, and a tile of four rows takes no longer than one row's latency.
 _SHORTEST_NAMED = 8
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
@@ -139,15 +143,12 @@ class Model:
         # With AVX2, a tile of 4×3 just fits. It is for columns that 6×2 would pad.
         widths = [*range(widest, 0, -1), *([3] if context.machine.level == 3 else [])]
         rows = math.prod(self.extents[axis] for axis in roles.rows)
-        self.tile_vectors = min(
-            widths,
-            key=lambda v: (
-                round_up(columns, v * self.lanes)
-                / v
-                * self._best_rows(rows, v)[1]
-                * (1.06 if v > widest else 1)
-            ),
-        )
+
+        def cycles(vectors: int) -> float:
+            step = self._best_rows(rows, vectors)[1] * (1 if vectors == widest else _ODD_TILE)
+            return round_up(columns, vectors * self.lanes) / vectors * step
+
+        self.tile_vectors = min(widths, key=cycles)
         self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
         self._along = None if roles.reads_in_place else roles.packed_along
         self._step_bytes = self._crowding()
@@ -264,6 +265,8 @@ class Model:
             own = [axis for axis in self.results if axis not in roles.broadcast.axes]
             claimed = size(roles.depth) * (self._step_bytes + size(own) * self.itemsize)
             step *= _FROM_LEVEL_TWO if claimed > _LEVEL_ONE_BYTES else 1
+        elif height * size(roles.depth) * self.itemsize > _LEVEL_ONE_BYTES * 2 / 3 and not ideal:
+            step *= _DEEP_TILE
         entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
         broadcast, scalars_cost = self._packing(roles.broadcast, lengths, self._along)
