@@ -53,7 +53,7 @@ def ragged(*lengths, padded=5):
     return x.masked_fill((torch.arange(padded) >= lengths[:, None])[..., None], np.nan), lengths, y
 
 
-@pytest.mark.parametrize("layer", slow_but(LAYERS, "deep lstm"))
+@pytest.mark.parametrize("layer", slow_but(LAYERS, "gru without biases"))
 def test_one_program_takes_any_length(layer):
     twins = Twins(tagger(layer), F.mse_loss, sequences(2, 5), dynamic_axes=AXES)
     twins.options = {}
@@ -198,6 +198,7 @@ def test_a_recurrence_over_the_examples_is_refused():
         Twins(model, F.mse_loss, sequences(2, 4)).step.accumulate(*sequences(2, 4))
 
 
+@pytest.mark.slow
 def test_micro_batches_take_one_pass():
     twins = Twins(tagger(), F.mse_loss, sequences(2, 4))
     with compilations() as programs:

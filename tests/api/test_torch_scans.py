@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, Twins, assert_close, normal, sgd, weight
 from private_training import check_private_step
-from through_dynamo import check, fresh  # noqa: F401
+from through_dynamo import check, compiled, fresh  # noqa: F401
 from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.map import map as torch_map
@@ -48,6 +48,7 @@ def sequences(count, length):
     return normal(count, length, 3), normal(count, 3)
 
 
+@pytest.mark.slow
 def test_a_scan_in_a_step_at_any_length():
     twins = Twins(looping(scan), F.mse_loss, sequences(2, 4), dynamic_axes=AXES)
     twins.options, twins.eager_model.loop = {}, [in_python]
@@ -163,6 +164,7 @@ def test_in_steps_and_under_torch_compile(name):
     assert_close(got, expected)
 
 
+@pytest.mark.slow
 def test_running_products_and_extremes():
     def running(x):
         whole = (4 * x).long()
@@ -173,6 +175,17 @@ def test_running_products_and_extremes():
     x[0, 2] = x[1, 1] = x[1, 4] = x[2, 0] = 0
     x[3, 1:4] = 1
     check(running, [x], [x[:2, :3]], dynamic=True)
+
+
+@pytest.mark.slow
+def test_logcumsumexp_has_a_second_derivative_where_its_cotangent_is_zero():
+    def curvature(function, x):
+        (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    x = torch.tensor([0, -1, 2], dtype=torch.float64, requires_grad=True)
+    ours = compiled(lambda x: x.logcumsumexp(0))
+    assert_close(curvature(ours, x), curvature(lambda x: x.exp().cumsum(0).log(), x))
 
 
 def test_running_values_with_nan_and_infinities():

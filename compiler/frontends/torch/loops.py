@@ -20,7 +20,7 @@ from pullback.ir.errors import UnsupportedError
 
 Tensors = Sequence[torch.Tensor]
 
-LENGTHS = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+LENGTHS: Any = WeakIdKeyDictionary()
 """Of each padded tensor that a recurrent layer gets in the place of a packed sequence."""
 
 

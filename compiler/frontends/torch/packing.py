@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -39,19 +40,25 @@ class _Layout(NamedTuple):
     unsorted_indices: torch.Tensor | None
 
 
-_layouts = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_layouts: Any = WeakIdKeyDictionary()
 """By `batch_sizes`."""
-_padded = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-"""By `data`: its version, its layout, and `[time, batch, …]` with zeros for padding."""
+_padded: Any = WeakIdKeyDictionary()
+"""By `data`: its `_stamp`, its layout, and `[time, batch, …]` with zeros for padding."""
 
 
 @contextlib.contextmanager
 def tracing_packed_sequences() -> Iterator[None]:
+    replacements: dict[Any, Callable[..., Any]] = {
+        rnn.pack_padded_sequence: _pack,
+        rnn.pad_packed_sequence: _pad,
+        **{layer.forward: _forward for layer in (nn.RNN, nn.LSTM, nn.GRU)},
+    }
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_redirected(rnn.pack_padded_sequence, _pack))
-        stack.enter_context(_redirected(rnn.pad_packed_sequence, _pad))
-        for layer in (nn.RNN, nn.LSTM, nn.GRU):
-            stack.enter_context(_redirected(layer.forward, _forward))
+        for wrapped, replacement in replacements.items():
+            # Where a library has put code of its own, packed sequences are refused further down.
+            function = inspect.unwrap(wrapped)
+            if getattr(function, "__code__", None) and function.__module__.startswith("torch."):
+                stack.enter_context(_redirected(function, replacement))
         yield
 
 
@@ -64,7 +71,7 @@ def is_bypassed(x: torch.Tensor) -> bool:
 def _redirected(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """Models import these functions by name, so the code within the function is what changes."""
     original = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+        function.__code__, function.__globals__, None, function.__defaults__
     )
 
     def redirect(*args: Any, _to: Any, **kwargs: Any) -> Any:
@@ -139,7 +146,7 @@ def _forward(original: Callable[..., Any], self: nn.RNNBase, input: Any, hx: Any
 
 def _packed(x: torch.Tensor, layout: _Layout, like: PackedSequence) -> PackedSequence:
     data = _reordered(x, like.sorted_indices)[layout.mask]
-    _padded[data] = data._version, layout, x
+    _padded[data] = _stamp(data), layout, x
     return like._replace(data=data)
 
 
@@ -151,11 +158,16 @@ def _unpacked(sequence: PackedSequence) -> tuple[torch.Tensor, _Layout]:
         mask = layout.mask if layout else (torch.arange(count) < batch_sizes[:, None])
         mask = mask.to(data.device)
         layout = _Layout(mask, _reordered(mask, inverse).sum(0).cpu(), inverse)
-    version, own, x = _padded.get(data, (None, None, None))
-    if own is not layout or version != data._version:
+    stamp, own, x = _padded.get(data, (None, None, None))
+    if own is not layout or stamp != _stamp(data):
         x = data.new_zeros(*layout.mask.shape, *data.shape[1:]).index_put((layout.mask,), data)
         x = _reordered(x, inverse)
     return x, layout
+
+
+def _stamp(data: torch.Tensor) -> tuple[int, bool]:
+    """What changes if the model writes to it, or detaches it in place."""
+    return data._version, data.requires_grad
 
 
 def _mask(x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,7 @@ def nested(x, w, reverse):
     return ops.scan(step, (ops.ones(x.shape[1:], x.dtype), 0), x, reverse)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_any_length_and_none(reverse):
     def with_gradients(x, w):
         def loss(x, w):

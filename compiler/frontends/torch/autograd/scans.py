@@ -25,6 +25,7 @@ _scan, _associative, _map, _utils = (
     importlib.import_module(f"torch._higher_order_ops.{name}")
     for name in ("scan", "associative_scan", "map", "utils")
 )
+_TO_DYNAMO = "_maybe_compile_and_run_fn"
 
 
 def _refuse_real_data(*_: object) -> NoReturn:
@@ -58,8 +59,8 @@ class Scans:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         for module in (_scan, _associative, _utils):
-            # torch would hand the body to Dynamo.
-            recorder.divert(module, "_maybe_compile_and_run_fn", lambda run, *args: run(*args))
+            if hasattr(module, _TO_DYNAMO):
+                recorder.divert(module, _TO_DYNAMO, lambda run, *args: run(*args))
         recorder.divert(type(_scan.scan_op), "__call__", self._scan)
         recorder.divert(type(_associative.associative_scan_op), "__call__", self._associative_scan)
         recorder.divert(type(_map.map_impl), "__call__", self._map)

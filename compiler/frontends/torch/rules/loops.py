@@ -7,11 +7,24 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import RULES, direct, rule, with_an_axis
+from pullback.compiler.transforms.autodiff import gradients
 from pullback.compiler.transforms.data_sizes import upper_bound
 from pullback.compiler.transforms.padding.scope import data_of
-from pullback.ir import Size, Tensor, TensorType, as_tensor, iota, loops, sizes
+from pullback.ir import (
+    Composite,
+    Size,
+    Tensor,
+    TensorType,
+    as_tensor,
+    iota,
+    loops,
+    placeholder,
+    sizes,
+)
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, replace
 from pullback.ops.ctc import ctc_loss, places_in_list
@@ -167,7 +180,30 @@ def _apart(
     return [rows, ops.minimum(counts, width)]
 
 
-direct("logcumsumexp", lambda x, dim: logcumsumexp(with_an_axis(x), dim).reshape(x.shape))
+@Composite
+def _logcumsumexp(x: Tensor, axis: int) -> Tensor:
+    return logcumsumexp(x, axis)
+
+
+@_logcumsumexp.backward
+def _rounded_like_torch(grad: Tensor, x: Tensor, axis: int) -> Tensor:
+    """torch takes the cotangent's logarithm, which loses digits beside large x.
+
+    That has no derivative at zero, so higher derivatives are those of the scan's own gradient.
+    """
+
+    def part(grad: Tensor) -> Tensor:
+        logs = ops.where(grad > 0, ops.log(grad), as_tensor(np.finfo(x.dtype).min))
+        later = logcumsumexp(ops.flip(logs - logcumsumexp(x, axis), axis), axis)
+        return ops.exp(ops.flip(later, axis) + x)
+
+    own = placeholder("x", x.shape, x.dtype)
+    (exact,) = gradients([logcumsumexp(own, axis)], [grad], [own])
+    exact = Tensor(*replace([exact.node], {own.node: x.node}))
+    return with_gradient_of(part(grad) - part(-grad), exact)
+
+
+direct("logcumsumexp", lambda x, dim: _logcumsumexp(with_an_axis(x), dim).reshape(x.shape))
 
 
 def _running_extreme(
