@@ -244,7 +244,7 @@ class _Emitter(TiledAxes):
         b = scope.builder
         across_lanes = any(axis in self.reduced for axis in self.lane_names)
         v = Vectorizer(scope, Lanes() if across_lanes else self.lanes)
-        writes = []
+        writes: list[Write] = []
         for i in self.sums:
             store = self.stores[i]
             combine = partial(functions.apply, b, store.combine or "add")

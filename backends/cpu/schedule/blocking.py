@@ -14,10 +14,10 @@ from dataclasses import dataclass
 
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.operands import Coordinate, Side
+from pullback.backends.cpu.schedule.roles import NEAR_BYTES, Roles
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.strips import LEVELS
-from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 # Cycles for a cache line: to copy it, to transpose it, and to have it come from beyond level 2.
@@ -32,8 +32,6 @@ _NEW_TILE = 25.0
 _NEW_BLOCK = 200.0
 # For one operation on a vector.
 _OPERATION = 0.5
-# Steps in depth this many bytes apart still use several sets of the cache, and share pages.
-_NEAR_BYTES = 512
 # Level 2 cannot quite feed a line of scalars a step besides the vectors, if level 1 lacks both.
 _LEVEL_ONE_BYTES = 30 * 1024
 _FROM_LEVEL_TWO = 1.2
@@ -49,60 +47,6 @@ _ODD_TILE = 1.06
 # A batch of one may later be large, and a tile of four rows takes no longer than one row's latency.
 _SHORTEST_NAMED = 8
 _PARTS = (1, 2, 4, 8, 16, 32, 64)
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The axes of `sums[row, column] += broadcast[row, depth] * vectors[depth, column]`."""
-
-    broadcast: Side
-    vectors: Side
-    column: Name
-    rows: tuple[Name, ...]
-    others: tuple[Name, ...]
-    """Axes of the result that are simply looped over: groups, say."""
-    depth: tuple[Name, ...]
-    result: tuple[Coordinate, ...]
-    """The result's axes, in the order that the epilogue stores them."""
-    periods: Mapping[Name, int]
-    """What indices divide an axis by, as a head's width does. Blocks that straddle that gather."""
-
-    @cached_property
-    def reads_in_place(self) -> bool:
-        """Whether scalars can be broadcast straight from their source."""
-        side = self.broadcast
-        along = (*self.depth, *self.rows) if side.is_laid_out or self._is_near(side) else self.depth
-        return side.is_plain and any(side.stride(axis) == 1 for axis in along)
-
-    @property
-    def packed_along(self) -> Name | None:
-        """The axis that packed scalars have innermost. Along the depth they fill the fewest lines.
-
-        A patch under a window is packed as it lies.
-        """
-        side = self.broadcast
-        if any(len(c.steps) > 1 for c in side.coordinates):
-            return None
-        return next((c.name for c in reversed(side.coordinates) if c.name in self.depth), None)
-
-    @property
-    def has_panels(self) -> bool:
-        """Whether the vectors can be packed by tiles. Under a window, those would overlap."""
-        along = [c.steps for c in self.vectors.coordinates if self.column in c.steps]
-        return along == [{self.column: 1}]
-
-    def lies_in_panels(self, width: int) -> bool:
-        """Whether the vectors already lie as well as packing would lay them."""
-        side = self.vectors
-        is_contiguous = side.is_plain and side.stride(self.column) == 1
-        is_forwards = all(coordinate.stride > 0 for coordinate in side.coordinates)
-        if not is_contiguous or not is_forwards or extent(self.column) % width != 0:
-            return False
-        return self._is_near(side) or (side.is_laid_out and extent(self.column) == width)
-
-    def _is_near(self, side: Side) -> bool:
-        step = min((side.stride(axis) for axis in self.depth), default=0)
-        return 0 < step * side.value.dtype.itemsize <= _NEAR_BYTES
 
 
 @dataclass(frozen=True)
@@ -165,10 +109,10 @@ class Model:
         """If each step in depth takes a new line of scalars, the level-1 cache that it claims."""
         roles, side = self.roles, self.roles.broadcast
         step = int(min(map(side.stride, roles.depth), default=0)) * self.itemsize
-        if not roles.reads_in_place or not CACHE_LINE <= step <= _NEAR_BYTES:
+        if not roles.reads_in_place or not CACHE_LINE <= step <= NEAR_BYTES:
             return 0
         # At an even distance, the lines reach only some of its sets.
-        return max(math.gcd(step, 4096), min(step, _NEAR_BYTES // 2))
+        return max(math.gcd(step, 4096), min(step, NEAR_BYTES // 2))
 
     def rough_cycles(self) -> float:
         """With no regard for the cache or for idle cores: no blocking takes fewer."""
@@ -261,12 +205,9 @@ class Model:
         tasks = count((*roles.others, roles.column)) * shares * parts
         rows, panels = size(roles.rows), lengths[roles.column] // (self.tile_vectors * self.lanes)
         height, step = self._best_rows(rows, self.tile_vectors)
-        if self._step_bytes and not ideal:
+        if not ideal:
             own = [axis for axis in self.results if axis not in roles.broadcast.axes]
-            claimed = size(roles.depth) * (self._step_bytes + size(own) * self.itemsize)
-            step *= _FROM_LEVEL_TWO if claimed > _LEVEL_ONE_BYTES else 1
-        elif height * size(roles.depth) * self.itemsize > _LEVEL_ONE_BYTES * 2 / 3 and not ideal:
-            step *= _DEEP_TILE
+            step *= self._slowdown(height, size(own), size(roles.depth))
         entering = -(-rows // height) * (_NEW_TILE + height * self.tile_vectors)
         block = size(roles.others) * panels * (step * size(roles.depth) + entering)
         broadcast, scalars_cost = self._packing(roles.broadcast, lengths, self._along)
@@ -275,9 +216,8 @@ class Model:
         block += scalars_cost * (_IN_PLACE if roles.reads_in_place else 1)
         if self._is_in_panels:
             # They come from afar only if other blocks have displaced them.
-            vectors_cost *= 0.2 * (
-                vectors * count((*roles.others, roles.column, *roles.depth)) > cache
-            )
+            total = vectors * count((*roles.others, roles.column, *roles.depth))
+            vectors_cost *= 0.2 if total > cache else 0
         block += vectors_cost * shares / worth(roles.rows)
         waiting = share * sums / cache if steps > 1 else 0
         if waiting > 0.25:
@@ -298,6 +238,13 @@ class Model:
             cycles *= 1 + 0.03 * (parts > 1) + 0.002 * (share > 1)
         tile = height, self.tile_vectors, self.lanes
         return Blocking(lengths, parts, share, tasks if self._is_shared else None, *tile, cycles)
+
+    def _slowdown(self, height: int, columns: int, depth: int) -> float:
+        """Of a step in depth, where a tile's scalars do not stay in the level-1 cache."""
+        if self._step_bytes:
+            claimed = depth * (self._step_bytes + columns * self.itemsize)
+            return _FROM_LEVEL_TWO if claimed > _LEVEL_ONE_BYTES else 1
+        return _DEEP_TILE if height * depth * self.itemsize > _LEVEL_ONE_BYTES * 2 / 3 else 1
 
     def _packing(
         self, side: Side, lengths: Mapping[Name, int], lanes: Name | None

@@ -30,25 +30,25 @@ from pullback.backends.cpu.loops import (
     product_as,
 )
 from pullback.backends.cpu.schedule import operands, shares, tiles
-from pullback.backends.cpu.schedule.blocking import Blocking, Model, Roles
+from pullback.backends.cpu.schedule.blocking import Blocking, Model
 from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.maps import schedule_map_reduce
 from pullback.backends.cpu.schedule.micro_kernel import micro_kernel
 from pullback.backends.cpu.schedule.prefetch import streaming
 from pullback.backends.cpu.schedule.regions import Region, region_of
+from pullback.backends.cpu.schedule.roles import Roles, possible_roles
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
     Load,
     MapReduce,
-    Operand,
     Scalar,
     Store,
     scalars,
 )
-from pullback.ir.kernels.axes import accesses, quotients_in, sizes_in
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
+from pullback.ir.kernels.axes import accesses, sizes_in
+from pullback.ir.kernels.indexing import extent, flat_index, volume
 from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 
@@ -67,14 +67,14 @@ _LIGHT_FUNCTIONS = frozenset(
 def schedule_contraction(kernel: Contraction, context: Context) -> list[ScheduledKernel]:
     kernel = _coalesced(kernel)
     sides = (kernel.left, kernel.right)
-    choices = (r for pair in (sides, sides[::-1]) for r in _possible_roles(kernel, *pair, context))
+    choices = (r for pair in (sides, sides[::-1]) for r in possible_roles(kernel, *pair, context))
     return _scheduled(kernel, [Model(roles, context) for roles in choices])
 
 
 def serial_contraction(kernel: Contraction, context: Context) -> ScheduledKernel:
     """As a single task, whose vectors come from the right operand."""
     kernel = _coalesced(kernel)
-    choices = _possible_roles(kernel, kernel.left, kernel.right, context)
+    choices = possible_roles(kernel, kernel.left, kernel.right, context)
     (scheduled,) = _scheduled(kernel, [Model(roles, context, is_shared=False) for roles in choices])
     body = scheduled.body
     for axis in reversed(scheduled.grid):
@@ -110,40 +110,6 @@ def _coalesced(kernel: Contraction) -> Contraction:
                     dataclasses.replace(kernel.reindexed(axes, values), summed=summed)
                 )
     return kernel
-
-
-def _possible_roles(
-    kernel: Contraction, scalar_operand: Operand, vector_operand: Operand, context: Context
-) -> Iterator[Roles]:
-    """Any axis of the result can run along the lanes, unless both operands depend on it."""
-    strides = {axis: abs(context.stride(kernel.stores[0].index, axis)) for axis in kernel.axes}
-    result = tuple(
-        operands.Coordinate(axis, {axis: 1}, strides[axis])
-        for axis in sorted(kernel.axes, key=lambda axis: -strides[axis])
-    )
-    periods: dict[Name, int] = {}
-    for quotient in (q for size in sizes_in(kernel) for q in quotients_in(size)):
-        for axis in axes_in(quotient.dividend):
-            if (
-                isinstance(divisor := quotient.divisor, int)
-                and sizes.slope(quotient.dividend, axis) == 1
-            ):
-                periods[axis] = math.gcd(periods.get(axis, 0), divisor)
-    broadcast = operands.side_of(scalar_operand, kernel.summed, context)
-    for column in (axis for axis in kernel.axes if axis not in broadcast.axes):
-        vectors = operands.side_of(vector_operand, kernel.summed, context, lanes=column)
-        rows = [axis for axis in kernel.axes if axis not in vectors.axes]
-        others = [c.name for c in result if c.name != column and c.name not in rows]
-        yield Roles(
-            broadcast,
-            vectors,
-            column,
-            tuple(sorted(rows, key=broadcast.stride, reverse=True)),
-            tuple(others),
-            tuple(sorted(kernel.summed, key=lambda a: (-vectors.stride(a), -broadcast.stride(a)))),
-            result,
-            periods,
-        )
 
 
 class _Schedule:

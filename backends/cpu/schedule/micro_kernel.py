@@ -17,8 +17,9 @@ from collections.abc import Mapping, Sequence
 from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import Nest, Tile
 from pullback.backends.cpu.schedule import shares
-from pullback.backends.cpu.schedule.blocking import Blocking, Roles
+from pullback.backends.cpu.schedule.blocking import Blocking
 from pullback.backends.cpu.schedule.regions import Region
+from pullback.backends.cpu.schedule.roles import Roles
 from pullback.backends.runtime.workspace import round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scalar, Store, scalars

@@ -76,4 +76,4 @@ def streaming(micro_kernel: Nest, vectors: Scalar, context: Context) -> Nest:
         or context.extent(*depth) < 4 * _STEPS_AHEAD
     ):
         return micro_kernel
-    return dataclasses.replace(micro_kernel, prefetch=Prefetch(far, *depth, _STEPS_AHEAD))
+    return dataclasses.replace(micro_kernel, prefetch=Prefetch(far, depth[0], _STEPS_AHEAD))

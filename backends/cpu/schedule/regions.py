@@ -59,7 +59,9 @@ def region_of(
     if not is_far(access.buffer, context) or scalars.data_in(index):
         return None
     moving = [name for name, count in lengths.items() if count > 1 and context.stride(index, name)]
-    run, counts, strides = 1, [], []
+    run = 1
+    counts: list[int] = []
+    strides: list[Size] = []
     for name in sorted(moving, key=lambda name: context.stride(index, name)):
         stride = sizes.slope(index, name)
         if stride is None or axes_in(stride) or context.size(stride) < 0:
