@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from pullback.backends.common.disjoint import Slice, disjoint_slice
-from pullback.ir import Size
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
@@ -34,7 +34,7 @@ from pullback.ir.kernels import (
 )
 from pullback.ir.kernels.axes import accesses, all_axes, redirected, replaced
 from pullback.ir.kernels.dependence import Dependences
-from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.kernels.indexing import axes_in, extent, volume
 from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.sizes import Name
 
@@ -47,7 +47,7 @@ _NAMED_EXTENT = 32
 # A quarter will do where it only reads that operand again.
 _FEWEST_ROWS = 192
 # Elements of a grouped product's matrix, from which packing it costs more than strips save.
-_LARGE_MATRIX = 1 << 15
+LARGE_MATRIX = 1 << 15
 # Elements of contiguous memory, below which vectors and prefetching suffer.
 _SHORTEST_RUN = 64
 # A group takes in kernels up to this many steps away. Moving others would lengthen buffers' lives.
@@ -171,6 +171,9 @@ def can_cut(kernel: Kernel, axis: Name) -> bool:
         slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
         is_running = all(store.combine for store in kernel.stores)
         return (is_running or axis in kernel.axes) and not any(axis in axes_in(i) for i in slid)
+    # Each run of a large grouped product packs a matrix, and would round by the strip's length.
+    if kernel.has_runs and not sizes.at_most(volume(set(kernel.axes) - {axis}), LARGE_MATRIX - 1):
+        return False
     return not isinstance(kernel, MapReduce) or axis not in kernel.reduced
 
 
@@ -255,10 +258,6 @@ def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, budget: int) -> i
     strides = (abs(estimate.stride(index, axis)) for index in walks)
     length = math.ceil(_SHORTEST_RUN / min(filter(None, strides), default=1))
     if not isinstance(kernel, Contraction):
-        # Strips would cut the runs of a grouped product, each of which packs a matrix.
-        is_grouped = isinstance(kernel, MapReduce | Scatter) and kernel.has_runs
-        if is_grouped and estimate.volume(set(kernel.axes) - {axis}) >= _LARGE_MATRIX:
-            return estimate.extent(axis)
         return length
     if axis in kernel.summed:
         is_cached = estimate.volume(kernel.axes) * kernel.left.value.dtype.itemsize <= 2 * budget

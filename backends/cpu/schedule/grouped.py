@@ -15,6 +15,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from pullback.backends.common import axes as ax
+from pullback.backends.common.tiling import LARGE_MATRIX
 from pullback.backends.cpu.loops import THREADS, Loop, Nest, Runs, ScheduledKernel
 from pullback.backends.cpu.schedule import tiles
 from pullback.backends.cpu.schedule.context import Context
@@ -43,8 +44,6 @@ _INDICES_PER_TASK = 128
 _SHORTEST_SIDE = 16
 # Each tile reads the operands again, so a run goes in pieces that fit the first level of the cache.
 _PIECE_BYTES = 20 * 1024
-# Strips leave the runs of such a matrix whole. They would round a product's depth in their own way.
-_LARGE_MATRIX = 1 << 15
 
 
 def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
@@ -99,8 +98,9 @@ def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[ScheduledKe
     into = dataclasses.replace(store, index=at_first.size(store.index), when=())
     each = sum(context.volume(axes_in(x.index) - {axis}) * x.dtype.itemsize for x in kernel.loads)
     longest, factors = max(_PIECE_BYTES // each, 2), scalars.float_factors(store.value)
-    if factors and context.volume(row) >= _LARGE_MATRIX and _are_two_sides(factors, row, context):
+    if factors and context.volume(row) >= LARGE_MATRIX and _are_two_sides(factors, row, context):
         # Short pieces would each pass over the whole matrix, so the operands are packed.
+        # Strips leave these runs whole, or their length would show in the rounding.
         added = dataclasses.replace(into, value=scalars.Product(store.buffer.dtype))
         left, right = sorted(factors, key=lambda x: row[-1] in x.names)
         product = Contraction(tuple(row), (added,), kernel.colliding, Operand(left), Operand(right))
