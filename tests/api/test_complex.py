@@ -105,7 +105,7 @@ IN_ONE_GRAPH = {
         y := z.real.repeat(1, 1, 2),
         torch.view_as_complex(y[..., 2:4]),
     ),
-    "in place": lambda z: (z.mul_(1j).abs(), z.conj()[..., :2].add_(2j) * 1),
+    "in place": lambda z: (z.mul_(1j) + 1, z.conj()[..., :2].add_(2j) * 1),
 }
 
 
