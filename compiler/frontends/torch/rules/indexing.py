@@ -227,7 +227,8 @@ def _bincount(index: Tensor, weights: Tensor | None, least: Size) -> Tensor:
 
 @_sized_by_data("unique_consecutive")
 def _runs(x: Tensor, has_inverse: bool, has_counts: bool, axis: int | None) -> list[Tensor | None]:
-    if axis is not None and x.ndim > 1:
+    # For a negative axis, torch's tracer gives even a vector's result two axes.
+    if axis is not None and (x.ndim > 1 or axis < 0):
         raise UnsupportedError("along an axis")
     flat, order = ops.stop_gradient(x).reshape(x.size), ops.arange(x.size)
     starts = (order == 0) | (flat != ops.gather(flat, order - 1))
