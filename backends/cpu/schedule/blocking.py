@@ -94,6 +94,8 @@ class Model:
 
         self.tile_vectors = min(widths, key=cycles)
         self._is_in_panels = roles.lies_in_panels(self.tile_vectors * self.lanes)
+        fits = context.volume(roles.vectors.axes) * self.itemsize <= context.machine.cache_bytes
+        self._are_vectors_at_hand = self._is_in_panels and fits
         self._along = None if roles.reads_in_place else roles.packed_along
         self._step_bytes = self._crowding()
         # Threads mostly take whole strips alone, and then a kernel's tasks run in turn.
@@ -122,15 +124,17 @@ class Model:
     def best(self) -> Blocking:
         """Walk downhill from one block for everything, moving one or two lengths at a time."""
         axes = list(self.extents)
-        ladders = [*self._ladders.values(), _SHARES, _PARTS if self._is_shared else (1,)]
+        # With no vectors to keep near, each block of rows can be a task.
+        shares = _SHARES[-1:] if self._are_vectors_at_hand else _SHARES
+        ladders = [*self._ladders.values(), shares, _PARTS if self._is_shared else (1,)]
         priced: dict[tuple[int, ...], Blocking] = {}
 
         def price(rungs: tuple[int, ...]) -> float:
             if rungs not in priced:
-                *lengths, shares, parts = (
+                *lengths, count, parts = (
                     ladder[r] for ladder, r in zip(ladders, rungs, strict=True)
                 )
-                priced[rungs] = self._priced(dict(zip(axes, lengths, strict=True)), shares, parts)
+                priced[rungs] = self._priced(dict(zip(axes, lengths, strict=True)), count, parts)
             return priced[rungs].cycles
 
         def moves(rungs: tuple[int, ...], steps: Sequence[int]) -> Iterator[tuple[int, ...]]:
@@ -215,9 +219,7 @@ class Model:
         sums, sums_cost = self._transfer(roles.result, lengths, roles.column)
         block += scalars_cost * (_IN_PLACE if roles.reads_in_place else 1)
         if self._is_in_panels:
-            # They come from afar only if other blocks have displaced them.
-            total = vectors * count((*roles.others, roles.column, *roles.depth))
-            vectors_cost *= 0.2 if total > cache else 0
+            vectors_cost *= 0 if self._are_vectors_at_hand else 0.2
         block += vectors_cost * shares / worth(roles.rows)
         waiting = share * sums / cache if steps > 1 else 0
         if waiting > 0.25:

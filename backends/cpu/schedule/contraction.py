@@ -128,8 +128,10 @@ class _Schedule:
         self.steps = shares.Share("%step", depth_blocks, self.part)
         row_blocks = ax.outer_axes(self.blocks, roles.rows)
         self.longest_share = self._longest_share(volume(row_blocks))
-        self.share = Name("%share", self._share_count(volume(row_blocks)))
-        self.slots = shares.Share("%slot", row_blocks, self.share)
+        dealt = row_blocks if self.longest_share > 1 else ()
+        share = Name("%share", self._share_count(volume(dealt)))
+        self.slots = shares.Share("%slot", dealt, share)
+        self.row_tasks = (share,) if dealt else row_blocks
 
     def _longest_share(self, blocks: Size) -> int:
         """Where one task typically takes all the rows, it has room for a larger batch."""
@@ -148,7 +150,7 @@ class _Schedule:
         """More threads get shorter shares of the rows, which changes no sum."""
         blocking = self.blocking
         fewest = sizes.ceil_divide(blocks, self.longest_share)
-        if self.longest_share == 1 or blocking.tasks is None:
+        if blocking.tasks is None:
             return fewest
         wanted = sizes.ceil_divide(_TASKS_PER_THREAD * (THREADS - 1), blocking.tasks)
         return sizes.minimum(fewest * sizes.maximum(wanted, 1), blocks)
@@ -168,7 +170,12 @@ class _Schedule:
             # that should be some rows of all panels, as in the neighbouring kernels.
             first = tuple(axis for axis in first if axis in roles.broadcast.axes)
         last = [*(axis for axis in roles.others if axis not in first), roles.column]
-        grid = (self.part, *ax.outer_axes(blocks, first), self.share, *ax.outer_axes(blocks, last))
+        grid = (
+            self.part,
+            *ax.outer_axes(blocks, first),
+            *self.row_tasks,
+            *ax.outer_axes(blocks, last),
+        )
         lengths = "×".join(
             str(sizes.product(blocking.lengths[axis] for axis in axes))
             for axes in ((*roles.others, *roles.rows), (roles.column,), roles.depth)
