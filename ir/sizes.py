@@ -429,6 +429,11 @@ def floor_divide(dividend: Size, divisor: Size) -> Size:
         return whole
     if isinstance(divisor, int):
         return whole + _divide_by_constant(rest, divisor)
+    # (a // c) // d == 0 when 0 <= a < c*d.
+    if isinstance(inner := as_atom(rest), Quotient):
+        last = inner.divisor * divisor - 1
+        if at_most(0, inner.dividend) and at_most(inner.dividend, last):
+            return whole
     return whole + Quotient(rest, divisor).size
 
 

@@ -45,6 +45,10 @@ def families_in(graph: Graph) -> dict[Node, set[Node]]:
     return {product: set(postorder([product], pointwise_users)) for product in products}
 
 
+def members_of(graph: Graph) -> set[Node]:
+    return set().union(*families_in(graph).values())
+
+
 def squares_in(graph: Graph) -> dict[Node, set[Node]]:
     """Those families that nothing needs whole."""
     found, outputs = {}, set(graph.outputs)

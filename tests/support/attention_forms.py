@@ -82,6 +82,20 @@ def learned_bias(q, k, v, table, ids):
     return (scores(q, k) + table[:, distances(q, k).clamp(-4, 4) + 4]).softmax(-1) @ v
 
 
+def learned_slopes(q, k, v, table, ids):
+    s = scores(q, k) - (table[:, :1, None].square() * distances(q, k) / 99).clamp(max=1)
+    return s.masked_fill(distances(q, k) < 0, -math.inf).softmax(-1) @ v
+
+
+def relative_keys(q, k, v, table, ids):
+    """As DeBERTa has them, with the examples and the heads on one axis."""
+    shape, (q, k, v) = q.shape, (x.flatten(0, 1) for x in (q, k, v))
+    at = (distances(q, k) + 4).clamp(0, 8).expand(len(q), -1, -1)
+    s = (scores(q, k) + (q[..., :HEADS] @ table).gather(-1, at)).unflatten(0, shape[:2])
+    s = s.masked_fill(~((ids[:, None, None] > 0) & (ids[:, None, :, None] > 0)), -1e9)
+    return (s.softmax(-1).flatten(0, 1) @ v).view(shape)
+
+
 def sigmoid(q, k, v, table, ids):
     return (scores(q, k) - 3).masked_fill(distances(q, k) < 0, -math.inf).sigmoid() @ v
 

@@ -66,7 +66,7 @@ def take_apart(result: Any) -> tuple[list[torch.Tensor], Extras | None]:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss)
         raise ShapeError(
-            f"loss_fn: expected a tensor of one element, or a tuple that starts with one, got {got}"
+            f"loss_fn: expected a tensor of one element, or a tuple of one and extras, got {got}"
         )
     if loss.is_complex():
         raise DTypeError(f"loss_fn: expected a real loss, got one of {loss.dtype}")

@@ -1,10 +1,9 @@
-"""Rewrite three uses of a square that would otherwise need it whole.
+"""Rewrite uses of a square that would otherwise need it whole.
 
     gather(logits, target)            ->   sum(select(iota == target, logits, 0))
     contract(x, w)[:, :-1]            ->   contract(x[:, :-1], w)
-    scatter_add(sum(scores, 0), at)   ->   scatter_add(scores, broadcast(at))
 
-The first two come with their gradients. The last is the gradient of a bias that examples share.
+Their gradients change with them.
 """
 
 from __future__ import annotations
@@ -14,36 +13,42 @@ import functools
 from collections.abc import Mapping, Set
 from typing import TypeAlias
 
-from pullback.compiler.lowering.squares import families_in, is_one_pick
+from pullback.compiler.lowering.blocks.biases import summed_last
+from pullback.compiler.lowering.squares import families_in, is_one_pick, members_of
 from pullback.ir import Graph, Node, Shape, Size, Tensor, iota, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to, replace
+from pullback.ir.graph import attributed_to
 
 Window: TypeAlias = Mapping[int, tuple[Size, Size]]
 """For each sliced axis, the start and the length."""
 
-# In elements. A smaller bias is quicker summed over the examples first.
-_LARGEST_BIAS = 1 << 23
-
 
 def expose_squares(graph: Graph) -> Graph:
-    families = families_in(graph)
-    members = set().union(*families.values())
-    users = [user for node in members for user in graph.users[node]]
-    graph = _scattered_by_example(graph, members)
-    if picked := {x.inputs[0].shape for x in users if is_one_pick(x)}:
-        graph = graph.rewrite(functools.partial(_without_picks, picked))
-    for product, family in families.items():
-        cuts = (x for x in users if isinstance(x.op, p.Slice) and x.inputs[0] in family)
-        if (cut := next(cuts, None)) and (window := _window(cut, product)):
+    if families_in(graph):
+        for rewrite in (_without_slices, _without_picks, summed_last, _in_readers_order):
+            graph = rewrite(graph)
+    return graph
+
+
+def _without_slices(graph: Graph) -> Graph:
+    users = graph.users
+    for product, family in families_in(graph).items():
+        readers = (user for x in users if x in family for user in users[x])
+        cut = next((x for x in readers if isinstance(x.op, p.Slice)), None)
+        if cut and (window := _window(cut, product)):
             narrowed = graph.rewrite(_Narrowing(cut, window).rewritten)
             graph = graph if product in narrowed.nodes else narrowed
-    return _in_readers_order(graph) if families else graph
+    return graph
+
+
+def _without_picks(graph: Graph) -> Graph:
+    shapes = {x.shape for x in members_of(graph) if any(map(is_one_pick, graph.users[x]))}
+    return graph.rewrite(functools.partial(_as_mask, shapes)) if shapes else graph
 
 
 def _in_readers_order(graph: Graph) -> Graph:
     """What blocks add up is stored with no epilogue, so it had better lie as it will be read."""
-    members = set().union(*families_in(graph).values())
+    members = members_of(graph)
     rebuilt: dict[Node, Node] = {}
     for node in graph.nodes:
         op, inputs = node.op, tuple(rebuilt[x] for x in node.inputs)
@@ -57,7 +62,7 @@ def _in_readers_order(graph: Graph) -> Graph:
     return Graph(graph.inputs, tuple(rebuilt[y] for y in graph.outputs))
 
 
-def _without_picks(shapes: Set[Shape], node: Node) -> Node:
+def _as_mask(shapes: Set[Shape], node: Node) -> Node:
     is_gather = is_one_pick(node) and node.inputs[0].shape in shapes
     is_scatter = isinstance(node.op, p.ScatterAdd) and node.shape in shapes
     if not is_gather and not (is_scatter and _has_one_term(node)):
@@ -176,30 +181,3 @@ def _slice(node: Node, window: Window) -> Node:
         return node
     starts, shape = zip(*(window.get(a, (0, n)) for a, n in enumerate(node.shape)), strict=True)
     return Node(p.Slice(starts, (1,) * len(shape), shape), node)
-
-
-def _scattered_by_example(graph: Graph, members: Set[Node]) -> Graph:
-    def terms(node: Node) -> list[Tensor] | None:
-        """Each has a new first axis. Summed over that, they add up to the node."""
-        match node.op:
-            case p.Sum((0,)) if node.inputs[0] in members:
-                return [Tensor(node.inputs[0]).reshape(node.inputs[0].shape[0], node.shape)]
-            case p.Reshape(shape) if found := terms(node.inputs[0]):
-                return [x.reshape(x.shape[0], shape) for x in found]
-            case p.Transpose(order) if found := terms(node.inputs[0]):
-                return [x.transpose([0, *(axis + 1 for axis in order)]) for x in found]
-            case p.Elementwise("add") if node not in members:
-                first, second = map(terms, node.inputs)
-                return first and second and first + second
-        return [Tensor(node)[None]] if node in members else None
-
-    for node in reversed(graph.nodes if members else ()):
-        if not isinstance(node.op, p.ScatterAdd) or node.op.batch or node.inputs[0] in members:
-            continue
-        is_small = sizes.at_most(node.inputs[0].type.count, _LARGEST_BIAS)
-        if not is_small and (found := terms(node.inputs[0])):
-            index = Tensor(node.inputs[1])
-            parts = (x.apply(node.op, index.broadcast_to(x.shape[:1] + index.shape)) for x in found)
-            total = functools.reduce(Tensor.__add__, parts)
-            graph = Graph(graph.inputs, replace(graph.outputs, {node: total.node}))
-    return graph

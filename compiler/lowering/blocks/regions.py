@@ -186,7 +186,7 @@ class _Growth:
         return self._derived[buffer]
 
     def _follow_statistics(self) -> None:
-        """Reductions along a row, and the maps that lead from those back to a square."""
+        """Reductions along a row, and the work on each row that leads from those to a square."""
         per_row = self.coordinates.all - {self.coordinates.column}
         writer_of: dict[Buffer, tuple[int, Member]] = {}
         pending = list(self.members.items())
@@ -218,9 +218,9 @@ class _Growth:
                 del self.addresses[buffer]
 
     def _continues(self, step: Accessing, statistic: Buffer) -> bool:
-        if not isinstance(step, MapReduce) or step.reduced or step.writes[0] in self.addresses:
+        if not isinstance(step, MapReduce) or step.writes[0] in self.addresses:
             return False
-        return volume(step.axes) == statistic.count
+        return volume(set(step.axes).difference(step.reduced)) == statistic.count
 
     def _stays_inside(self, buffer: Buffer) -> bool:
         if buffer not in self.addresses or buffer in self.external:
@@ -251,8 +251,10 @@ class _Growth:
             raise _Unfit
         kernel = kernel.reindexed(renamed(kernel.axes), values)
         if isinstance(kernel, Contraction):
-            if {row, column}.isdisjoint(summed) and not self.coordinates.all.isdisjoint(summed):
-                raise _Unfit
+            is_outer_sum = {row, column}.isdisjoint(summed) and self.coordinates.all & set(summed)
+            in_both = kernel.left.value.names & kernel.right.value.names
+            if is_outer_sum or {row, column} & in_both & set(kept):
+                raise _Unfit  # A block of it would be no matrix product.
             kernel = dataclasses.replace(kernel, summed=summed)
         elif isinstance(kernel, Scatter):
             kernel = dataclasses.replace(kernel, colliding=summed)

@@ -15,13 +15,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pullback.compiler.lowering.blocks.regions import Finder, Member, Region, coordinates_of
-from pullback.compiler.lowering.squares import ROWS_PER_DEPTH, generous
+from pullback.compiler.lowering.squares import ROWS_PER_DEPTH, SHALLOW, generous
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Buffer, Contraction, Estimator, Plan, Step, Target
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.lazy import cached_property
 
-# A shared operand's product is computed again only if that saves this many times the cache.
+# A deep product with a weight is computed again only to save this many times the cache.
 _HUGE = 16
 
 
@@ -84,7 +84,7 @@ def _pays(region: Region, repeated: int, estimate: Estimator, target: Target) ->
         return False
     if at.outer or not isinstance(extent(at.column), int):
         return True
-    if not repeated:
+    if not repeated or at.depth <= SHALLOW // 2:
         return generous(estimate).size(square.count) * square.dtype.itemsize >= target.cache_bytes
     is_huge = estimate.size(square.count) * square.dtype.itemsize >= _HUGE * target.cache_bytes
     return is_huge and estimate.extent(at.row) >= ROWS_PER_DEPTH * at.depth
