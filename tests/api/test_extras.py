@@ -76,7 +76,7 @@ def test_any_nest_comes_back():
 def test_an_extra_that_is_no_tensor_is_named():
     with pytest.raises(pb.DTypeError, match=r"result\[1\]\['set'\] .* got set"):
         Run(lambda y, t: (y.sum(), {"set": {1}}))
-    with pytest.raises(pb.ShapeError, match=r"starts with one, got shape \[4, 3\]"):
+    with pytest.raises(pb.ShapeError, match=r"of one and extras, got shape \[4, 3\]"):
         Run(lambda y, t: (y, y.sum()))
 
 
