@@ -30,6 +30,7 @@ def index_like(shape):
 
 # Each is a function of one tensor [n, 3, m].
 MOVES = {
+    "scan": lambda x: ops.scan(lambda h, row: (row, h), ops.ones(x.shape[1:], x.dtype), x, True),
     "reshape": lambda x: [x.reshape(x.size), x.reshape(x.shape[::-1]), x.reshape(3, -1)],
     "transpose": lambda x: [x.transpose(2, 0, 1), x[None].T, x[:, :1].transpose(1, 0, 2)],
     "flip": lambda x: [ops.flip(x), ops.flip(x, 1), ops.flip(x, [])],
