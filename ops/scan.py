@@ -143,16 +143,8 @@ def _from_the_end(grad: Tensor, x: Tensor) -> Tensor:
     return flip(running_sum(flip(grad, -1)), -1)
 
 
-def running_product(x: Tensor) -> Tensor:
-    """Along the last axis, by doubling. It only multiplies, so its gradient is right at zeros."""
-    rows = widened(x)
-    for level in range((int(x.shape[-1]) - 1).bit_length()):
-        rows = rows * pad(rows, [(1 << level, -1 << level)], 1)
-    return rows.astype(x.dtype)
-
-
 def whole_product(x: Tensor) -> Tensor:
-    """Of the last axis, which stays with size 1. By halving, for the same reason."""
+    """Of the last axis, which stays with size 1. By halving: no division spoils it at zeros."""
     rows = widened(x)
     while (length := int(rows.shape[-1])) != 1:
         half = max(-(-length // 2), 1)
