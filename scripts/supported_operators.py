@@ -44,8 +44,6 @@ class Verdict:
     matched: int = 0
     unspecified: int = 0
     """Random or uninitialised results, of which only the types can be compared."""
-    in_float64: int = 0
-    """Those that match only what torch computes in float64."""
     is_compiled: bool = False
     """Whether a sample has passed through `torch.compile` too."""
     refusal: str = ""
@@ -75,10 +73,6 @@ class Sample:
         leaves = [given.pop(0) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         first, args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         return pytree.tree_leaves(self._entry.op(first, *args, **kwargs))
-
-    def call_in_float64(self, *tensors: torch.Tensor) -> Any:
-        results = self.call(*(x.double() if x.dtype == torch.float32 else x for x in tensors))
-        return [y.float() if getattr(y, "dtype", None) == torch.float64 else y for y in results]
 
     def outcome(self, function: Function) -> list[Any]:
         """The results, the inputs afterwards, and the gradients for fixed random cotangents."""
@@ -153,12 +147,7 @@ def judge(entry: Any, target: str, end_to_end: bool) -> Verdict:
             with RandomnessWatch() as watch:
                 expected = sample.outcome(sample.call)
             is_specified = not watch.has_drawn and "empty" not in entry.name
-            try:
-                compare(got, expected, is_specified)
-            except AssertionError:
-                # It may be eager torch that float32 has failed.
-                compare(got, expected := sample.outcome(sample.call_in_float64), is_specified)
-                verdict.in_float64 += 1
+            compare(got, expected, is_specified)
             verdict.unspecified += not is_specified
             matched += [(sample, expected)] * is_specified
         except pb.PullbackError as error:
@@ -197,7 +186,6 @@ def page(verdicts: dict[str, Verdict], target: str) -> str:
     def count(kind: str) -> int:
         return len(by_kind[kind])
 
-    wider = ", ".join(f"`{name}`" for name, verdict in verdicts.items() if verdict.in_float64)
     version = torch.__version__.partition("+")[0]
     partial = "\n".join(
         f"| `{name}` | {v.matched + v.unspecified} of {v.samples} | {v.refusal} |"
@@ -213,8 +201,7 @@ which torch {version} tests its own operators with. `train_step`, `export_gradie
 Every float32 sample of an entry goes through the `torch.compile` backend, forward and backward,
 on the `{target}` target. The largest also goes through `torch.compile` itself, on `cpu`.
 Results and gradients must be within {TOLERANCE:.0e} of eager torch's, relative to the largest value
-or to 1. Where eager's own float32 is further off than that, its float64 decides:
-{wider or "nowhere"}.
+or to 1.
 
 | Entries | Count |
 |---|--:|
