@@ -55,8 +55,7 @@ def gates(x: Tensor, count: int) -> list[Tensor]:
 def check_lengths(lengths: Tensor, least: int, most: Size, user: str) -> Tensor:
     """As int64, and checked to lie between those two."""
     lengths = lengths.astype("int64")
-    message = f"{user}: expected lengths from {least} to the padded length"
-    message += f", {most}" if isinstance(most, int) else ""
+    message = f"{user}: expected lengths from {least} to the padded length, {most}"
     return check(lengths, (lengths >= least) & (lengths <= most), message, OutOfRangeError)
 
 

@@ -15,16 +15,18 @@ PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 SUBJECTS = {
     "Creating and rearranging": ("tensor", "movement"),
     "Pointwise": ("pointwise",),
+    "Special functions": ("special",),
     "Reductions": ("reduction",),
-    "Running sums and sorting": ("scan", "sorting"),
+    "Loops, running sums and sorting": ("scan", "running", "sorting"),
     "Indexing and checks": ("indexing",),
-    "Products": ("product", "attention"),
+    "Products": ("product", "attention", "grouped"),
+    "Linear algebra": ("linalg",),
     "Windows and convolutions": ("sliding", "convolution"),
     "Pooling": ("pooling",),
-    "Sampling": ("sampling", "interpolation", "deformable"),
+    "Sampling": ("sampling", "interpolation", "deformable", "regions"),
     "Normalisation": ("normalization",),
-    "Losses": ("loss",),
-    "Random numbers": ("random",),
+    "Losses": ("loss", "ctc"),
+    "Random numbers": ("random", "distributions"),
     "Optimizers": ("optimizers",),
 }
 # These are defined beside code that needs them.

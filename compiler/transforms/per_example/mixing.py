@@ -72,6 +72,8 @@ def _follow(graph: Graph, places: _Places) -> _Places:
         places[node] = _agreed(found)
         if places[node] is None and node.type.count != 1:
             hint = "; use GroupNorm or LayerNorm instead" if "BatchNorm" in node.origin else ""
+            if isinstance(node.op, p.Scan):
+                hint = "; give the examples the batch's first axis, as batch_first=True does"
             raise UnsupportedError(
                 f"{node.origin or 'the function'} mixes the examples of a batch, or moves them in "
                 "a way that cannot be followed: expected each example's result to depend on that "

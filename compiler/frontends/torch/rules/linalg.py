@@ -15,9 +15,7 @@ from pullback.ops.linalg import transposed
 @rule("_linalg_check_errors")
 def _check_errors(out: None, info: Tensor, user: str, is_matrix: bool = False) -> Tensor:
     kind = "a positive definite" if "linalg.cholesky" in user else "an invertible"
-    message = (
-        f"{user}: expected {kind} matrix, and so 0 for the order of the first minor that fails"
-    )
+    message = f"{user}: expected {kind} matrix, with no pivot that fails (counted from 1)"
     return ops.check(info, info == 0, message).sum()
 
 

@@ -83,7 +83,12 @@ def _diagonal(out: TensorType, x: Tensor, offset: int, first: int, second: int) 
     matrices = x.transpose([a for a in range(x.ndim) if a not in plane], plane)
     *lead, rows, columns = matrices.shape
     start = offset if offset >= 0 else -offset * columns
-    return _cut(matrices.reshape(lead, rows * columns), -1, start, out.shape[-1], int(columns) + 1)
+    flat = matrices.reshape(lead, rows * columns)
+    if isinstance(columns, int):
+        return _cut(flat, -1, start, out.shape[-1], columns + 1)
+    # A slice's step must be a number.
+    places = ops.arange(out.shape[-1]) * (columns + 1) + start
+    return ops.moveaxis(ops.gather(ops.moveaxis(flat, -1, 0), places), 0, -1)
 
 
 @rule("diag_embed")
