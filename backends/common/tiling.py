@@ -266,7 +266,11 @@ def _shortest(kernel: Kernel, axis: Name, estimate: Estimator, budget: int) -> i
     for side in (kernel.left, kernel.right):
         if axis not in (names := side.expanded.names):
             rows = estimate.volume(a for a in kernel.axes if a not in names and a != axis)
-            fewest = _FEWEST_ROWS // 4 if side.is_laid_out(kernel.summed) else _FEWEST_ROWS
+            # What lies along the depth, as a linear layer's weight does, is packed all the same.
+            places = [load.index for load in scalars.loads_in([side.value])]
+            is_turned = any(sizes.slope(x, k) == 1 for x in places for k in kernel.summed)
+            is_read = side.is_laid_out(kernel.summed) and not is_turned
+            fewest = _FEWEST_ROWS // 4 if is_read else _FEWEST_ROWS
             length = max(length, -(-fewest // rows))
     return length
 
