@@ -11,6 +11,11 @@ from pullback.ir import primitives as p
 from pullback.ir.primitives.pointwise import ScalarFunction
 
 
+def _decayed(first: Tensor, xs: Tensor) -> Tensor:
+    last, ys = ops.scan(lambda carry, x: (carry * 0.5 + ops.sin(x), carry * x), first, xs)
+    return ops.add(ys, last)
+
+
 def _scalar_case(name: str, definition: ScalarFunction) -> Case:
     kinds = {"f": "float32 float64", "i": "int32 int64", "u": "uint8", "b": "bool"}
     dtypes = " ".join(kinds[kind] for kind in definition.accepts)
@@ -158,6 +163,7 @@ STRUCTURE_CASES = [
     case("call", _polar, (N, 3), (N, 3)),
     case("call-one-output", lambda x: _polar(x, x * x)[1], (5,)),
     case("call-with-rule", lambda x: _cube(_cube(x) / 4), (N, 3)),
+    case("scan-plain", _decayed, (3,), (N, 3)),
     case("check", lambda x: ops.check(x, ~(x > 9) | (x > 0), "never") * 2, (N, 3)),
 ]
 

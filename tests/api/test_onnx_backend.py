@@ -72,9 +72,9 @@ def test_onnxs_own_tests_of_the_gradient_operator():
 def compilations(monkeypatch):
     graphs, compile_graph = [], pb.onnx_backend.compile_graph
 
-    def counted(graph, target):
+    def counted(graph, target, **options):
         graphs.append(graph)
-        return compile_graph(graph, target)
+        return compile_graph(graph, target, **options)
 
     monkeypatch.setattr(pb.onnx_backend, "compile_graph", counted)
     return graphs
@@ -90,7 +90,8 @@ def test_dynamic_axes_compile_once_and_results_have_names(compilations):
     for x in (random_array(2, 3), random_array(5, 3), random_array(0, 3)):
         np.testing.assert_array_equal(model.run([x])["y"], x * w)
         np.testing.assert_array_equal(model.run({"x": x, "w": 2 * w})[0], x * (2 * w))
-    assert len(compilations) == 1
+    # One program prepares the initializers, and the other lets a call override them.
+    assert len(compilations) == 2
 
 
 def test_a_shape_that_is_an_input_is_compiled_for_each_value(compilations):

@@ -238,16 +238,18 @@ def test_recurrent_layers_with_rows_of_different_lengths(node, gates):
 
 def test_one_error_lists_all_that_is_unsupported_with_its_place():
     model = model_of("""(float[2, 2] x) => (y) {
-            [first] a = Det(x)  b = Relu(a)  c = com.example.Odd(b)  d = local.F(x)
+            [first] a = Unique<axis=0>(x)  b = Relu(a)  c = com.example.Odd(b)  d = local.F(x)
             e = Cast<to=10>(x)  y = Sum(c, d, e)
         }
-        <domain: "local", opset_import: ["": 20]> F (x) => (y) { [inner] y = Det(x) }""")
+        <domain: "local", opset_import: ["": 20]> F (x) => (y) {
+            [inner] y = Unique<axis=0>(x)
+        }""")
     with pytest.raises(pb.UnsupportedError) as info:
         import_model(read(model))
     assert str(info.value).splitlines()[1:] == [
-        "  Det",
-        "      in node 'first' (Det)",
-        "      in node 'inner' (Det), within node 'd' (F)",
+        "  Unique",
+        "      in node 'first' (Unique)",
+        "      in node 'inner' (Unique), within node 'd' (F)",
         "  com.example.Odd",
         "      in node 'c' (Odd)",
         "  Cast with the element type FLOAT16",
