@@ -77,6 +77,28 @@ def test_roi_align(printed_by):
     assert "matches torchvision" in printed_by("roi_align.py --boxes 9 --channels 8")
 
 
+def test_selective_scan():
+    def in_torch(u, delta, a, b, c):
+        h, ys = 0, []
+        for t in range(len(u)):
+            h = (delta[t, ..., None] * a).exp() * h + (delta[t] * u[t])[..., None] * b[t, :, None]
+            ys.append(torch.einsum("bdn,bn->bd", h, c[t]))
+        return torch.stack(ys)
+
+    example = EXAMPLES / "selective_scan.py"
+    assert len(example.read_text().splitlines()) < 20
+    ours = runpy.run_path(str(example))["selective_scan"]
+    torch.manual_seed(0)
+    for steps in (5, 100):
+        shapes = [(steps, 3, 40)] * 2 + [(40, 16)] + [(steps, 3, 16)] * 2
+        inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
+        results = []
+        for function in (ours, in_torch):
+            y = function(*inputs[:2], -inputs[2], *inputs[3:])
+            results.append([y, *torch.autograd.grad(y.sin().sum(), inputs)])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
+
+
 def test_spatial_transformer(printed_by, tmp_path):
     before, after = numbers(r"([\d.]+)°", printed_by("spatial_transformer.py --epochs 15"))
     assert after < before / 2 and (tmp_path / "straightened.png").exists()

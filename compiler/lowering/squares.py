@@ -71,10 +71,15 @@ def is_one_pick(node: Node) -> bool:
     return node.op.batch == len(rows) and node.type.count == sizes.product(rows)
 
 
-def is_worth_repeating(square: Node) -> bool:
-    """A batch of products is. One with a shared weight is only if its result is far the larger."""
-    is_batched, rows, _, depth = _geometry(square)
-    return is_batched or sizes.at_most(ROWS_PER_DEPTH * depth, rows) or not isinstance(rows, int)
+def is_worth_repeating(square: Node, has_statistics: bool) -> bool:
+    """A batch of products is. One with a shared weight is only if its result is far the larger.
+
+    A hidden layer is not: nothing reduces its rows, so it would not run in blocks.
+    """
+    is_batched, rows, columns, depth = _geometry(square)
+    is_layer = not has_statistics and isinstance(columns, int) and columns != rows
+    is_tall = not isinstance(rows, int) or sizes.at_most(ROWS_PER_DEPTH * depth, rows)
+    return is_batched or (is_tall and not is_layer)
 
 
 def _is_square_product(node: Node) -> bool:

@@ -125,9 +125,10 @@ def _in_blocks(graph: Graph) -> set[Node]:
     """The squares, and their rows' statistics, which each block of the backward pass finds anew."""
     found = set()
     for product, family in squares_in(graph).items():
-        if is_worth_repeating(product):
-            users = (user for node in family for user in graph.users[node])
-            found |= {product, *(x for x in users if isinstance(x.op, p.Reduction))}
+        users = (user for node in family for user in graph.users[node])
+        statistics = {x for x in users if isinstance(x.op, p.Reduction)}
+        if is_worth_repeating(product, any(x.shape[-1] == 1 for x in statistics)):
+            found |= {product, *statistics}
     return found
 
 

@@ -1,8 +1,6 @@
 """How loops are lowered, shared among threads, saved and replayed."""
 
 import re
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +16,6 @@ from pullback import ir, ops
 from pullback.backends.cpu.launches import RepeatLoop, StripLoop, sequence
 from pullback.backends.cpu.machine import MACHINES
 from pullback.ir.kernels import Contraction, Repeat
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "selective_scan.py"
 
 
 def rnn_gradients(x, u, w, v):
@@ -116,28 +112,6 @@ def test_a_body_with_a_convolution_and_rows_that_meet(target):
 
     arrays = normal(3, 2, 16, 8, 8), normal(16, 16, 3, 3) * 0.1, normal(2, 16, 8, 8)
     assert_matches_torch(ours, lambda *xs: run(torch, torch.conv2d, *xs), *arrays, target=target)
-
-
-@pytest.mark.slow
-def test_the_example():
-    def in_torch(u, delta, a, b, c):
-        h, ys = 0, []
-        for t in range(len(u)):
-            h = (delta[t, ..., None] * a).exp() * h + (delta[t] * u[t])[..., None] * b[t, :, None]
-            ys.append(torch.einsum("bdn,bn->bd", h, c[t]))
-        return torch.stack(ys)
-
-    assert len(EXAMPLE.read_text().splitlines()) < 20
-    ours = runpy.run_path(str(EXAMPLE))["selective_scan"]
-    torch.manual_seed(0)
-    for steps in (5, 100):
-        shapes = [(steps, 3, 40)] * 2 + [(40, 16)] + [(steps, 3, 16)] * 2
-        inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
-        results = []
-        for function in (ours, in_torch):
-            y = function(*inputs[:2], -inputs[2], *inputs[3:])
-            results.append([y, *torch.autograd.grad(y.sin().sum(), inputs)])
-        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.slow
