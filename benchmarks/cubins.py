@@ -32,7 +32,8 @@ def report(workloads: Sequence[Workload]) -> str | None:
     print("| Workload | GPU | Kernels | Most registers | Most shared bytes | Spilled bytes |")
     print("|---|---|--:|--:|--:|--:|")
     faulty = []
-    for workload in workloads:
+    # Inference runs saved files, which are for CPUs.
+    for workload in (x for x in workloads if x.family != "infer"):
         codes = _kernels_of(workload)
         for architecture in ARCHITECTURES:
             cubins = {code: nvrtc.compile_cubin(code.source, architecture) for code in codes}
