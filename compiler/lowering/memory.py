@@ -22,7 +22,6 @@ from pullback.ir.kernels import (
     Load,
     MapReduce,
     Plan,
-    Scalar,
     Step,
     Target,
     scalars,
@@ -151,7 +150,7 @@ class _Rematerialization:
         if any(store.combine for store in own):
             return None
         copy = dataclasses.replace(buffer, name=f"{buffer}.again")
-        shortcut = _Shortcut(siblings)
+        shortcut = scalars.Replacement(siblings)
         stores = tuple(dataclasses.replace(s.rewritten(shortcut), buffer=copy) for s in own)
         clone: Kernel = MapReduce(kernel.axes, stores, origin=kernel.origin)
         if any(isinstance(s, scalars.Product) for s in scalars.subexpressions(clone.roots)):
@@ -182,17 +181,6 @@ class _Rematerialization:
         if buffer in self.footprint.external:
             return not any(since <= position < until for position in self.writers[buffer])
         return self.footprint.of(buffer) <= _SMALL or self.users[buffer][-1] >= until - _SOON
-
-
-class _Shortcut(scalars.Rewriter):
-    """Reads what is stored instead of computing it."""
-
-    def __init__(self, stored: dict[Scalar, Load]) -> None:
-        super().__init__()
-        self._stored = stored
-
-    def scalar(self, old: Scalar) -> Scalar:
-        return self._stored.get(old) or super().scalar(old)
 
 
 def _reading(kernel: Kernel, old: Buffer, new: Buffer) -> Kernel:

@@ -310,6 +310,17 @@ class Rewriter:
         return sizes.map_atoms(size, change)
 
 
+class Replacement(Rewriter):
+    """Swaps whole subexpressions for others, such as a load of what is stored anyway."""
+
+    def __init__(self, replacements: Mapping[Scalar, Scalar]) -> None:
+        super().__init__()
+        self._replacements = replacements
+
+    def scalar(self, old: Scalar) -> Scalar:
+        return self._replacements.get(old) or super().scalar(old)
+
+
 class Substitution(Rewriter):
     """Replaces names by sizes, all at once."""
 

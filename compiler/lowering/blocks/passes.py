@@ -37,7 +37,9 @@ def computed_once(kernels: Sequence[Kernel], index: Size, count: Size) -> list[K
 
     result = []
     for position, kernel in enumerate(kernels):
-        reader = _Reader({x: load for x, load in stored.items() if owners[x] < position})
+        reader = scalars.Replacement(
+            {x: load for x, load in stored.items() if owners[x] < position}
+        )
         own = (Store(y.buffer, index, x) for x, y in stored.items() if owners[x] == position)
         result.append(dataclasses.replace(kernel, stores=(*kernel.stores, *own)).rewritten(reader))
     return result
@@ -47,15 +49,6 @@ def _work(parts: Sequence[Scalar], free: Collection[Scalar]) -> bool:
     functions = [x.function for x in parts if isinstance(x, scalars.Apply) and x not in free]
     definitions = filter(None, map(SCALAR_FUNCTIONS.get, functions))
     return len(functions) >= _WORTH_STORING or any(x.is_costly for x in definitions)
-
-
-class _Reader(scalars.Rewriter):
-    def __init__(self, stored: dict[Scalar, Load]) -> None:
-        super().__init__()
-        self._stored = stored
-
-    def scalar(self, old: Scalar) -> Scalar:
-        return self._stored.get(old) or super().scalar(old)
 
 
 def in_place(kernels: Sequence[Kernel], index: Size) -> list[Kernel]:
