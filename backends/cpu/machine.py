@@ -19,6 +19,15 @@ _V2 = ("cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3")
 _V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 
+# The rest of LLVM's triple, which settles the format of objects and the calling convention.
+_SYSTEMS = {
+    "linux": "linux-gnu",
+    "android": "linux-android24",
+    "macos": "apple-macosx11.0",
+    "windows": "w64-windows-gnu",
+    "web": "unknown-unknown",
+}
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -30,15 +39,25 @@ class Machine:
     """Vector registers."""
     cache_bytes: int
     """The level-2 cache of one core."""
+    system: str = "linux"
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-linux-gnu"
+        return f"{self.architecture}-{_SYSTEMS[self.system]}"
+
+    @property
+    def is_wasm(self) -> bool:
+        return self.architecture == "wasm32"
+
+    @property
+    def for_llvm(self) -> tuple[str, str, tuple[str, ...]]:
+        return self.triple, self.model, ("+simd128",) if self.is_wasm else ()
 
     @property
     def name(self) -> str:
         """What follows `cpu:` in its target."""
-        return self.architecture if self.model == "generic" else self.model
+        name = self.architecture if self.model == "generic" else self.model
+        return name if self.system in ("linux", "web") else f"{name}-{self.system}"
 
     @property
     def level(self) -> int:
@@ -52,6 +71,8 @@ class Machine:
     @property
     def mismatch(self) -> str | None:
         """Why this process cannot run its code, if it cannot."""
+        if self.system != "linux":
+            return f"it is for {self.system}, and this process runs only code for Linux"
         return processor.mismatch(self.architecture, self.features)
 
     @property
@@ -78,7 +99,15 @@ SSE = Machine("x86_64", "x86-64", 16, 16, 256 * KIB)
 AVX2 = Machine("x86_64", "x86-64-v3", 32, 16, 512 * KIB)
 AVX512 = Machine("x86_64", "x86-64-v4", 64, 32, 1024 * KIB)
 NEON = Machine("aarch64", "generic", 16, 32, 1024 * KIB)
-MACHINES = {machine.name: machine for machine in (AVX512, AVX2, SSE, NEON)}
+# An engine maps its values to the registers of its host, of which x86-64 has the fewest.
+WASM = Machine("wasm32", "generic", 16, 16, 512 * KIB, "web")
+_ELSEWHERE = (
+    *(dataclasses.replace(x, system="windows") for x in (AVX512, AVX2, SSE)),
+    dataclasses.replace(NEON, system="macos"),
+    # A phone's small cores have less cache. Android's emulator runs code for x86-64.
+    *(dataclasses.replace(x, system="android", cache_bytes=256 * KIB) for x in (NEON, SSE)),
+)
+MACHINES = {machine.name: machine for machine in (AVX512, AVX2, SSE, NEON, *_ELSEWHERE, WASM)}
 """The fastest of each architecture first."""
 
 

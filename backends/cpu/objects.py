@@ -62,7 +62,7 @@ class Objects(contextlib.ExitStack):
         if self._is_missing(key := cache.code_key(GENERATOR, self._machine, text)):
             from pullback.backends.tir.llvm import assemble
 
-            self._submit(key, functools.partial(assemble, text, self._machine.triple))
+            self._submit(key, functools.partial(assemble, text, self._machine.for_llvm))
         return key
 
     def _is_missing(self, key: str) -> bool:

@@ -3,12 +3,9 @@
 ; Every thread runs the stage's whole table, which table.py describes. At each launch it claims
 ; tasks from counters until none are left, then waits until all of them are finished. So any
 ; number of threads can take part, one that starts late merely catches up, and a slow core takes
-; fewer tasks. Names in capitals are filled in from table.py.
+; fewer tasks. Names in capitals are filled in from table.py, and system.py defines @pause, @yield
+; and @now.
 
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
-declare ptr @memcpy(ptr, ptr, i64)
-declare ptr @memset(ptr, i32, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @pullback_stage(ptr)
@@ -23,27 +20,21 @@ look:
   %is_over = icmp sge i64 %reached, %count
   br i1 %is_over, label %over, label %wait
 wait:
-  call void @$SPIN_HINT
+  call void @pause()
   %more = add i64 %spins, 1
   ; After a while, assume that the thread we wait for needs this core.
   %is_long = icmp ugt i64 %spins, 4096
   br i1 %is_long, label %yield, label %look
 yield:
-  call i32 @sched_yield()
+  call void @yield()
   br label %look
 over:
   ret void
 }
 
-; Add the nanoseconds since `clock` to `timer`, and reset the clock. 1 is CLOCK_MONOTONIC.
+; Add the nanoseconds since `clock` to `timer`, and reset the clock.
 define internal void @lap(ptr %clock, ptr %timer) {
-  %time = alloca { i64, i64 }
-  call i32 @clock_gettime(i32 1, ptr %time)
-  %both = load { i64, i64 }, ptr %time
-  %seconds = extractvalue { i64, i64 } %both, 0
-  %fraction = extractvalue { i64, i64 } %both, 1
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %fraction
+  %now = call i64 @now()
   %then = atomicrmw xchg ptr %clock, i64 %now monotonic
   %elapsed = sub i64 %now, %then
   atomicrmw add ptr %timer, i64 %elapsed monotonic
@@ -146,13 +137,15 @@ entry:
   %offset = add i64 %distance, %before
   %registers = getelementptr i8, ptr %frame, i64 %offset
   %scratch = getelementptr i8, ptr %registers, i64 %register_bytes
-  call ptr @memcpy(ptr %registers, ptr %initial, i64 %register_bytes)
+  call void @llvm.memcpy.p0.p0.i64(ptr %registers, ptr %initial, i64 %register_bytes, i1 false)
   ; Integers left by another stage would read as subnormals, which are slow. NaN is not.
-  call ptr @memset(ptr %scratch, i32 255, i64 %padded_bytes)
-  %with_frame = insertvalue { ptr, ptr, i64 } poison, ptr %frame, 0
-  %with_scratch = insertvalue { ptr, ptr, i64 } %with_frame, ptr %scratch, 1
-  %given = insertvalue { ptr, ptr, i64 } %with_scratch, i64 %thread, 2
-  store { ptr, ptr, i64 } %given, ptr %registers
+  call void @llvm.memset.p0.i64(ptr %scratch, i8 255, i64 %padded_bytes, i1 false)
+  %frame_word = ptrtoint ptr %frame to i64
+  %scratch_word = ptrtoint ptr %scratch to i64
+  %with_frame = insertvalue [3 x i64] poison, i64 %frame_word, 0
+  %with_scratch = insertvalue [3 x i64] %with_frame, i64 %scratch_word, 1
+  %given = insertvalue [3 x i64] %with_scratch, i64 %thread, 2
+  store [3 x i64] %given, ptr %registers
   %start_time = load atomic i64, ptr %clock monotonic, align 8
   %is_profiled = icmp ne i64 %start_time, 0
   %is_first = icmp eq i64 %thread, 0

@@ -29,6 +29,7 @@ from pullback.backends.cpu.launches import (
 from pullback.backends.cpu.loops import THREADS
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.passes.repeats import LoneStrips
+from pullback.backends.cpu.system import system_source
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer
@@ -39,7 +40,6 @@ from pullback.ir.kernels.strips import LEVELS, Lookup
 _FRAME, _SCRATCH, _THREAD, _ZERO = range(4)
 # Four for each thread. A single thread needs no queue.
 _SHARES = 4 * THREADS * sizes.minimum(THREADS - 1, 1)
-_SPIN_HINTS = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.hint(i32 1)"}
 
 
 class _Operation(enum.IntEnum):
@@ -72,7 +72,7 @@ def runner_source(machine: Machine) -> str:
     source = resources.files("pullback.backends.cpu").joinpath("runtime.ll").read_text("utf-8")
     numbers = {operation.name: operation.value for operation in _Operation}
     numbers |= {"JOINED": frame.JOINED, "CLOCK": frame.CLOCK, "SCRATCH": frame.SCRATCH}
-    return string.Template(source).substitute(numbers, SPIN_HINT=_SPIN_HINTS[machine.architecture])
+    return string.Template(source).substitute(numbers) + system_source(machine)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,8 @@ class Table:
         self._initial: list[int | str] = [0] * (_ZERO + 1)
         """For each register, a number or a function's symbol."""
         self._constants: dict[int | str, int] = {0: _ZERO}
-        self._arities: set[int] = set()
+        self._arities: set[tuple[int, int]] = set()
+        """The numbers of sizes and of pointers that kernels take."""
         layout = Frame(
             launches.size_names,
             len(launches.external),
@@ -123,15 +124,14 @@ class Table:
     def source(self) -> str:
         """In LLVM's language: the table, and `pullback_stage(frame)`, which runs it."""
         symbols = [x for x in self._initial if isinstance(x, str)]
-        words = (x if isinstance(x, int) else f"ptrtoint (ptr @{x} to i64)" for x in self._initial)
         lengths = len(self._initial) * WORD, self._padded_bytes, self.frame.thread_bytes
         return "\n".join(
             [
                 *(f"declare i32 @{x}()" for x in symbols if x.startswith("pullback_")),
                 "declare i64 @pullback_run(ptr, ptr, ptr, i64, i64, i64)",
                 _array("table", "i32", self._code),
-                _array("initial", "i64", list(words)),
-                *map(_trampoline, sorted(self._arities)),
+                _registers(self._initial),
+                *(_trampoline(*arity) for arity in sorted(self._arities)),
                 "define i64 @pullback_stage(ptr %frame) {",
                 "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
                 f"{', '.join(f'i64 {length}' for length in lengths)})",
@@ -187,8 +187,8 @@ class Table:
             *(at.addresses[buffer] for buffer in launch.buffers),
             *(self._scratch[offset] for offset in code.scratch_offsets[:-1]),
         ]
-        self._arities.add(len(arguments))
-        functions = self._constant(f"call_{len(arguments)}"), self._constant(code.symbol)
+        self._arities.add(arity := (len(code.parameters), len(arguments) - len(code.parameters)))
+        functions = self._constant("call_{}_{}".format(*arity)), self._constant(code.symbol)
         tasks, timer = self._size(code.scheduled.tasks, at), self._constant(self._timers[launch])
         shares = _ZERO if at.is_alone else self._size(_SHARES, at)
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
@@ -366,18 +366,30 @@ def _array(name: str, type: str, values: Sequence[int | str]) -> str:
     return f"@{name} = internal constant [{len(values)} x {type}] [{listed}]"
 
 
-def _trampoline(arity: int) -> str:
-    """Kernels take their buffers as parameters, which tells LLVM that they do not overlap."""
-    lines = [
-        f"define internal void @call_{arity}(i64 %task, ptr %registers, ptr %call) nounwind {{"
+def _registers(initial: Sequence[int | str]) -> str:
+    """The empty array pads an address to a word, where it is shorter."""
+    padded = "{ ptr, [0 x i64] }"
+    types = ["i64" if isinstance(x, int) else padded for x in initial]
+    words = [
+        f"i64 {x}" if isinstance(x, int) else f"{padded} {{ ptr @{x}, [0 x i64] poison }}"
+        for x in initial
     ]
-    for i in range(1 + arity):
+    return f"@initial = internal constant {{ {', '.join(types)} }} {{ {', '.join(words)} }}"
+
+
+def _trampoline(size_count: int, pointer_count: int) -> str:
+    """Kernels take their buffers as parameters, which tells LLVM that they do not overlap."""
+    name, types = (
+        f"call_{size_count}_{pointer_count}",
+        ["i64"] * size_count + ["ptr"] * pointer_count,
+    )
+    lines = [f"define internal void @{name}(i64 %task, ptr %registers, ptr %call) nounwind {{"]
+    for i, type in enumerate(["ptr", *types]):
         lines += [
             f"  %operand{i} = getelementptr i32, ptr %call, i64 {1 + i}",
             f"  %number{i} = load i32, ptr %operand{i}",
             f"  %place{i} = getelementptr i64, ptr %registers, i32 %number{i}",
-            f"  %x{i} = load {'i64' if i else 'ptr'}, ptr %place{i}",
+            f"  %x{i} = load {type}, ptr %place{i}",
         ]
-    # Pointers travel as int64, as both calling conventions allow.
-    arguments = "".join(f", i64 %x{1 + i}" for i in range(arity))
+    arguments = "".join(f", {type} %x{i}" for i, type in enumerate(types, 1))
     return "\n".join([*lines, f"  call i32 %x0(i64 %task{arguments})", "  ret void\n}"])

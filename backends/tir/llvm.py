@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -25,12 +25,15 @@ from pullback.backends.tir.builder import (
 from pullback.ir import DType
 from pullback.ir.types import BOOL, INT32, INT64
 
+Processor: TypeAlias = tuple[str, str, tuple[str, ...]]
+"""LLVM's triple, its name for the instruction set, and the extensions beyond that."""
+
 # LLVM merges the copies of an expression in less time than it takes to remove a variable.
 _LARGEST_TREE = 24
 # For a literal index, TVM would describe each access by a dozen nodes of aliasing metadata.
 _FIRST = tvm.runtime.convert([tirx.Add(integer(0).expr, integer(0).expr)])
 # TVM adds conversions of float16 to each module. No kernel uses them, and they take longer to
-# compile than a small one does. Common symbols displace them.
+# compile than a small one does. Common symbols displace them, but WebAssembly has none.
 _NO_HALF_PRECISION = "@__truncsfhf2 = common global i8 0\n@__extendhfsf2 = common global i8 0\n"
 
 
@@ -216,14 +219,15 @@ class LlvmBuilder(Builder):
         body = '%result = call i64 asm "", "=r,0"(i64 %x) nounwind memory(none)'
         return self._inlined(body, INT64, 1, x=x)
 
-    def module(self, symbol: str, triple: str, model: str) -> Module:
+    def module(self, symbol: str, processor: Processor) -> Module:
         """The finished function, for that processor."""
         body = sequence([*self._statements, tirx.Return(integer(0, INT32).expr)])
         helpers = (f"define {type} @{name}{text}" for (type, text), name in self._helpers.items())
-        body = tirx.AttrStmt(0, "pragma_import_llvm", _NO_HALF_PRECISION + "".join(helpers), body)
+        displacing = "" if processor[0].startswith("wasm") else _NO_HALF_PRECISION
+        body = tirx.AttrStmt(0, "pragma_import_llvm", f"{displacing}\n{''.join(helpers)}", body)
         function = tirx.PrimFunc(self._parameters, body, vector_type(INT32))
         function = function.with_attr({"global_symbol": symbol, "tirx.noalias": True})
-        return Module(tvm.IRModule({symbol: function}), _target(triple, model))
+        return Module(tvm.IRModule({symbol: function}), _target(processor))
 
 
 class Module(NamedTuple):
@@ -242,16 +246,27 @@ class Module(NamedTuple):
         return {form: built.inspect_source(form) for form in ("ll", "s")}
 
 
-def assemble(source: str, triple: str, path: Path) -> Path:
+def assemble(source: str, processor: Processor, path: Path) -> Path:
     """Write the object code of a source in LLVM's language, which is not optimised."""
-    (text := path.with_suffix(".ll")).write_text(f'target triple = "{triple}"\n{source}', "utf-8")
+    (text := path.with_suffix(".ll")).write_text(f"{_preamble(processor)}\n{source}", "utf-8")
     tvm.runtime.load_module(str(text)).write_to_file(str(path))
     return path
 
 
 @functools.cache
-def _target(triple: str, model: str) -> Any:
-    return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model, "opt-level": 2})
+def _target(processor: Processor) -> Any:
+    triple, model, extensions = processor
+    return tvm.target.Target(
+        {"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": [*extensions], "opt-level": 2}
+    )
+
+
+@functools.cache
+def _preamble(processor: Processor) -> str:
+    """The triple, and LLVM's own data layout for it: the size of pointers, and names' prefixes."""
+    empty = LlvmBuilder(has_gathers=False).module("empty", processor)
+    lines = tvm.target.codegen.build_module(*empty).inspect_source("ll").splitlines()
+    return "\n".join(line for line in lines if line.startswith("target "))
 
 
 @functools.cache

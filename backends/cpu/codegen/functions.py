@@ -28,7 +28,7 @@ def kernel_module(
     digits = unflatten(task.size, list(map(extent, scheduled.grid)))
     grid = dict(zip(scheduled.grid, digits, strict=True))
     _emit(_defining(Scope(b, pointers, names), grid), scheduled.body)
-    return b.module(symbol, machine.triple, machine.model)
+    return b.module(symbol, machine.for_llvm)
 
 
 def _defining(scope: Scope, values: Mapping[Name, Size]) -> Scope:

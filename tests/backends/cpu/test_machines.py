@@ -1,7 +1,7 @@
 """One schedule, parametrised by the machine."""
 
 import dataclasses
-import struct
+import re
 
 import pytest
 import torch.nn.functional as F
@@ -39,8 +39,22 @@ def test_each_machines_schedule_is_right(name, monkeypatch):
     assert_matches_torch(block, torch_block, *arrays(), target="cpu")
 
 
-@pytest.mark.parametrize(("name", "elf_machine"), [("avx2", 62), ("avx512", 62), ("neon", 183)])
-def test_each_machines_code_is_built_anywhere(name, elf_machine, monkeypatch):
+ELF = b"\x7fELF.{14}"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "symbol"),
+    [
+        ("x86-64-v3", ELF + b"\x3e\0", b"sched_yield"),
+        ("x86-64-v4", ELF + b"\x3e\0", b"sched_yield"),
+        ("aarch64", ELF + b"\xb7\0", b"sched_yield"),
+        ("aarch64-android", ELF + b"\xb7\0", b"sched_yield"),
+        ("aarch64-macos", b"\xcf\xfa\xed\xfe\x0c\0\0\x01", b"_pullback_stage"),
+        ("x86-64-v3-windows", b"\x64\x86", b"SwitchToThread"),
+        ("wasm32", b"\0asm", b"simd128"),
+    ],
+)
+def test_each_machines_code_is_built_anywhere(name, start, symbol, monkeypatch):
     class Built(Exception):
         pass
 
@@ -48,7 +62,9 @@ def test_each_machines_code_is_built_anywhere(name, elf_machine, monkeypatch):
         def compile(self, plan):
             raise Built(self.build(plan).linkable.objects)
 
-    monkeypatch.setattr(driver, "backend_for", lambda target: Builder(MACHINES[name]))
+    monkeypatch.setattr(driver, "backend_for", lambda target: Builder(machine.MACHINES[name]))
     with pytest.raises(Built) as caught:
         assert_matches_torch(block, torch_block, *arrays(), target="cpu")
-    assert {struct.unpack_from("<H", code, 18)[0] for code in caught.value.args[0]} == {elf_machine}
+    objects = caught.value.args[0]
+    assert all(re.match(start, code, re.DOTALL) for code in objects)
+    assert any(symbol in code for code in objects)
