@@ -11,6 +11,7 @@ Attention in any form is such a chain, and so is a linear layer under cross-entr
 3. `sweeps` groups those that can share a pass over the rows. A later pass, such as the backward
    one, computes the block again.
 4. `masks` proves which columns contribute nothing, and `ranges` finds the others for each block.
+   `magnitudes` bounds the scores, where the mask is a finite number.
 5. `inlining` brings stored masks in, `loops` writes each sweep as nested strips, and `passes` trims
    the work within a block.
 """

@@ -19,7 +19,6 @@ from collections.abc import Iterable, Sequence
 
 from pullback.compiler.lowering.blocks import passes
 from pullback.compiler.lowering.blocks.folding import folded
-from pullback.compiler.lowering.blocks.masks import mask_of
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.regions import Member
 from pullback.compiler.lowering.blocks.sweeps import Sweep
@@ -94,14 +93,12 @@ class _Loops:
         self.is_real = () if total % self.lanes == 0 else (span - 1 - self.offset,)
 
     def _choose_columns(self, ranges: Ranges | None) -> None:
-        at, width = self.at, extent(self.at.column)
-        self.before: list[MapReduce] = []
+        width = extent(self.at.column)
+        self.before, found = ranges.of(self.sweep, self.height) if ranges else ([], None)
         self.lookups: list[Lookup] = []
-        tests = mask_of(self.region, self.sweep.members) if ranges else []
-        self.column = Name("%c", _COUNT.size if tests else width)
-        self.position = self.column.size + (_FIRST.size if tests else 0)
-        if ranges and tests:
-            self.before, found = ranges.of(tests, at, self.height)
+        self.column = Name("%c", _COUNT.size if found else width)
+        self.position = self.column.size + (_FIRST.size if found else 0)
+        if found:
             number = LEVELS[_ROWS][0].size // self.height
             for name, load in ((_FIRST, found.first), (_COUNT, found.count)):
                 index = sizes.substitute(load.index, {**self.outer, found.block: number})

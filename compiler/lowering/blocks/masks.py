@@ -6,7 +6,8 @@ Each question about a value is answered by *tests*: bools that need no square. W
 fails, the value is zero, or is low. A product with zero counts as zero, whatever the other factor.
 
 Models also mask with finite numbers, such as −1e9. That hides a column only from a row that sees
-some other, so it counts only if the tests hold every mask that there is.
+some other, so it counts only if the tests hold every mask that there is. The scores must also be
+far smaller than the fill, which only a run can tell: see `magnitudes`.
 """
 
 from __future__ import annotations
@@ -14,18 +15,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from pullback.compiler.lowering.blocks.folding import folded
 from pullback.compiler.lowering.blocks.inlining import is_cheap
+from pullback.compiler.lowering.blocks.magnitudes import Magnitudes, Maxima, has_fill
 from pullback.compiler.lowering.blocks.regions import Member, Region
 from pullback.ir.kernels import Contraction, Load, MapReduce, Scalar, scalars
 from pullback.ir.kernels.scalars import Apply, Holds, IndexValue, Literal, apply, literal
-from pullback.ir.types import BOOL
+from pullback.ir.types import BOOL, FLOAT32
 
 Tests: TypeAlias = frozenset[Scalar]
 
-# Scores are taken to stay far above this. In float32 their rounding alone would then be e⁸.
+# A fill is at most this. Half of it is left for the scores, and the rest makes `exp` underflow.
 _LOW = -1e8
 _NEVER: Tests = frozenset()
 _ALWAYS: Tests = frozenset([literal(False, BOOL)])
@@ -33,14 +36,23 @@ _KEEPS_ZERO = ("negative", "cast", "abs", "sqrt", "tanh", "relu", "divide")
 _ZERO_IF_LOW = ("exp", "sigmoid", "relu", "isnan")
 
 
-def mask_of(region: Region, members: Sequence[Member]) -> list[Scalar]:
-    """The tests that a point must all pass to matter."""
+@dataclass(frozen=True)
+class Mask:
+    tests: tuple[Scalar, ...]
+    """A point must pass them all to matter."""
+    is_valid: Scalar | None = None
+    """Unless this is false. It has no axes."""
+
+
+def mask_of(region: Region, members: Sequence[Member], maxima: Maxima) -> Mask | None:
     proof = _Proof(region, members, _LOW)
-    tests = proof.mask()
-    if not proof.seen <= tests or not all(map(_is_worth_testing, tests)):
-        tests = frozenset(filter(_is_worth_testing, _Proof(region, members, -math.inf).mask()))
+    finite, infinite = proof.mask(), _Proof(region, members, -math.inf).mask()
+    tests, is_valid = frozenset(filter(_is_worth_testing, infinite)), None
+    if finite != infinite and proof.seen <= finite and all(map(_is_worth_testing, finite)):
+        is_valid = proof.scores_are_small(maxima)
+        tests = tests if is_valid is None else finite
     has_columns = any(region.coordinates.column in test.names for test in tests)
-    return sorted(tests, key=repr) if has_columns else []
+    return Mask(tuple(sorted(tests, key=repr)), is_valid) if has_columns else None
 
 
 def _is_worth_testing(test: Scalar) -> bool:
@@ -61,12 +73,31 @@ class _Proof:
         }
         self.seen: set[Scalar] = set()
         """The tests of all masks that make a value low."""
+        self.scores: list[Scalar] = []
+        """The values that are taken to be small, but for their fills."""
         self.zero, self.low = functools.cache(self._zero), functools.cache(self._low)
         self.is_leaf = functools.cache(self._is_leaf)
 
     def mask(self) -> Tests:
         sums = (self._idle(member) for member in self.members if member.summed)
         return functools.reduce(_common, sums, _ALWAYS)
+
+    def scores_are_small(self, maxima: Maxima) -> Scalar | None:
+        """None if no bound on them is known."""
+        magnitudes = Magnitudes(
+            self.region, self.members, maxima, lambda x, fill: bool(self.low(x, fill)), self.bound
+        )
+        bounds = dict.fromkeys(magnitudes.of(x, self.bound) for x in self.scores)
+        unknown = literal(math.inf, FLOAT32)
+        largest = functools.reduce(functools.partial(apply, "maximum"), bounds or [unknown])
+        if unknown in scalars.subexpressions([largest]):
+            return None
+        return apply("less", largest, literal(-self.bound / 2, FLOAT32), dtype=BOOL)
+
+    def _outweighed(self, x: Scalar, *rivals: Scalar) -> Tests:
+        tests = self.low(x, self.bound)
+        self.scores += [x, *rivals] if tests else []
+        return tests
 
     def _idle(self, member: Member) -> Tests:
         kernel, store = member.kernel, member.store
@@ -75,7 +106,7 @@ class _Proof:
         if store.combine == "add":
             return self.zero(store.value)
         is_peak = isinstance(kernel, MapReduce) and member.summed == {self.column}
-        return self.low(store.value, self.bound) if is_peak else _NEVER
+        return self._outweighed(store.value) if is_peak else _NEVER
 
     def _is_leaf(self, x: Scalar) -> bool:
         """Whether it needs nothing of the region, and no axis but the coordinates."""
@@ -107,10 +138,10 @@ class _Proof:
             case Apply("select", (test, a, b)):
                 return self._either(test, self.zero(a), self.zero(b))
             case Apply("equal", (a, b)) if self.column not in b.names and not self.is_leaf(b):
-                return self.low(a, self.bound)
+                return self._outweighed(a, b)
             case Apply(function, (a, *_)):
                 tests = self.zero(a) if function in _KEEPS_ZERO else _NEVER
-                return tests | (self.low(a, self.bound) if function in _ZERO_IF_LOW else _NEVER)
+                return tests | (self._outweighed(a) if function in _ZERO_IF_LOW else _NEVER)
         return _NEVER
 
     def _low(self, x: Scalar, bound: float) -> Tests:
@@ -132,7 +163,7 @@ class _Proof:
                 if not self.is_leaf(test) and any(sides):
                     self.seen.add(test)
                 return self._either(test, *sides)
-            case _ if self.is_leaf(x) and not _has_fill(x):
+            case _ if self.is_leaf(x) and not has_fill(x):
                 is_low = apply("less_equal", x, literal(bound, x.dtype), dtype=BOOL)
                 return _conjuncts(is_low, False) if self.column in x.names else _NEVER
             case Apply("fma", (a, b, c)):
@@ -169,16 +200,6 @@ class _Proof:
         if if_true >= _ALWAYS and self.is_leaf(test):
             tests |= _conjuncts(test, False)
         return tests
-
-
-def _has_fill(x: Scalar) -> bool:
-    """Whether it is a sum of which one term is a `select`, whose test says more than the sum."""
-    match x:
-        case Apply("select"):
-            return True
-        case Apply("add" | "fma" | "cast", operands):
-            return any(map(_has_fill, operands))
-    return False
 
 
 def _common(a: Tests, b: Tests) -> Tests:

@@ -5,6 +5,7 @@ mask is computed from those alone, and otherwise found by looking at its columns
 and layers with the same mask share that work.
 
 A row that sees nothing gets every column, so whatever the model makes of such a row still happens.
+So do all rows if the scores are large enough to rival a finite fill.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pullback.compiler.lowering.blocks.magnitudes import Maxima
+from pullback.compiler.lowering.blocks.masks import mask_of
 from pullback.compiler.lowering.blocks.regions import Coordinates
+from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, flat_index, volume
@@ -36,15 +40,27 @@ class Range:
 class Ranges:
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], Range] = {}
+        self._maxima = Maxima()
 
-    def of(
-        self, tests: Sequence[Scalar], at: Coordinates, height: int
-    ) -> tuple[list[MapReduce], Range]:
+    def of(self, sweep: Sweep, height: int) -> tuple[list[MapReduce], Range | None]:
         """With the kernels that must run first, unless they have for an earlier sweep."""
-        key = (*tests, at.row, at.column, height)
-        if key in self._known:
-            return [], self._known[key]
-        kernels, self._known[key] = _Search(tests, at, f"#{len(self._known)}").blocks(height)
+        at = sweep.region.coordinates
+        mask = mask_of(sweep.region, sweep.members, self._maxima)
+        kernels = self._maxima.new_kernels()
+        if mask is None:
+            return kernels, None
+        key: tuple[object, ...] = (*mask.tests, at.row, at.column, height)
+        if key not in self._known:
+            search = _Search(mask.tests, at, f"#{len(self._known)}")
+            self._known[key] = search.blocks(height)
+            kernels += search.kernels
+        found = self._known[key]
+        if mask.is_valid is not None:
+            key = (*key, mask.is_valid)
+            if key not in self._known:
+                search = _Search(mask.tests, at, f"#{len(self._known)}")
+                self._known[key] = search.whole_unless(mask.is_valid, found)
+                kernels += search.kernels
         return kernels, self._known[key]
 
 
@@ -58,7 +74,7 @@ class _Search:
         self.width = extent(at.column)
         self.kernels: list[MapReduce] = []
 
-    def blocks(self, height: int) -> tuple[list[MapReduce], Range]:
+    def blocks(self, height: int) -> Range:
         reach, stop = self._solved() or self._searched()
         width, rows = index_value(self.width), extent(self.at.row)
         is_blind = apply("less_equal", apply("add", reach, stop), width, dtype=BOOL)
@@ -69,7 +85,12 @@ class _Search:
         reach, stop = self._stored("block", [*self.outer, block], [offset], ends, INT64)
         first = apply("subtract", width, reach)
         bounds = first, apply("subtract", stop, first)
-        return self.kernels, Range(*self._stored("range", [*self.outer, block], [], bounds), block)
+        return Range(*self._stored("range", [*self.outer, block], [], bounds), block)
+
+    def whole_unless(self, test: Scalar, found: Range) -> Range:
+        pairs = (found.first, index_value(0)), (found.count, index_value(self.width))
+        bounds = [apply("select", test, *pair) for pair in pairs]
+        return Range(*self._stored("range", [*self.outer, found.block], [], bounds), found.block)
 
     def _solved(self) -> tuple[Scalar, Scalar] | None:
         first: Size = 0

@@ -159,6 +159,28 @@ def test_a_row_that_sees_nothing_is_nan_under_a_plain_softmax():
     torch.testing.assert_close(got, expected, equal_nan=True)
 
 
+def filled(q, k, v, table, ids):
+    return scores(q, k).masked_fill(distances(q, k) < 0, -1e9).softmax(-1) @ v
+
+
+def added(q, k, v, table, ids):
+    return (scores(q, k) + (distances(q, k) < 0) * -1e9 + table[0, 0]).softmax(-1) @ v
+
+
+@each([filled, added], quick=[filled])
+def test_scores_that_rival_a_finite_fill(form):
+    run = compiled(form)
+    q, k, v, table, ids = (x.detach() for x in inputs(LENGTH))
+    with watching() as seen:
+        torch.testing.assert_close(run(q, k, v, table, ids), form(q, k, v, table, ids))
+    assert seen.skips
+    # Keys that grow with their position: the fill hides too little, or all that is seen.
+    ramp = torch.arange(1, LENGTH + 1)[:, None] * 1e9
+    for large in (k.abs() * ramp, k.abs() * -ramp):
+        arguments = q.abs(), large, v, table, ids
+        torch.testing.assert_close(run(*arguments), form(*arguments))
+
+
 @pytest.mark.slow
 def test_exact_precision_multiplies_what_is_masked():
     q, k, v, *others = (x.detach() for x in inputs(LENGTH))
