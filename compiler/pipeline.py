@@ -18,6 +18,7 @@ from pullback.compiler.lowering.kernels import write_kernels
 from pullback.compiler.lowering.memory import rematerialize, reorder
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
 from pullback.compiler.passes.checks import lift_checks
+from pullback.compiler.passes.halves import widen_arithmetic
 from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.loops import merge_loops, prune_loops
@@ -38,6 +39,7 @@ def legalize(graph: Graph, backend: Backend) -> tuple[Graph, list[Assertion]]:
     """What every backend can rely on. These run at each compilation, before the cache is asked."""
     verify(graph)
     graph = _graph_pass(inline_calls, graph)
+    graph = _graph_pass(widen_arithmetic, graph)
     if not backend.runs_tallies:
         graph = _graph_pass(spell_out_tallies, graph)
     if not backend.runs_chacha20:

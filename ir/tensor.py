@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import EllipsisType
 from typing import ClassVar, NoReturn, TypeAlias
 
@@ -81,6 +81,10 @@ class Tensor:
         wanted = types.as_dtype(dtype)
         return self if wanted == self.dtype else self.apply(p.Cast(wanted))
 
+    def widened(self) -> Tensor:
+        """In float32 if it is a 16-bit float, and otherwise as it is."""
+        return self.astype(types.widened(self.dtype))
+
     def reshape(self, *shape: Size | Iterable[Size]) -> Tensor:
         """One size may be -1, and is then inferred."""
         new = tuple(size for part in shape for size in types.as_shape(part))
@@ -114,7 +118,8 @@ class Tensor:
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         count = sizes.product(self.shape[a] for a in types.normalize_axes(axis, self.ndim))
-        return self.sum(axis, keepdims) / count
+        mean = self.widened().sum(axis, keepdims) / count
+        return mean.astype(self.dtype) if self.type.is_float else mean
 
     def __getitem__(self, key: Subscript | tuple[Subscript, ...]) -> Tensor:
         """numpy's basic indexing: integers, slices, `None` and `...`."""
@@ -136,14 +141,14 @@ class Tensor:
     __ge__: ClassVar[Binary] = _reflected("less_equal")
 
     def __floordiv__(self, other: Operand) -> Tensor:
-        return _floor_divide(*promote(self, other))
+        return _rounded_once(_floor_divide, self, other)
 
     def __mod__(self, other: Operand) -> Tensor:
-        return _remainder(*promote(self, other))
+        return _rounded_once(_remainder, self, other)
 
     def __pow__(self, exponent: Operand) -> Tensor:
         if type(exponent) is int and 1 <= exponent <= 4:
-            return reduce(Tensor.__mul__, [self] * exponent)
+            return reduce(Tensor.__mul__, [self.widened()] * exponent).astype(self.dtype)
         return elementwise("power", self, exponent)
 
     def __rpow__(self, base: Operand) -> Tensor:
@@ -239,13 +244,19 @@ def promote(*operands: Operand, to_float: bool = False) -> list[Tensor]:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if len(tensors) == len(operands) and len({x.dtype for x in tensors}) == 1 and not to_float:
         return tensors
+    dtype = result_dtype(*operands, to_float=to_float)
+    return [as_tensor(x, dtype) for x in operands]
+
+
+def result_dtype(*operands: Operand, to_float: bool = False) -> DType:
+    """The dtype that `promote` gives them."""
     weak = [dtype for dtype in map(_weak_dtype, operands) if dtype is not None]
     strong = [as_tensor(x).dtype for x in operands if _weak_dtype(x) is None]
     dtype = reduce(types.promote, strong or weak)
     for candidate in [*weak, FLOAT32] if to_float else weak:
-        if _KIND_RANK[candidate.kind] > _KIND_RANK[dtype.kind]:
+        if _KIND_RANK[types.kind(candidate)] > _KIND_RANK[types.kind(dtype)]:
             dtype = candidate
-    return [as_tensor(x, dtype) for x in operands]
+    return dtype
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -256,8 +267,13 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
 def elementwise(function: str, *operands: Operand) -> Tensor:
     """The scalar function of that name, after promotion and broadcasting."""
     op = p.Elementwise(function)
+    tensors = promote(*operands, to_float=op.definition.accepts == "f")
+    # As in torch, a number is rounded for a comparison, and not for arithmetic.
+    dtype = tensors[0].dtype
+    if types.is_half(dtype) and op.is_arithmetic and not op.definition.is_predicate:
+        return _rounded_once(partial(elementwise, function), *operands)
     try:
-        first, *rest = broadcast(*promote(*operands, to_float=op.definition.accepts == "f"))
+        first, *rest = broadcast(*tensors)
     except ShapeError as error:
         raise ShapeError(f"{function}: {error}") from None
     return first.apply(op, *rest)
@@ -293,6 +309,12 @@ def _weak_dtype(value: object) -> DType | None:
     if isinstance(value, int | Symbolic):
         return INT64
     return FLOAT32 if isinstance(value, float) else None
+
+
+def _rounded_once(function: Callable[..., Tensor], *operands: Operand) -> Tensor:
+    """Of the promoted operands. 16-bit floats are widened, so a number beside them stays whole."""
+    dtype = result_dtype(*operands)
+    return function(*(as_tensor(x, types.widened(dtype)) for x in operands)).astype(dtype)
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:

@@ -13,6 +13,13 @@ from pullback.ir import limits, sizes
 from pullback.ir.errors import DTypeError, OutOfRangeError, ShapeError
 from pullback.ir.sizes import Size
 
+try:
+    import ml_dtypes
+
+    BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+except ImportError:  # A machine that only loads files needs it for those with bfloat16 alone.
+    BFLOAT16 = np.dtype([("bfloat16, with the package ml_dtypes", "uint16")])
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[Size, ...]
@@ -22,14 +29,42 @@ INT32 = np.dtype("int32")
 INT64 = np.dtype("int64")
 UINT32 = np.dtype("uint32")
 UINT64 = np.dtype("uint64")
+FLOAT16 = np.dtype("float16")
 FLOAT32 = np.dtype("float32")
 FLOAT64 = np.dtype("float64")
 DTYPES: tuple[DType, ...] = (
     BOOL,
     *(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    BFLOAT16,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
 )
+_HALVES = frozenset([BFLOAT16, FLOAT16])
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether it is a 16-bit float. Those are for storage: their arithmetic is float32's."""
+    return dtype in _HALVES
+
+
+def kind(dtype: DType) -> str:
+    """numpy's letter for the kind, but "f" for bfloat16 too, which numpy calls "V"."""
+    return "f" if dtype in _HALVES else dtype.kind
+
+
+def is_float(dtype: DType) -> bool:
+    return kind(dtype) == "f"
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return FLOAT32 if dtype in _HALVES else dtype
+
+
+def finfo(dtype: DType) -> np.finfo[Any]:
+    limits: np.finfo[Any] = ml_dtypes.finfo(dtype) if dtype == BFLOAT16 else np.finfo(dtype)
+    return limits
 
 
 @dataclass(frozen=True)
@@ -56,7 +91,7 @@ class TensorType:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
 
     def with_shape(self, shape: Iterable[Size]) -> TensorType:
         return TensorType(tuple(shape), self.dtype)
@@ -90,14 +125,14 @@ def as_shape(shape: Size | Iterable[Size]) -> Shape:
 
 def promote(a: DType, b: DType) -> DType:
     """The common type of two tensors. As in torch, an integer never widens a float."""
-    if (a.kind == "f") != (b.kind == "f"):
-        return a if a.kind == "f" else b
-    return np.promote_types(a, b)
+    if is_float(a) != is_float(b):
+        return a if is_float(a) else b
+    return a if a == b else np.promote_types(widened(a), widened(b))
 
 
 def lowest(dtype: DType) -> float:
     """The value that loses every comparison: the identity of a maximum."""
-    return -np.inf if dtype.kind == "f" else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
+    return -np.inf if is_float(dtype) else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -10,10 +10,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from pullback.ir import Composite, Operand, Tensor, iota
 from pullback.ir.tensor import broadcast, promote
+from pullback.ir.types import finfo
 from pullback.ops.indexing import gather_along
 from pullback.ops.movement import arange
 from pullback.ops.pointwise import (
@@ -127,14 +126,14 @@ def dirichlet_slope(x: Tensor, a: Tensor, total: Tensor) -> Tensor:
     """dx/da / (1 − x) for a draw x from Beta(a, total − a)."""
     score = log(widened(x)) - digamma(widened(a)) + digamma(widened(total))
     # Beside a large a, the others may have been lost in the total's rounding.
-    b = maximum(total - a, total * float(np.finfo(a.dtype).eps / 4))
+    b = maximum(total - a, total * float(finfo(a.dtype).eps / 4))
     return where(x == 0, 0, x * _beta_tail(a, b, x).slope(score))
 
 
 def random_gamma(key: Operand, concentration: Operand) -> Tensor:
     """A draw from the gamma distribution of rate 1 for each concentration, with its gradient."""
     (a,) = promote(concentration, to_float=True)
-    x = maximum(exp(_log_gamma_draws(key, a)), float(np.finfo(a.dtype).tiny))
+    x = maximum(exp(_log_gamma_draws(key, a)), float(finfo(a.dtype).tiny))
     return _following(a, stop_gradient(x))
 
 
@@ -148,7 +147,7 @@ _following.backward(lambda grad, a, draw: (grad * gamma_slope(a, _following(a, d
 
 def random_dirichlet(key: Operand, a: Tensor) -> Tensor:
     """Along the last axis, without a gradient. No share is 0 or 1."""
-    limits = np.finfo(a.dtype)
+    limits = finfo(a.dtype)
     shares = softmax(_log_gamma_draws(key, a))
     return stop_gradient(clip(shares, float(limits.tiny), float(1 - limits.epsneg)))
 

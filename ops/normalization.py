@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.errors import ShapeError
+from pullback.ir.types import finfo
 from pullback.ops.pointwise import rsqrt, where
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "moments", "rms_norm", "standardize"]
@@ -120,7 +119,7 @@ def rms_norm(
 ) -> Tensor:
     """Divide by the root mean square of the last `rank` axes. eps defaults to the dtype's."""
     x = as_tensor(x)
-    floor = float(np.finfo(x.dtype).eps) if eps is None else eps
+    floor = float(finfo(x.dtype).eps) if eps is None else eps
     y = x * rsqrt((x * x).mean(range(-rank, 0), keepdims=True) + floor)
     return y if weight is None else y * weight
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from pullback.ir import Operand, Size, Tensor, as_tensor, iota, sizes, types
@@ -71,12 +70,12 @@ def _bits_at(key: Operand, counter: Tensor) -> Tensor:
 
 def _fraction(bits: Tensor, dtype: DType) -> Tensor:
     """From as many of the low bits as the dtype can hold exactly."""
-    digits = np.finfo(dtype).nmant + 1
+    digits = types.finfo(dtype).nmant + 1
     whole = bits.astype(f"int{8 * dtype.itemsize}") & (1 << digits) - 1
     return whole.astype(dtype) * 2.0**-digits
 
 
 def _float_dtype(dtype: DTypeLike) -> DType:
-    if (found := types.as_dtype(dtype)).kind != "f":
+    if not types.is_float(found := types.as_dtype(dtype)):
         raise DTypeError(f"expected a float dtype for random numbers, got {found}")
     return found

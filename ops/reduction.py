@@ -106,6 +106,6 @@ def log_softmax(x: Operand, axis: int = -1) -> Tensor:
 
 def reverse_order(x: Tensor) -> Tensor:
     """Its own inverse, and free of overflow: integers get their bits flipped."""
-    if x.dtype.kind in "fb":
+    if types.kind(x.dtype) in "fb":
         return -x if x.type.is_float else ~x
     return as_tensor(-1).astype(x.dtype) - x

@@ -11,6 +11,7 @@ import numpy as np
 
 from pullback.ir import Operand, Tensor, as_tensor, full, iota
 from pullback.ir.tensor import promote
+from pullback.ir.types import is_float
 from pullback.ops.indexing import gather_along
 from pullback.ops.movement import moveaxis
 from pullback.ops.pointwise import exp, isnan, log, maximum, stop_gradient, where, widened
@@ -22,7 +23,7 @@ __all__ = ["cummax", "cumprod", "logcumsumexp"]
 def cumprod(x: Operand, axis: int = -1) -> Tensor:
     """Each element times all before it. It never divides, so its gradient is right at zeros."""
     x = as_tensor(x)
-    return _running(operator.mul, 1, x if x.dtype.kind == "f" else x * as_tensor(1), axis)
+    return _running(operator.mul, 1, x if is_float(x.dtype) else x * as_tensor(1), axis)
 
 
 def logcumsumexp(x: Operand, axis: int = -1) -> Tensor:

@@ -15,7 +15,7 @@ from pullback.ir import Composite, Operand, Tensor, full, iota, limits, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import promote
-from pullback.ir.types import INT32, UINT64
+from pullback.ir.types import INT32, UINT64, finfo, kind
 from pullback.ops.indexing import gather, gather_along, scatter_add
 from pullback.ops.movement import flip, moveaxis
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
@@ -103,12 +103,12 @@ def _places_by_digit(digits: Tensor) -> Tensor:
 def _ordinals(x: Tensor) -> Tensor:
     """Unsigned integers of x's width that are ordered as x is."""
     signed = where(x < 0, -_magnitude_bits(x), _magnitude_bits(x)) if x.type.is_float else x
-    return signed.astype(UINT64) + (1 << 8 * x.dtype.itemsize - 1) * (x.dtype.kind in "fi")
+    return signed.astype(UINT64) + (1 << 8 * x.dtype.itemsize - 1) * (kind(x.dtype) in "fi")
 
 
 def _magnitude_bits(x: Tensor) -> Tensor:
     """The bits of |x| as an integer, found by arithmetic, since ONNX cannot reinterpret them."""
-    info, size = np.finfo(x.dtype), abs(x)
+    info, size = finfo(x.dtype), abs(x)
     powers = np.ldexp(x.dtype.type(1), np.arange(info.minexp, info.maxexp))
     nearest = round(log(size) / math.log(2)) - info.minexp
     exponent = clip(nearest, 0, len(powers) - 1).astype("int64")

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from pullback import ir
 from pullback.ir import Array, Shape, Size, TensorType, sizes
+from pullback.ir.types import is_float
 
 N = ir.named("n")
 
@@ -31,7 +32,7 @@ class Given:
         dtype = self.type(dtype).dtype
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
-        if dtype.kind == "f":
+        if is_float(dtype):
             low, high = self.between or (-2, 2)
             return np.asarray(rng.uniform(low, high, shape), dtype)
         low, high = self.between or (0 if dtype.kind == "u" else -9, 9)

@@ -11,7 +11,7 @@ from pullback.compiler.driver import compile_graph
 from pullback.conformance.cases import Case
 from pullback.ir import Array, DType
 from pullback.ir.errors import VerificationError
-from pullback.ir.types import FLOAT32, FLOAT64
+from pullback.ir.types import FLOAT32, FLOAT64, finfo, is_float
 
 TOLERANCES: dict[DType, float] = {FLOAT32: 1e-5, FLOAT64: 1e-12}
 MAGNITUDES = [0.0, 1e-10, 0.5, 1, 1.5, 2, 2.5, 3, 30, 80, 1e4, 1e20, np.inf]
@@ -34,7 +34,7 @@ def check_structure(case: Case, dtype: str, target: str) -> None:
     for n in (0, 1, 5, 67):
         compare(case.draw(dtype, n))
     # A float that does not fit an integer has no defined cast.
-    if np.dtype(dtype).kind == "f" and case.name not in ("cast", "cast-signed"):
+    if is_float(np.dtype(dtype)) and case.name not in ("cast", "cast-signed"):
         for special in (np.nan, np.inf, -np.inf):
             arrays = case.draw(dtype, 5)
             arrays[0].flat[1::23] = special
@@ -59,7 +59,7 @@ def require_same(
         raise VerificationError("{}: expected {}, got {}".format(what, *types))
     is_right = np.asarray(actual == expected)
     if tolerance := TOLERANCES.get(expected.dtype):
-        floor = float(np.finfo(expected.dtype).tiny)
+        floor = float(finfo(expected.dtype).tiny)
         if least_scale is not None:
             floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
         is_right = np.asarray(np.isclose(actual, expected, tolerance, floor, equal_nan=True))
@@ -88,7 +88,7 @@ def _comparison(
 
 
 def _extremes(dtype: DType) -> Sequence[float]:
-    if dtype.kind == "f":
+    if is_float(dtype):
         return [np.nan, *MAGNITUDES, *(-x for x in MAGNITUDES)]
     if dtype.kind == "b":
         return [False, True]

@@ -10,6 +10,7 @@ from pullback import ir, ops
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.conformance.cases import Case, Given, N, case, index
 from pullback.ir import Shape, Tensor
+from pullback.ir.types import is_float
 
 BOTH = "float32 float64"
 
@@ -22,7 +23,7 @@ def differentiated(
     def both_passes(*tensors: Tensor) -> list[Tensor]:
         y = function(*tensors)
         cotangent = ops.cos((ir.iota(y.size) % 97).astype(y.dtype)).reshape(y.shape)
-        return [y, *gradients([y], [cotangent], [x for x in tensors if x.dtype.kind == "f"])]
+        return [y, *gradients([y], [cotangent], [x for x in tensors if is_float(x.dtype)])]
 
     return case(name, both_passes, *inputs, **options)
 

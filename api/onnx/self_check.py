@@ -24,7 +24,7 @@ from pullback.ir import Array, DType, Graph, Node, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, VerificationError
 from pullback.ir.loops import all_nodes
-from pullback.ir.types import FLOAT32, FLOAT64
+from pullback.ir.types import FLOAT32, FLOAT64, finfo, is_float
 
 MULTIPLE = 10
 FLOORS = {FLOAT32: 1e-4, FLOAT64: 1e-9}
@@ -92,7 +92,7 @@ def check_results(
         olds = dict(zip(inputs, start, strict=True))
         return [
             np.asarray(y - olds[successors[name]].astype(FLOAT64))
-            if successors and name in successors and y.dtype.kind == "f"
+            if successors and name in successors and is_float(y.dtype)
             else y
             for name, y in zip(names, outputs, strict=True)
         ]
@@ -105,7 +105,7 @@ def check_results(
             )
     got, plain, exact = map(changes, (results.values(), own, oracle.run_in_float64(widen(arrays))))
     scales = _scales(exact)
-    floors = np.array([FLOORS[precision] if y.dtype.kind == "f" else 0 for y in exact])
+    floors = np.array([FLOORS[precision] if is_float(y.dtype) else 0 for y in exact])
     errors = np.array(list(map(_error, got, plain, exact))) / scales
     allowed = floors
     for plausible in starmap(changes, _plausible_results(oracle, arrays, own)):
@@ -143,9 +143,9 @@ def _plausible_results(
 
 
 def _nudged(x: Array, sign: int, random: np.random.Generator) -> Array:
-    if x.dtype.kind != "f":
+    if not is_float(x.dtype):
         return x
-    change = sign * NUDGE * np.finfo(x.dtype).eps * random.standard_normal(x.shape)
+    change = sign * NUDGE * finfo(x.dtype).eps * random.standard_normal(x.shape)
     with np.errstate(over="ignore"):
         return np.asarray(x * (1 + change), x.dtype)
 
@@ -155,7 +155,7 @@ def _scales(exact: Sequence[Array]) -> Array:
 
     The bias before a batch norm is such a case: its computed gradient is rounding and nothing else.
     """
-    norms = np.array([_norm(y[np.isfinite(y)]) if y.dtype.kind == "f" else 0 for y in exact], float)
+    norms = np.array([_norm(y[np.isfinite(y)]) if is_float(y.dtype) else 0 for y in exact], float)
     largest = norms.max(initial=0)
     return np.where(norms > VANISHING * largest, norms, largest or 1)
 
@@ -171,7 +171,7 @@ def _finite_error(own: Array, exact: Array) -> float:
 
 def _distance(result: Array, exact: Array, differs: Array) -> float:
     """Over the elements that differ. Unequal integers or bools count as 1 apart."""
-    if exact.dtype.kind != "f":
+    if not is_float(exact.dtype):
         return math.sqrt(np.count_nonzero(differs))
     return _norm(result[differs] - exact[differs])
 

@@ -47,8 +47,8 @@ def _compute(node: Node, inputs: Sequence[Array], concrete: Concrete) -> Any:
             return _threefry(key, counter)
         case p.ChaCha20() as op, _:
             return _chacha20(op, inputs)
-        case p.Cast(), [x]:
-            return x
+        case p.Cast(dtype), [x]:
+            return x.astype(types.widened(dtype), copy=False)
         case p.Reshape(), [x]:
             return x.reshape(shape)
         case p.Transpose(order), [x]:

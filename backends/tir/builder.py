@@ -12,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import tvm
 from tvm import tirx
 
 from pullback.ir import DType
-from pullback.ir.types import BOOL, INT32, INT64, as_dtype
+from pullback.ir.types import BOOL, INT32, INT64, as_dtype, is_half
 
-BYTE = as_dtype("uint8")
+BYTE, UINT16 = as_dtype("uint8"), as_dtype("uint16")
 _COMPARISONS = {"EQ", "NE", "LT", "LE", "GT", "GE"}
 
 
@@ -44,8 +45,14 @@ class Pointer(NamedTuple):
     dtype: DType
 
 
+def carrier(dtype: DType) -> DType:
+    """The type that TVM sees. A 16-bit float travels as its bits, which every target can move."""
+    return UINT16 if is_half(dtype) else dtype
+
+
 @functools.cache
 def vector_type(dtype: DType, width: int = 1) -> Any:
+    dtype = carrier(dtype)
     return tvm.ir.PrimType(f"{dtype}x{width}" if width > 1 else str(dtype))
 
 
@@ -55,6 +62,8 @@ def integer(value: int, dtype: DType = INT64) -> Value:
 
 
 def constant(value: float, dtype: DType) -> Value:
+    if is_half(dtype):
+        return integer(int(np.array(value, dtype).view(UINT16)), UINT16)._replace(dtype=dtype)
     if dtype.kind != "f":
         return integer(int(value), dtype)
     return Value(tirx.FloatImm(vector_type(dtype), value), dtype)
@@ -141,6 +150,16 @@ class Builder(ABC):
             return value
         expr = tirx.Cast(vector_type(dtype, value.width), value.expr)
         return self.derived(expr, dtype, value.width, [value])
+
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        if carrier(value.dtype) == carrier(dtype):
+            return value._replace(dtype=dtype)
+        expr = tirx.reinterpret(vector_type(dtype, value.width), value.expr)
+        return self.derived(expr, dtype, value.width, [value])
+
+    def converted(self, value: Value, dtype: DType) -> Value | None:
+        """A cast between float32 and a 16-bit float, if the hardware has an instruction for it."""
+        return None
 
     def call(self, symbol: str, *arguments: Value, returns: DType) -> Value:
         call = tirx.call_extern(str(returns), symbol, *(argument.expr for argument in arguments))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from pullback.backends.tir import halves
 from pullback.backends.tir.builder import BYTE, Builder, Value, constant
 from pullback.backends.tir.elementary import inlined
 from pullback.ir import DType
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.types import BOOL
+from pullback.ir.types import BOOL, is_half
 
 _NODES = {
     "add": "Add",
@@ -94,6 +95,8 @@ def apply(b: Builder, function: str, *arguments: Value) -> Value:
 
 
 def cast(b: Builder, x: Value, dtype: DType) -> Value:
+    if x.dtype != dtype and (is_half(x.dtype) or is_half(dtype)):
+        return b.converted(x, dtype) or halves.cast(b, x, dtype)
     if dtype == BOOL and x.dtype != BOOL:
         return apply(b, "not_equal", x, constant(0, x.dtype))
     if x.dtype.kind == "f" and dtype.kind in "iu":

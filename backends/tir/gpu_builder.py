@@ -53,8 +53,9 @@ class GpuBuilder(Builder):
 
     def array(self, name: str, dtype: DType, count: int, scope: str) -> Pointer:
         stored = BYTE if dtype == BOOL else dtype
+        element = vector_type(stored)
         buffer = tirx.decl_buffer(
-            (count,), str(stored), name, scope=scope, data_alignment=_WIDEST_ACCESS, layout=None
+            (count,), element, name, scope=scope, data_alignment=_WIDEST_ACCESS, layout=None
         )
         self._statements.append(tirx.AllocBuffer(buffer))
         return Pointer(buffer, stored)

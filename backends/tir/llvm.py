@@ -17,6 +17,7 @@ from pullback.backends.tir.builder import (
     Pointer,
     Value,
     Variable,
+    carrier,
     constant,
     integer,
     sequence,
@@ -126,10 +127,6 @@ class LlvmBuilder(Builder):
         lanes = ([self.lane(operand, lane) for operand in operands] for lane in range(width))
         return self.shuffle([self.call(symbol, *x, returns=dtype) for x in lanes], range(width))
 
-    def reinterpret(self, value: Value, dtype: DType) -> Value:
-        expr = tirx.reinterpret(vector_type(dtype, value.width), value.expr)
-        return self.derived(expr, dtype, value.width, [value])
-
     def any_lane(self, mask: Value) -> Value:
         flags = self.cast(mask, BYTE)
         if mask.width > 1:
@@ -184,7 +181,7 @@ class LlvmBuilder(Builder):
 
     def gather(self, pointer: Pointer, start: Value, offsets: Value, mask: Value) -> Value:
         """An element for each lane of `offsets`. Masked lanes are zero, and touch no memory."""
-        n, dtype = offsets.width, pointer.dtype
+        n, dtype = offsets.width, carrier(pointer.dtype)
         type, name = _spelled(dtype, n), f"v{n}{dtype.kind.replace('u', 'i')}{8 * dtype.itemsize}"
         body = (
             f"%places = getelementptr {_spelled(dtype)}, ptr %place, <{n} x i64> %offsets\n"
@@ -193,7 +190,8 @@ class LlvmBuilder(Builder):
             f"align {dtype.itemsize} %places, <{n} x i1> %mask, {type} zeroinitializer)"
         )
         flags = self.cast(self.widened(mask, n), BYTE)
-        return self._inlined(body, dtype, n, _address(pointer, start), offsets=offsets, flags=flags)
+        place = _address(pointer, start)
+        return self._inlined(body, pointer.dtype, n, place, offsets=offsets, flags=flags)
 
     def prefetch(self, pointer: Pointer, index: Value) -> None:
         """A hint to read into the nearest cache, which is harmless at any address."""
@@ -206,7 +204,7 @@ class LlvmBuilder(Builder):
         if mask is None or mask.width == 1:
             super().store(pointer, index, value, mask)
             return
-        if pointer.dtype.kind != "f" and pointer.dtype.itemsize < INT64.itemsize:
+        if carrier(pointer.dtype).kind != "f" and pointer.dtype.itemsize < INT64.itemsize:
             # For AVX-512, LLVM turns a narrowing store that it knows to have one lane into a
             # scalar store of the wide type. So it must not know.
             is_true = self.operation("NE", self.opaque(integer(1)), integer(0))
@@ -288,7 +286,7 @@ def _intrinsic_named(name: str) -> tuple[Any, Any]:
 def _spelled(dtype: DType, width: int = 1) -> str:
     """The type in LLVM's language."""
     bits = 8 * dtype.itemsize
-    scalar = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
+    scalar = {32: "float", 64: "double"}[bits] if carrier(dtype).kind == "f" else f"i{bits}"
     return f"<{width} x {scalar}>" if width > 1 else scalar
 
 

@@ -31,7 +31,7 @@ from pullback.ir import (
 )
 from pullback.ir import primitives as p
 from pullback.ir.graph import attributed_to, postorder
-from pullback.ir.types import FLOAT64
+from pullback.ir.types import FLOAT64, finfo
 
 EXAMPLES = "examples"
 
@@ -158,7 +158,7 @@ def _number(a: Node, b: Node, at: tuple[int, int]) -> Node | None:
         return as_tensor(int(x) + int(slope) * (n - at[0]), a.dtype).reshape(a.shape).node
     if a.type.is_float:
         # Each of the two was rounded when it was written down.
-        rounding = 4 * float(np.finfo(a.dtype).eps) * abs(y)
+        rounding = 4 * float(finfo(a.dtype).eps) * abs(y)
         count, slope = as_tensor(n, FLOAT64), float(np.round(slope))
         if slope > 0 and abs(y - x - slope * (at[1] - at[0])) <= rounding:
             return (slope * count + (x - slope * at[0])).astype(a.dtype).reshape(a.shape).node

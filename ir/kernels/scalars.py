@@ -18,7 +18,7 @@ from pullback.ir.interning import Interned, memoized
 from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
-from pullback.ir.types import BOOL, INT64, DType
+from pullback.ir.types import BOOL, INT64, DType, is_float
 
 Conditions: TypeAlias = tuple[Size, ...]
 """They hold where none of them is negative."""
@@ -232,7 +232,7 @@ def word(block: Scalar, number: int) -> Scalar:
 def float_factors(value: Scalar) -> tuple[Scalar, ...]:
     """The two factors if `value` is a product of floats, and otherwise nothing."""
     is_product = isinstance(value, Apply) and value.function == "multiply"
-    return value.operands if is_product and value.dtype.kind == "f" else ()
+    return value.operands if is_product and is_float(value.dtype) else ()
 
 
 def combined(function: str, a: Scalar, b: Scalar) -> Scalar:

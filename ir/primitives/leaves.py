@@ -12,7 +12,7 @@ from pullback.ir.graph import Primitive
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Size
 from pullback.ir.text import Titles
-from pullback.ir.types import INT64, Array, TensorType, as_dtype
+from pullback.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, is_half
 
 
 class Leaf(Primitive):
@@ -40,6 +40,8 @@ class Const(Leaf):
     @classmethod
     def of(cls, value: ArrayLike, dtype: DTypeLike | None = None) -> Const:
         with np.errstate(over="ignore"):
+            if dtype is not None and is_half(as_dtype(dtype)):
+                value = np.asarray(value, FLOAT32)  # as in a cast
             array = np.asarray(value, dtype)
         return cls(array.tobytes(), TensorType(array.shape, as_dtype(array.dtype)))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pullback.ir.errors import DTypeError
 from pullback.ir.graph import Cotangents, Primitive
-from pullback.ir.types import BOOL, DType, TensorType
+from pullback.ir.types import BOOL, DType, TensorType, kind
 
 if TYPE_CHECKING:
     from pullback.ir.tensor import Tensor
@@ -126,6 +126,11 @@ class Elementwise(Primitive):
     def definition(self) -> ScalarFunction:
         return SCALAR_FUNCTIONS[self.function]
 
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether it reads its operands as numbers, and does not only pass their bits on."""
+        return self.function not in ("select", "stop_gradient")
+
     def infer(self, inputs: Sequence[TensorType]) -> TensorType:
         if len(inputs) != self.definition.arity or len({x.shape for x in inputs}) != 1:
             self.refuse(f"{self.definition.arity} tensors of one shape", _listed(inputs))
@@ -135,7 +140,7 @@ class Elementwise(Primitive):
                 self.refuse("a bool condition", condition, DTypeError)
         if len({x.dtype for x in inputs}) != 1:
             self.refuse("tensors of one dtype", _listed(inputs), DTypeError)
-        if inputs[0].dtype.kind not in self.definition.accepts:
+        if kind(inputs[0].dtype) not in self.definition.accepts:
             kinds = {FLOATS: "floats", NUMBERS: "numbers", INTEGERS: "integers", "b": "bools"}
             self.refuse(kinds[self.definition.accepts], _listed(inputs), DTypeError)
         return TensorType(inputs[0].shape, BOOL) if self.definition.is_predicate else inputs[0]
@@ -147,7 +152,10 @@ class Elementwise(Primitive):
 
 @dataclass(frozen=True)
 class Cast(Primitive):
-    """Convert to `dtype`. A float is cut towards zero; one that does not fit gives some integer."""
+    """Convert to `dtype`. A float is cut towards zero; one that does not fit gives some integer.
+
+    As in torch, the way to a 16-bit float is through float32, and rounds to the nearest even.
+    """
 
     dtype: DType
 

@@ -19,6 +19,7 @@ from pullback.ir import Size, sizes
 from pullback.ir.kernels import MapReduce, Scatter, scalars
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
+from pullback.ir.types import is_float
 
 # A sum this short is taken by one thread, which then needs only one atomic.
 _MOST_TERMS = 256
@@ -37,7 +38,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[ThreadProgram]:
         return [grid.over_threads("scatter", "overwriting", order, context, overwrite)]
     if not has_atomics or not all(store.combine for store in kernel.stores):
         return [_in_order(kernel, context)]
-    if all(store.buffer.dtype.kind != "f" for store in kernel.stores):
+    if all(not is_float(store.buffer.dtype) for store in kernel.stores):
         return [_with_atomics(kernel, context)]
     return [
         dataclasses.replace(_with_atomics(kernel, context), is_deterministic=False),

@@ -14,6 +14,7 @@ from pullback.compiler.frontends.onnx.translate import NeedsExampleError, Transl
 from pullback.compiler.training.model import Model, Variable
 from pullback.ir import Array, Size, Tensor, as_tensor, named, placeholder
 from pullback.ir.errors import ArgumentError, UnsupportedError
+from pullback.ir.types import is_float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,7 +50,7 @@ def import_model(
     initializers = {
         name: placeholder(name, value.shape, value.dtype)
         for name, value in values.items()
-        if name in kept or (value.dtype.kind == "f" and value.ndim)
+        if name in kept or (is_float(value.dtype) and value.ndim)
     }
     constants = {name: as_tensor(v) for name, v in values.items() if name not in initializers}
     leaves, given = inputs | initializers, {**values, **example}

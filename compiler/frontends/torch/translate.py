@@ -37,6 +37,7 @@ from pullback.compiler.frontends.torch.symbols import Symbols, as_inferred, numb
 from pullback.ir import Tensor, as_tensor, placeholder
 from pullback.ir.errors import LimitError, PullbackError, UnsupportedError
 from pullback.ir.graph import attributed_to
+from pullback.ir.types import kind
 
 # What these assert about sizes is among the trace's guards, and about dtypes in its types.
 _ASSERTIONS = {
@@ -340,6 +341,6 @@ def _attribute(value: Any) -> Any:
 def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:
     """Hold every rule to what torch inferred."""
     result = as_inferred(result, expected.shape)
-    if result.shape != expected.shape or result.dtype.kind != expected.dtype.kind:
+    if result.shape != expected.shape or kind(result.dtype) != kind(expected.dtype):
         raise UnsupportedError(f"where torch gives {expected} and pullback {result.type}")
     return result.astype(expected.dtype)

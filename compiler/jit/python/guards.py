@@ -29,6 +29,7 @@ from pullback.compiler.jit.python.places import (
     is_number,
     value_key,
 )
+from pullback.ir.types import kind
 
 _owner, _key = attrgetter("owner"), attrgetter("key")
 _DEFAULTS = itertools.repeat(MISSING)
@@ -41,7 +42,7 @@ Moves = dict[int, tuple[Any, Any]]
 def is_liftable(value: Any) -> bool:
     """Whether a trace can take it as an input: a number, or a table of them."""
     if type(value) is np.ndarray:
-        return value.dtype.kind in "fiu"
+        return kind(value.dtype) in "fiu"
     if type(value) in (list, deque):
         return all(map(is_number, itertools.islice(value, 1)))
     return is_number(value)

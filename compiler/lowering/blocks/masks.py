@@ -24,7 +24,7 @@ from pullback.compiler.lowering.blocks.magnitudes import Magnitudes, Maxima, has
 from pullback.compiler.lowering.blocks.regions import Member, Region
 from pullback.ir.kernels import Contraction, Load, MapReduce, Scalar, scalars
 from pullback.ir.kernels.scalars import Apply, Holds, IndexValue, Literal, apply, literal
-from pullback.ir.types import BOOL, FLOAT32
+from pullback.ir.types import BOOL, FLOAT32, is_float
 
 Tests: TypeAlias = frozenset[Scalar]
 
@@ -58,7 +58,7 @@ def mask_of(region: Region, members: Sequence[Member], maxima: Maxima) -> Mask |
 def _is_worth_testing(test: Scalar) -> bool:
     """A bias that is gathered, or computed from the distance, is hardly ever a mask."""
     casts = (x for x in scalars.subexpressions([test]) if isinstance(x, Apply))
-    has_distance = any(x.dtype.kind == "f" and isinstance(x.operands[0], IndexValue) for x in casts)
+    has_distance = any(is_float(x.dtype) and isinstance(x.operands[0], IndexValue) for x in casts)
     return is_cheap(test) and not has_distance
 
 
@@ -146,7 +146,7 @@ class _Proof:
 
     def _low(self, x: Scalar, bound: float) -> Tests:
         """Low is at most `bound`."""
-        if x.dtype.kind != "f":
+        if not is_float(x.dtype):
             return _NEVER
         if self._defined(x) is not x:
             return self.low(self._defined(x), bound)

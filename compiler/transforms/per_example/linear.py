@@ -10,13 +10,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from pullback import ops
 from pullback.compiler.transforms.per_example.examples import Examples
 from pullback.ir import Node, Operand, Tensor
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
+from pullback.ir.types import finfo
 
 _MOVEMENT = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast | p.Assembly
 
@@ -53,7 +52,7 @@ def rounding_of(examples: Examples, root: Node) -> Tensor | None:
 
 
 def epsilon(node: Node) -> float:
-    return float(np.finfo(node.dtype).eps)
+    return float(finfo(node.dtype).eps)
 
 
 def _gain(examples: Examples, node: Node, sources: Sequence[Node]) -> Operand:

@@ -16,6 +16,7 @@ from typing import Any
 from pullback import ops
 from pullback.compiler.frontends.torch.optimizer.numbers import Number, ValueNeeded
 from pullback.ir import Array, DType, Tensor, as_tensor
+from pullback.ir.types import is_float
 
 
 class Markers:
@@ -43,7 +44,7 @@ class Markers:
             raise ValueNeeded(*self.numbers.values())
         self.unseen.pop(x, None)
         number = self.numbers[x]
-        return number.value.astype(dtype if dtype.kind == "f" else number.kind)
+        return number.value.astype(dtype if is_float(dtype) else number.kind)
 
     def tensor(self, array: Array) -> Tensor:
         """What `torch.tensor` has made of some numbers."""

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import arithmetic, direct
 from pullback.ir import Composite, Operand, Tensor
 from pullback.ir.tensor import broadcast, promote
+from pullback.ir.types import finfo
 from pullback.ops import special, trigonometry
 from pullback.ops.pointwise import divide_toward_zero, trunc, with_slope
 
@@ -61,7 +60,7 @@ _hypot.backward(lambda grad, a, b: (grad * (a / _hypot(a, b)), grad * (b / _hypo
 
 def _sinc(x: Tensor) -> Tensor:
     # So near to zero the value rounds to 1, and the derived slope would overflow.
-    is_centre = abs(x) < np.finfo(x.dtype).eps
+    is_centre = abs(x) < finfo(x.dtype).eps
     turn = math.pi * ops.where(is_centre, 1, x)
     return ops.where(is_centre, 1, ops.sin(turn) / turn)
 
@@ -110,7 +109,7 @@ def _round_to(x: Tensor, decimals: int) -> Tensor:
 def _nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
     if not x.type.is_float:
         return x
-    largest = float(np.finfo(x.dtype).max)
+    largest = float(finfo(x.dtype).max)
     x = ops.where(ops.isnan(x), nan or 0, x)
     x = ops.where(x == math.inf, largest if high is None else high, x)
     return ops.where(x == -math.inf, -largest if low is None else low, x)

@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import RULES, direct, rule, with_an_axis
 from pullback.compiler.transforms.autodiff import gradients
@@ -27,6 +25,7 @@ from pullback.ir import (
 )
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, replace
+from pullback.ir.types import finfo
 from pullback.ops.ctc import ctc_loss, places_in_list
 from pullback.ops.indexing import gather_along
 from pullback.ops.loss import reduce_losses
@@ -193,7 +192,7 @@ def _rounded_like_torch(grad: Tensor, x: Tensor, axis: int) -> Tensor:
     """
 
     def part(grad: Tensor) -> Tensor:
-        logs = ops.where(grad > 0, ops.log(grad), as_tensor(np.finfo(x.dtype).min))
+        logs = ops.where(grad > 0, ops.log(grad), as_tensor(finfo(x.dtype).min))
         later = logcumsumexp(ops.flip(logs - logcumsumexp(x, axis), axis), axis)
         return ops.exp(ops.flip(later, axis) + x)
 

@@ -13,13 +13,18 @@ from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import arithmetic, rule
 from pullback.ir import Operand, Tensor, TensorType, as_tensor
 from pullback.ir.tensor import promote
+from pullback.ir.types import kind
 from pullback.ops.pointwise import clip_flat, elu, lerp, mish, prelu
 
 
 def _comparison(name: str) -> None:
     @rule(f"{name}.Tensor {name}.Scalar")
     def _(out: TensorType, a: Tensor, b: Operand) -> Tensor:
-        if isinstance(b, Tensor) and a.dtype.kind == b.dtype.kind and bool(a.ndim) != bool(b.ndim):
+        if (
+            isinstance(b, Tensor)
+            and kind(a.dtype) == kind(b.dtype)
+            and bool(a.ndim) != bool(b.ndim)
+        ):
             # In torch, a tensor without axes does not widen one with axes.
             dtype = a.dtype if a.ndim else b.dtype
             a, b = a.astype(dtype), b.astype(dtype)

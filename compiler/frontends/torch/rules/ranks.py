@@ -11,6 +11,7 @@ from pullback.compiler.frontends.torch.rules.table import rule, with_an_axis
 from pullback.ir import Operand, Tensor, TensorType
 from pullback.ir.errors import ArgumentError
 from pullback.ir.tensor import promote
+from pullback.ir.types import kind
 from pullback.ops.indexing import gather_along
 from pullback.ops.pointwise import with_gradient_of
 
@@ -25,7 +26,7 @@ def _searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    if isinstance(x, Tensor) and not x.ndim and x.dtype.kind == rows.dtype.kind:
+    if isinstance(x, Tensor) and not x.ndim and kind(x.dtype) == kind(rows.dtype):
         x = x.astype(rows.dtype)  # In torch, a tensor without axes does not widen one with axes.
     rows = rows if sorter is None else ops.take_along_axis(rows, sorter, -1)
     return ops.searchsorted(rows, x, right or side == "right").astype(out.dtype)
