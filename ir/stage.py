@@ -19,12 +19,16 @@ Precision: TypeAlias = Literal["fast", "exact"]
 
 @dataclass(frozen=True)
 class Options:
-    """What the user allows a backend to trade for speed. A backend may use neither."""
+    """What the user allows a backend to trade for speed. A backend may use none of it."""
 
     precision: Precision = "fast"
     """Under "exact", a contraction adds up the very products that define it."""
     tune: bool = False
     """Whether to time several schedules, which costs compile time and the same bits everywhere."""
+    tf32_matmul: bool = False
+    """Whether float32 factors may be rounded to TF32, unless `precision` is "exact"."""
+    tf32_convolution: bool = False
+    """The same for contractions over windows, for which torch has a switch of its own."""
 
     def __post_init__(self) -> None:
         if self.precision not in get_args(Precision):
