@@ -1,7 +1,7 @@
 """Every pass between a differentiated graph and a backend, in order.
 
 A CPU then goes on with `winograd`, `strips` and `schedule`, in backends/cpu/launches.py, and a GPU
-with `schedule` alone. `PULLBACK_DUMP=folder` shows the result of each;
+with `strips` and `schedule`. `PULLBACK_DUMP=folder` shows the result of each;
 docs/architecture.md follows a model through them.
 """
 
@@ -67,7 +67,7 @@ def optimize(graph: Graph) -> Graph:
 def lower(stage: Stage, target: Target) -> Plan:
     """From a legal graph to fused kernels."""
     graph = optimize(stage.graph)
-    if target.panel_bytes:
+    if target.takes_strips:
         graph = _graph_pass(expose_squares, graph)
     stage = dataclasses.replace(stage, graph=graph)
     plan = _plan_pass(write_kernels, stage, target, lambda body: lower(body, target))

@@ -71,7 +71,7 @@ class Materialization:
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
         self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph, estimate)}
         """The contractions whose terms a scatter adds to its table one by one."""
-        self._squares = set().union(*squares_in(graph).values()) if target.panel_bytes else set()
+        self._squares = set().union(*squares_in(graph).values()) if target.takes_strips else set()
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
         outputs = set(graph.outputs)

@@ -213,7 +213,7 @@ class Guard:
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
 Step: TypeAlias = Kernel | Guard | Strips | Repeat
-"""Only a backend whose target has `panel_bytes` meets strips, and one that `runs_loops` repeats."""
+"""Only a backend whose target `takes_strips` meets those, and one that `runs_loops` repeats."""
 
 
 @dataclass(frozen=True)

@@ -16,4 +16,10 @@ class Target:
     matrix_side: int = 8
     """The rows and the columns that a contraction needs to fill a register tile."""
     panel_bytes: int = 0
-    """The width of a matrix kernel's register tile. With 0, a plan has no strips."""
+    """The width of a matrix kernel's register tile, where each core takes strips of its own."""
+    has_serial_strips: bool = False
+    """Whether strips run one after the other, each on the whole device, as on a GPU."""
+
+    @property
+    def takes_strips(self) -> bool:
+        return bool(self.panel_bytes) or self.has_serial_strips

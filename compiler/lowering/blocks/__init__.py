@@ -27,7 +27,7 @@ from pullback.ir.kernels import Plan, Step, Target
 
 def in_blocks(plan: Plan, target: Target) -> Plan:
     """For a plan that is not yet fused, in which each temporary has one value."""
-    if not target.panel_bytes:
+    if not target.takes_strips:
         return plan
     ranges = None if plan.options.precision == "exact" else Ranges()
     steps: list[Step] = []
