@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ class StoredCode:
     details: Mapping[str, Any]
     """JSON, for whoever loads `content`."""
     content: bytes
+    shared: dict[object, Any] = field(default_factory=dict, compare=False)
+    """Common to the stages of one loaded file, for what their loader wants to keep only once."""
 
 
 class Executable(ABC):
@@ -53,6 +55,13 @@ class Executable(ABC):
         raise UnsupportedError(
             'expected code that can be saved, as that of cpu and cuda can; pass target="cpu"'
         )
+
+    @classmethod
+    def stored_together(
+        cls, stages: Sequence[Self], arguments: Sequence[Sequence[str]]
+    ) -> list[StoredCode]:
+        """For one file, which holds equal contents once. `arguments` names each one's addresses."""
+        return [stage.stored() for stage in stages]
 
 
 class _Target:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import pickle
 from collections.abc import Callable
 
@@ -13,13 +14,13 @@ from pullback.backends.contract import Executable, KernelBackend
 from pullback.backends.cpu import tuning
 from pullback.backends.cpu.aot.library import Linkable
 from pullback.backends.cpu.executable import NativeStage
-from pullback.backends.cpu.launches import Chooser, Launches, sequence, untuned
+from pullback.backends.cpu.launches import Chooser, Launch, Launches, sequence, untuned
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.objects import Objects
 from pullback.backends.cpu.table import Table, runner_source
 from pullback.ir import dump, limits
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.kernels import Plan
+from pullback.ir.kernels import Buffer, Plan
 
 
 class CpuBackend(KernelBackend):
@@ -80,6 +81,7 @@ class CpuBackend(KernelBackend):
         linkable = Linkable(
             self.machine,
             code,
+            table.symbol,
             constants,
             table.frame,
             launches.is_parallel,
@@ -94,9 +96,22 @@ class CpuBackend(KernelBackend):
         return launches
 
 
-def _prepared(launches: Launches, plan: Plan) -> tuple[int, list[int]]:
-    """The bytes of the prepared weights, and the arguments that they come from."""
+def _prepared(launches: Launches, plan: Plan) -> tuple[int, list[int], str]:
+    """The bytes of the prepared weights, the arguments that they come from, and how."""
     if (preparation := launches.preparation) is None:
-        return 0, []
-    touched = {buffer for step in preparation.steps for buffer in step.buffers}
-    return int(preparation.memory.count), [i for i, x in enumerate(plan.arguments) if x in touched]
+        return 0, [], ""
+    steps = [step for step in preparation.steps if isinstance(step, Launch)]
+    assert len(steps) == len(preparation.steps)
+    touched = dict.fromkeys(buffer for step in steps for buffer in step.buffers)
+    positions = {x: i for i, x in enumerate(plan.arguments)}
+    sources = [x for x in touched if x in positions]
+    places: dict[Buffer, object] = {
+        **preparation.arena.offsets,
+        **{x: f"source {i}" for i, x in enumerate(sources)},
+        **{x: hashlib.sha256(y.tobytes()).digest() for x, y in plan.constants.items()},
+    }
+    work = [
+        (x.code.key, [*map(str, x.code.parameters.values())], [*map(places.get, x.buffers)])
+        for x in steps
+    ]
+    return int(preparation.memory.count), [positions[x] for x in sources], cache.cache_key(work)

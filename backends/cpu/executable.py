@@ -33,7 +33,7 @@ class NativeStage(Executable):
         self._mismatch = linkable.machine.mismatch
         if self._mismatch is None:
             self._module = _linker().load_module(linkable.objects)
-            self.entry: int = self._module["stage_address"]()
+            self.entry: int = self._module[linkable.symbol]()
         self._prepared = Prepared(linkable.prepared_bytes)
         self._own = [*self._prepared.addresses, *(x.ctypes.data for x in linkable.constants)]
         self._layout = functools.lru_cache(64)(functools.partial(_layout, linkable.frame))

@@ -8,7 +8,6 @@
 
 declare i64 @llvm.smax.i64(i64, i64)
 declare i64 @llvm.smin.i64(i64, i64)
-declare i64 @pullback_stage(ptr)
 
 ; Return once the counter has reached `count`.
 define internal void @await(ptr %counter, i64 %count) {
@@ -240,11 +239,4 @@ continue:
   br label %fetch
 return:
   ret i64 0
-}
-
-; The loader hands out only functions with TVM's calling convention. This one returns, as an
-; integer (type code 1), the address of the stage.
-define i32 @__tvm_ffi_stage_address(ptr %self, ptr %arguments, i32 %count, ptr %result) {
-  store { i64, ptr } { i64 1, ptr @pullback_stage }, ptr %result
-  ret i32 0
 }

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import hashlib
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -120,9 +121,12 @@ class Table:
         self._padded_bytes = max(padded, default=0)
         own = round_up(len(self._initial) * WORD + launches.scratch_bytes, CACHE_LINE)
         self.frame = dataclasses.replace(layout, thread_bytes=own)
+        content = repr((self._code, self._initial, self._padded_bytes, own)).encode()
+        self.symbol = f"pullback_stage_{hashlib.sha256(content).hexdigest()[:32]}"
+        """Several stages may be linked into one library."""
 
     def source(self) -> str:
-        """In LLVM's language: the table, and `pullback_stage(frame)`, which runs it."""
+        """In LLVM's language: the table, and `symbol(frame)`, which runs it."""
         symbols = [x for x in self._initial if isinstance(x, str)]
         lengths = len(self._initial) * WORD, self._padded_bytes, self.frame.thread_bytes
         return "\n".join(
@@ -132,10 +136,15 @@ class Table:
                 _array("table", "i32", self._code),
                 _registers(self._initial),
                 *(_trampoline(*arity) for arity in sorted(self._arities)),
-                "define i64 @pullback_stage(ptr %frame) {",
+                f"define i64 @{self.symbol}(ptr %frame) {{",
                 "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
                 f"{', '.join(f'i64 {length}' for length in lengths)})",
                 "  ret i64 %done\n}",
+                # The loader in this process hands out only functions with TVM's calling convention.
+                # This one returns the other's address, as an integer (type code 1).
+                f"define i32 @__tvm_ffi_{self.symbol}(ptr, ptr, i32, ptr %result) {{",
+                f"  store {{ i64, ptr }} {{ i64 1, ptr @{self.symbol} }}, ptr %result",
+                "  ret i32 0\n}",
             ]
         )
 

@@ -22,6 +22,8 @@ class Linkable:
 
     machine: Machine
     objects: Sequence[bytes]
+    symbol: str
+    """Of the function that runs it."""
     constants: Sequence[Array]
     frame: Frame
     is_parallel: bool
@@ -29,6 +31,8 @@ class Linkable:
     """Of the memory for prepared weights. If there is any, its address follows the arguments."""
     prepared_from: Sequence[int]
     """The arguments that are read to fill it."""
+    preparation: str
+    """Equal for stages that fill it alike, given the same `prepared_from`."""
 
     @property
     def size_values(self) -> dict[str, str]:
@@ -46,6 +50,8 @@ class Linkable:
     def _definitions(self) -> Iterator[str]:
         frame, count = self.frame, len(self.constants)
         header = ", ".join(c_text.exactly(word, self.size_values) for word in frame.header)
+        yield f"int64_t {self.symbol}(char *);"
+        yield f"int64_t pullback_stage(char *workspace) {{ return {self.symbol}(workspace); }}"
         yield f"#define LEVEL {self.machine.level}"
         yield f"#define HEADER {{{header}}}"
         yield f"#define SCRATCH_START {c_text.exactly(frame.scratch_start, self.size_values)}"
