@@ -31,3 +31,5 @@ C_RANK = Limit(8, "axes in a library for C")
 ELEMENTS = Limit(1 << 48, "elements")
 """In one tensor, stored or not, which keeps index arithmetic within 64 bits."""
 WORKSPACE_BYTES = Limit(1 << 40, "bytes")
+WASM_BYTES = Limit(1 << 31, "bytes in WebAssembly")
+"""All of a module's memory. Beyond this, a distance between two addresses may not fit an int32."""

@@ -18,6 +18,7 @@ from pullback.backends.cpu.launches import Chooser, Launch, Launches, sequence, 
 from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.objects import Objects
 from pullback.backends.cpu.table import Table, runner_source
+from pullback.backends.cpu.wasm.executable import WasmStage
 from pullback.ir import dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Buffer, Plan
@@ -30,6 +31,7 @@ class CpuBackend(KernelBackend):
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine = machine or this_machine()
+        self._stage = WasmStage if self.machine.is_wasm else NativeStage
         # Two vectors, and no less than a cache line.
         panel = max(2 * self.machine.vector_bytes, 64)
         self.target_description = dataclasses.replace(self.target_description, panel_bytes=panel)
@@ -46,7 +48,7 @@ class CpuBackend(KernelBackend):
         key = cache.cache_key(type(self).__qualname__, self.machine, fingerprint)
         if (entry := cache.read(key)) is not None:
             # Whoever can write to the cache can run code already: it is full of object files.
-            return NativeStage(pickle.loads(entry), lambda: sequence(plan(), self.machine))
+            return self._stage(pickle.loads(entry), lambda: sequence(plan(), self.machine))
         stage = self.compile(planned := plan())
         # Winners of tuning are kept for each kernel, and may be replaced.
         if isinstance(stage, NativeStage) and not planned.options.tune:
@@ -69,7 +71,8 @@ class CpuBackend(KernelBackend):
             on_scheduled = (lambda code: None) if dump.is_on() else objects.start
             launches = self.placed(sequence(plan, self.machine, choose, on_scheduled))
             if isinstance(length := launches.arena.size, int):
-                limits.WORKSPACE_BYTES.require(length, "a call's working memory")
+                limit = limits.WASM_BYTES if self.machine.is_wasm else limits.WORKSPACE_BYTES
+                limit.require(length, "a call's working memory")
             table = Table(launches)
             sources = runner_source(self.machine), table.source()
             code = dump.run_pass(
@@ -88,7 +91,7 @@ class CpuBackend(KernelBackend):
             *_prepared(launches, plan),
         )
         return dump.run_pass(
-            "link", NativeStage, linkable, lambda: launches, show=NativeStage.explain
+            "link", self._stage, linkable, lambda: launches, show=NativeStage.explain
         )
 
     def placed(self, launches: Launches) -> Launches:

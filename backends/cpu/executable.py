@@ -36,7 +36,7 @@ class NativeStage(Executable):
             self.entry: int = self._module[linkable.symbol]()
         self._prepared = Prepared(linkable.prepared_bytes)
         self._own = [*self._prepared.addresses, *(x.ctypes.data for x in linkable.constants)]
-        self._layout = functools.lru_cache(64)(functools.partial(_layout, linkable.frame))
+        self._layout = functools.lru_cache(64)(functools.partial(frame_layout, linkable.frame))
 
     @cached_property
     def launches(self) -> Launches:
@@ -71,7 +71,7 @@ class NativeStage(Executable):
         return stored_code(self.linkable)
 
 
-def _layout(frame: Frame, *values: int) -> tuple[struct.Struct, list[int], int]:
+def frame_layout(frame: Frame, *values: int) -> tuple[struct.Struct, list[int], int]:
     """What writes the header and the addresses and clears the counters; the header; the length."""
     named = dict(zip(frame.size_names, values, strict=True))
     *header, length = [sizes.evaluate(size, named) for size in (*frame.header, frame.length)]

@@ -254,9 +254,10 @@ def assemble(source: str, processor: Processor, path: Path) -> Path:
 @functools.cache
 def _target(processor: Processor) -> Any:
     triple, model, extensions = processor
-    return tvm.target.Target(
-        {"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": [*extensions], "opt-level": 2}
-    )
+    options = {"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": [*extensions]}
+    # TVM knows the width of the other architectures' vectors, and would warn about this one's.
+    width = {"vector-width": 128} if triple.startswith("wasm") else {}
+    return tvm.target.Target({**options, **width, "opt-level": 2})
 
 
 @functools.cache

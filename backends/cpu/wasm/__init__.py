@@ -1,0 +1,1 @@
+"""WebAssembly: linking it, running it in this process, and wrapping it for JavaScript."""
