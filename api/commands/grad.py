@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from pullback.backends.runtime.files import require_writable
+from pullback.choosing import add_choice_options, print_choice
 from pullback.commands import (
     add_class_axis_option,
     add_size_option,
@@ -21,13 +22,7 @@ from pullback.compiler.training.losses import LOSSES
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="the ONNX file to differentiate")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    parser.add_argument(
-        "--wrt",
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="inputs or initializers to differentiate by (default: every weight)",
-    )
+    add_choice_options(parser)
     parser.add_argument(
         "--loss",
         choices=LOSSES,
@@ -59,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
         require_apart(output, inputs)
     require_writable(options.output)
     with naming(options.model):
-        model = differentiate(source, options.wrt, loss, dict(options.size))
+        model = differentiate(source, options.wrt, loss, dict(options.size), options.freeze)
         passed = export_gradient_model(
             model, options.output, check=not options.no_check, example=example, opset=options.opset
         )
@@ -71,6 +66,7 @@ def run(options: argparse.Namespace) -> None:
     if loss is not None:
         *_, target = backward.inputs.values()
         print(f"  target:  {target.type}")
+    print_choice(model.forward, model.variables)
     if model.unreached:
         print(f"  always zero: the gradients of {_listed(model.unreached)}")
     for comparison in passed:

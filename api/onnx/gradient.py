@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from pullback import ops
 from pullback.compiler.export.standard import DEFAULT_OPSET
 from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import Source
+from pullback.compiler.training.choice import choose_variables
 from pullback.compiler.training.losses import Loss, float_outputs
 from pullback.compiler.training.model import Model
 from pullback.compiler.transforms.autodiff import sparse_gradients
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
-from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.errors import ArgumentError
 from pullback.onnx.examples import make_up_inputs
 from pullback.onnx.export import export_graph, require_destination
 from pullback.onnx.source_check import check_derivative, check_import
@@ -45,21 +45,14 @@ class GradientModel:
 
 def differentiate(
     source: Source,
-    wrt: Sequence[str] | None = None,
+    wrt: Sequence[str] = (),
     loss: Loss | None = None,
     sizes: Mapping[str, int] | None = None,
+    freeze: Sequence[str] = (),
 ) -> GradientModel:
     """By default with respect to every weight that the outputs depend on."""
-    _require_leaves(source, wrt or ())
-    model = import_model(source, sizes=sizes, variables=wrt or ())
-    leaves, names = model.leaves, wrt or model.weights
-    for name in names:
-        if name in model.fixed:
-            raise ArgumentError(f"cannot differentiate by '{name}', on which a shape depends")
-        if not (x := leaves[name]).type.is_float:
-            raise DTypeError(f"expected a float to differentiate by, got '{name}', a {x.type}")
-    variables, floats = {name: leaves[name] for name in names}, float_outputs(model)
-
+    model = import_model(source, sizes=sizes, variables=wrt)
+    leaves, floats = model.leaves, float_outputs(model)
     taken = {*leaves, *model.outputs}
     if loss is None:
         seeds = {
@@ -72,14 +65,10 @@ def differentiate(
         seeds, results = {_fresh("target", taken): target}, {_fresh("loss", taken): value}
         roots, cotangents = [value], [ops.ones_like(value)]
     objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))
+    ended = model.replace(outputs=results or floats)
+    variables = choose_variables(ended, wrt, freeze, of_inputs=True)
     found = sparse_gradients(roots, cotangents, list(variables.values()))
     grads = dict(zip(variables, found, strict=True))
-    variables = {name: x for name, x in variables.items() if wrt or grads[name] is not None}
-    if not variables:
-        raise ArgumentError(
-            "expected a weight that the outputs depend on, got none; name what to differentiate "
-            f"by, such as one of the inputs {', '.join(model.inputs)}"
-        )
     for name, x in variables.items():
         grad = grads[name]
         results[_fresh(f"{name}_grad", taken)] = ops.zeros_like(x) if grad is None else grad
@@ -136,18 +125,6 @@ def _check(
         "the new file in onnxruntime, against the imported model and its gradients": True,
     }
     return values, [claim for claim, holds in verdicts.items() if holds]
-
-
-def _require_leaves(source: Source, names: Sequence[str]) -> None:
-    graph = source.model.graph
-    known = dict.fromkeys([*(x.name for x in graph.input), *(x.name for x in graph.initializer)])
-    for name in names:
-        if name not in known:
-            near = difflib.get_close_matches(name, known, cutoff=0)
-            raise ArgumentError(
-                f"expected an input or an initializer to differentiate by, got '{name}'; "
-                f"the nearest names are {', '.join(near) or 'none'}"
-            )
 
 
 def _fresh(name: str, taken: set[str]) -> str:

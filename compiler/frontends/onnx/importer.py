@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from pullback.compiler.frontends.onnx.constants import constants_among
 from pullback.compiler.frontends.onnx.folding import Folder
 from pullback.compiler.frontends.onnx.reading import Source, dtype_of
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError, Translator
@@ -19,7 +20,7 @@ from pullback.ir.types import is_float
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OnnxModel(Model):
-    """Its weights are the float initializers that are neither scalars nor settings."""
+    """Its weights are the float initializers that are neither scalars, settings nor constants."""
 
     fixed: Mapping[str, Array]
     """The inputs and initializers that a shape depends on. It holds for these values alone."""
@@ -65,15 +66,19 @@ def import_model(
 
     settings = {*translator.settings, *folder.consulted}
     fixed = {name: given[name] for name, x in leaves.items() if x.node in folder.consulted}
+    if shaping := [name for name in variables if name in fixed]:
+        raise ArgumentError(f"cannot differentiate by '{shaping[0]}', on which a shape depends")
+    floats = {
+        name: x.node
+        for name, x in initializers.items()
+        if x.type.is_float and x.ndim and x.node not in settings
+    }
+    known = constants_among(floats, values, [y.node for y in results], graph)
     model = OnnxModel(
         inputs,
         dict(zip([y.name for y in graph.output], results, strict=True)),
         {name: Variable(x, values[name]) for name, x in initializers.items()},
-        [
-            name
-            for name, x in initializers.items()
-            if x.type.is_float and x.ndim and x.node not in settings
-        ],
+        [name for name in floats if name not in known],
         state_dict={name: name for name in initializers if name not in fixed},
         axis_names=axes.names,
         sizes=sizes or {},

@@ -22,6 +22,7 @@ from pullback.compiler.frontends.torch.file_guards import relations_of
 from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.frontends.torch.symbols import condition_of, text_of, type_of
 from pullback.compiler.frontends.torch.translate import Translator
+from pullback.compiler.training.choice import matching
 from pullback.compiler.training.domain import BATCH, COMPLAINT, Case, Condition, Domain
 from pullback.compiler.training.model import Model, Variable
 from pullback.ir import Tensor, limits, named, placeholder
@@ -46,8 +47,14 @@ def _operator_count(file: BinaryIO) -> int:
         return sum(archive.read(name).count(b'"target":') for name in graphs)
 
 
-def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> Model:
-    """Its first dynamic axis is called `batch`, and any other after its input and its number."""
+def exported_model(
+    program: ExportedProgram, sizes: Mapping[str, int], variables: Sequence[str] = ()
+) -> Model:
+    """Its first dynamic axis is called `batch`, and any other after its input and its number.
+
+    Its weights are the parameters that require a gradient or match one of `variables`, and the
+    buffers that those name in full.
+    """
     given = [node for spec, node in _specs(program) if spec.kind == InputKind.USER_INPUT]
     names = _axis_names(given)
     if unknown := sizes.keys() - names.values():
@@ -70,7 +77,7 @@ def exported_model(program: ExportedProgram, sizes: Mapping[str, int]) -> Model:
             raise ShapeError(f"{COMPLAINT}: expected {text_of(relation, symbols)}, got {sizes}")
         if rest is not sympy.true:
             conditions.append(condition_of(rest, symbols))
-    return _imported(program, names, conditions, sizes)
+    return _imported(program, names, conditions, variables, sizes)
 
 
 def _specs(program: ExportedProgram) -> list[tuple[InputSpec, torch.fx.Node]]:
@@ -82,6 +89,7 @@ def _imported(
     program: ExportedProgram,
     names: Mapping[Any, str],
     conditions: Sequence[Condition],
+    variables: Sequence[str],
     sizes: Mapping[str, int],
 ) -> Model:
     """What the file assumes of `sizes` is not checked, so that one example can be a batch."""
@@ -106,7 +114,16 @@ def _imported(
             storage = Storage(x, spec.kind == InputKind.PARAMETER)
         arguments.append(storage if is_input else storages.setdefault(name, storage))
 
-    weights = [name for name in held if storages[name].is_parameter and live[name].requires_grad]
+    matched = {owners[key] for pattern in variables for key in matching(pattern, owners)}
+    weights = [
+        name
+        for name, x in held.items()
+        if x.type.is_float
+        and (
+            (storages[name].is_parameter and (live[name].requires_grad or name in matched))
+            or name in variables
+        )
+    ]
     refusals = Refusals()
     translator = Translator(symbols, {held[name].node for name in weights}, refusals)
     results = translator.run(program.graph_module, arguments)
@@ -133,7 +150,7 @@ def _imported(
         Domain([Case(spans, frozenset(c for c in conditions if c.names.isdisjoint(sizes)))]),
         axis_names={name: name for name in names.values()},
         sizes=sizes,
-        at=partial(_imported, program, names, conditions),
+        at=partial(_imported, program, names, conditions, variables),
     )
     return model.drawing_from(translator.key)
 

@@ -239,7 +239,7 @@ def test_recurrent_layers_with_rows_of_different_lengths(node, gates):
 def test_one_error_lists_all_that_is_unsupported_with_its_place():
     model = model_of("""(float[2, 2] x) => (y) {
             [first] a = Unique<axis=0>(x)  b = Relu(a)  c = com.example.Odd(b)  d = local.F(x)
-            e = Cast<to=10>(x)  y = Sum(c, d, e)
+            e = Cast<to=17>(x)  y = Sum(c, d, e)
         }
         <domain: "local", opset_import: ["": 20]> F (x) => (y) {
             [inner] y = Unique<axis=0>(x)
@@ -252,7 +252,7 @@ def test_one_error_lists_all_that_is_unsupported_with_its_place():
         "      in node 'inner' (Unique), within node 'd' (F)",
         "  com.example.Odd",
         "      in node 'c' (Odd)",
-        "  Cast with the element type FLOAT16",
+        "  Cast with the element type FLOAT8E4M3FN",
         "      in node 'e' (Cast)",
     ]
 

@@ -1,0 +1,150 @@
+"""Initializers that are no weights. ONNX stores both alike, so this goes by what a file shows.
+
+    (x − mean) / deviation                  a normalisation
+    cos(position · f), sin(position · f)    rotary frequencies, or tables of those values
+    scores + [[0, −∞], [0, 0]]              a mask
+
+What torch's exporter has noted of a tensor goes before all that.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from pullback.ir import Array, Node
+from pullback.ir import primitives as p
+from pullback.ir.graph import ancestry
+from pullback.ir.types import FLOAT32
+
+_SUBTRACT, _MULTIPLY, _DIVIDE, _SIN, _COS = map(
+    p.Elementwise, ("subtract", "multiply", "divide", "sin", "cos")
+)
+_MASKING = -9_000
+"""The mildest masks add −10,000, which 16 bits round."""
+
+
+def constants_among(
+    stored: Mapping[str, Node],
+    values: Mapping[str, Array],
+    roots: list[Node],
+    graph: onnx.GraphProto,
+) -> set[str]:
+    """Those of `stored` that are constants in the computation of `roots`."""
+    arrays = {name: values[name] for name in stored if values[name].ndim > 1 and values[name].size}
+    by_role = _by_role({node: name for name, node in stored.items()}, roots)
+    found = by_role | set(_tables(arrays)) | {name for name, x in arrays.items() if _is_mask(x)}
+    if found >= stored.keys():
+        found = set()  # Then they are the model, and not what stands before it.
+    noted = _noted_as_constant(graph)
+    return {name for name in stored if noted.get(name, name in found)}
+
+
+class _Origin(NamedTuple):
+    has_data: bool
+    weights: frozenset[str]
+    """Two stand for any more."""
+
+
+def _by_role(names: Mapping[Node, str], roots: list[Node]) -> set[str]:
+    origins: dict[Node, _Origin] = {}
+    found: set[str] = set()
+    nodes = ancestry(roots)
+    cosines = {node.inputs[0] for node in nodes if node.op == _COS}
+    vectors = {name for x, name in names.items() if x.type.count in x.shape}
+    counts = {name: x.type.count for x, name in names.items()}
+
+    def sole(node: Node) -> frozenset[str]:
+        """The stored tensor that it is computed from, if from nothing else."""
+        has_data, weights = origins[node]
+        return weights if len(weights) == 1 and not has_data else frozenset()
+
+    def is_data(node: Node) -> bool:
+        # What is stretched meets something larger than its own statistics, such as centres.
+        return origins[node].has_data and not isinstance(node.op, p.Broadcast)
+
+    def is_raw(node: Node) -> bool:
+        return is_data(node) and not origins[node].weights
+
+    def mean_in(node: Node) -> frozenset[str]:
+        while isinstance(node.op, p.Cast):
+            (node,) = node.inputs
+        is_centred = node.op == _SUBTRACT and is_data(node.inputs[0])
+        return sole(node.inputs[1]) if is_centred else frozenset()
+
+    for node in nodes:
+        match node.inputs:
+            case x, scale if node.op == _DIVIDE and mean_in(x) and sole(scale):
+                found |= mean_in(x) | sole(scale)
+            case x, statistic if node.op in (_SUBTRACT, _DIVIDE) and is_raw(x):
+                found |= sole(statistic)
+            case x, scale if node.op == _MULTIPLY and is_raw(x) and mean_in(x):
+                found |= sole(scale)
+            case (angle,) if node.op == _SIN and angle in cosines:
+                # Frequencies are spread over positions. A stored angle may be learnt.
+                for name in origins[angle].weights if len(origins[angle].weights) == 1 else ():
+                    if name in vectors and counts[name] != angle.type.count:
+                        found.add(name)
+        sources = [origins[x] for x in node.inputs]
+        has_data = any(x.has_data for x in sources)
+        weights = frozenset().union(*(x.weights for x in sources))
+        if node in names:
+            origins[node] = _Origin(False, frozenset([names[node]]))
+        elif has_data or isinstance(node.op, p.Input):
+            origins[node] = _Origin(True, frozenset(sorted(weights - found)[:2]))
+        else:
+            origins[node] = _Origin(False, frozenset(sorted(weights)[:2]))
+    return found
+
+
+def _is_mask(x: Array) -> bool:
+    """Of zeros and −∞ to be added, or a triangle of ones to multiply by."""
+    if float(x.flat[0]) == 1:
+        return min(x.shape[-2:]) > 1 and bool((x == np.tri(*x.shape[-2:], dtype=bool)).all())
+    if _MASKING < float(x.flat[0]) != 0:
+        return False
+    is_hidden = x <= _MASKING
+    return bool(is_hidden.any() and (is_hidden | (x == 0)).all())
+
+
+def _tables(arrays: Mapping[str, Array]) -> Iterator[str]:
+    """Sines and cosines by position, in two tensors or in one. At position 0 they are 0 and 1."""
+    for name, sines in arrays.items():
+        if float(sines.flat[0]) != 0 or len(np.unique(squares := _last_squares(sines))) < 2:
+            continue
+        for other, cosines in arrays.items():
+            if cosines.shape == sines.shape and np.allclose(
+                squares + _last_squares(cosines), 1, atol=0.01
+            ):
+                yield from (name, other)
+        rows = sines.reshape(-1, sines.shape[-1])
+        if np.isin(rows[0], (0, 1)).all() and np.allclose(
+            np.square(rows, dtype=FLOAT32).mean(-1), 0.5, atol=0.005
+        ):
+            yield name
+
+
+def _last_squares(x: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.square(x.flat[-256:].astype(FLOAT32))
+
+
+def _noted_as_constant(graph: onnx.GraphProto) -> dict[str, bool]:
+    """torch notes which tensors are parameters, and from which ones it has folded any other."""
+    signature = "".join(x.value for x in graph.metadata_props if x.key.endswith(".graph_signature"))
+    parameters = set(re.findall(r"PARAMETER target='([^']+?)(?:_bias)?'", signature))
+    noted = {}
+    for info in (*graph.input, *graph.value_info) if parameters else ():
+        for entry in info.metadata_props:
+            if entry.key.endswith(".InputSpec.kind"):
+                noted[info.name] = entry.value != "PARAMETER"
+            elif entry.key.endswith(".folded_from"):
+                # A bias that is fused from batch norm is named after the filters.
+                sources = re.findall(r"'([^']+?)(?:_bias)?'", entry.value)
+                if sources and parameters.isdisjoint(sources):
+                    noted.setdefault(info.name, True)
+    return noted

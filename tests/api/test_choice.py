@@ -1,0 +1,151 @@
+"""What `pullback grad` and `pullback compile` train."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx_models import model_of
+from onnx_running import random_array
+
+from pullback.cli import main
+from pullback.compiler.frontends.onnx.importer import import_model
+from pullback.compiler.frontends.onnx.reading import read
+from pullback.compiler.frontends.torch.model_file import exported_model
+from pullback.compiler.training.choice import choose_variables
+from pullback.ir.errors import ArgumentError
+
+ANGLES = np.outer(np.arange(4), [1, 0.1]).astype("float32")
+TENSORS = {
+    "a": random_array(4),
+    "b": 1 + random_array(4, seed=1) ** 2,
+    "c": random_array(4, seed=2),
+    "w": random_array(4, 4),
+    "centres": random_array(3, 1, 4),
+    "cosines": np.cos(np.tile(ANGLES, 2)),
+    "sines": np.sin(np.tile(ANGLES, 2)),
+    "both": np.concatenate([np.sin(ANGLES), np.cos(ANGLES)], 1),
+    "mask": np.triu(np.full((4, 4), -np.inf, "float32"), 1),
+    "triangle": np.tri(4, dtype="float32"),
+    "ones": np.ones((4, 4), "float32"),
+    "zeros": np.zeros((4, 4), "float32"),
+    "identity": np.eye(4, dtype="float32"),
+}
+ROTATE = "u = Cos(t)  v = Sin(t)  p = Mul(h, u)  y = Add(p, v)"
+
+
+@pytest.mark.parametrize(
+    ("body", "trained"),
+    [
+        ("s = Sub(x, a)  y = MatMul(s, w)", "w"),
+        ("s = Div(x, b)  y = MatMul(s, w)", "w"),
+        ("s = Sub(x, a)  t = Mul(s, b)  y = MatMul(t, w)", "w"),
+        ("s = Sub(x, a)  t = Div(s, b)  y = Mul(t, c)", "c"),
+        ("s = Sub(h, a)  r = Sqrt(b)  t = Div(s, r)  y = Mul(t, c)", "c w"),
+        (f"f = Cast<to=1>(positions)  t = Mul(f, a)  {ROTATE}", "w"),
+        ("p = Mul(h, cosines)  y = Add(p, sines)", "w"),
+        ("y = Add(h, both)", "w"),
+        ("s = Mul(h, triangle)  y = Add(s, mask)", "w"),
+        # These only look alike.
+        ("y = Sub(x, a)", "a"),
+        ("s = Mul(x, a)  t = Add(s, c)  y = MatMul(t, w)", "a c w"),
+        ("y = Sub(h, a)", "a w"),
+        ("y = Div(h, b)", "b w"),
+        ("s = Sub(x, centres)  y = MatMul(s, w)", "w centres"),
+        (f"t = Identity(a)  {ROTATE}", "a w"),
+        (f"t = Mul(h, a)  {ROTATE}", "a w"),
+        ("t = Mul(x, a)  s = Sin(t)  y = MatMul(s, w)", "a w"),
+        ("s = Mul(h, ones)  t = Add(s, zeros)  y = MatMul(t, identity)", "w ones zeros identity"),
+    ],
+)
+def test_constants_are_told_by_their_role(body, trained):
+    text = f"(float[4, 4] x, int64[4, 1] positions) => (y) {{ h = MatMul(x, w)  {body} }}"
+    used = {name: x for name, x in TENSORS.items() if f"{name}," in text or f"{name})" in text}
+    if "(h" not in body:
+        text = text.replace("h = MatMul(x, w)", "")
+        used = {name: x for name, x in used.items() if name != "w" or "w)" in body}
+    assert [*choose_variables(import_model(read(model_of(text, **used))))] == trained.split()
+
+
+def test_what_torch_has_noted_goes_first():
+    text = (
+        "(float[4, 4] x) => (y) { s = Sub(x, a)  t = Add(s, b)  u = Mul(t, c)  y = MatMul(u, w) }"
+    )
+    model = model_of(text, **{name: TENSORS[name] for name in "abcw"})
+    signature = "p_a: PARAMETER target='a'\np_fc_weight: PARAMETER target='fc.weight'"
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature", value=signature
+    )
+    kind = "pkg.torch.export.graph_signature.InputSpec.kind"
+    folded = "pkg.onnxscript.optimizer.folded_from"
+    for name, key, value in [
+        ("a", kind, "PARAMETER"),
+        ("b", kind, "BUFFER"),
+        ("c", folded, "['arange', 'b']"),
+        ("w", folded, "['fc.weight']"),
+    ]:
+        model.graph.value_info.add(name=name).metadata_props.add(key=key, value=value)
+    assert import_model(read(model)).weights == ["a", "w"]
+
+
+LAYERS = """(float[n, 4] x) => (float[n, 4] y) {
+    s = Sub(x, "fc.mean")  t = MatMul(s, "fc.0")  u = MatMul(t, "fc.1")  y = Add(u, "bias[0]") }"""
+
+
+@pytest.fixture
+def grad(tmp_path, capsys):
+    square = TENSORS["w"]
+    tensors = {"fc.mean": TENSORS["a"], "fc.0": square, "fc.1": square.T, "bias[0]": TENSORS["b"]}
+    onnx.save(model_of(LAYERS, **tensors), tmp_path / "m.onnx")
+
+    def run(*options):
+        status = main(["grad", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "g.onnx"), *options])
+        outputs = [] if status else onnx.load(tmp_path / "g.onnx").graph.output[1:]
+        return [y.name.removesuffix("_grad") for y in outputs], "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "trained"),
+    [
+        ("", "fc.0 fc.1 bias[0]"),
+        ("--wrt fc.*", "fc.0 fc.1"),
+        ("--wrt fc.mean x bias[0] fc.[1]", "fc.mean x bias[0] fc.1"),
+        ("--freeze fc.*", "bias[0]"),
+        ("--wrt * fc.1 --freeze *0 --freeze b*", "fc.1"),
+    ],
+)
+def test_names_and_patterns(grad, options, trained):
+    assert grad("--no-check", *options.split())[0] == trained.split()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--freeze b*", "trained: fc.* (2)\n  frozen:  bias[0]\n  frozen by default: fc.mean\n"),
+        ("--wrt fc.0 fx.*", "--wrt: expected a tensor's name or a pattern that matches one"),
+        ("--freeze fc.2", "got 'fc.2'; the nearest names are fc.1, fc.0"),
+        ("--wrt *mean", "matches only others, such as fc.mean; name those in full"),
+        ("--freeze fc.? b*", "got none; --wrt can name others, such as fc.mean, x"),
+    ],
+)
+def test_messages(grad, options, message):
+    assert message in grad("--no-check", *options.split())[1]
+
+
+def test_an_exported_program_tells_by_itself():
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4)
+    network = torch.nn.Sequential(*layers).eval()
+    network[0].requires_grad_(False)
+    network[2].weight = network[0].weight
+    program = torch.export.export(network, (torch.randn(3, 4),))
+
+    def chosen(wrt=(), freeze=()):
+        return [*choose_variables(exported_model(program, {}, wrt), wrt, freeze)]
+
+    assert chosen() == ["1.weight", "1.bias", "2.bias"]
+    assert chosen(["1.*"]) == ["1.weight", "1.bias"]
+    assert chosen(["2.*", "1.running_mean"]) == ["2.bias", "0.weight", "1.running_mean"]
+    assert chosen(["*"], ["[12].*"]) == ["0.bias"]
+    with pytest.raises(ArgumentError, match="name those in full"):
+        chosen(["*.running_*"])
