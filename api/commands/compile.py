@@ -10,6 +10,7 @@ from pathlib import Path
 from pullback import saving
 from pullback.backends import backend_for
 from pullback.backends.runtime.files import require_writable
+from pullback.choosing import add_choice_options, print_choice
 from pullback.commands import (
     add_class_axis_option,
     add_size_option,
@@ -18,6 +19,7 @@ from pullback.commands import (
     require_apart,
     require_extra,
 )
+from pullback.compiler.training.choice import choose_variables
 from pullback.compiler.training.losses import LOSSES, with_loss, with_loss_by_example
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.optimizers import RULES, ByRules
@@ -61,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--loss", choices=LOSSES, help="of the first float output and a new input `target`"
     )
     add_class_axis_option(training)
+    add_choice_options(training)
     training.add_argument("--optimizer", choices=RULES, help="(default: sgd)")
     training.add_argument("--lr", type=float, help="(default: 0.001)")
     training.add_argument("--gradients", action="store_true", help="return them, and do not train")
@@ -112,8 +115,9 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
 def _model(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
     given = [name for name in ("optimizer", "lr", *_PRIVACY) if vars(options)[name] is not None]
     loss = loss_of(options)
-    if loss is None and (given or options.gradients):
-        raise ArgumentError(f"{_flag([*given, 'gradients'][0])}: expected a --loss too, got none")
+    needing = given + [name for name in ("gradients", "wrt", "freeze") if vars(options)[name]]
+    if loss is None and needing:
+        raise ArgumentError(f"{_flag(needing[0])}: expected a --loss too, got none")
     if loss is None:
         return _read(options, outputs)
     if options.gradients and given:
@@ -126,8 +130,8 @@ def _model(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
             raise ArgumentError(f"private training: expected {_flag(missing[0])} too, got none")
         privacy = Privacy(**{name: vars(options)[name] for name in _PRIVACY})
     model = (with_loss_by_example if privacy else with_loss)(_read(options, outputs), loss)
-    if not (weights := model.trained):
-        raise ArgumentError("expected a weight that the loss depends on, got none")
+    weights = choose_variables(model, options.wrt, options.freeze)
+    print_choice(model, weights)
     model = differentiated(model, weights, privacy)
     if options.gradients:
         return model
@@ -142,7 +146,7 @@ def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
         require_extra("torch", "torch")
         from pullback.compiler.frontends.torch.model_file import exported_model, read_exported
 
-        return exported_model(read_exported(options.model), dict(options.size))
+        return exported_model(read_exported(options.model), dict(options.size), options.wrt)
     require_extra("onnx", "onnx")
     from pullback.compiler.frontends.onnx.importer import import_model
     from pullback.compiler.frontends.onnx.reading import read
@@ -151,7 +155,7 @@ def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
     external = source.external_files()
     for output in outputs:
         require_apart(output, external)
-    return import_model(source, sizes=dict(options.size))
+    return import_model(source, sizes=dict(options.size), variables=options.wrt)
 
 
 def _flag(name: str) -> str:
