@@ -85,6 +85,18 @@ class Machine:
         """In vectors, for a matrix product."""
         return self.registers // 8
 
+    @property
+    def hoists_loads(self) -> bool:
+        """V8 does all the loads of a loop's pass before its arithmetic, each into a register."""
+        return self.is_wasm
+
+    def tallest_tile(self, vectors: int) -> int:
+        """The rows of a matrix product's tile that fit the registers, with so many vectors each."""
+        if self.hoists_loads:
+            # Without a fused multiply-add a product needs a register, and V8 keeps one for itself.
+            return (self.registers - vectors - 2) // (vectors + 1)
+        return (self.registers - vectors - 1) // vectors
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -187,7 +187,7 @@ class Model:
         return height, cycles(height)
 
     def _tallest(self, vectors: int) -> int:
-        return min((self.context.machine.registers - vectors - 1) // vectors, _TALLEST_TILE)
+        return min(self.context.machine.tallest_tile(vectors), _TALLEST_TILE)
 
     def _priced(
         self, lengths: dict[Name, int], shares: int, parts: int, ideal: bool = False

@@ -213,6 +213,7 @@ class _Schedule:
             blocks,
             steps.is_real,
             self._needed_soon(whole, is_direct=sums is None) if context.config.prefetches else [],
+            self.context.machine,
         )
         scalars_first, vectors_first = (
             [self.packed[name].fill] if name in self.packed else []

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 
 from pullback.backends.common import axes as ax
 from pullback.backends.cpu.loops import Nest, Tile
+from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.schedule import shares
 from pullback.backends.cpu.schedule.blocking import Blocking
 from pullback.backends.cpu.schedule.regions import Region
@@ -43,6 +44,7 @@ def micro_kernel(
     blocks: Mapping[Name, ax.Block],
     has_terms: Size,
     regions: Sequence[Region],
+    machine: Machine,
 ) -> Nest:
     """`into` reads the sum of the terms as `Product`. Meanwhile it fetches the `regions`.
 
@@ -76,7 +78,13 @@ def micro_kernel(
     depth, taps = list(ax.inner_axes(blocks, roles.depth)), []
     if depth and isinstance(count := extent(depth[-1]), int) and count <= _UNROLLED_DEPTH:
         taps = [depth.pop()]
-        unroll = {taps[0]: count, **unroll}
+        if machine.hoists_loads:
+            # Unrolled, all its loads would be held at once. So LLVM must not know its length.
+            hidden[unknown := Name("%taps", count + 1)] = count
+            values[taps[0]] = (tap := Name("%tap", unknown.size)).size
+            taps = [tap]
+        else:
+            unroll = {taps[0]: count, **unroll}
     tile_count = math.prod(longest[axis] for axis in kept) / (height * width)
     lines = sum(region.lines for region in regions) / tile_count
     steps = math.prod(longest[axis] for axis in depth)
@@ -88,7 +96,7 @@ def micro_kernel(
         longest[stretch.outer] = -(-longest[inner] // length)
 
     is_even = bool(depth) and not taps and extent(depth[-1]) % 2 == 0
-    if is_even and height * blocking.tile_vectors <= _FEW_SUMS:
+    if is_even and not machine.hoists_loads and height * blocking.tile_vectors <= _FEW_SUMS:
         # Two steps a pass halve the loop's own instructions.
         unroll = {depth[-1]: 2, **unroll}
 
