@@ -64,8 +64,13 @@ def in_strips(
     estimate: Estimator,
     budget: int,
     level: int = 0,
+    busy: int = 0,
 ) -> list[Step]:
-    """`kept` holds the buffers that must exist whole, and `budget` is the bytes for one strip."""
+    """`kept` holds the buffers that must exist whole, and `budget` is the bytes for one strip.
+
+    Where a strip has the whole device to itself, `busy` says how many results of a contraction
+    keep that busy. Only groups that save memory are then cut.
+    """
     generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
     flow = _Flow(steps, kept)
     seeds = [buffer for buffer in flow.users if flow.is_passed_on(buffer, level)]
@@ -74,7 +79,7 @@ def in_strips(
         if weights[seed] < (_LARGE if level == 0 else 1) * budget:
             break
         for axes in flow.groups_around(seed, generous):
-            if (strips := _cut(flow, axes, generous, estimate, budget, level)) is not None:
+            if (strips := _cut(flow, axes, generous, estimate, budget, level, busy)) is not None:
                 flow = _Flow(flow.with_group(axes, strips), kept)
                 break
     return list(flow.steps)
@@ -197,7 +202,13 @@ def _axis_with(kernel: Kernel | None, buffer: Buffer, total: Size, stride: Size)
 
 
 def _cut(
-    flow: _Flow, axes: Axes, estimate: Estimator, typical: Estimator, budget: int, level: int
+    flow: _Flow,
+    axes: Axes,
+    estimate: Estimator,
+    typical: Estimator,
+    budget: int,
+    level: int,
+    busy: int,
 ) -> Strips | None:
     """The group as strips, unless it is too short to be cut. They must be fast at typical sizes."""
     members = [(kernel, axes[i]) for i in sorted(axes) if (kernel := flow.kernel(i))]
@@ -211,10 +222,14 @@ def _cut(
     ]
     private = [buffer for buffer in passed if buffer not in flow.kept]
     weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in passed)
+    if busy and sum(estimate.size(x.count) * x.dtype.itemsize for x in private) < _LARGE * budget:
+        return None
     # Tables that are gathered from, or scattered to, need the cache as well.
     has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
     fitting = budget // (1 + has_tables) * count // weight
     length = max(fitting, 1, *(_shortest(*member, typical, budget) for member in members))
+    for kernel, axis in (x for x in members if isinstance(x[0], Contraction)):
+        length = max(length, busy // typical.volume(set(kernel.axes) - {axis}))
     if 2 * length > count:
         return None
     if isinstance(total, int):
@@ -225,7 +240,7 @@ def _cut(
     steps: list[Step] = [on_strip(*member, small, start.size, span) for member in members]
     if length == 1 and level < _DEEPEST_LEVEL:
         inner = Estimator({**estimate.typical_sizes, start.text: 0})
-        steps = in_strips(steps, set(flow.touched(axes)), inner, budget, level + 1)
+        steps = in_strips(steps, set(flow.touched(axes)), inner, budget, level + 1, busy)
     is_summed = any(axis not in kernel.axes for kernel, axis in members)
     ordered = [kernel for kernel, axis in members if _is_ordered(kernel, axis)]
     whole = sum(work_of(kernel, estimate) for kernel, _ in members)

@@ -11,10 +11,12 @@ from pullback.backends import cache
 from pullback.backends.contract import Executable, KernelBackend, StoredCode
 from pullback.backends.gpu.hardware import Gpu
 from pullback.backends.gpu.launches import LaunchList
+from pullback.backends.gpu.repeats import with_strips
 from pullback.backends.gpu.sequence import sequence
 from pullback.ir import dump
 from pullback.ir.errors import PullbackError
 from pullback.ir.kernels import Plan, Target
+from pullback.ir.kernels.printer import format_plan
 from pullback.ir.lazy import cached_property
 
 
@@ -24,7 +26,9 @@ class GpuBackend(KernelBackend):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         # Threads take points wherever rows end, so no row is too short.
-        self.target_description = Target(cache_bytes=gpu.cache_bytes, short_row=1)
+        self.target_description = Target(
+            cache_bytes=gpu.cache_bytes, short_row=1, has_serial_strips=self.runs_loops
+        )
 
     @abstractmethod
     def load(self, launches: LaunchList) -> Executable:
@@ -62,11 +66,17 @@ class GpuStage(Executable):
 
     @cached_property
     def launches(self) -> LaunchList:
-        return sequence(self._plan(), self._backend.gpu)
+        return self._sequence(has_ceilings=True)
 
     @cached_property
     def wide(self) -> Executable:
-        return self._backend.load(sequence(self._plan(), self._backend.gpu, has_ceilings=False))
+        return self._backend.load(self._sequence(has_ceilings=False))
+
+    def _sequence(self, has_ceilings: bool) -> LaunchList:
+        plan, gpu = self._plan(), self._backend.gpu
+        if self._backend.target_description.has_serial_strips:
+            plan = dump.run_pass("strips", with_strips, plan, gpu, show=format_plan)
+        return sequence(plan, gpu, has_ceilings)
 
     @cached_property
     def _labelled(self) -> Executable:

@@ -4,18 +4,40 @@
         ys[t] = f(xs[t])    ->   n times: start, count = count · len(xs[0]), count + 1
                                           ys[start:] = f(xs[start:])
 
-Every pass thus has the same arguments, and no driver needs to point into a buffer.
+Every pass thus has the same arguments, and no driver needs to point into a buffer. Strips are
+loops too. Their kernels read which strip it is, and are launched with blocks for the longest.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from pullback.ir import sizes
-from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Repeat, Step, Store, scalars
+from pullback.backends.common.tiling import in_strips
+from pullback.backends.gpu.hardware import Gpu
+from pullback.ir import Size, sizes
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Estimator,
+    Guard,
+    Kernel,
+    Load,
+    MapReduce,
+    Plan,
+    Repeat,
+    Step,
+    Store,
+    Strips,
+    scalars,
+)
 from pullback.ir.kernels.repeats import COUNTER
+from pullback.ir.kernels.strips import LEVELS
+from pullback.ir.sizes import Name
 from pullback.ir.types import INT64
+
+# A product's results for each resident thread: a few waves of its largest tiles.
+_RESULTS_PER_THREAD = 64
 
 
 @dataclass(frozen=True)
@@ -27,31 +49,100 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Flat:
-    step: Kernel | Guard
-    places: Mapping[Buffer, Place]
-    loops: tuple[Repeat, ...] = ()
-    """Those around it, outermost first."""
+class Varying:
+    """A named size that changes from strip to strip."""
+
+    holder: Buffer
+    most: Size
 
 
-def flattened(steps: Sequence[Step], around: Flat | None = None) -> Iterator[Flat]:
-    outer, loops = (around.places, around.loops) if around else ({}, ())
+@dataclass(frozen=True, eq=False)
+class Passes:
+    count: Size
+
+
+@dataclass(frozen=True)
+class Scope:
+    places: Mapping[Buffer, Place] = field(default_factory=dict)
+    loops: tuple[Passes, ...] = ()
+    """Outermost first."""
+    varying: Mapping[Name, Varying] = field(default_factory=dict)
+    known: Mapping[Name, Size] = field(default_factory=dict)
+    """Each strip's start, as a multiple of its number. Schedules can then tell what is aligned."""
+
+    @property
+    def bounds(self) -> dict[Name, Size]:
+        return {name: x.most for name, x in self.varying.items()}
+
+
+def with_strips(plan: Plan, gpu: Gpu) -> Plan:
+    """Temporaries that are many times the cache, and only pass between neighbours, are cut."""
+    kept, estimate = {*plan.arguments, *plan.constants}, Estimator(plan.typical_sizes)
+    busy = gpu.capacity * _RESULTS_PER_THREAD
+    return plan.with_steps(in_strips(plan.steps, kept, estimate, gpu.cache_bytes, busy=busy))
+
+
+def flattened(steps: Sequence[Step], scope: Scope) -> Iterator[tuple[Kernel | Guard, Scope]]:
     for step in steps:
-        if not isinstance(step, Repeat):
-            assert isinstance(step, Kernel | Guard)
-            yield Flat(step, outer, loops)
-            continue
-        count = Buffer("count", INT64, 1)
-        yield Flat(MapReduce((), (Store(count, 0, scalars.index_value(0)),)), {}, loops)
-        done = scalars.as_index(Load(count, 0, ()))
-        places, stores = {}, [Store(count, 0, scalars.index_value(done + 1))]
-        for buffer, view in step.views.items():
-            place = outer.get(view.whole, Place(view.whole))
-            if view.start != 0:
-                at = sizes.substitute(view.start, {COUNTER: done})
-                at += scalars.as_index(Load(place.start, 0, ())) if place.start else 0
-                place = Place(place.whole, start := Buffer(f"{buffer}.start", INT64, 1))
-                stores.append(Store(start, 0, scalars.index_value(at)))
-            places[buffer] = place
-        yield (first := Flat(MapReduce((), tuple(stores)), places, (*loops, step)))
-        yield from flattened(step.steps, first)
+        if isinstance(step, Guard):
+            yield step, scope
+        elif isinstance(step, Repeat | Strips):
+            count = Buffer("count", INT64, 1)
+            done = scalars.as_index(Load(count, 0, ()))
+            if isinstance(step, Repeat):
+                inner, values = _repeating(step, done, scope)
+            else:
+                inner, values = _stripping(step, done, scope)
+            yield _setting({count: 0}), Scope(loops=scope.loops)
+            yield _setting({count: done + 1, **values}), replace(scope, loops=inner.loops)
+            yield from flattened(step.steps, inner)
+        else:
+            yield _in_strip(step, scope) if scope.known else step, scope
+
+
+def _setting(values: Mapping[Buffer, Size]) -> MapReduce:
+    return MapReduce((), tuple(Store(x, 0, scalars.index_value(at)) for x, at in values.items()))
+
+
+def _repeating(step: Repeat, done: Size, around: Scope) -> tuple[Scope, dict[Buffer, Size]]:
+    """The scope of the body, and the scalars that each pass sets first."""
+    places, values = {}, {}
+    for buffer, view in step.views.items():
+        place = around.places.get(view.whole, Place(view.whole))
+        if view.start != 0:
+            at = sizes.substitute(view.start, {COUNTER: done})
+            at += scalars.as_index(Load(place.start, 0, ())) if place.start else 0
+            place = Place(place.whole, start := Buffer(f"{buffer}.start", INT64, 1))
+            values[start] = at
+        places[buffer] = place
+    return Scope(places, (*around.loops, Passes(step.count))), values
+
+
+def _stripping(step: Strips, done: Size, around: Scope) -> tuple[Scope, dict[Buffer, Size]]:
+    (start, length), number = LEVELS[step.level], Name(f"%number{step.level}")
+    count = sizes.ceil_divide(step.total, step.length)
+    rest = sizes.minimum(step.total - done * step.length, step.length)
+    named = {number: (done, count), length: (rest, sizes.minimum(step.total, step.length))}
+    for x in step.lookups:
+        index = sizes.substitute(x.index, {**around.known, start: done * step.length})
+        named[x.name] = scalars.as_index(Load(x.buffer, index, ())), x.most
+    own = {x: Varying(Buffer(x.text[1:], INT64, 1), most) for x, (_, most) in named.items()}
+    scope = Scope(
+        around.places,
+        (*around.loops, Passes(count)),
+        {**around.varying, **own},
+        {**around.known, start: number.size * step.length},
+    )
+    return scope, {own[name].holder: value for name, (value, _) in named.items()}
+
+
+def _in_strip(kernel: Kernel, scope: Scope) -> Kernel:
+    """A product that adds to what its buffer holds does so in its epilogue."""
+
+    def added(store: Store) -> Store:
+        total = scalars.apply("add", Load(store.buffer, store.index, store.when), store.value)
+        return replace(store, value=total, combine=None) if store.combine else store
+
+    if isinstance(kernel, Contraction):
+        kernel = replace(kernel, stores=tuple(map(added, kernel.stores)))
+    return kernel.rewritten(scalars.Substitution(scope.known))

@@ -6,9 +6,12 @@ that is set, does nothing. So a stage is a fixed list of launches, which a drive
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from pullback.backends import cache
 from pullback.backends.common.arena import plan_arena
@@ -16,18 +19,22 @@ from pullback.backends.common.report import describe_kernel
 from pullback.backends.gpu.hardware import Context, Gpu
 from pullback.backends.gpu.launches import Code, Launch, LaunchList
 from pullback.backends.gpu.printer import format_program
-from pullback.backends.gpu.repeats import Flat, flattened
+from pullback.backends.gpu.repeats import Passes, Scope, flattened
 from pullback.backends.gpu.schedule import schedule
-from pullback.backends.gpu.threads import ThreadProgram, when
+from pullback.backends.gpu.threads import BLOCK, Define, ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
-from pullback.ir import dump
-from pullback.ir.kernels import Buffer, Kernel, Load, MapReduce, Plan, Repeat, Step, Store, scalars
+from pullback.ir import Size, dump, sizes
+from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Step, Store, scalars
 from pullback.ir.kernels.canonical import Canonical, canonicalize
+from pullback.ir.sizes import Name
 from pullback.ir.types import INT64
 
 _ERROR_FLAG = Buffer("error_flag", INT64, 1)
 # All that stands between a program and its source.
 _GENERATOR = ("tir", "gpu/codegen.py", "gpu/threads.py", "gpu/widths.py")
+
+_Bounds: TypeAlias = tuple[tuple[Name, Size], ...]
+"""The named sizes that change from strip to strip, each with its greatest value."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class _Scheduled:
     programs: Sequence[ThreadProgram]
     buffers: Mapping[Buffer, Buffer]
     """What the programs' parameters stand for."""
-    loops: tuple[Repeat, ...]
+    scope: Scope
 
 
 def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
@@ -55,19 +62,27 @@ def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
 
 
 def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
-    distinct: dict[str, tuple[Canonical, list[ThreadProgram]]] = {}
+    distinct: dict[tuple[object, ...], tuple[Canonical, list[ThreadProgram]]] = {}
     guarded = functools.cache(_guarded)
     viewing = functools.cache(_viewing)
+    in_strip = functools.cache(_in_strip)
+    longest = functools.cache(_longest)
     kernels = []
-    for kernel, flat, flag in _with_error_flags(plan.steps):
-        canonical = canonicalize(kernel)
-        if canonical.signature not in distinct:
-            programs = [x for x in schedule(canonical.kernel, context) if x.blocks != 0]
-            distinct[canonical.signature] = canonical, programs
-        first, programs = distinct[canonical.signature]
+    for kernel, scope, flag in _with_error_flags(plan.steps):
+        canonical, bounds = canonicalize(kernel), tuple(scope.bounds.items())
+        if (key := (canonical.signature, bounds)) not in distinct:
+            own = copy.copy(context)
+            own.typical_sizes = {**plan.typical_sizes, **{x.text: own.size(n) for x, n in bounds}}
+            programs = [x for x in schedule(canonical.kernel, own) if x.blocks != 0]
+            distinct[key] = canonical, programs
+        first, programs = distinct[key]
         buffers = canonical.places(first, (x for program in programs for x in program.parameters))
         description = describe_kernel(kernel)
-        if places := {x: flat.places[y] for x, y in buffers.items() if y in flat.places}:
+        if bounds:
+            programs = [in_strip(program, bounds) for program in programs]
+            buffers = {x: longest(y, _within(y.count, bounds)) for x, y in buffers.items()}
+            buffers |= {_holder(name): x.holder for name, x in scope.varying.items()}
+        if places := {x: scope.places[y] for x, y in buffers.items() if y in scope.places}:
             starts = {x: place.start for x, place in places.items() if place.start}
             programs = [viewing(program, frozenset(starts)) for program in programs]
             buffers |= {x: place.whole for x, place in places.items()}
@@ -75,26 +90,48 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
         if flag is not None:
             description += " unless a check failed"
             programs, buffers[_ERROR_FLAG] = list(map(guarded, programs)), flag
-        kernels.append(_Scheduled(description, programs, buffers, flat.loops))
+        kernels.append(_Scheduled(description, programs, buffers, scope))
     return kernels
 
 
-def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Flat, Buffer | None]]:
+def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Scope, Buffer | None]]:
     """Each kernel, and the scalar that must be negative for it to run."""
     flags: list[Buffer] = []
-    for flat in flattened(steps):
-        if isinstance(step := flat.step, Kernel):
-            yield step, flat, next(iter(flags), None)
+    for step, scope in flattened(steps, Scope()):
+        if not isinstance(step, Guard):
+            yield step, scope, next(iter(flags), None)
         elif len(flags := flags + step.reads) > 1:
             loads: list[scalars.Scalar] = [Load(flag, 0, ()) for flag in flags]
             worst = functools.reduce(functools.partial(scalars.apply, "maximum"), loads)
             flags = [replace(_ERROR_FLAG)]
-            yield MapReduce((), (Store(flags[0], 0, worst),)), flat, None
+            yield MapReduce((), (Store(flags[0], 0, worst),)), scope, None
 
 
 def _viewing(program: ThreadProgram, views: frozenset[Buffer]) -> ThreadProgram:
     starts = ((x, Buffer(f"{x}_start", INT64, 1)) for x in program.parameters if x in views)
     return replace(program, starts=tuple(starts))
+
+
+def _in_strip(program: ThreadProgram, bounds: _Bounds) -> ThreadProgram:
+    """It reads its strip's sizes, and has blocks to spare unless they are the greatest."""
+    held = Define({name: scalars.as_index(Load(_holder(name), 0, ())) for name, _ in bounds})
+    blocks = _within(program.blocks, bounds)
+    is_needed = program.blocks - 1 - Name(BLOCK, blocks).size
+    return replace(program, blocks=blocks, body=(held, when([is_needed], *program.body)))
+
+
+@functools.cache
+def _holder(name: Name) -> Buffer:
+    return Buffer(name.text[1:], INT64, 1)
+
+
+def _within(size: Size, bounds: _Bounds) -> Size:
+    """The most that it is in any strip."""
+    return sizes.substitute(size, dict(bounds))
+
+
+def _longest(buffer: Buffer, count: Size) -> Buffer:
+    return buffer if count == buffer.count else replace(buffer, count=count)
 
 
 def _guarded(program: ThreadProgram) -> ThreadProgram:
@@ -108,26 +145,28 @@ def _launch_list(
     ceilings: dict[str, int] = {}
 
     @functools.cache
-    def code(program: ThreadProgram) -> Code:
-        counts = [program.blocks, *(buffer.count for buffer in program.parameters)]
+    def code(program: ThreadProgram, bounds: _Bounds) -> Code:
+        counts = [program.blocks, *(_within(x.count, bounds) for x in program.parameters)]
         widths = Widths.fitting(counts, plan.typical_sizes) if has_ceilings else Widths({})
         ceilings.update({x: min(n, ceilings.get(x, n)) for x, n in widths.ceilings.items()})
-        return _code(program, widths, context)
+        reaches = {x.text: int(n) for x, most in bounds if (n := widths.reach(most)) < math.inf}
+        return _code(program, Widths({**widths.ceilings, **reaches}), context)
 
     launches: list[Launch] = []
-    spans: dict[Repeat, range] = {}
+    spans: dict[Passes, range] = {}
     lines = ["kernels:"]
     for number, kernel in enumerate(kernels, start=1):
-        times = "".join(f", {loop.count} times" for loop in kernel.loops)
+        times = "".join(f", {loop.count} times" for loop in kernel.scope.loops)
         lines.append(f"{number:5}. {kernel.description}{times}")
-        for loop in kernel.loops:
+        for loop in kernel.scope.loops:
             first = spans[loop].start if loop in spans else len(launches)
             spans[loop] = range(first, len(launches) + len(kernel.programs))
         for x in kernel.programs:
             used = tuple(kernel.buffers[buffer] for buffer in x.parameters)
             written = tuple(kernel.buffers[buffer] for buffer in x.writes)
             about = f"{kernel.description}; {x.summary}"
-            launches.append(Launch(code(x), x.blocks, used, written, x.is_deterministic, about))
+            source = code(x, tuple(kernel.scope.bounds.items()))
+            launches.append(Launch(source, x.blocks, used, written, x.is_deterministic, about))
             choice = ", for determinism" if x.is_deterministic else ""
             lines.append(f"         schedule: {x.blocks} blocks, {x.summary}{choice}")
 

@@ -85,7 +85,8 @@ class ThreadProgram:
     @cached_property
     def buffers(self) -> list[Buffer]:
         tests = [c for s in _walk(self.body) if isinstance(s, When) for c in s.conditions]
-        roots = [value for test in tests for value in scalars.data_in(test)]
+        named = [x for s in _walk(self.body) if isinstance(s, Define) for x in s.values.values()]
+        roots = [value for size in (*named, *tests) for value in scalars.data_in(size)]
         roots += [root for store in self.stores for root in store.roots]
         accesses: list[Load | Store] = [*scalars.loads_in(roots), *self.stores]
         return [*dict.fromkeys(x.buffer for x in accesses), *(start for _, start in self.starts)]

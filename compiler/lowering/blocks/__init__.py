@@ -18,11 +18,13 @@ Attention in any form is such a chain, and so is a linear layer under cross-entr
 
 from __future__ import annotations
 
+from pullback.compiler.lowering.blocks.folding import folded
 from pullback.compiler.lowering.blocks.inlining import with_leaves_inlined
 from pullback.compiler.lowering.blocks.loops import loops_of
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.sweeps import Sweep, with_sweeps
-from pullback.ir.kernels import Plan, Step, Target
+from pullback.ir.kernels import Estimator, Plan, Step, Target
+from pullback.ir.kernels.scalars import Rewriter
 
 
 def in_blocks(plan: Plan, target: Target) -> Plan:
@@ -30,7 +32,11 @@ def in_blocks(plan: Plan, target: Target) -> Plan:
     if not target.takes_strips:
         return plan
     ranges = None if plan.options.precision == "exact" else Ranges()
+    estimate = Estimator(plan.typical_sizes)
     steps: list[Step] = []
     for step in with_leaves_inlined(with_sweeps(plan, target), plan, target):
-        steps += loops_of(step, ranges, target) if isinstance(step, Sweep) else [step]
+        if isinstance(step, Sweep):
+            steps += loops_of(step.rewritten(Rewriter(on_scalar=folded)), ranges, target, estimate)
+        else:
+            steps.append(step)
     return plan.with_steps(steps)

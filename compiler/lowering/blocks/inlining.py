@@ -8,7 +8,6 @@ Such a leaf was stored because all heads read it. It goes if it is cheap, or too
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -53,10 +52,7 @@ def with_leaves_inlined(
 
     def rewritten(step: Step | Sweep) -> Step | Sweep:
         if isinstance(step, Sweep):
-            members = (
-                dataclasses.replace(x, kernel=x.kernel.rewritten(inliner)) for x in step.members
-            )
-            return dataclasses.replace(step, members=tuple(members))
+            return step.rewritten(inliner)
         if not isinstance(step, MapReduce) or inlined.keys().isdisjoint(step.reads):
             return step
         # Such as a check of the same indices. But state may have been overwritten by then.

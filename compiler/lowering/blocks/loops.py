@@ -10,6 +10,9 @@
 A shallow product's block is stored in *panels*: [panel, column, lane], with the rows in the lanes.
 The large operands then only give scalars, so no product packs them, and a row's reduction needs no
 shuffles. The last panel is padded, with zeros wherever its rows would be summed.
+
+Where strips are serial, as on a GPU, only the innermost loop is left. A block then spans all outer
+points, so that each of its kernels has work for the whole device.
 """
 
 from __future__ import annotations
@@ -18,15 +21,16 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from pullback.compiler.lowering.blocks import passes
-from pullback.compiler.lowering.blocks.folding import folded
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.regions import Member
 from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.compiler.lowering.fusion import fuse
+from pullback.compiler.lowering.squares import generous
 from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
+    Estimator,
     Kernel,
     Load,
     MapReduce,
@@ -39,7 +43,7 @@ from pullback.ir.kernels import (
     Target,
     scalars,
 )
-from pullback.ir.kernels.axes import replaced
+from pullback.ir.kernels.axes import accesses, replaced
 from pullback.ir.kernels.indexing import axes_in, extent, flat_index, unflatten, volume
 from pullback.ir.kernels.strips import LEVELS, Lookup, Strips
 from pullback.ir.sizes import Name
@@ -52,26 +56,41 @@ _HEIGHT = 64
 # Past this depth, an operand that all rows share comes from memory, and blocks are tall.
 _DEEP = 128
 _TALL = 512
+# A serial strip has whole tiles of a GPU's products, and rows that start on 16 bytes.
+_TILE = 128
+_ALIGNED = 8
+# Its traffic with the operands that all rows share is at most this part of that with its block.
+_OVERHEAD = 1 / 4
 
 
-def loops_of(sweep: Sweep, ranges: Ranges | None, target: Target) -> list[Step]:
-    folding = scalars.Rewriter(on_scalar=folded)
-    members = [dataclasses.replace(x, kernel=x.kernel.rewritten(folding)) for x in sweep.members]
-    return _Loops(dataclasses.replace(sweep, members=tuple(members)), ranges, target).steps()
+def loops_of(
+    sweep: Sweep, ranges: Ranges | None, target: Target, estimate: Estimator
+) -> list[Step]:
+    return _Loops(sweep, ranges, target, estimate).steps()
 
 
 class _Loops:
-    def __init__(self, sweep: Sweep, ranges: Ranges | None, target: Target) -> None:
+    def __init__(
+        self, sweep: Sweep, ranges: Ranges | None, target: Target, estimate: Estimator
+    ) -> None:
         self.sweep, self.region = sweep, sweep.region
         self.at = at = sweep.region.coordinates
         self.sinks = [member for member in sweep.members if member.store.buffer in sweep.writes]
-        self.serial = [x for x in at.outer if any(x in sink.summed for sink in self.sinks)]
-        self.parallel = [x for x in at.outer if x not in self.serial]
+        self.spans_outer = target.has_serial_strips
+        split = {
+            x for sink in self.sinks for x in sink.split if not isinstance(sink.kernel, Scatter)
+        }
+        looped = [x for x in at.outer if x in split or not self.spans_outer]
+        self.serial = [x for x in looped if any(x in sink.summed for sink in self.sinks)]
+        self.parallel = [x for x in looped if x not in self.serial]
         self.outer = _points(self.parallel, _PARALLEL) | _points(self.serial, _SERIAL)
-        self.has_panels = bool(at.outer) or at.depth <= _DEEP
+        self.has_panels = not self.spans_outer and (bool(at.outer) or at.depth <= _DEEP)
         itemsize = sweep.members[0].store.buffer.dtype.itemsize
         self.lanes = target.panel_bytes // itemsize if self.has_panels else 1
-        self.height = _height(extent(at.row), self.lanes, _HEIGHT if self.has_panels else _TALL)
+        if self.spans_outer:
+            self.height = _serial_height(sweep, target, estimate)
+        else:
+            self.height = _height(extent(at.row), self.lanes, _HEIGHT if self.has_panels else _TALL)
         self._choose_rows()
         self._choose_columns(ranges)
         self.blocks: dict[Buffer, Load] = {}
@@ -94,7 +113,8 @@ class _Loops:
 
     def _choose_columns(self, ranges: Ranges | None) -> None:
         width = extent(self.at.column)
-        self.before, found = ranges.of(self.sweep, self.height) if ranges else ([], None)
+        search = ranges and ranges.of(self.sweep, self.height, is_shared=self.spans_outer)
+        self.before, found = search or ([], None)
         self.lookups: list[Lookup] = []
         self.column = Name("%c", _COUNT.size if found else width)
         self.position = self.column.size + (_FIRST.size if found else 0)
@@ -103,7 +123,17 @@ class _Loops:
             for name, load in ((_FIRST, found.first), (_COUNT, found.count)):
                 index = sizes.substitute(load.index, {**self.outer, found.block: number})
                 self.lookups.append(Lookup(name, load.buffer, index, width))
-        self.square, self.square_count = self._in_panels([self.column], width)
+        self.square, self.square_count = self._place(self.column.size, width)
+
+    def _place(self, column: Size, width: Size) -> tuple[Size, Size]:
+        """The index and the size of a block of a square, or with a width of 1 of a statistic."""
+        if not self.spans_outer:
+            return self._in_panels([self.column] if width != 1 else [], width)
+        pitch = 1 if width == 1 else sizes.ceil_divide(width, _ALIGNED) * _ALIGNED
+        inside = [x for x in self.at.outer if x not in self.outer]
+        shape = [*map(extent, inside), sizes.minimum(self.height, extent(self.at.row)), pitch]
+        index = [*(x.size for x in inside), self.offset, column]
+        return flat_index(index, shape), sizes.product(shape)
 
     def _in_panels(self, axes: Sequence[Name], count: Size) -> tuple[Size, Size]:
         """The index and the size of a block that has `count` values for each row."""
@@ -199,14 +229,14 @@ class _Loops:
         kernel = kernel.rewritten(scalars.Rewriter(on_scalar=from_block))
         kernel = kernel.rewritten(scalars.MaskedSubstitution(values, {at.row: self.is_real}))
         axes = {at.row: self.rows, at.column: [self.column]}
-        for name in at.all:
+        for name in (*self.outer, *axes):
             kernel = replaced(kernel, name, axes.get(name, []), 0)
         return kernel.rewritten(scalars.Rewriter(on_scalar=self._turned))
 
     def _block(self, buffer: Buffer) -> Load:
         if buffer not in self.blocks:
             is_square = self.at.column in axes_in(self.region.addresses[buffer])
-            index, count = (self.square, self.square_count) if is_square else self._in_panels([], 1)
+            index, count = (self.square, self.square_count) if is_square else self._place(0, 1)
             self.blocks[buffer] = Load(Buffer(f"{buffer}.block", buffer.dtype, count), index, ())
         return self.blocks[buffer]
 
@@ -234,7 +264,10 @@ class _Loops:
         index = sizes.substitute(store.index, {x: self.outer[x] for x in self.parallel})
         axes = tuple(sorted(axes_in(index), key=str))
         stores = (Store(store.buffer, index, _identity(store)),)
-        self.clears.append(MapReduce(axes, stores, origin=member.kernel.origin))
+        clear: Kernel = MapReduce(axes, stores, origin=member.kernel.origin)
+        if self.spans_outer and member.split:
+            clear = Scatter(axes, stores, tuple(x for x in axes if x in member.split))
+        self.clears.append(clear)
 
     def _real(self, value: Scalar, otherwise: Scalar) -> Scalar:
         return scalars.apply("select", scalars.holds(self.is_real), value, otherwise)
@@ -320,6 +353,25 @@ def _height(total: Size, lanes: int, ideal: int) -> int:
         return max(ideal, lanes)
     panels = -(-total // lanes)
     return -(-panels // max(round(total / ideal), 1)) * lanes
+
+
+def _serial_height(sweep: Sweep, target: Target, estimate: Estimator) -> int:
+    """Enough rows to fill the cache, and to pay for passing over all that the rows share."""
+    at, passes, shared = sweep.region.coordinates, 0, 0
+    for kernel in (member.kernel for member in sweep.members):
+        for access in accesses(kernel):
+            axes = axes_in(access.index)
+            if at.column in axes and at.row in axes:
+                passes += 1
+            elif at.column in axes:
+                shared += estimate.volume(axes - at.all) * (1 + isinstance(access, Store))
+    row = estimate.volume(at.outer) * generous(estimate).extent(at.column)
+    fitting = target.cache_bytes // (row * sweep.members[0].store.buffer.dtype.itemsize)
+    tiles = max(max(fitting, round(shared / (passes * _OVERHEAD))) // _TILE, 1)
+    if not isinstance(rows := extent(at.row), int):
+        return tiles * _TILE
+    strips = -(-rows // (tiles * _TILE))
+    return min(-(-rows // (strips * _TILE)) * _TILE, rows)
 
 
 def _own_axes(value: Scalar, others: Iterable[Name]) -> list[Name]:

@@ -42,23 +42,28 @@ class Ranges:
         self._known: dict[tuple[object, ...], Range] = {}
         self._maxima = Maxima()
 
-    def of(self, sweep: Sweep, height: int) -> tuple[list[MapReduce], Range | None]:
-        """With the kernels that must run first, unless they have for an earlier sweep."""
+    def of(
+        self, sweep: Sweep, height: int, is_shared: bool = False
+    ) -> tuple[list[MapReduce], Range | None]:
+        """With the kernels that must run first, unless they have for an earlier sweep.
+
+        A shared range serves all points of the outer coordinates.
+        """
         at = sweep.region.coordinates
         mask = mask_of(sweep.region, sweep.members, self._maxima)
         kernels = self._maxima.new_kernels()
         if mask is None:
             return kernels, None
-        key: tuple[object, ...] = (*mask.tests, at.row, at.column, height)
+        key: tuple[object, ...] = (*mask.tests, at.row, at.column, height, is_shared)
         if key not in self._known:
-            search = _Search(mask.tests, at, f"#{len(self._known)}")
+            search = _Search(mask.tests, at, is_shared, f"#{len(self._known)}")
             self._known[key] = search.blocks(height)
             kernels += search.kernels
         found = self._known[key]
         if mask.is_valid is not None:
             key = (*key, mask.is_valid)
             if key not in self._known:
-                search = _Search(mask.tests, at, f"#{len(self._known)}")
+                search = _Search(mask.tests, at, is_shared, f"#{len(self._known)}")
                 self._known[key] = search.whole_unless(mask.is_valid, found)
                 kernels += search.kernels
         return kernels, self._known[key]
@@ -67,10 +72,14 @@ class Ranges:
 class _Search:
     """A range's start is kept as its distance from the row's end, so that both are maxima."""
 
-    def __init__(self, tests: Sequence[Scalar], at: Coordinates, suffix: str) -> None:
+    def __init__(
+        self, tests: Sequence[Scalar], at: Coordinates, is_shared: bool, suffix: str
+    ) -> None:
         self.tests, self.at, self.suffix = tests, at, suffix
         self.names = frozenset().union(*(test.names for test in tests))
         self.outer = [name for name in at.outer if name in self.names]
+        self.apart = [] if is_shared else self.outer
+        """The outer coordinates whose points have ranges of their own."""
         self.width = extent(at.column)
         self.kernels: list[MapReduce] = []
 
@@ -82,15 +91,16 @@ class _Search:
         row = sizes.minimum(block.size * height + offset.size, rows - 1)
         in_block = scalars.Substitution({self.at.row: row})
         ends = [in_block.scalar(apply("select", is_blind, width, x)) for x in (reach, stop)]
-        reach, stop = self._stored("block", [*self.outer, block], [offset], ends, INT64)
+        joined = [*(x for x in self.outer if x not in self.apart), offset]
+        reach, stop = self._stored("block", [*self.apart, block], joined, ends, INT64)
         first = apply("subtract", width, reach)
         bounds = first, apply("subtract", stop, first)
-        return Range(*self._stored("range", [*self.outer, block], [], bounds), block)
+        return Range(*self._stored("range", [*self.apart, block], [], bounds), block)
 
     def whole_unless(self, test: Scalar, found: Range) -> Range:
         pairs = (found.first, index_value(0)), (found.count, index_value(self.width))
         bounds = [apply("select", test, *pair) for pair in pairs]
-        return Range(*self._stored("range", [*self.outer, found.block], [], bounds), found.block)
+        return Range(*self._stored("range", [*self.apart, found.block], [], bounds), found.block)
 
     def _solved(self) -> tuple[Scalar, Scalar] | None:
         first: Size = 0

@@ -57,6 +57,11 @@ class Member:
     def store(self) -> Store:
         return self.kernel.stores[0]
 
+    @property
+    def split(self) -> frozenset[Name]:
+        """Outer coordinates that it sums only in part, such as examples merged with heads."""
+        return self.summed & axes_in(self.store.index)
+
 
 @dataclass(frozen=True)
 class Region:

@@ -12,13 +12,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pullback.compiler.lowering.blocks.regions import Finder, Member, Region, coordinates_of
 from pullback.compiler.lowering.squares import ROWS_PER_DEPTH, SHALLOW, generous
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Buffer, Contraction, Estimator, Plan, Step, Target
 from pullback.ir.kernels.indexing import extent
+from pullback.ir.kernels.scalars import Rewriter
 from pullback.ir.lazy import cached_property
 
 # A deep product with a weight is computed again only to save this many times the cache.
@@ -39,6 +40,10 @@ class Sweep:
     @property
     def buffers(self) -> list[Buffer]:
         return [*self.reads, *self.writes]
+
+    def rewritten(self, rewriter: Rewriter) -> Sweep:
+        members = (replace(x, kernel=x.kernel.rewritten(rewriter)) for x in self.members)
+        return replace(self, members=tuple(members))
 
 
 @dataclass(frozen=True)
