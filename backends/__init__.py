@@ -1,6 +1,14 @@
 """Backends: what turns a stage into something that runs. Only the contract is imported here."""
 
-from pullback.backends.contract import Backend, Claim, Executable, GraphBackend, KernelBackend
+from pullback.backends.contract import (
+    Backend,
+    Claim,
+    Executable,
+    GraphBackend,
+    KernelBackend,
+    NativeCall,
+    StoredCode,
+)
 from pullback.backends.registry import backend_for, targets
 
 __all__ = [
@@ -9,6 +17,8 @@ __all__ = [
     "Executable",
     "GraphBackend",
     "KernelBackend",
+    "NativeCall",
+    "StoredCode",
     "backend_for",
     "targets",
 ]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from pullback.ir import Node, Stage
+from pullback.ir import Layout, Node, Stage
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan, Target
 
@@ -24,6 +24,25 @@ class StoredCode:
     content: bytes
     shared: dict[object, Any] = field(default_factory=dict, compare=False)
     """Common to the stages of one loaded file, for what their loader wants to keep only once."""
+
+
+@dataclass(frozen=True)
+class NativeCall:
+    """A library's stage as a function that `cpu` calls without Python, one call at a time:
+
+        const char *function(void *context, void *const *addresses, void *scratch);
+
+    It returns NULL, or a message if it failed. The caller is in no parallel region.
+    """
+
+    function: int
+    context: int
+    owner: object = None
+    """Kept alive for as long as the call may be made."""
+    scratch_bytes: int = 0
+    """Aligned to 64 bytes, and shared with the stage's other calls."""
+    parallel: int | None = None
+    """`GOMP_parallel` of the library's threads, which then run the stage's kernels too."""
 
 
 class Executable(ABC):
@@ -51,9 +70,16 @@ class Executable(ABC):
     def explain(self) -> str:
         """What the backend made of the stage, for people to read."""
 
+    def native(self, sizes: Sequence[int], threads: int) -> NativeCall | None:
+        """For a library: what `run` does at these sizes. Each calling thread asks for its own."""
+        return None
+
     def stored(self) -> StoredCode:
+        """For the entry point in `pullback.loaders` that the code's target names."""
+        summary = self.explain().partition("\n")[0]
         raise UnsupportedError(
-            'expected code that can be saved, as that of cpu and cuda can; pass target="cpu"'
+            f"expected code that can be saved, as that of cpu and cuda can; got {summary}. "
+            'Pass target="cpu"'
         )
 
     @classmethod
@@ -62,6 +88,11 @@ class Executable(ABC):
     ) -> list[StoredCode]:
         """For one file, which holds equal contents once. `arguments` names each one's addresses."""
         return [stage.stored() for stage in stages]
+
+
+def allocate_on_host(length: int) -> tuple[int, object]:
+    memory = np.empty(length, np.uint8)
+    return memory.ctypes.data, memory
 
 
 class _Target:
@@ -83,8 +114,7 @@ class _Target:
 
     def allocate(self, length: int) -> tuple[int, object]:
         """Bytes for a tensor that passes between stages: their address, and their owner."""
-        memory = np.empty(length, np.uint8)
-        return memory.ctypes.data, memory
+        return allocate_on_host(length)
 
 
 class GraphBackend(_Target, ABC):
@@ -100,7 +130,9 @@ class Claim:
 
     operands: tuple[Node, ...]
     library: GraphBackend
-    """Compiles the subgraph as a stage of its own, whose inputs and one output are row-major."""
+    """Compiles the subgraph as a stage of its own, with one output."""
+    layouts: Sequence[Layout] | None = None
+    """Of the operands and then the result. By default all are row-major."""
 
 
 class KernelBackend(_Target, ABC):
@@ -117,8 +149,17 @@ class KernelBackend(_Target, ABC):
         return self.compile(plan())
 
     def claim(self, node: Node) -> Claim | None:
-        """Keep a subgraph out of the plan. Nodes are offered from the outputs backwards."""
+        """Give a subgraph to a library. Nodes are offered from the outputs backwards."""
         return None
+
+    @property
+    def runs_calls(self) -> bool:
+        """Whether it takes a claim as a `LibraryCall`. If not, the stage is cut around each."""
+        return False
+
+    def link(self, stage: Executable, callees: Sequence[tuple[Stage, Executable]]) -> Executable:
+        """Given `runs_calls`: one of its own stages, with what that stage's calls stand for."""
+        raise NotImplementedError
 
 
 Backend: TypeAlias = GraphBackend | KernelBackend

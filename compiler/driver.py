@@ -7,13 +7,16 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from pullback.backends import Backend, Executable, GraphBackend, backend_for
+from pullback.backends import Backend, Executable, GraphBackend, KernelBackend, backend_for
 from pullback.compiler import pipeline
-from pullback.compiler.claims import compile_with_claims
+from pullback.compiler.claims import claim_subgraphs
 from pullback.compiler.compiled_graph import CompiledGraph
+from pullback.compiler.cutting import Cutter
 from pullback.compiler.fingerprint import fingerprint
 from pullback.ir import Graph, Layout, Node, Stage, dump
 from pullback.ir.errors import UnsupportedError, VerificationError
+from pullback.ir.kernels.calls import Claimed
+from pullback.ir.loops import all_nodes
 from pullback.ir.stage import DEFAULTS, Options, row_major
 from pullback.ir.verify import size_names
 
@@ -72,18 +75,30 @@ def compile_graph(
 
 
 def _compile_stage(stage: Stage, backend: Backend) -> Executable:
-    if not backend.runs_loops:
+    if not backend.runs_loops or _may_claim(backend):
         stage = dataclasses.replace(stage, graph=pipeline.optimize_loops(stage.graph))
+    if isinstance(backend, GraphBackend):
+        return Cutter(backend, [], backend.compile).compile(stage)
+    stage, callees = claim_subgraphs(stage, backend) if _may_claim(backend) else (stage, [])
 
-    def compile_kernels(piece: Stage) -> Executable:
-        if isinstance(backend, GraphBackend):
-            return backend.compile(piece)
+    def compile_whole(piece: Stage) -> Executable:
         target = backend.target_description
         if dump.is_on():  # The cache would skip the passes that are to be seen.
-            return backend.compile(pipeline.lower(piece, target))
-        return backend.recall(fingerprint(piece, target), lambda: pipeline.lower(piece, target))
+            kernels = backend.compile(pipeline.lower(piece, target))
+        else:
+            key = fingerprint(piece, target)
+            kernels = backend.recall(key, lambda: pipeline.lower(piece, target))
+        has_calls = callees and any(isinstance(x.op, Claimed) for x in all_nodes(piece.graph))
+        return backend.link(kernels, callees) if has_calls else kernels
 
-    return compile_with_claims(stage, backend, compile_kernels)
+    return Cutter(backend, callees, compile_whole).compile(stage)
+
+
+def _may_claim(backend: Backend) -> bool:
+    """Others are spared two walks over the graph, which no cache would save."""
+    if isinstance(backend, GraphBackend):
+        return False
+    return getattr(backend.claim, "__func__", None) is not KernelBackend.claim
 
 
 def target_for(target: str | None, device_type: str) -> str:

@@ -49,5 +49,9 @@ class VerificationError(PullbackError, RuntimeError):
     """A graph breaks a rule of the IR, or a result failed its self-check."""
 
 
+class LibraryError(PullbackError, RuntimeError):
+    """A vendor's library has reported a failure."""
+
+
 class FileError(PullbackError, OSError):
     """A file cannot be read or written."""

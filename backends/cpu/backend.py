@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from pullback.backends.cpu.machine import MACHINES, Machine, this_machine
 from pullback.backends.cpu.objects import Objects
 from pullback.backends.cpu.table import Table, runner_source
 from pullback.backends.cpu.wasm.executable import WasmStage
-from pullback.ir import dump, limits
+from pullback.backends.runtime.linked import LinkedStage
+from pullback.ir import Stage, dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Buffer, Plan
 
@@ -43,6 +44,16 @@ class CpuBackend(KernelBackend):
                 f"cpu: expected a variant among {', '.join(MACHINES)}, check; got {name!r}"
             )
         return cls(MACHINES[name])
+
+    @property
+    def runs_calls(self) -> bool:
+        """Not in a subclass that has stages of its own, which know nothing of calls."""
+        own = all(getattr(type(self), x) is getattr(CpuBackend, x) for x in ("compile", "recall"))
+        return own and not self.machine.is_wasm
+
+    def link(self, stage: Executable, callees: Sequence[tuple[Stage, Executable]]) -> Executable:
+        arities = [len(own.graph.inputs) + 1 for own, _ in callees]
+        return LinkedStage(stage, [executable for _, executable in callees], arities)
 
     def recall(self, fingerprint: str, plan: Callable[[], Plan]) -> Executable:
         key = cache.cache_key(type(self).__qualname__, self.machine, fingerprint)

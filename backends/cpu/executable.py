@@ -55,7 +55,7 @@ class NativeStage(Executable):
         if (profile := profiling.current.get()) is None:
             self._prepared.run(self.entry, frame, count)
             return
-        launches, first = self.launches.flat, self.linkable.frame.first_timer
+        launches, first = self.launches.timed, self.linkable.frame.first_timer
         words = (ctypes.c_int64 * (first + len(launches))).from_address(frame)
         words[CLOCK] = time.monotonic_ns()
         self._prepared.run(self.entry, frame, count)

@@ -19,7 +19,7 @@ from pullback.backends.cpu.schedule import Context, ScheduleConfig, schedule
 from pullback.backends.cpu.sharing import generalized
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
-from pullback.ir.kernels import Buffer, Guard, Kernel, Plan, Repeat, Strips
+from pullback.ir.kernels import Buffer, Guard, Kernel, LibraryCall, Plan, Repeat, Strips
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.lazy import cached_property
@@ -34,6 +34,9 @@ GENERATOR = (
     "tir",
 )
 """The backends' sources between a scheduled kernel and its object code."""
+
+LINKS = Buffer("links", as_dtype("int64"), 1)
+"""Follows the arguments of a stage that calls libraries; see runtime/linked.py."""
 
 Chooser: TypeAlias = Callable[[str], ScheduleConfig]
 """From a kernel's `subject` to how it is scheduled."""
@@ -142,13 +145,15 @@ class RepeatLoop:
         return [self.scratch, *self.repeat.buffers]
 
 
-def _source(step: Work) -> Kernel | Strips | Repeat:
+def _source(step: Work) -> Kernel | Strips | Repeat | LibraryCall:
+    if isinstance(step, LibraryCall):
+        return step
     if isinstance(step, RepeatLoop):
         return step.repeat
     return step.kernel if isinstance(step, Launch) else step.strips
 
 
-Work: TypeAlias = Launch | StripLoop | RepeatLoop
+Work: TypeAlias = Launch | StripLoop | RepeatLoop | LibraryCall
 Step: TypeAlias = Work | Guard
 
 
@@ -169,7 +174,7 @@ class Launches:
     steps: tuple[Step, ...]
     context: Context
     external: tuple[Buffer, ...]
-    """The arguments, then any preparation's memory, then the constants."""
+    """The arguments, then any links, then any preparation's memory, then the constants."""
     arena: Arena
     preparation: Preparation | None = None
 
@@ -179,12 +184,20 @@ class Launches:
 
     @property
     def size_names(self) -> tuple[str, ...]:
-        """The plan's, then the thread count."""
-        return tuple(self.context.typical_sizes)
+        """The plan's, then the thread count. With calls, then that of the one that enters."""
+        return (*self.context.typical_sizes, *["%entering"] * bool(self.calls))
 
     @cached_property
     def flat(self) -> list[Launch]:
         return [step for _, step in walk(self.all_steps) if isinstance(step, Launch)]
+
+    @cached_property
+    def calls(self) -> list[LibraryCall]:
+        return [step for _, step in walk(self.steps) if isinstance(step, LibraryCall)]
+
+    @property
+    def timed(self) -> list[Launch | LibraryCall]:
+        return [*self.flat, *self.calls]
 
     @cached_property
     def kernels(self) -> list[Code]:
@@ -198,6 +211,11 @@ class Launches:
 
     @property
     def is_parallel(self) -> bool:
+        """Whether the caller is to enter with a team. A stage with calls starts its own."""
+        return self.has_tasks and not self.calls
+
+    @cached_property
+    def has_tasks(self) -> bool:
         has_strips = any(isinstance(x, StripLoop) and x.count != 1 for _, x in walk(self.steps))
         return has_strips or any(x.code.scheduled.tasks not in (0, 1) for x in self.flat)
 
@@ -251,7 +269,7 @@ class _Scheduler:
     def stage(
         self,
         once: Iterable[Kernel],
-        cut: Iterable[Kernel | Guard | Strips | Repeat],
+        cut: Iterable[Kernel | Guard | Strips | Repeat | LibraryCall],
         plan: Plan,
         context: Context,
     ) -> Launches:
@@ -267,10 +285,17 @@ class _Scheduler:
             memory = Buffer("prepared", as_dtype("uint8"), CACHE_LINE + arena.size)
             external.insert(len(plan.arguments), memory)
             outside, preparation = outside | made, Preparation(tuple(first), arena, memory)
+        if any(isinstance(step, LibraryCall) for _, step in walk(steps)):
+            external.insert(len(plan.arguments), LINKS)
         arena = _arena(steps, outside, context)
         return Launches(tuple(steps), context, tuple(external), arena, preparation)
 
-    def _launches(self, step: Kernel | Strips | Repeat, context: Context) -> Iterator[Work]:
+    def _launches(
+        self, step: Kernel | Strips | Repeat | LibraryCall, context: Context
+    ) -> Iterator[Work]:
+        if isinstance(step, LibraryCall):
+            yield step
+            return
         if isinstance(step, Repeat):
             body = [
                 y

@@ -6,6 +6,7 @@ from pullback.backends.common.report import describe_kernel
 from pullback.backends.cpu.launches import Launch, Launches, RepeatLoop, StripLoop, walk
 from pullback.backends.cpu.loops import THREADS, ScheduledKernel
 from pullback.ir import sizes
+from pullback.ir.kernels import LibraryCall
 
 
 def describe(launches: Launches) -> str:
@@ -26,8 +27,12 @@ def describe(launches: Launches) -> str:
         if isinstance(step, RepeatLoop):
             lines.append(f"{indent}       {step.repeat.count} times:")
             continue
+        if isinstance(step, LibraryCall):
+            lines.append(f"{indent}{(count := count + 1):5}. {step}")
+            lines += [f"{indent}         from: {step.origin}"] * bool(step.origin)
+            continue
         if not isinstance(step, Launch):
-            lines.append("       stop here if a check failed")
+            lines += ["       stop here if a check failed"] * bool(step.reads)
             continue
         if step.kernel is not previous:
             previous, count = step.kernel, count + 1
@@ -37,10 +42,11 @@ def describe(launches: Launches) -> str:
         lines.append(f"{indent}         schedule: {describe_schedule(step.code.scheduled)}")
     arena, (*named, _) = launches.arena, context.typical_sizes.items()
     typical = "".join(f" at {name} = {n}" for name, n in named)
+    distinct = len({x.code.subject for x in launches.flat}) + len(launches.calls)
     return "\n".join(
         [
             *lines,
-            f"{count} kernels, {len({x.code.subject for x in launches.flat})} of them distinct",
+            f"{count} kernels, {distinct} of them distinct",
             f"memory: {len(arena.offsets)} temporaries in an arena of "
             f"{context.size(arena.size):,} bytes{typical}, and {launches.scratch_bytes:,} bytes "
             "of scratch for each thread",

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 
-from pullback.backends.cpu import frame
+from pullback.backends.cpu import calls, frame
 from pullback.backends.cpu.frame import WORD, Frame
 from pullback.backends.cpu.launches import (
     Launch,
@@ -33,7 +33,7 @@ from pullback.backends.cpu.passes.repeats import LoneStrips
 from pullback.backends.cpu.system import system_source
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
-from pullback.ir.kernels import Buffer
+from pullback.ir.kernels import Buffer, LibraryCall
 from pullback.ir.kernels.repeats import COUNTER
 from pullback.ir.kernels.strips import LEVELS, Lookup
 
@@ -99,15 +99,21 @@ class Table:
         layout = Frame(
             launches.size_names,
             len(launches.external),
-            len(launches.flat),
+            len(launches.timed),
             _queue_count(launches.all_steps),
             launches.arena.size,
         )
-        self._timers = {launch: i for i, launch in enumerate(launches.flat, layout.first_timer)}
+        self._launches = launches
+        self._timers = {x: i for i, x in enumerate(launches.timed, layout.first_timer)}
+        if launches.calls:
+            addresses = max(len(call.operands) + 1 for call in launches.calls)
+            self._initial += [0] * (calls.ADDRESSES + addresses - len(self._initial))
         self._scratch = {
             offset: self._add(_SCRATCH, self._constant(offset))
             for offset in sorted({x for code in launches.kernels for x in code.scratch_offsets})
         }
+        if launches.calls:
+            self._resume()
         self._queue = self._add(_FRAME, self._constant(layout.queue_start))
         """The first that is still unused."""
         scope = self._outermost(launches, layout)
@@ -136,10 +142,9 @@ class Table:
                 _array("table", "i32", self._code),
                 _registers(self._initial),
                 *(_trampoline(*arity) for arity in sorted(self._arities)),
-                f"define i64 @{self.symbol}(ptr %frame) {{",
-                "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
-                f"{', '.join(f'i64 {length}' for length in lengths)})",
-                "  ret i64 %done\n}",
+                calls.entry_source(self.symbol, self._launches, self.frame, lengths)
+                if self._launches.calls
+                else _entry(self.symbol, lengths),
                 # The loader in this process hands out only functions with TVM's calling convention.
                 # This one returns the other's address, as an integer (type code 1).
                 f"define i32 @__tvm_ffi_{self.symbol}(ptr, ptr, i32, ptr %result) {{",
@@ -176,9 +181,11 @@ class Table:
         return {buffer: places[offset] for buffer, offset in offsets.items()}
 
     def _steps(self, steps: Sequence[Step], at: _Scope) -> None:
-        for step in steps:
+        for position, step in enumerate(steps, start=1):
             if isinstance(step, Launch):
                 self._launch(step, at)
+            elif isinstance(step, LibraryCall):
+                self._pause(step, steps[position:], at)
             elif isinstance(step, StripLoop):
                 self._strips(step, at)
             elif isinstance(step, RepeatLoop):
@@ -203,6 +210,29 @@ class Table:
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
         if not at.is_alone:
             self._advance(self._queue, CACHE_LINE)
+
+    def _pause(self, call: LibraryCall, later: Sequence[Step], at: _Scope) -> None:
+        given = [
+            self._size(calls.most_tasks(later, self._launches), at),
+            self._constant(call.callee),
+            *(at.addresses[buffer] for buffer in (*call.operands, call.result)),
+        ]
+        self._initial.append(0)
+        for register, value in enumerate([onward := len(self._initial) - 1, *given], calls.RESUME):
+            self._emit(_Operation.MULTIPLY_ADD, register, value)
+        self._emit(_Operation.RETURN, _ZERO)
+        self._initial[onward] = len(self._code)
+        # It waits for nothing, but takes the call's time.
+        self._emit(_Operation.AWAIT, _ZERO, _FRAME, _ZERO, self._constant(self._timers[call]))
+
+    def _resume(self) -> None:
+        """Go to where the table has paused, which at first is just here."""
+        onward = self._add(calls.RESUME, _ZERO)
+        self._emit(_Operation.MULTIPLY_ADD, calls.RESUME)
+        self._emit(_Operation.BRANCH, onward)
+        self._initial[calls.RESUME] = len(self._code)
+        first = calls.most_tasks(self._launches.all_steps, self._launches)
+        self._initial[calls.TASKS] = 1 if first == 1 else calls.MANY
 
     def _repeat(self, loop: RepeatLoop, at: _Scope) -> None:
         """A pass may be brief, so all that stays the same is computed before the first."""
@@ -373,6 +403,15 @@ def _queue_count(steps: Sequence[Step]) -> Size:
 def _array(name: str, type: str, values: Sequence[int | str]) -> str:
     listed = ", ".join([f"{type} {value}" for value in values])
     return f"@{name} = internal constant [{len(values)} x {type}] [{listed}]"
+
+
+def _entry(symbol: str, lengths: Sequence[int]) -> str:
+    return (
+        f"define i64 @{symbol}(ptr %frame) {{\n"
+        "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
+        f"{', '.join(f'i64 {length}' for length in lengths)})\n"
+        "  ret i64 %done\n}"
+    )
 
 
 def _registers(initial: Sequence[int | str]) -> str:

@@ -13,11 +13,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pullback.backends import cache
+from pullback.backends.contract import Executable
 from pullback.backends.cpu import profiling
 from pullback.backends.cpu.executable import NativeStage
 from pullback.backends.cpu.launches import Chooser, sequence
 from pullback.backends.cpu.machine import Machine
 from pullback.backends.cpu.schedule import ScheduleConfig
+from pullback.backends.runtime.linked import LinkedStage
 from pullback.ir.calls import out_of_memory
 from pullback.ir.kernels import Estimator, Guard, Plan
 
@@ -66,11 +68,24 @@ def _timed(stages: Sequence[NativeStage], plan: Plan) -> list[dict[str, float]]:
         raise out_of_memory(error) from None
     addresses, sizes = [x.ctypes.data for x in arrays], list(plan.typical_sizes.values())
     with profiling.profile() as profile:
-        for stage in [*stages] * _ROUNDS:
-            stage.run(addresses, sizes)
+        for runnable in list(map(_without_libraries, stages)) * _ROUNDS:
+            runnable.run(addresses, sizes)
     medians = profile.medians()
     timings: list[dict[str, float]] = [defaultdict(float) for _ in stages]
     for seconds, stage in zip(timings, stages, strict=True):
         for launch in stage.launches.flat:
             seconds[launch.code.subject] += medians[launch]
     return timings
+
+
+class _Idle(Executable):
+    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
+        pass
+
+    def explain(self) -> str:
+        return "nothing"
+
+
+def _without_libraries(stage: NativeStage) -> Executable:
+    count = max((call.callee + 1 for call in stage.launches.calls), default=0)
+    return LinkedStage(stage, [_Idle()] * count, [0] * count) if count else stage

@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import pkgutil
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.runtime.bundle import Bundle, write_bundle
 from pullback.backends.runtime.calls import Callee
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import Port, Role
 from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.backends.runtime.restoring import restore
 from pullback.backends.runtime.workspace import aligned_bytes
 from pullback.ir import Array
 from pullback.ir.calls import concrete_shape
-from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-
-_LOADERS = {
-    "cpu": "pullback.backends.runtime.native:LibraryStage",
-    "cuda": "pullback.backends.cuda.launcher:RestoredStage",
-}
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 
 
 class Runner:
     def __init__(self, bundle: Bundle) -> None:
         self.interface = interface = bundle.interface
         signature = interface.ports, interface.sizes, interface.assertions, interface.counts
-        self._callee = Callee(_executable(bundle.code), *signature)
+        self._callee = Callee(restore(bundle.code), *signature)
         self._inputs = [port.name for port in interface.having(Role.INPUT)]
         held = [(port, _allocated(port)) for port in self._callee.inputs[len(self._inputs) :]]
         self._addresses = [x.ctypes.data for _, x in held]
@@ -105,14 +99,6 @@ def require_names(what: str, expected: list[str], given: Mapping[str, Any]) -> N
 def _listed(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
-
-
-def _executable(code: StoredCode) -> Executable:
-    loader = _LOADERS.get(code.target.partition(":")[0])
-    if loader is None:
-        raise UnsupportedError(f"expected code for {' or '.join(_LOADERS)}, got {code.target}")
-    executable: Executable = pkgutil.resolve_name(loader)(code)
-    return executable
 
 
 def _allocated(port: Port) -> Array:

@@ -65,6 +65,12 @@ def run_on_threads(function: int, argument: int, threads: int) -> None:
                     helper.result()
 
 
+def openmp() -> int | None:
+    """The address of torch's `GOMP_parallel`, for native code that starts its own teams."""
+    parallel: Any = (torch := sys.modules.get("torch")) and _openmp(torch)
+    return ctypes.cast(parallel, ctypes.c_void_p).value if parallel else None
+
+
 @functools.cache
 def _openmp(torch: Any) -> Callable[[int, int, int, int], None] | None:
     """Looked up through torch's own library, which finds the very OpenMP that it is linked to."""

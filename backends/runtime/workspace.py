@@ -29,9 +29,20 @@ def aligned_bytes(length: int) -> Array:
     return memory[-memory.ctypes.data % CACHE_LINE :][:length]
 
 
-class _Workspace(threading.local):
+class Workspace(threading.local):
     def __init__(self) -> None:
         self._allocate(0)
+        self._outer: list[tuple[memoryview, int]] = []
+        self._inner: list[tuple[memoryview, int]] = []
+
+    def set_aside(self) -> None:
+        """Until `take_back`, calls get other memory. A stage is still running in this."""
+        self._outer.append((self.view, self._start))
+        self.view, self._start = self._inner.pop() if self._inner else (memoryview(b""), 0)
+
+    def take_back(self) -> None:
+        self._inner.append((self.view, self._start))
+        self.view, self._start = self._outer.pop()
 
     def address(self, length: int) -> int:
         if length > len(self.view):
@@ -44,4 +55,4 @@ class _Workspace(threading.local):
         self.view, self._start = memory.data, int(memory.ctypes.data)
 
 
-workspace = _Workspace()
+workspace = Workspace()

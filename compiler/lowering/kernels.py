@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from pullback.compiler.lowering import layout as layouts
+from pullback.compiler.lowering.calls import CallWriter, fallible_results
 from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
 from pullback.compiler.lowering.loops import LoopWriter
 from pullback.compiler.lowering.materialization import Materialization
@@ -37,6 +38,7 @@ from pullback.ir.kernels import (
     Target,
     scalars,
 )
+from pullback.ir.kernels.calls import Claimed
 from pullback.ir.kernels.indexing import is_tiny
 from pullback.ir.loops import runs_in
 from pullback.ir.sizes import Name
@@ -54,12 +56,15 @@ def write_kernels(stage: Stage, target: Target, lower_body: Callable[[Stage], Pl
     writer.wanted = {graph.outputs[i]: home for i, home in results.items()}
     viewed = {y for y in list(writer.wanted) if writer.want_beneath_views(y)}
     loops, runs = LoopWriter(writer, stage, lower_body), runs_in(graph.nodes)
+    calls = CallWriter(writer)
     for node, phase in phases_of(graph).items():
         writer.phase = phase
         if node in viewed:
             writer.homes[node] = writer.wanted[node]
         elif isinstance(node.op, p.Scan) and node not in writer.homes:
             loops.write(node.op.loop, node.inputs, runs[node.op.loop, node.inputs])
+        elif isinstance(node.op, Claimed):
+            calls.write(node, node.op)
         elif node in writer.storage.stored and node not in writer.homes:
             writer.store(node)
     writer.phase = 0  # A copy may join any kernel.
@@ -74,9 +79,10 @@ def write_kernels(stage: Stage, target: Target, lower_body: Callable[[Stage], Pl
         if isinstance(new.op, p.Input):
             # Two states that trade places must both be read before either is written.
             writer.homes[new] = writer.copy(new, writer.new_home(new, writer.homes[new].layout))
-    if stage.alarms and updates:
+    fallible = fallible_results(writer.steps)
+    if (stage.alarms or fallible) and updates:
         flags, values = ([results[i + k].buffer for i in stage.alarms] for k in (0, 1))
-        writer.steps.append(Guard(flags, values))
+        writer.steps.append(Guard(flags, values + fallible))
     for i, state in updates.items():
         if i in sparse:
             writer.scatter(sparse[i].rows, sparse[i].index, 0, state)

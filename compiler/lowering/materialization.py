@@ -17,6 +17,7 @@ from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Estimator, Target
+from pullback.ir.kernels.calls import Claimed
 
 # With a gathered operand, matrices that take this many multiplications cannot pay for packing.
 SMALL_PRODUCT = 1 << 14
@@ -113,6 +114,8 @@ class Materialization:
         operations = inherited = sum(steps.values())
         match node.op:
             case p.Input() | p.Scatter() | p.Tally() | p.Assembly() | p.ChaCha20() | p.Scan():
+                return None
+            case Claimed():
                 return None
             case p.Const() if node.type.count != 1:
                 return None

@@ -39,7 +39,7 @@ def _hoisted(closed: p.Loop, inputs: Sequence[Node], used: Sequence[int]) -> lis
         found = set(given)
         for node in (x for x in nodes if x in varying and x.inputs):
             is_small = isinstance(node.op, _VIEWS) or volume([node]) <= most
-            is_due = isinstance(node.op, p.Scan) or node.op.name == "stop_gradient"
+            is_due = isinstance(node.op, p.Scan) or node.op.name in ("stop_gradient", "claimed")
             if is_small and not is_due and all(x in found or x not in varying for x in node.inputs):
                 found.add(node)
         return found

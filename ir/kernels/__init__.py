@@ -1,5 +1,6 @@
 """The data types of the kernel plan, which the compiler builds and a backend schedules."""
 
+from pullback.ir.kernels.calls import LibraryCall
 from pullback.ir.kernels.indexing import Estimator
 from pullback.ir.kernels.plan import (
     Contraction,
@@ -25,6 +26,7 @@ __all__ = [
     "Estimator",
     "Guard",
     "Kernel",
+    "LibraryCall",
     "Load",
     "Loops",
     "MapReduce",

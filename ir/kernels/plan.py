@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from pullback.ir import sizes
+from pullback.ir.kernels.calls import LibraryCall
 from pullback.ir.kernels.indexing import axes_in
 from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import (
@@ -212,8 +213,8 @@ class Guard:
 
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
-Step: TypeAlias = Kernel | Guard | Strips | Repeat
-"""Only a backend whose target `takes_strips` meets those, and one that `runs_loops` repeats."""
+Step: TypeAlias = Kernel | Guard | Strips | Repeat | LibraryCall
+"""The last three come only given `takes_strips`, `runs_loops` and `runs_calls`."""
 
 
 @dataclass(frozen=True)

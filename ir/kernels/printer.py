@@ -19,6 +19,7 @@ from collections.abc import Iterable, Sequence
 from pullback.ir import sizes
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import scalars
+from pullback.ir.kernels.calls import LibraryCall
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Step, Store
 from pullback.ir.kernels.repeats import Repeat
@@ -66,6 +67,8 @@ def format_step(step: Step) -> str:
         )
         header = f"repeat pass < {format_size(step.count)}"
         return format_block(header, [*views, *map(format_step, step.steps)])
+    if isinstance(step, LibraryCall):
+        return str(step)
     if isinstance(step, Guard):
         return "stop if " + " or ".join(f"{buffer}[0] >= 0" for buffer in step.reads)
     body = _Body(step.roots)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Set
 from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import scalars
+from pullback.ir.kernels.calls import LibraryCall
 from pullback.ir.kernels.plan import Contraction, Guard, Kernel, MapReduce, Plan, Scatter, Step
 from pullback.ir.kernels.printer import format_step
 from pullback.ir.kernels.repeats import Repeat
@@ -37,16 +38,18 @@ def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], 
             filled.update(step.writes)
             continue
         faults = list(_order_faults(step, filled, plan))
-        if not isinstance(step, Guard):
+        if isinstance(step, Kernel):
             faults += [*_axis_faults(step, named), *_value_faults(step), *_races(step)]
-            filled.update(step.writes)
+        filled.update(step.writes)
         if faults:
             raise VerificationError(
                 f"in step {number} of the plan: {faults[0]}\n{format_step(step)}"
             )
 
 
-def _order_faults(step: Kernel | Guard, filled: Set[Buffer], plan: Plan) -> Iterator[str]:
+def _order_faults(
+    step: Kernel | Guard | LibraryCall, filled: Set[Buffer], plan: Plan
+) -> Iterator[str]:
     needed = list(step.reads)
     if isinstance(step, Guard):
         if any((buffer.dtype, buffer.count) != (INT64, 1) for buffer in needed):
