@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from pullback.backends.cpu import profiling
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.driver import collector_paused
+from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.axes import AxisHistory
 from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
@@ -26,10 +28,12 @@ from pullback.privacy import Privacy
 from pullback.torch.account import Account
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
 from pullback.torch.forward import Compiler, Forward
+from pullback.torch.loss_scale import LossScale
 from pullback.torch.noise import Noise
 from pullback.torch.sampling import Batches
 from pullback.torch.step import Setup, Variant
 from pullback.torch.tensors import raise_if_out_of_memory
+from pullback.torch.tf32 import WithoutTF32
 from pullback.torch.variants import Variants
 
 __all__ = ["TrainStep", "train_step"]
@@ -65,7 +69,7 @@ class TrainStep:
         else:
             variant.compile_split(tensors, self._sums, is_last=True)
             shared = [*setup.objective.parameters(), *setup.objective.buffers(), *variant.trained]
-            copy_from_first_process(list(dict.fromkeys(shared)), group)
+            copy_from_first_process([*dict.fromkeys(shared), *variant.scale], group)
 
     def __call__(self, *batch: Any, **keywords: Any) -> Any:
         """Returns the loss of the whole batch, micro-batches and other processes included.
@@ -125,7 +129,8 @@ class TrainStep:
         """
         if runs < 1:
             raise ArgumentError(f"profile: expected at least one run, got {runs}")
-        run = self._steps.run(batch or self._steps.latest_batch, Variant.dry_run)
+        with self._as_latest():
+            run = self._steps.run(batch or self._steps.latest_batch, Variant.dry_run)
         with profiling.profile() as kernels:
             for _ in range(runs):
                 run()
@@ -168,6 +173,20 @@ class TrainStep:
     def private_steps(self, count: int) -> None:
         self._account("private_steps").set_steps(count)
 
+    @property
+    def loss_scale(self) -> float | None:
+        """For the next step in float16, or None if there has been no need of one. It may be set."""
+        return self._setup.loss_scale.value
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self._setup.loss_scale.set(value)
+
+    def _as_latest(self) -> contextlib.AbstractContextManager[None]:
+        """The autocast of the latest call, unless the caller has one."""
+        latest = self._steps.known[0].autocast
+        return autocast.restored(autocast.present() if autocast.is_on() else latest)
+
     def _account(self, user: str) -> Account:
         if self._noise is None:
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
@@ -177,8 +196,9 @@ class TrainStep:
         """Of the next step, for batches like the latest."""
         if not self._sums.is_empty:
             raise ArgumentError("expected to save between steps, got micro-batches that wait")
-        variant, tensors = self._steps.prepare(batch := self._steps.latest_batch)
-        return variant.module(batch, tensors)
+        with self._as_latest():
+            variant, tensors = self._steps.prepare(batch := self._steps.latest_batch)
+            return variant.module(batch, tensors)
 
     def _step(self, batch: Sequence[Any]) -> Any:
         if self._sums.is_empty and self._sums.group is None:
@@ -293,6 +313,7 @@ def train_step(
     *,
     dynamic_axes: DynamicAxes | None = None,
     micro_batches: MicroBatches = "exact",
+    loss_scaling: bool = True,
     precision: Precision = "fast",
     tune: bool = False,
 ) -> TrainStep:
@@ -316,14 +337,18 @@ def train_step(
     `step.accumulate` joins micro-batches into one batch, or refuses. With `micro_batches="mean"`
     it averages their losses by their numbers of examples instead.
 
+    Each call follows `torch.autocast`. Where gradients pass through float16, `loss_scaling` does
+    what `torch.amp.GradScaler` would, and skips a step whose gradients overflow.
+
     With `privacy`, the step is differentially private, and a batch may be empty. `precision` and
     `tune` are as in `compile`.
     """
-    config, options = StepConfig(privacy, clip_grad_norm, micro_batches), Options(precision, tune)
-    group, noise = group_to_use(process_group), None
+    config = StepConfig(privacy, clip_grad_norm, micro_batches, loss_scaling)
+    options, group, noise = Options(precision, tune), group_to_use(process_group), None
     if privacy is not None:
         size = len(flatten_batch(example_batch, may_be_empty=True)[0][-1])
-        noise = Noise(privacy, size, optimizer, group)
-        config = StepConfig(noise.privacy, clip_grad_norm, micro_batches)
-    setup = Setup(Objective(model, loss_fn), optimizer, config, Compiler(target, options), noise)
+        noise, options = Noise(privacy, size, optimizer, group), WithoutTF32(precision, tune)
+        config = dataclasses.replace(config, privacy=noise.privacy)
+    objective, compiler = Objective(model, loss_fn), Compiler(target, options)
+    setup = Setup(objective, optimizer, config, compiler, noise, LossScale(optimizer))
     return TrainStep(setup, example_batch, AxisHistory(parse(dynamic_axes)), group)

@@ -1,7 +1,10 @@
 """Settings that every test shares."""
 
 import os
+import sys
 import tempfile
+
+import pytest
 
 if "PULLBACK_CACHE_DIR" not in os.environ:
     # A run neither reads nor fills the user's kernel cache. The directory goes at exit.
@@ -10,6 +13,13 @@ if "PULLBACK_CACHE_DIR" not in os.environ:
 
 # Tests run side by side, where an idle thread that spins takes a core from another test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_tf32():
+    """torch allows it for convolutions on a GPU by default, and tests compare with float32."""
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_addoption(parser):

@@ -43,7 +43,8 @@ def copy_from_first_process(tensors: Sequence[torch.Tensor], group: dist.Process
 class Accumulator:
     """The statistics of the micro-batches so far.
 
-    The gradients' `sums` are each laid out as their parameter is, in one buffer per dtype.
+    The gradients' `sums` are each laid out as their parameter is, in one buffer per dtype. None
+    has 16 bits.
     """
 
     def __init__(self, group: Group) -> None:
@@ -74,12 +75,13 @@ class Accumulator:
                 "changed since accumulate() was called"
             )
         self._owners, self._flats, pieces = [], [], {}
-        for dtype in dict.fromkeys(x.dtype for x in parameters):
-            counts = [x.numel() for x in parameters if x.dtype == dtype]
+        dtypes = [torch.promote_types(x.dtype, torch.float32) for x in parameters]
+        for dtype in dict.fromkeys(dtypes):
+            counts = [x.numel() for x, own in zip(parameters, dtypes, strict=True) if own == dtype]
             with torch.inference_mode(False):
                 self._flats.append(parameters[0].new_zeros(sum(counts), dtype=dtype))
                 pieces[dtype] = iter(torch.split(self._flats[-1], counts))
-        self.sums = [_laid_out_as(x, next(pieces[x.dtype])) for x in parameters]
+        self.sums = list(map(_laid_out_as, parameters, (next(pieces[x]) for x in dtypes)))
         self._owners = owners
 
     def sums_for(self, split: Split) -> Values:

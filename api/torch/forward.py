@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.axes import Axes
 from pullback.compiler.frontends.torch.batches import Form, flatten_batch
 from pullback.compiler.frontends.torch.branches import Outcomes
@@ -24,6 +26,7 @@ from pullback.compiler.training.step import differentiated
 from pullback.ir import Graph
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.stage import Options
+from pullback.torch import tf32
 from pullback.torch.guards import StepGuards
 from pullback.torch.in_place import InPlace
 from pullback.torch.keys import RandomKey
@@ -48,7 +51,7 @@ class Compiler:
         """A change in Python often leaves the graph as it was. Its program then serves again."""
         graph = model.graph
         written = [id(model.state[name].value) for name in model.weights if name in model.updates]
-        tensors = written, metadata_of(state), [x.device for x in batch]
+        tensors = written, metadata_of(state), [x.device for x in batch], self.options
         purpose = tensors, model.aliases, list(model.state), [x.type for x in graph.inputs]
         for program, own in self._programs.items():
             if own == purpose and _is_same(program.compiled.graph, graph):
@@ -71,14 +74,21 @@ class Forward:
     def __init__(
         self, objective: Objective, compile: Compiler, by_example: bool, request: Request
     ) -> None:
-        self._objective, self._compile, self._by_example = objective, compile, by_example
+        self._objective, self._by_example = objective, by_example
         tensors, self._form = flatten_batch(request.batch, may_be_empty=True)
         self._devices = [x.device for x in tensors]
+        self.autocast = autocast.present()
         self._trace = self._import(request)
         self.python, self.extras = self._trace.python, self._trace.extras
         self.axes, self.outcomes = self._trace.axes, self._trace.outcomes
         self._held = list(self._trace.model.values.values())
         self._guards = StepGuards(self._trace, self._held)
+        device = next((x.device for x in (*tensors, *self._held) if not x.is_cpu), None)
+        heeds = tf32.is_heeded(compile.target or getattr(device, "type", "cpu"), compile.options)
+        self._tf32 = tf32.present() if heeds else None
+        self._compile = dataclasses.replace(
+            compile, options=tf32.applied(self._tf32, compile.options)
+        )
         self._evaluation_key = RandomKey(self._trace.model)
         # One example's results say nothing of the batch's.
         returned, written = ({}, {}) if by_example else (self._trace.returned, self._trace.written)
@@ -97,7 +107,9 @@ class Forward:
         return self.is_valid(batch) and self._trace.fits(batch)
 
     def is_valid(self, batch: Sequence[torch.Tensor]) -> bool:
-        """Whether the model and Python are as they were traced."""
+        """Whether torch's modes, the model and Python are as they were traced."""
+        if self.autocast != autocast.present() or (self._tf32 and self._tf32 != tf32.present()):
+            return False
         return self._guards.hold(batch)
 
     def require_types(self, batch: Sequence[torch.Tensor], form: Form) -> None:
@@ -159,7 +171,8 @@ class Forward:
 
     def _import(self, request: Request) -> Trace:
         batch, lifted, axes, outcomes = request
-        return import_loss(self._objective, batch, self._by_example, lifted, axes, outcomes)
+        with autocast.restored(self.autocast):
+            return import_loss(self._objective, batch, self._by_example, lifted, axes, outcomes)
 
 
 def _is_same(one: Graph, other: Graph) -> bool:

@@ -51,7 +51,8 @@ class InPlace:
         labels = [*(f"batch[{i}]" for i in range(len(batch))), *self._names]
         self._device = accelerator_of(zip(labels, [*batch, *state], strict=False))
         self.target = driver.target_for(target, self._device.type)
-        self._written = [position - len(batch) for position in updates.values()]
+        positions = (position - len(batch) for position in updates.values())
+        self._written = [i for i in positions if i < len(state)]
         self._copied = {i: layout_of(x) for i, x in enumerate(state) if not _is_dense(x)}
         for i in self._written:
             if i in self._copied:

@@ -25,6 +25,7 @@ from pullback.compiler.training.optimizers import RULES, ByRules, Rule
 from pullback.compiler.training.step import differentiated
 from pullback.ir import Tensor
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from pullback.torch import loss_scale
 from pullback.torch.guards import Contents
 from pullback.torch.stateful import SelfUpdating
 from pullback.torch.tensors import address_of
@@ -207,6 +208,10 @@ class RuledOptimizer(ByRules):
         scalars = (torch.from_numpy(np.array(x)) for x in (*self._settings, *self._is_first))
         return dict(zip(self.state, [*self.tensors, *scalars], strict=True))
 
+    @property
+    def is_first(self) -> bool:
+        return bool(self._is_first.any())
+
     def is_valid(self) -> bool:
         """Whether `updates` is still what the optimizer does. If so, its settings are now read."""
         seen = self._groups_seen
@@ -266,7 +271,8 @@ class RuledOptimizer(ByRules):
     def _group_contents(self) -> Contents | None:
         """None if a setting is a tensor, which can change and remain the same object."""
         optimizer, groups = self.original, self.original.param_groups
-        settings = [x for group in groups for x in (*group.values(), *group.get("betas", ()))]
+        settings = [x for group in groups for key, x in group.items() if key not in loss_scale.KEYS]
+        settings += [x for group in groups for x in group.get("betas", ())]
         if any(isinstance(x, (torch.Tensor, np.ndarray)) for x in settings):
             return None
         lists = [x for group in groups for x in group.values() if isinstance(x, list)]

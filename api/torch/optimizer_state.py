@@ -48,7 +48,7 @@ class BoundState:
 
     def commit(self) -> None:
         numbers = self.numbers.tolist()
-        if self.is_first or any(numbers[i] != form for i, form in self._selected):
+        if self._was_first or any(numbers[i] != form for i, form in self._selected):
             changed = {x: numbers[i] for x, i in self.positions.items() if x in self._updated}
             self.put(self.found | changed, self._holders, is_first=False)
             self._is_bound = False
@@ -104,6 +104,7 @@ class BoundState:
         if any(Leaf.of(x.value) != x.leaf for x in held):
             return False
         self._holders, self._forms, self.is_first[...] = holders, forms, is_first
+        self._was_first = is_first  # A step under a loss scale clears `is_first` itself.
         self.found, leaves = {x: x.value for x in held}, iter(reading.leaves)
         self._written: list[tuple[Callable[[Any], None], type, int]] = []
         self._selected: list[tuple[int, int]] = []

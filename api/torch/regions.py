@@ -125,9 +125,7 @@ class Region:
     ) -> Imported:
         self.refusals = self.recording.refusals.copy()
         trainable = [i for i, needs in zip(self.positions, needs_grad, strict=False) if needs]
-        # Whatever autocast would change has half precision in the recording, and is not here.
-        with torch._C._DisableAutocast():
-            return Imported(self, sizes, numbers, dict(fixed), trainable)
+        return Imported(self, sizes, numbers, dict(fixed), trainable)
 
 
 class Imported:

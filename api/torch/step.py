@@ -26,7 +26,8 @@ from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.training.domain import Domain
 from pullback.compiler.training.joining import by_examples
-from pullback.compiler.training.step import StepConfig, differentiated, updated
+from pullback.compiler.training.scaling import scaling_state
+from pullback.compiler.training.step import StepConfig, step_gradients, updated
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.saving import Module
@@ -34,6 +35,7 @@ from pullback.torch.accumulation import Accumulator
 from pullback.torch.forward import Compiler, Forward, Request
 from pullback.torch.in_place import InPlace
 from pullback.torch.keys import RandomKey
+from pullback.torch.loss_scale import LossScale
 from pullback.torch.noise import Noise, new_scalar
 from pullback.torch.optimizer import (
     optimizer_for,
@@ -54,6 +56,7 @@ class Setup:
     config: StepConfig
     compile: Compiler
     noise: Noise | None
+    loss_scale: LossScale
     first_shapes: dict[tuple[int, ...], list[torch.Size]] = field(default_factory=dict)
     """Of the first batch whose tensors had those ranks, without their first axes."""
 
@@ -80,9 +83,11 @@ class Variant(Forward):
         written, may_be_idle = self.python.written, bool(self.outcomes)
         self._optimizer = optimizer_for(setup.optimizer, model, written, own, may_be_idle)
         self.trained = [model.state[name].value for name in self._optimizer.weights]
-        self._gradients = differentiated(
-            model.holding({}, own), self._optimizer.weights, setup.config.privacy
-        )
+        # In a private step, a skip or a change of scale would give the examples away.
+        is_scaled = setup.config.loss_scaling and self._noise is None
+        self._scaling = scaling_state(model, self._optimizer.weights) if is_scaled else {}
+        model = model.holding(self._scaling, own)
+        self._gradients = step_gradients(model, self._optimizer.weights, setup.config.privacy)
         self._key = RandomKey(self._gradients)
         self._whole: InPlace | None = None
         self._one_batches: dict[bool, OneBatch] = {}
@@ -91,7 +96,12 @@ class Variant(Forward):
 
     def is_valid(self, batch: Sequence[torch.Tensor]) -> bool:
         """Whether the optimizer, the model and Python are as they were traced."""
-        return self._optimizer.is_valid() and self._guards.hold(batch)
+        return self._optimizer.is_valid() and super().is_valid(batch)
+
+    @property
+    def scale(self) -> list[torch.Tensor]:
+        """The loss scale's tensors, if it has one."""
+        return self._setup.loss_scale.tensors(self.trained[0].device) if self._scaling else []
 
     def compile_whole(self, batch: Sequence[torch.Tensor]) -> InPlace:
         self._optimizer.load()
@@ -140,6 +150,7 @@ class Variant(Forward):
         whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
         live = self._trace.model.values
         values = {**live, **self._optimizer.values, **self._key.for_a_file()}
+        values |= zip(self._scaling, self.scale, strict=True)
         ledger = None if self._noise is None else self._noise.account.ledger
         if ledger is not None:
             values[PRIVATE_STEPS] = new_scalar().fill_(ledger.steps)
@@ -191,12 +202,14 @@ class Variant(Forward):
         values, averaged = sums.close(split, self.arguments(split, batch))
         if self._noise is not None:
             self._noise.draw()
+        # A further pass has read a copy of the scale.
+        values = {**values, **dict(zip(self._scaling, self.scale, strict=True))}
         results = split.update(values, self._update_state(), self._optimizer.scalar_addresses)
         self._commit()
         return results[0] if averaged is None else averaged
 
     def arguments(self, split: Split, batch: Sequence[torch.Tensor]) -> Values:
-        return split.named(batch, [*self._held, *self._key.tensors])
+        return split.named(batch, [*self._held, *self._key.tensors, *self.scale])
 
     def _new_split(self, batch: Sequence[torch.Tensor], sums: Accumulator, is_alone: bool) -> Split:
         """A batch that `is_alone` in its process needs joining only for a mean over them all."""
@@ -227,7 +240,12 @@ class Variant(Forward):
     def _one_batch(self, batch: Sequence[torch.Tensor], joins_branches: bool) -> OneBatch:
         if joins_branches not in self._one_batches:
             self._one_batches[joins_branches] = OneBatch(
-                self._trace, self._optimizer.weights, batch, self._retrace, joins_branches
+                self._trace,
+                self._optimizer.weights,
+                batch,
+                self._retrace,
+                joins_branches,
+                self._scaling,
             )
         return self._one_batches[joins_branches]
 
@@ -250,12 +268,13 @@ class Variant(Forward):
         return domain_of(self._trace, least_batch=1)
 
     def _commit(self) -> None:
-        self._optimizer.commit()
+        if not (self._scaling and self._optimizer.is_first):  # Else the first step was skipped.
+            self._optimizer.commit()
         if self._noise is not None:
             self._noise.account.commit()
 
     def _whole_state(self) -> list[torch.Tensor]:
-        return [*self._held, *self._key.tensors, *self._noise_state, *self._optimizer.tensors]
+        return [*self._held, *self._key.tensors, *self.scale, *self._update_state()]
 
     def _update_state(self) -> list[torch.Tensor]:
         return [*self._noise_state, *self._optimizer.tensors]

@@ -16,7 +16,7 @@ from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ig
 from pullback.backends.runtime import strides
 from pullback.backends.runtime.calls import Call, Callee, View
 from pullback.backends.runtime.interface import Port, Role
-from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES, dtype_of
+from pullback.compiler.frontends.torch.metadata import TORCH_DTYPES, dtype_of, tensor_of
 from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
 from pullback.ir import Array, Layout, TensorType
 from pullback.ir.calls import out_of_memory
@@ -153,7 +153,7 @@ def accelerator_of(labelled: Iterable[tuple[str, torch.Tensor]]) -> torch.device
 
 def from_array(x: Array | torch.Tensor) -> torch.Tensor:
     """An array is copied, since torch has neither negative strides nor read-only tensors."""
-    return x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, order="C"))
+    return x if isinstance(x, torch.Tensor) else tensor_of(np.array(x, order="C"))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

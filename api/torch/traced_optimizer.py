@@ -21,12 +21,13 @@ from pullback.compiler.training.optimizers import Optimizer
 from pullback.ir import Array, Graph, Tensor
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, attributed_to, replace
+from pullback.torch import loss_scale
 from pullback.torch.account import LEDGER
 from pullback.torch.optimizer_state import BoundState
 
 _KEY, _IS_FIRST = "optimizer/random_key", "optimizer/is_first_step"
 # `load_state_dict` adds the second to any optimizer's defaults.
-_IGNORED = LEDGER, "differentiable"
+_IGNORED = LEDGER, "differentiable", *loss_scale.KEYS
 
 
 class TracedOptimizer(Optimizer):
@@ -92,7 +93,8 @@ class TracedOptimizer(Optimizer):
 
     def updates(self, grads: Sequence[Tensor]) -> dict[str, Tensor]:
         known = self._known
-        given = {x.node: y.node for x, y in zip(known.gradients.values(), grads, strict=True)}
+        pairs = zip(known.gradients.values(), grads, strict=True)
+        given = {x.node: y.astype(x.dtype).node for x, y in pairs}
         with attributed_to("the optimizer's step"):
             nodes = replace([y.node for y in self._updates.values()], given)
         updates = {x.name: Tensor(node) for x, node in zip(self._updates, nodes, strict=True)}
@@ -101,6 +103,10 @@ class TracedOptimizer(Optimizer):
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [*self._bound.tensors, *self._cells]
+
+    @property
+    def is_first(self) -> bool:
+        return _IS_FIRST in self.state and bool(self._bound.is_first)
 
     @property
     def held(self) -> dict[str, torch.Tensor]:

@@ -33,8 +33,8 @@ from pullback.compiler.training.model import Model
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.ir import Graph, Node, Size, Tensor, as_tensor, full, named, placeholder, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import ancestry, attributed_to, dependents, postorder
-from pullback.ir.types import FLOAT64
+from pullback.ir.graph import ancestry, attributed_to, dependents, postorder, replace
+from pullback.ir.types import FLOAT64, is_half
 
 # Each is compiled, and runs the model again. Batch norm written by hand takes four for each layer.
 MOST_PASSES = 8
@@ -91,11 +91,15 @@ def by_examples(model: Model, are_sums: bool = False) -> Joined:
 
 
 def joined(
-    outputs: Mapping[str, Tensor], weights: Iterable[Tensor], examples: Collection[sizes.Name]
+    outputs: Mapping[str, Tensor],
+    weights: Iterable[Tensor],
+    examples: Collection[sizes.Name],
+    loss_scale: Tensor | None = None,
 ) -> Joined:
     """`outputs` are the loss and the gradients of a batch whose sizes `examples` count those."""
     graph = inline_calls(Graph((), tuple(y.node for y in outputs.values())), stays_in_its_batch)
-    joiner = _Joiner({n for node in graph.nodes for n in node.shape}, ExampleAxes(examples))
+    lengths, forward = {n for x in graph.nodes for n in x.shape}, set(ancestry(graph.outputs[:1]))
+    joiner = _Joiner(lengths, ExampleAxes(examples), forward, loss_scale)
     for node in postorder(graph.outputs, operands):
         with attributed_to(node.origin):
             joiner.visit(node)
@@ -137,8 +141,15 @@ _PLAIN = _Kind()
 
 
 class _Joiner:
-    def __init__(self, lengths: Collection[Size], axes: ExampleAxes) -> None:
+    def __init__(
+        self,
+        lengths: Collection[Size],
+        axes: ExampleAxes,
+        forward: Collection[Node],
+        loss_scale: Tensor | None,
+    ) -> None:
         self._lengths, self._axes = lengths, axes
+        self._forward, self._loss_scale = forward, loss_scale
         self.statistics: dict[Node, Statistic] = {}
         self.sums: dict[str, Statistic] = {}
         self.ratios: list[float] = []
@@ -159,9 +170,25 @@ class _Joiner:
         if name == "loss" or kind is None:
             return self._evaluated(terms, keeps_zeros=name != "loss")
         part, total = terms.pop(kind), placeholder(name, node.shape, node.dtype)
+        part = self._within_range(part, kind)
         self.sums[name] = Statistic(total, Tensor(part), self._wait_for_part(part))
         bulk = self._scaled(total, kind, keeps_zeros=True)
         return (bulk + Tensor(self._evaluated(terms, keeps_zeros=True)) if terms else bulk).node
+
+    def _within_range(self, part: Node, kind: _Kind) -> Node:
+        """Until a mean's count is applied, cotangents are that much larger than the one batch's.
+
+        So the loss scale, which cancels in the part, takes the micro-batch's own count instead.
+        """
+        if self._loss_scale is None or self._wait(part):
+            return part
+        own = self._scaled(self._loss_scale, kind, keeps_zeros=False)
+        parts = {x.total.node: x.part.node for x in self.statistics.values()}
+        own = Tensor(*replace([own.node], parts))
+        if self._wait(own.node) or self._loss_scale.node in ancestry(x for x, _ in kind.scale):
+            return part
+        own = ((own != 0) & (abs(own) < math.inf)).select(own, self._loss_scale)
+        return replace([part], {self._loss_scale.node: own.node})[0]
 
     def _rebuilt(self, node: Node) -> _Terms:
         op, reduces = node.op, self._axes.reduces(node)
@@ -176,6 +203,9 @@ class _Joiner:
                     self.ratios.append(factor / first)
                 count = self._size(first * unit).astype(FLOAT64)
                 return {self._kind_of(count.node): full((), factor / first, node.dtype).node}
+            case p.Cast(dtype), _ if is_half(dtype) and node in self._forward:
+                # It is the mean that is rounded. Its sum may be beyond float16's range.
+                terms = {_PLAIN: Node(op, self._whole(node.inputs[0], node))}
             case p.Check(), _:
                 terms = self._terms[node.inputs[0]]
                 if node not in self._axes.rows:
@@ -309,7 +339,7 @@ class _Joiner:
         for factor, power in sorted(kind.scale, key=lambda pair: self._factors[pair[0]]):
             for _ in range(abs(power)):
                 scale = scale * Tensor(factor) if power > 0 else scale / Tensor(factor)
-        product = x * scale.astype(x.dtype)
+        product = (x.widened() * scale.astype(x.widened().dtype)).astype(x.dtype)
         return (x == 0).select(x, product) if keeps_zeros else product
 
     def _total(self, part: Node, is_maximum: bool = False) -> Tensor:

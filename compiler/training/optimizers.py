@@ -26,7 +26,7 @@ class Rule(NamedTuple):
     """These are inputs of the graph, so that a schedule may change them."""
     options: Mapping[str, bool] = {}
     counter: str | None = None
-    """The dtype of "step". By default the weight's."""
+    """The dtype of "step". By default the weight's, but at least float32."""
 
 
 _ADAM_SLOTS = "step", "exp_avg", "exp_avg_sq"
@@ -51,7 +51,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def updates(self, grads: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The next values of the weights and of its state."""
+        """The next values of the weights and of its state. No gradient has 16 bits."""
 
 
 class ByRules(Optimizer):
@@ -84,16 +84,18 @@ class ByRules(Optimizer):
             rule, slots = self._rules[self._groups[name]], self._slots[name]
             scalars = {**self.hyperparameters[self._groups[name]], **self._flags.get(name, {})}
             keywords = {key: self.state[scalar].tensor for key, scalar in scalars.items()}
-            state = [self.state[slot].tensor for slot in slots]
+            old = [x, *(self.state[slot].tensor for slot in slots)]
             with attributed_to(f"update of {name}"):
-                new = getattr(ops, rule.function)(x, grad, *state, **keywords, **rule.options)
-            updates |= zip([name, *slots], new, strict=False)
+                weight, *state = (y.widened() for y in old)
+                new = getattr(ops, rule.function)(weight, grad, *state, **keywords, **rule.options)
+                new = [y.astype(before.dtype) for y, before in zip(new, old, strict=False)]
+            updates |= zip([name, *slots], new, strict=True)
         return updates
 
     def _add_slot(self, name: str, key: str) -> str:
         x, rule = self.weights[name], self._rules[self._groups[name]]
         if key == "step":
-            return self._add(f"{name}.step", np.zeros((), rule.counter or x.dtype))
+            return self._add(f"{name}.step", np.zeros((), rule.counter or x.widened().dtype))
         zeros = np.broadcast_to(np.zeros((), x.dtype), list(map(int, x.shape)))  # takes no memory
         return self._add(f"{name}.{key}", zeros)
 

@@ -1,10 +1,10 @@
 """From a model whose output is a loss, to its training step. Each stage returns another `Model`.
 
-    differentiated → noised → updated
+    step_gradients → noised → updated
 
 Micro-batches and other processes come between the gradients and the rest, and split the step:
 
-    differentiated → passes over each micro-batch  |  closing → noised → updated
+    step_gradients → passes over each micro-batch  |  closing → noised → updated
 
 In a private step the gradients are sums of clipped ones. Any other has nothing to be noised.
 """
@@ -26,6 +26,7 @@ from pullback.compiler.training.model import RANDOM_KEY, Model, Variable
 from pullback.compiler.training.noise import KEY_WORDS, example_keys, with_noise
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number
+from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, are_finite, updated_if
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.compiler.transforms.per_example import Examples, clipped_sums, require_apart
 from pullback.compiler.transforms.vmap import Vmap
@@ -47,6 +48,7 @@ class StepConfig:
     privacy: Privacy | None = None
     clip_grad_norm: float | None = None
     micro_batches: MicroBatches = "exact"
+    loss_scaling: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(privacy := self.privacy, Privacy | None):
@@ -55,6 +57,8 @@ class StepConfig:
             require_number("clip_grad_norm", limit, "a positive number", lambda x: x > 0)
         if (how := self.micro_batches) not in get_args(MicroBatches):
             raise ArgumentError(f"micro_batches: expected 'exact' or 'mean', got {how!r}")
+        if not isinstance(scales := self.loss_scaling, bool):
+            raise ArgumentError(f"loss_scaling: expected True or False, got {scales!r}")
 
 
 def require_independent_examples(model: Model, bags: Bags = NO_BAGS) -> None:
@@ -109,11 +113,17 @@ def differentiated(
     are stacked, or with `privacy` clipped and summed.
     """
     loss = model.outputs["loss"]
-    grads = gradients([loss], [ops.ones_like(loss)], list(variables.values()))
+    seed = (
+        model.state[SCALE].tensor.astype(loss.dtype)
+        if SCALE in model.state
+        else ops.ones_like(loss)
+    )
+    grads = gradients([loss], [seed], list(variables.values()))
     if (examples := model.examples) is not None:
         # Inlined, the loss and the gradients share one forward pass.
         own, *nodes = inline_calls(Graph((), tuple(y.node for y in (loss, *grads)))).outputs
-        loss = examples.stack(own).sum() / sizes.maximum(examples.count, 1)
+        loss = examples.stack(own).widened().sum() / sizes.maximum(examples.count, 1)
+        loss = loss.astype(own.dtype)
         if privacy is None:
             grads = list(map(examples.stack, nodes))
         else:
@@ -124,6 +134,17 @@ def differentiated(
     if examples is None or privacy is None or privacy.seed is not None:
         return model
     return _drawing_in_secret(model, examples)
+
+
+def step_gradients(
+    model: Model, weights: Mapping[str, Tensor], privacy: Privacy | None = None
+) -> Model:
+    """As `differentiated`, but at least in float32, and free of the loss scale if it holds one."""
+    model = differentiated(model, weights, privacy)
+    grads = {name: x.widened() for name, x in _gradients_of(model).items()}
+    if SCALE in model.state:
+        grads = {name: x * (1 / model.state[SCALE].tensor) for name, x in grads.items()}
+    return model.replace(outputs={**model.outputs, **grads})
 
 
 def _drawing_in_secret(model: Model, examples: Vmap) -> Model:
@@ -155,14 +176,16 @@ def noised(model: Model, privacy: Privacy | None) -> Model:
 
 
 def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
-    """The rest of a step, after `differentiated`. Of the outputs, only the loss remains."""
+    """The rest of a step, after `step_gradients`. Of the outputs, only the loss remains."""
     model = noised(model, config.privacy)
-    grads = list(_gradients_of(model).values())
+    grads = clipped = [x.widened() for x in _gradients_of(model).values()]
     if config.clip_grad_norm is not None and grads:
-        grads = ops.clip_by_global_norm(grads, config.clip_grad_norm)
+        clipped = ops.clip_by_global_norm(grads, config.clip_grad_norm)
     loss = {name: y for name, y in model.outputs.items() if name == "loss"}
     model = model.replace(outputs=loss, hyperparameters=optimizer.hyperparameters)
-    return model.holding(optimizer.state, optimizer.updates(grads))
+    if SCALE in model.state:
+        return updated_if(are_finite(grads), model, optimizer, clipped)
+    return model.holding(optimizer.state, optimizer.updates(clipped))
 
 
 class SplitStep(NamedTuple):
@@ -181,7 +204,7 @@ class SplitStep(NamedTuple):
 def split_step(
     model: Model, joined: Joined, weights: Collection[str], once: Mapping[str, Tensor] | None = None
 ) -> SplitStep:
-    """After `differentiated`, for several batches. The updates in `once` wait for the closing."""
+    """After `step_gradients`, for several batches. The updates in `once` wait for the closing."""
     sums = {f"sum/{name}": x for name, x in joined.sums.items()}
     statistics = {f"total/{i}": x for i, x in enumerate(joined.statistics)}
     totals = {name: Variable(x.total, None) for name, x in (sums | statistics).items()}
@@ -206,7 +229,7 @@ def split_step(
         passes.append(reading(outputs, updates))
     closing = reading(joined.outputs, once or {})
     inputs = {name: x for name, x in model.inputs.items() if x.node in closing.graph.nodes}
-    state = {**closing.state, **{name: model.state[name] for name in weights}}
+    state = {**closing.state, **_for_the_update(model, weights)}
     return SplitStep(passes, closing.replace(inputs=inputs, state=state))
 
 
@@ -218,11 +241,16 @@ def averaged(closing: Model, weights: Collection[str]) -> tuple[Model, Model]:
     means = {
         n.removeprefix("sum/"): x * share.tensor.astype(x.dtype) for n, (x, *_) in sums.items()
     }
-    state = {**sums, SHARE: share, **{name: closing.state[name] for name in weights}}
+    state = {**sums, SHARE: share, **_for_the_update(closing, weights)}
     loss = {"loss": closing.outputs["loss"]}
     return Model(closing.inputs, loss, sums | {**closing.state}, updates=grads), Model(
         {}, means, state
     )
+
+
+def _for_the_update(model: Model, weights: Collection[str]) -> dict[str, Variable]:
+    scaling = [SCALE, GROWTH_TRACKER] if SCALE in model.state else []
+    return {name: model.state[name] for name in (*weights, *scaling)}
 
 
 def _gradients_of(model: Model) -> dict[str, Tensor]:

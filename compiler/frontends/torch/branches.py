@@ -219,6 +219,7 @@ class _Probe:
             torch.random.fork_rng([]),
             torch.no_grad(),
             torch._C._PreserveDispatchKeyGuard(),
+            torch._C._DisableAutocast(),  # Its casts are in the trace.
         ):
             torch._C._set_meta_in_tls_dispatch_include(False)  # A fake kernel may be what asks.
             self._catch_up()
@@ -227,11 +228,12 @@ class _Probe:
         if not self._values:
             self._real |= zip(self._batch, self._real_batch(), strict=True)
         for node in list(self._tracer.graph.nodes)[len(self._values) :]:
-            self._values[node] = value = self._run(node)
-            fake = node.meta.get("val")
+            value, fake = self._run(node), node.meta.get("val")
             are_tensors = (
                 torch.is_tensor(fake) and torch.is_tensor(value) and fake.ndim == value.ndim
             )
+            # Within an operator, autocast may have changed the result's dtype.
+            self._values[node] = value.to(fake.dtype) if are_tensors else value
             pairs = zip(fake.shape, value.shape, strict=True) if are_tensors else [(fake, value)]
             for symbolic, real in pairs:
                 if isinstance(symbolic, SYMBOLIC):

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.refusals import Refusals
+from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.autograd.assignments import WHAT
 from pullback.compiler.frontends.torch.autograd.backward_pass import BackwardPass
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
@@ -67,11 +68,13 @@ class CaptureChecks(TorchFunctionMode):
         """Its `finish` must be the last thing that runs under these checks."""
         self._recorder.divert(nn.Module, "_apply", self._convert_module)
         self._recorder.patch(torch._meta_registrations, "_meta_grouped_mm_common", grouped_result)
+        self._recorder.patch(get_proxy_mode(), "decomposition_table", autocast.Casts())
         return self
 
     def __exit__(self, *error: object) -> None:
         with self._recorder.off():
             self._recorder.undo.close()
+        autocast.erase_switches(self._recorder.tracer.graph)
         super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
@@ -108,6 +111,9 @@ class CaptureChecks(TorchFunctionMode):
         self.backward.before_call(tensors)
         if func in self.backward.handlers:
             return self.backward.handlers[func](*args, **kwargs)
+        if func in autocast.SWITCHES:  # From Dynamo's graph. The tracer would only record them.
+            with torch._C.DisableTorchFunction():
+                return func(*args)
         if func in _REFUSED:
             self._refusals.add(_REFUSED[func], current_place())
         elif func is torch.Tensor.storage_offset and _is_callers(args[0]):

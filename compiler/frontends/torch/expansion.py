@@ -70,7 +70,7 @@ def _traced(op: OpOverload, node: Node) -> GraphModule:
 
     with tracer_lock(), without_vendor_kernels(), mode, torch.no_grad():
         try:
-            with enable_python_dispatcher():
+            with enable_python_dispatcher(), torch._C._DisableAutocast():
                 expansion: GraphModule = make_fx(composition)(*map(argument, fakes))
         except RuntimeError as error:
             raise UnsupportedError from error

@@ -54,6 +54,7 @@ def following(sources: Tensors, like: torch.Tensor, shape: Sequence[Any]) -> tor
 def _real_layers(
     kind: str, lengths: torch.Tensor | None, x: torch.Tensor, states: Tensors, *rest: Any
 ) -> list[torch.Tensor]:
+    x, rest = x.to(states[0]), ([weight.to(states[0]) for weight in rest[0]], *rest[1:])
     layers, (*options, batch_first) = getattr(torch, kind), rest
     if lengths is None:
         return list(layers(x, states if kind == "lstm" else states[0], *rest))
@@ -72,8 +73,8 @@ def _fake_layers(
     time, batch = x.shape[1::-1] if batch_first else x.shape[:2]
     torch._check(time > 0, lambda: f"{kind}: expected a sequence of at least one step")
     sources = [x, *states, *weights]
-    y = following(sources, x, (time, batch, (1 + is_bidirectional) * states[0].shape[2]))
-    last = [following(sources, x, state.shape) for state in states]
+    y = following(sources, states[0], (time, batch, (1 + is_bidirectional) * states[0].shape[2]))
+    last = [following(sources, state, state.shape) for state in states]
     return [y.transpose(0, 1) if batch_first else y, *last]
 
 
@@ -107,10 +108,15 @@ for _name, _lengths in ("ctc_loss", "Tensor"), ("ctc_loss.IntList", "SymInt[]"):
 def _layers(kind: str, x: torch.Tensor, state: Any, weights: Any, *options: Any) -> Any:
     if not isinstance(options[0], bool):
         raise UnsupportedError(f"cannot compile torch.{kind} of packed data; call the nn module")
-    if torch.is_autocast_enabled(x.device.type):
-        return getattr(torch, kind)(x, state, weights, *options)  # torch knows its dtypes.
-    states = list(state) if kind == "lstm" else [state]
-    return tuple(torch.ops.pullback.recurrent(kind, LENGTHS.get(x), x, states, weights, *options))
+    states, lengths = list(state) if kind == "lstm" else [state], LENGTHS.get(x)
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(x.device.type)
+        # Without a vendor's kernel, a gated state meets no product and keeps its dtype.
+        is_plain = kind == "lstm" and lengths is None and states[0].shape == states[1].shape
+        if x.is_cuda or is_plain or kind.startswith("rnn"):
+            states = [own.to(dtype) for own in states]
+        x, weights = x.to(dtype), [weight.to(dtype) for weight in weights]
+    return tuple(torch.ops.pullback.recurrent(kind, lengths, x, states, weights, *options))
 
 
 def _ctc_loss(
@@ -124,6 +130,8 @@ def _ctc_loss(
 ) -> Any:
     if isinstance(reduction, str):
         reduction = torch.nn._reduction.get_enum(reduction)
+    if torch.is_autocast_enabled(log_probs.device.type) and log_probs.itemsize == 2:
+        log_probs = log_probs.float()
     operators = torch.ops.pullback.ctc_loss
     operator = operators.default if torch.is_tensor(input_lengths) else operators.IntList
     lengths = input_lengths, target_lengths

@@ -32,7 +32,18 @@ def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:  # torch does not know numpy's.
+        return (
+            tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(types.BFLOAT16)
+        )
     return as_pairs(tensor).numpy(force=True)
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    """On the array's memory."""
+    if array.dtype == types.BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +20,10 @@ from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.example_axis import refuse
 from pullback.compiler.training.fixed_sizes import EXAMPLES, generalized, specialized
 from pullback.compiler.training.joining import Joined, Statistic, joined
-from pullback.compiler.training.model import Model
+from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.rerolling import rerolled
-from pullback.compiler.training.step import differentiated
+from pullback.compiler.training.scaling import SCALE
+from pullback.compiler.training.step import step_gradients
 from pullback.ir import Graph, Shape, Size, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
@@ -36,6 +37,7 @@ class OneBatch:
     """Where the trace has fixed the number of examples, others at other sizes show what follows it.
 
     `retrace` takes tensors like those of `batch`. Raises if micro-batches cannot be joined.
+    The models hold the variables of a loss scale, if `scaling` has them.
     If it `joins_branches`, the update checks that the one batch takes their way through the code.
     """
 
@@ -46,7 +48,9 @@ class OneBatch:
         batch: Sequence[torch.Tensor],
         retrace: Callable[[Sequence[torch.Tensor]], Trace],
         joins_branches: bool,
+        scaling: Mapping[str, Variable],
     ) -> None:
+        self._scaling = scaling
         self._own, self._weights, self._retrace = trace, weights, retrace
         self.outcomes = trace.outcomes if joins_branches else {}
         self._likes = [
@@ -137,19 +141,21 @@ class OneBatch:
         if turns:
             model = model.replace(outputs={"loss": rerolled(model.outputs["loss"], turns)})
         weights = {name: model.state[name].tensor for name in self._weights}
-        model = differentiated(model, weights).replace(updates={})
+        model = step_gradients(model.holding(self._scaling), weights).replace(updates={})
         if self.outcomes and trace.held is not None:
             model = model.replace(outputs={**model.outputs, "held": trace.held})
         return model.graph
 
     def _joined(self, own: Model) -> Joined:
         """In terms of the trace's own inputs."""
-        graph = self._graph
+        graph, own = self._graph, own.holding(self._scaling)
         leaves = dict(zip([*own.inputs, *own.state], map(Tensor, graph.inputs), strict=True))
         names = ["loss", *(f"{name}_grad" for name in self._weights)]
         outputs = dict(zip([*names, "held"], map(Tensor, graph.outputs), strict=False))
         examples = self._own.example_names([leaves[name].shape for name in own.inputs])
-        found = joined(outputs, [leaves[name] for name in self._weights], examples)
+        found = joined(
+            outputs, [leaves[name] for name in self._weights], examples, leaves.get(SCALE)
+        )
         if "held" in outputs:
             found = _checked(found, next(iter(self.outcomes)).place)
         read = set(ancestry(y.node for y in found.outputs.values()))

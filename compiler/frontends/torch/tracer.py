@@ -10,6 +10,7 @@ import torch
 
 from pullback.backends.runtime import strides
 from pullback.compiler.driver import collector_paused
+from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.axes import FIRST_AXES, Axes, Axis, Lengths
 from pullback.compiler.frontends.torch.batches import flatten_batch, tiled
 from pullback.compiler.frontends.torch.branches import Branches, Outcomes
@@ -51,6 +52,7 @@ class Tracer:
         self.batch, self._form = flatten_batch(batch, may_be_empty=by_example)
         self._objective, self._by_example = objective, by_example
         self._assumes_integers = self._has_integers = False
+        self._autocast = autocast.present()
         self.obstacle = "its Python loops over that axis, or calls len()"
         """Why a length could not vary."""
         self.lengths = axes.lengths(self.batch)
@@ -154,7 +156,10 @@ class Tracer:
             branches = Branches(self.outcomes, real_batch, self._assumes_integers)
             symbolic = [axes[i] for i in varying]
             try:
-                return capture(self._objective, batch, self._form, symbolic, self.lifted, branches)
+                with autocast.restored(self._autocast):
+                    return capture(
+                        self._objective, batch, self._form, symbolic, self.lifted, branches
+                    )
             finally:
                 self._has_integers |= branches.has_integers  # A later trace may fail sooner.
 

@@ -27,6 +27,7 @@ from pullback.compiler.frontends.torch.autograd.graph import AutogradGraph
 from pullback.compiler.frontends.torch.autograd.marks import MARK
 from pullback.compiler.frontends.torch.expansion import expand
 from pullback.compiler.frontends.torch.from_data import FromData
+from pullback.compiler.frontends.torch.halves import in_float32
 from pullback.compiler.frontends.torch.locations import module_of, place_of
 from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.frontends.torch.pairs import has_complex, on_pairs
@@ -45,11 +46,6 @@ _ASSERTIONS = {
     "aten::sym_constrain_range_for_size",
 }
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
-_AUTOCAST = (
-    torch.ops.higher_order.wrap_with_autocast,
-    torch.amp.autocast_mode._enter_autocast,
-    torch.amp.autocast_mode._exit_autocast,
-)
 
 
 @dataclass(frozen=True)
@@ -74,6 +70,7 @@ class Translator:
         self._expansions: dict[str, GraphModule] = {}
         self._given: set[Storage] = set()
         self._reassigned = Reassigned()
+        self._is_autocast = False
         self.key = placeholder("random_key", (), "int64")
         """All random numbers follow from it."""
 
@@ -130,10 +127,8 @@ class Translator:
             return self._reassigned.add(args[2][0], args[3][0], at)
         if op is MARK:
             return self._mark(*args)
-        if op in _AUTOCAST:
-            # Whatever it changes has a half-precision result, which is refused.
-            is_block = op is torch.ops.higher_order.wrap_with_autocast
-            return self._run(args[4], args[5:]) if is_block else None
+        if op is torch.ops.higher_order.wrap_with_autocast:
+            return self._with_autocast(*args[2:])
         if node.meta.get("unbacked_bindings"):
             # Of `x[mask]`, only the mask decides the size.
             deciding = args[1:] if op is torch.ops.aten.index.Tensor else args
@@ -174,6 +169,8 @@ class Translator:
             given |= self._memory(given, examples["self"])
         if is_complex:
             rule = on_pairs(rule, list(map(examples.get, given)), fake)
+        if not (op.is_view or torch.Tag.inplace_view in op.tags):
+            rule = in_float32(_pure_name(twin), rule, self._is_autocast)
         if twin is op:
             return self._apply(op, rule, given, self._types(fake))
         destination, type = kwargs["out"], self._types(fake)
@@ -200,7 +197,7 @@ class Translator:
             return None
         if isinstance(result, Mutation):
             for name, value in result.writes.items():
-                self._write(arguments[name], value)
+                self._write(arguments[name], value.astype(arguments[name].read().dtype))
             result = result.result
         if result is None:
             return first
@@ -251,6 +248,13 @@ class Translator:
         outer, self._autograd.is_enabled = self._autograd.is_enabled, enabled
         results = self._run(body, arguments)
         self._autograd.is_enabled = outer
+        return results
+
+    def _with_autocast(self, enabled: bool, _: object, body: GraphModule, *arguments: Any) -> Any:
+        """Only a saved program has such blocks."""
+        outer, self._is_autocast = self._is_autocast, enabled
+        results = self._run(body, arguments)
+        self._is_autocast = outer
         return results
 
     def _item(self, node: Node, results: Any, position: int) -> Any:
@@ -339,7 +343,7 @@ def _attribute(value: Any) -> Any:
 
 
 def _verified(result: Tensor, expected: ir.TensorType) -> Tensor:
-    """Hold every rule to what torch inferred."""
+    """Hold every rule to what torch inferred, and round what it has computed more widely."""
     result = as_inferred(result, expected.shape)
     if result.shape != expected.shape or kind(result.dtype) != kind(expected.dtype):
         raise UnsupportedError(f"where torch gives {expected} and pullback {result.type}")

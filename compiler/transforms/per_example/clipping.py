@@ -16,7 +16,7 @@ from pullback import ops
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.stacking import unused_labels
 from pullback.compiler.transforms.per_example.examples import Examples
-from pullback.compiler.transforms.per_example.linear import moved
+from pullback.compiler.transforms.per_example.linear import moved, unrounded
 from pullback.compiler.transforms.per_example.norms import measure
 from pullback.ir import Graph, Node, Operand, Tensor
 from pullback.ir import primitives as p
@@ -24,11 +24,14 @@ from pullback.ir.graph import attributed_to
 
 
 def clipped_sums(examples: Examples, grads: Sequence[Tensor], limit: float) -> list[Tensor]:
-    """`grads` are one example's, and are clipped together. If their norm is not finite, to zero."""
+    """`grads` are one example's, and are clipped together. If their norm is not finite, to zero.
+
+    No norm, factor or sum has 16 bits.
+    """
     norms = []
     for grad in inline_calls(Graph((), tuple(grad.node for grad in grads))).outputs:
         with attributed_to(grad.origin.replace("backward of", "norm of")):
-            norms.append(measure(examples, Tensor(grad)))
+            norms.append(measure(examples, unrounded(Tensor(grad))))
     square = functools.reduce(ops.add, (norm.square for norm in norms))
     square = ops.maximum(square, functools.reduce(ops.add, (norm.floor for norm in norms)))
     # The inner choice keeps the root's derivative finite.

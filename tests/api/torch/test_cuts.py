@@ -65,14 +65,15 @@ def hooked(x):
 def autocast(x):
     with torch.autocast("cpu"):
         low = torch.prelu(x.float(), torch.ones(1) / 3)
+        low = torch.prelu(low + torch.special.airy_ai(torch.zeros(1)), torch.ones(1) / 3)
     return low.double()
 
 
 FILLINGS = {
     "tests.cube": lambda x: cube(x),
     "asin of complex": lambda x: torch.fft.fft(x).asin().abs(),
-    "float16": lambda x: (x.half() * 3).double(),
-    "bfloat16": autocast,
+    "float8_e5m2": lambda x: x.to(torch.float8_e5m2).double(),
+    "airy_ai": autocast,
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "hook": hooked,
 }
@@ -117,9 +118,9 @@ def test_one_warning_serves_all_graphs_of_a_call():
     def function(x):
         y = cube(x * 2)
         torch._dynamo.graph_break()
-        return y.half() + 1
+        return y.to(torch.float8_e5m2).double() + 1
 
-    check_cut(function, [normal(3)], listed="float16")
+    check_cut(function, [normal(3)], listed="float8_e5m2")
 
 
 def views_and_writes(x, w):
@@ -211,7 +212,7 @@ def test_sizes_from_data(is_captured):
 def test_an_error_in_torch_leaves_the_grad_mode():
     def function(x):
         with torch.no_grad():
-            return torch.linalg.lu_factor_ex(x.half().double(), check_errors=True)
+            return torch.linalg.lu_factor_ex(x.to(torch.float8_e5m2).double(), check_errors=True)
 
     with pytest.raises(RuntimeError, match="lu_factor"):
         compiled(function, fullgraph=False)(torch.zeros(2, 2))

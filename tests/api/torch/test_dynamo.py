@@ -146,7 +146,7 @@ def test_own_operators_keep_their_backward_rules():
     [
         (nn.Sequential(nn.Tanh(), nn.RReLU()), r"aten.rrelu\w*\n +in \w+.1 \(RReLU\)"),
         (lambda x: torch.special.airy_ai(x).frexp(), r"(?s)airy_ai.*test_dynamo.py:\d+.*frexp"),
-        (lambda x: x.half() * 2, "float16"),
+        (lambda x: x.to(torch.float8_e5m2).double(), "float8_e5m2"),
     ],
 )
 def test_refusals(function, message):

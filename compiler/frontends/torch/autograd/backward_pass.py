@@ -84,7 +84,8 @@ class BackwardPass:
             reached = [self._variables([y]) for y in roots if self._has_graph]
         if recorder.sites and roots:
             mark("seed")
-            with recorder.off():
+            # As torch advises, `backward` is called outside autocast.
+            with recorder.off(), torch._C._DisableAutocast():
                 seeds = [torch.empty_like(y) for y in roots]
                 self._run_engine(True, roots, self._ends(roots), seeds, retain_graph=True)
         for y, variables in zip(roots, reached, strict=False):

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch.aliasing import Alias, Storage
 from pullback.compiler.frontends.torch.foreach import unrolled
-from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.frontends.torch.metadata import array_of, dtype_of
 from pullback.compiler.frontends.torch.optimizer.markers import Markers
 from pullback.compiler.frontends.torch.optimizer.numbers import (
     UNKNOWN,
@@ -39,7 +39,9 @@ from pullback.ir.types import FLOAT32, FLOAT64, INT64, DType
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
-_FLOATS: dict[torch.dtype, DType] = {torch.float32: FLOAT32, torch.float64: FLOAT64}
+_FLOATS: dict[torch.dtype, DType] = {torch.float64: FLOAT64} | dict.fromkeys(
+    [torch.float32, torch.bfloat16, torch.float16], FLOAT32
+)
 _SAME = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 _OF_THE_REAL = ("requires_grad", "is_leaf", "grad_fn", "_version")
 _DATA = ("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "backward", "grad")
@@ -184,7 +186,7 @@ class Tracer:
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and type(args[0]) is not StandIn:
             dtype_of(x := args[0], "optimizer: a tensor in its step")
-            return StandIn(Storage(self._markers.tensor(x.numpy(force=True))), x, x.device)
+            return StandIn(Storage(self._markers.tensor(array_of(x))), x, x.device)
         args, kwargs = _mapped(self._stand_in, (args, kwargs))
         if op in _SAME:
             return StandIn(args[0].alias, args[0], args[0].device)

@@ -354,7 +354,7 @@ def test_backward_hooks_are_refused_even_if_added_later(register):
         (F.mse_loss, (normal(4, 5), normal(4, 3)), pb.ShapeError, r"\[4, 5\]"),
         (F.mse_loss, normal(4, 3), pb.ArgumentError, "followed by the target"),
         (F.mse_loss, (normal(4, 3), [1, 2]), pb.DTypeError, r"batch\[1\].*list"),
-        (F.mse_loss, (normal(4, 3).half(), normal(4, 3)), pb.DTypeError, "float16"),
+        (F.mse_loss, (normal(4, 3).to(torch.float8_e5m2), normal(4, 3)), pb.DTypeError, "float8"),
         (F.mse_loss, (normal(4, 3).float(), normal(4, 3)), pb.PullbackError, "(?i)float"),
         (F.mse_loss, batch(0), pb.ShapeError, "at least one example"),
     ],

@@ -1,0 +1,97 @@
+"""Dynamic loss scaling, which keeps a backward pass in float16 within that type's range.
+
+The loss's cotangent is the *scale*, and the gradients are divided by it again. The rule and its
+numbers are those of `torch.amp.GradScaler`, but a skipped step is a `where` and no branch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from pullback import ops
+from pullback.backends.runtime.interface import Role
+from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.training.model import Model, Variable
+from pullback.compiler.training.optimizers import Optimizer
+from pullback.compiler.transforms.autodiff import gradient_sources
+from pullback.ir import Graph, Node, Tensor, as_tensor, placeholder
+from pullback.ir import primitives as p
+from pullback.ir.graph import dependents, replace, rewrite
+from pullback.ir.loops import all_nodes
+from pullback.ir.types import FLOAT16
+
+SCALE, GROWTH_TRACKER = "optimizer/loss_scale", "optimizer/loss_scale_growth_tracker"
+"""The second counts the steps since the scale has last changed."""
+
+FIRST_SCALE = 2.0**16
+GROWTH_INTERVAL = 2000
+# Where the gradients are NaN at any scale, it must not reach zero, from which it could not grow.
+_LEAST_SCALE = 2.0**-64
+
+
+def scaling_state(model: Model, weights: Mapping[str, Tensor]) -> dict[str, Variable]:
+    """For the model to hold, if a gradient passes through float16. Otherwise nothing."""
+    loss = model.outputs["loss"]
+    graph = Graph((), (loss.node,))
+    passed = gradient_sources(loss) & dependents(graph.nodes, (x.node for x in weights.values()))
+    nodes = [*passed, *(x for node in passed for x in _inside(node))]
+    if not any(x.dtype == FLOAT16 for x in nodes):
+        return {}
+    first = {SCALE: np.array(FIRST_SCALE, "float32"), GROWTH_TRACKER: np.array(0, "int32")}
+    return {name: Variable.of(name.removeprefix("optimizer/"), x) for name, x in first.items()}
+
+
+def _inside(node: Node) -> Sequence[Node]:
+    return list(all_nodes(inline_calls(node.op.loop.body))) if isinstance(node.op, p.Scan) else ()
+
+
+def are_finite(grads: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(
+        operator.and_, (ops.all(abs(x) < math.inf) for x in grads), as_tensor(True)
+    )
+
+
+def updated_if(
+    is_taken: Tensor, model: Model, optimizer: Optimizer, grads: Sequence[Tensor]
+) -> Model:
+    """With the optimizer's step or without, and with the next scale."""
+    stand_ins = [placeholder("gradient", x.shape, x.dtype) for x in grads]
+    updates = optimizer.updates(stand_ins)
+
+    def excused(node: Node) -> Node:
+        """What the optimizer would raise does not matter if it is never called."""
+        if not isinstance(node.op, p.Check):
+            return node
+        return Node(node.op, node.inputs[0], (Tensor(node.inputs[1]) | ~flag).node)
+
+    flag = placeholder("is_taken", (), bool)
+    given = {x.node: y.node for x, y in zip([flag, *stand_ins], [is_taken, *grads], strict=True)}
+    nodes = replace(rewrite([y.node for y in updates.values()], excused), given)
+    updates = dict(zip(updates, map(Tensor, nodes), strict=True))
+    # A layer that updates itself does so in the forward model.
+    updates |= {name: y for name, y in model.updates.items() if name in model.weights}
+    # Whoever runs a step cannot tell that the first one is still to come.
+    firsts = {name: x for name, x in optimizer.state.items() if x.role is Role.FIRST}
+    updates |= dict.fromkeys(firsts, as_tensor(False))
+    model = model.holding(
+        optimizer.state | {n: x._replace(role=Role.STATE) for n, x in firsts.items()}
+    )
+    updates = {
+        name: ops.where(is_taken, y, model.state[name].tensor) for name, y in updates.items()
+    }
+    return model.holding({}, updates | _rescaled(model, is_taken))
+
+
+def _rescaled(model: Model, is_taken: Tensor) -> dict[str, Tensor]:
+    scale, count = model.state[SCALE].tensor, model.state[GROWTH_TRACKER].tensor + 1
+    is_due = count >= GROWTH_INTERVAL
+    grown = ops.where(is_due & (2 * scale < math.inf), 2 * scale, scale)
+    return {
+        SCALE: ops.where(is_taken, grown, ops.maximum(scale / 2, _LEAST_SCALE)),
+        GROWTH_TRACKER: ops.where(is_taken & ~is_due, count, 0),
+    }
