@@ -18,7 +18,7 @@ from pullback.compiler.lowering.kernels import write_kernels
 from pullback.compiler.lowering.memory import rematerialize, reorder
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
 from pullback.compiler.passes.checks import lift_checks
-from pullback.compiler.passes.halves import widen_arithmetic
+from pullback.compiler.passes.halves import narrow_loops, widen_arithmetic
 from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.loops import merge_loops, prune_loops
@@ -53,7 +53,8 @@ def optimize_loops(graph: Graph) -> Graph:
     graph = _graph_pass(merge_loops, graph)
     graph = _graph_pass(prune_loops, graph)
     graph = _graph_pass(join_pieces, graph)
-    return _graph_pass(hoist_from_loops, graph)
+    graph = _graph_pass(hoist_from_loops, graph)
+    return _graph_pass(narrow_loops, graph)
 
 
 def optimize(graph: Graph) -> Graph:

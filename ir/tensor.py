@@ -110,10 +110,10 @@ class Tensor:
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         """Bools and small integers are summed as int64."""
         x = self if self.type.is_float or self.dtype.itemsize == 8 else self.astype(INT64)
-        return _reduce(p.Sum, x, axis, keepdims)
+        return _reduce(p.Sum, x.widened(), axis, keepdims).astype(x.dtype)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        x = self.astype("uint8") if self.dtype == BOOL else self
+        x = self.astype("uint8") if self.dtype == BOOL else self.widened()
         return _reduce(p.Max, x, axis, keepdims).astype(self.dtype)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -284,6 +284,8 @@ def matmul(left: Operand, right: Operand) -> Tensor:
     a, b = promote(left, right)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"matmul: expected [..., m, k] @ [..., k, n], got {a.type} @ {b.type}")
+    if types.is_half(a.dtype):
+        return _rounded_once(matmul, a, b)
     # A batch axis that only one side has is a free axis of the contraction.
     batch = types.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     letters = "abcdefghijopqrstuvwxyz"[: len(batch)]

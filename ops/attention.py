@@ -7,6 +7,7 @@ import math
 from pullback.ir import Composite, Operand, Tensor, as_tensor, iota
 from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.types import BOOL
+from pullback.ops.halves import in_float32_like_input
 from pullback.ops.pointwise import exp, where
 from pullback.ops.random import dropout
 from pullback.ops.reduction import softmax_cotangent
@@ -14,6 +15,7 @@ from pullback.ops.reduction import softmax_cotangent
 __all__ = ["attention"]
 
 
+@in_float32_like_input
 def attention(
     query: Operand,
     key: Operand,

@@ -8,11 +8,13 @@ from __future__ import annotations
 from pullback.ir import Operand, Size, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ops.halves import in_float32
 from pullback.ops.sliding import Padding, PerAxis, per_axis, require_room, slides_of
 
 __all__ = ["conv", "conv1d", "conv2d", "conv3d", "conv_transpose"]
 
 
+@in_float32
 def conv(
     x: Operand,
     weight: Operand,
@@ -39,6 +41,7 @@ def conv(
     return _add_bias(name, _join_channels(y, batched=x.ndim == weight.ndim), bias, len(slides))
 
 
+@in_float32
 def conv_transpose(
     x: Operand,
     weight: Operand,

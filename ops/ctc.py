@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, iota
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import check, check_index, gather
 from pullback.ops.loss import reduce_losses
 from pullback.ops.movement import pad
@@ -26,6 +27,7 @@ from pullback.ops.scan import cumsum, scan
 __all__ = ["ctc_loss"]
 
 
+@in_float32
 def ctc_loss(
     log_probs: Operand,
     targets: Operand,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pullback.ir import Composite, Operand, Shape, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import DTypeError, ShapeError
+from pullback.ops.halves import in_float32
 from pullback.ops.movement import arange
 from pullback.ops.sampling import Taps, linear_taps, near, weighted_gather
 from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
@@ -12,6 +13,7 @@ from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
 __all__ = ["deform_conv2d"]
 
 
+@in_float32
 def deform_conv2d(
     x: Operand,
     offset: Operand,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pullback.ir import Composite, Operand, Tensor, iota
 from pullback.ir.tensor import broadcast, promote
 from pullback.ir.types import finfo
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather_along
 from pullback.ops.movement import arange
 from pullback.ops.pointwise import (
@@ -88,12 +89,14 @@ def _beta_tail(a: Tensor, b: Tensor, x: Tensor) -> _Tail:
     return _Tail(is_upper, weights * exp(fall), where(is_upper[..., None], 0, -distances) - shrink)
 
 
+@in_float32
 def gammainc(a: Operand, x: Operand) -> Tensor:
     """The gamma distribution's function at x: the regularised lower incomplete gamma function."""
     a, x = broadcast(*promote(a, x, to_float=True))
     return _gamma_mass(widened(a), widened(x), False).astype(x.dtype)
 
 
+@in_float32
 def gammaincc(a: Operand, x: Operand) -> Tensor:
     """`1 - gammainc(a, x)`, accurate where that is tiny."""
     a, x = broadcast(*promote(a, x, to_float=True))
@@ -130,6 +133,7 @@ def dirichlet_slope(x: Tensor, a: Tensor, total: Tensor) -> Tensor:
     return where(x == 0, 0, x * _beta_tail(a, b, x).slope(score))
 
 
+@in_float32
 def random_gamma(key: Operand, concentration: Operand) -> Tensor:
     """A draw from the gamma distribution of rate 1 for each concentration, with its gradient."""
     (a,) = promote(concentration, to_float=True)

@@ -12,6 +12,7 @@ from pullback.ir import Operand, Size, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import promote
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import check, gather, scatter_add
 from pullback.ops.movement import ones_like, pad
 from pullback.ops.pointwise import where
@@ -20,6 +21,7 @@ from pullback.ops.scan import cumsum
 __all__ = ["grouped_matmul"]
 
 
+@in_float32
 def grouped_matmul(x: Operand, weights: Operand, ends: Operand) -> Tensor:
     """The rows of `x[n, k]` from `ends[g - 1]` to `ends[g]`, times `weights[g]` of shape `[k, m]`.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pullback.ir import Operand, Size, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, OutOfRangeError, PullbackError, ShapeError
+from pullback.ops.halves import in_float32
 from pullback.ops.movement import moveaxis, on_last_axis
 
 __all__ = [
@@ -27,11 +28,13 @@ def gather(table: Operand, index: Operand, batch: int = 0, *, has_runs: bool = F
     return as_tensor(table).apply(p.Gather(batch, has_runs), as_tensor(index))
 
 
+@in_float32
 def scatter_add(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
     """The adjoint of `gather`, into a table of `rows` zeros. An index out of range adds nothing."""
     return as_tensor(values).apply(p.ScatterAdd(batch, types.as_size(rows)), as_tensor(index))
 
 
+@in_float32
 def scatter_max(values: Operand, index: Operand, rows: Size, batch: int = 0) -> Tensor:
     """As `scatter_add`, but the greatest value stays. An empty row has the dtype's lowest value."""
     return as_tensor(values).apply(p.ScatterMax(batch, types.as_size(rows)), as_tensor(index))

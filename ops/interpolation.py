@@ -17,6 +17,7 @@ import numpy as np
 from pullback.ir import Array, DType, Operand, Size, Tensor, as_tensor, sizes
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.ir.types import FLOAT32
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather, gather_across
 from pullback.ops.movement import arange, moveaxis, repeat_each
 from pullback.ops.pointwise import clip, floor, maximum, where, with_gradient_of
@@ -35,6 +36,7 @@ _IN_GRAPH = SimpleNamespace(
 )
 
 
+@in_float32
 def interpolate(
     x: Operand,
     size: Sequence[Size],

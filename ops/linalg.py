@@ -13,6 +13,7 @@ from typing import TypeVar
 from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import promote
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import check, gather, gather_across, scatter_add
 from pullback.ops.movement import diagonal_numbers, flip, ones, pad, zeros_like
 from pullback.ops.pointwise import log, sign, sqrt, stop_gradient, where
@@ -29,6 +30,7 @@ _BLOCK = 32
 _UNROLLED = 4
 
 
+@in_float32
 def cholesky(a: Operand) -> Tensor:
     """The lower triangular L with `L @ L.T == a`. It raises unless a is positive definite.
 
@@ -39,6 +41,7 @@ def cholesky(a: Operand) -> Tensor:
     return check(factor, ok, "cholesky: expected a positive definite matrix")
 
 
+@in_float32
 def solve_triangular(
     a: Operand, b: Operand, lower: bool = True, unit_diagonal: bool = False
 ) -> Tensor:
@@ -48,6 +51,7 @@ def solve_triangular(
     return _substituted(a, b) if lower else flip(_substituted(flip(a, (-2, -1)), flip(b, -2)), -2)
 
 
+@in_float32
 def solve(a: Operand, b: Operand) -> Tensor:
     """The x with `a @ x == b`, for matrices b. It raises if elimination meets a pivot of zero."""
     a, b = system("solve", a, b)
@@ -55,18 +59,21 @@ def solve(a: Operand, b: Operand) -> Tensor:
     return check(unchecked_solve(a, b), is_regular, "solve: expected an invertible matrix")
 
 
+@in_float32
 def inv(a: Operand) -> Tensor:
     """The inverse. It raises as `solve` does."""
     a = _square("inv", a)
     return solve(a, identity_like(a))
 
 
+@in_float32
 def det(a: Operand) -> Tensor:
     """The determinant."""
     a = _square("det", a)
     return a[..., 0, 0] if a.shape[-1] == 1 else _det(a)
 
 
+@in_float32
 def slogdet(a: Operand) -> tuple[Tensor, Tensor]:
     """The determinant's sign, and the logarithm of its size."""
     return _slogdet(_square("slogdet", a))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor, iota
 from pullback.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import check, gather
 from pullback.ops.pointwise import abs, exp, log, log1p, maximum, minimum, where
 from pullback.ops.reduction import log_softmax
@@ -20,16 +21,19 @@ __all__ = [
 ]
 
 
+@in_float32
 def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
     """The squared difference."""
     return reduce_losses((as_tensor(x) - target) ** 2, reduction)
 
 
+@in_float32
 def l1_loss(x: Operand, target: Operand, reduction: str = "mean") -> Tensor:
     """The absolute difference."""
     return reduce_losses(abs(as_tensor(x) - target), reduction)
 
 
+@in_float32
 def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared difference up to `delta`, and growing linearly from there."""
     error = as_tensor(x) - target
@@ -39,6 +43,7 @@ def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: floa
     return reduce_losses(losses, reduction)
 
 
+@in_float32
 def cross_entropy(
     logits: Operand,
     target: Operand,
@@ -67,6 +72,7 @@ def cross_entropy(
     return reduce_losses(-(_weigh_classes(scores, weight) * target).sum(axis), reduction)
 
 
+@in_float32
 def nll_loss(
     log_probabilities: Operand,
     target: Operand,
@@ -79,6 +85,7 @@ def nll_loss(
     return _class_loss("nll_loss", scores, target, weight, reduction, ignore_index, 0.0)
 
 
+@in_float32
 def binary_cross_entropy(
     x: Operand, target: Operand, weight: Operand | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -99,6 +106,7 @@ def _finite_at_certainty(grad: Tensor, x: Tensor, target: Tensor) -> tuple[Tenso
     return grad * (x - target) / spread, grad * (log1p(-x) - log(x))
 
 
+@in_float32
 def binary_cross_entropy_with_logits(
     logits: Operand,
     target: Operand,
@@ -115,6 +123,7 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(losses if weight is None else losses * weight, reduction)
 
 
+@in_float32
 def log_sigmoid(x: Operand) -> Tensor:
     """`log(sigmoid(x))`, without overflow."""
     return minimum(x, 0) - log1p(exp(-abs(x)))

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.errors import ShapeError
 from pullback.ir.types import finfo
+from pullback.ops.halves import in_float32, in_float32_like_input
 from pullback.ops.pointwise import rsqrt, where
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "moments", "rms_norm", "standardize"]
 
 
+@in_float32
 def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `axes`, which stay with size 1.
 
@@ -23,6 +25,7 @@ def moments(x: Tensor, axes: Sequence[int], groups: int | None = None) -> tuple[
 
 
 @Composite
+@in_float32
 def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None) -> Tensor:
     """(x − mean) / √(variance + eps), with the `moments` over those axes and groups."""
     mean, variance = moments(x, axes, groups)
@@ -31,6 +34,7 @@ def standardize(x: Tensor, axes: Sequence[int], eps: float, groups: int | None =
 
 @standardize.backward
 @Composite
+@in_float32
 def standardize_cotangent(
     grad: Tensor, x: Tensor, axes: Sequence[int], eps: float, groups: int | None = None
 ) -> Tensor:
@@ -49,6 +53,7 @@ def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return rsqrt(where(variance == math.inf, math.nan, variance + eps))
 
 
+@in_float32_like_input
 def batch_norm(
     x: Operand,
     weight: Operand | None = None,
@@ -86,6 +91,7 @@ def batch_axes(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
+@in_float32_like_input
 def group_norm(
     x: Operand,
     groups: int,
@@ -101,6 +107,7 @@ def group_norm(
     return _scale_and_shift("group_norm", y, weight, bias)
 
 
+@in_float32_like_input
 def layer_norm(
     x: Operand,
     weight: Operand | None = None,
@@ -114,6 +121,7 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+@in_float32_like_input
 def rms_norm(
     x: Operand, weight: Operand | None = None, eps: float | None = None, rank: int = 1
 ) -> Tensor:

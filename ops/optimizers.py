@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from functools import reduce
 
 from pullback.ir import Operand, Tensor, as_tensor
-from pullback.ir.types import FLOAT64
+from pullback.ir.types import FLOAT64, widened
+from pullback.ops.halves import update_in_float32
 from pullback.ops.pointwise import add, lerp, maximum, minimum, rsqrt, sqrt, where
 
 __all__ = ["adagrad", "adam", "clip_by_global_norm", "sgd"]
 
 
+@update_in_float32
 def sgd(
     parameter: Tensor,
     gradient: Tensor,
@@ -42,6 +44,7 @@ def sgd(
     return parameter - lr * direction, where(momentum == 0, velocity, moving)
 
 
+@update_in_float32
 def adam(
     parameter: Tensor,
     gradient: Tensor,
@@ -83,6 +86,7 @@ def adam(
     return moved, step + 1, mean, square, peak
 
 
+@update_in_float32
 def adagrad(
     parameter: Tensor,
     gradient: Tensor,
@@ -113,6 +117,6 @@ def with_decay(gradient: Tensor, parameter: Tensor, weight_decay: Operand) -> Te
 
 def clip_by_global_norm(gradients: Sequence[Tensor], limit: Operand) -> list[Tensor]:
     """Scale all alike, so that their joint norm is at most `limit`, as `clip_grad_norm_` does."""
-    norm = sqrt(reduce(add, ((g * g).sum() for g in gradients)))
+    norm = sqrt(reduce(add, ((g.widened() ** 2).sum() for g in gradients)))
     factor = minimum(as_tensor(limit, norm.dtype) / (norm + 1e-6), 1)
-    return [g * factor.astype(g.dtype) for g in gradients]
+    return [(g * factor.astype(widened(g.dtype))).astype(g.dtype) for g in gradients]

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from pullback.ir import Composite, Operand, Tensor, as_tensor
 from pullback.ir.tensor import elementwise
+from pullback.ops.halves import in_float32
 
 __all__ = [
     "abs",
@@ -130,6 +131,7 @@ def square(x: Operand) -> Tensor:
     return multiply(x, x)
 
 
+@in_float32
 def rsqrt(x: Operand) -> Tensor:
     """1 / √x."""
     return 1 / sqrt(x)
@@ -196,6 +198,7 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return scale * where(x > 0, x, negative)
 
 
+@in_float32
 def silu(x: Operand) -> Tensor:
     """`x * sigmoid(x)`."""
     return _silu(as_tensor(x))
@@ -214,6 +217,7 @@ mish = with_slope(
 )
 
 
+@in_float32
 def gelu(x: Operand, approximate: bool = False) -> Tensor:
     """x times the normal distribution function of x, or if `approximate`, its formula with tanh."""
     x = as_tensor(x)

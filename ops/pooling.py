@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pullback.ir import Composite, Operand, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError
+from pullback.ops.halves import in_float32
 from pullback.ops.movement import concat
 from pullback.ops.pointwise import isnan, where
 from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
@@ -16,6 +17,7 @@ from pullback.ops.sliding import Padding, PerAxis, require_room, slides_of
 __all__ = ["adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "max_pool"]
 
 
+@in_float32
 def max_pool(
     x: Operand,
     size: Sequence[int],
@@ -62,6 +64,7 @@ def first_maximum(x: Tensor, slides: tuple[p.Slide, ...]) -> Tensor:
     return precedence == where(wins, precedence, 0).max(_taps(slides), keepdims=True)
 
 
+@in_float32
 def avg_pool(
     x: Operand,
     size: Sequence[int],
@@ -100,6 +103,7 @@ def window_mean(
     return total / full(counted, 1, x.dtype).apply(p.Window(slides)).sum(_taps(slides))
 
 
+@in_float32
 def adaptive_avg_pool(x: Operand, size: Sequence[int]) -> Tensor:
     """Average the last axes down to `size` cells."""
     x = as_tensor(x)
@@ -108,6 +112,7 @@ def adaptive_avg_pool(x: Operand, size: Sequence[int]) -> Tensor:
     return _adaptive(avg_pool, x, size)
 
 
+@in_float32
 def adaptive_max_pool(x: Operand, size: Sequence[int]) -> Tensor:
     """Reduce the last axes to `size` cells, each the maximum of those that it covers."""
     return _adaptive(max_pool, as_tensor(x), size)

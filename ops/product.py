@@ -8,16 +8,19 @@ from pullback.ir import Operand, Tensor, as_tensor
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, ShapeError
 from pullback.ir.tensor import matmul, promote
+from pullback.ops.halves import in_float32
 
 __all__ = ["einsum", "linear", "matmul"]
 
 
+@in_float32
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """`x @ weight.T + bias`."""
     y = matmul(x, as_tensor(weight).T)
     return y if bias is None else y + bias
 
 
+@in_float32
 def einsum(equation: str, *operands: Operand) -> Tensor:
     """An einsum with an explicit result, such as `"ij,jk->ik"`, contracted from left to right."""
     match = re.fullmatch(r"([a-zA-Z,]*)->([a-zA-Z]*)", equation.replace(" ", ""))

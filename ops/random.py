@@ -14,6 +14,7 @@ from pullback.ir import Operand, Size, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.types import FLOAT32, UINT64, DType
+from pullback.ops.halves import in_float32
 from pullback.ops.pointwise import cos, log, sqrt, where
 
 __all__ = ["derive_key", "dropout", "random_bits", "random_normal", "random_uniform"]
@@ -44,13 +45,14 @@ def random_normal(
     key: Operand, shape: Size | Iterable[Size], dtype: DTypeLike = "float32"
 ) -> Tensor:
     """Standard normal numbers, by Box and Muller's method. In float32 they reach to 7.4."""
-    kind, bits = _float_dtype(dtype), random_bits(key, shape)
+    kind, bits = types.widened(_float_dtype(dtype)), random_bits(key, shape)
     spare = 24 if kind == FLOAT32 else 1  # The radius gets all other bits.
     tail = ((bits >> spare).astype("int64").astype(kind) + 1) * 2.0 ** (spare - 64)
     turn = _fraction(bits if kind == FLOAT32 else random_bits(derive_key(key, 0), shape), kind)
-    return sqrt(-2 * log(tail)) * cos(2 * math.pi * turn)
+    return (sqrt(-2 * log(tail)) * cos(2 * math.pi * turn)).astype(dtype)
 
 
+@in_float32
 def dropout(x: Operand, key: Operand, rate: float, shape: Iterable[Size] | None = None) -> Tensor:
     """Zero each element at that rate, and scale the rest up. A mask of `shape` is broadcast."""
     x = as_tensor(x)

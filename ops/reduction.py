@@ -5,6 +5,7 @@ from __future__ import annotations
 from pullback.ir import Composite, Operand, Tensor, as_tensor, iota, sizes, types
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import Axes
+from pullback.ops.halves import in_float32
 from pullback.ops.movement import expand_dims, moveaxis, on_last_axis
 from pullback.ops.pointwise import abs, exp, isnan, log, stop_gradient, where
 
@@ -63,6 +64,7 @@ def argmax(x: Operand, axis: int, keepdims: bool = False) -> Tensor:
     return expand_dims(first, axis) if keepdims else first
 
 
+@in_float32
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: int = 0) -> Tensor:
     """The sum of squared deviations from the mean, over their count less `correction`."""
     x = as_tensor(x)
@@ -70,6 +72,7 @@ def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: int =
     return ((x - x.mean(axis, True)) ** 2).sum(axis, keepdims) / (count - correction)
 
 
+@in_float32
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     peak = stop_gradient(max(x, axis, keepdims=True))
@@ -78,6 +81,7 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return total + shift.reshape(total.shape)
 
 
+@in_float32
 def softmax(x: Operand, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along one axis, without overflow."""
     return on_last_axis(softmax_rows, x, axis)
@@ -98,6 +102,7 @@ def softmax_cotangent(grad: Tensor, y: Tensor) -> Tensor:
     return y * (grad - (grad * y).sum(-1, keepdims=True))
 
 
+@in_float32
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     """`x - logsumexp(x)` along one axis."""
     shifted = x - stop_gradient(max(x, axis, keepdims=True))

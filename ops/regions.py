@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pullback.ir import Operand, Size, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from pullback.ops.halves import in_float32_like_input
 from pullback.ops.indexing import check, check_index, gather, scatter_add
 from pullback.ops.movement import arange, stack
 from pullback.ops.pointwise import ceil, clip, floor, maximum, minimum, where
@@ -71,6 +72,7 @@ class _Side:
         return bin[..., 0].astype("int64"), pixels, weights / maximum(self.count[..., 0], 1)
 
 
+@in_float32_like_input
 def roi_align(
     x: Operand,
     boxes: Operand,

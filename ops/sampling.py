@@ -15,6 +15,7 @@ from typing import TypeAlias
 from pullback.ir import Composite, Operand, Size, Tensor, as_tensor, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ops.halves import in_float32, in_float32_like_input
 from pullback.ops.indexing import gather
 from pullback.ops.movement import arange, moveaxis
 from pullback.ops.pointwise import clip_flat, floor, isnan, round, stop_gradient, where
@@ -59,6 +60,7 @@ def cubic_taps(position: Tensor, a: float = -0.75) -> Taps:
     return Taps(low + step, where((step == 0) | (step == 1), near, far))
 
 
+@in_float32_like_input
 def sample(
     image: Operand, positions: Sequence[Operand], interpolation: Interpolation = linear_taps
 ) -> Tensor:
@@ -106,6 +108,7 @@ def near(position: Tensor, length: Size) -> Tensor:
     return clip_flat(position, -3, length + 2)
 
 
+@in_float32
 def grid_sample(
     x: Operand,
     grid: Operand,
@@ -146,6 +149,7 @@ def _grid_sample(
     return weighted_gather(x, [taps_along(grid[..., -1 - a], n) for a, n in enumerate(lengths)])
 
 
+@in_float32
 def affine_grid(theta: Operand, size: Sequence[Size], align_corners: bool = False) -> Tensor:
     """The grid of the maps `theta[N, axes, axes + 1]`, for an image of `size` (N, C, *lengths)."""
     theta, size = as_tensor(theta), types.as_shape(size)

@@ -26,6 +26,7 @@ from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ir.tensor import promote
 from pullback.ir.tracing import one_level_deeper
 from pullback.ir.unstacking import step_of
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather, scatter_add
 from pullback.ops.movement import concat, flip, in_blocks, on_last_axis, pad
 from pullback.ops.pointwise import where, widened
@@ -124,6 +125,7 @@ def _next_carry(path: str, first: Tensor, value: Operand) -> Tensor:
     return found
 
 
+@in_float32
 def cumsum(x: Operand, axis: int = -1) -> Tensor:
     """Each element plus all before it. Bools and small integers are summed as int64."""
     x = as_tensor(x)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from pullback.ir import Operand, Shape, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ArgumentError, ShapeError
+from pullback.ops.halves import in_float32
 
 __all__ = ["unwindow", "window"]
 
@@ -28,6 +29,7 @@ def window(
     return as_tensor(x).apply(p.Window(slides_of("window", size, stride, padding, dilation), fill))
 
 
+@in_float32
 def unwindow(
     windows: Operand,
     lengths: Shape,

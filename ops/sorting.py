@@ -16,6 +16,7 @@ from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
 from pullback.ir.tensor import promote
 from pullback.ir.types import INT32, UINT64, finfo, kind
+from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather, gather_along, scatter_add
 from pullback.ops.movement import flip, moveaxis
 from pullback.ops.pointwise import abs, clip, isnan, log, round, stop_gradient, where
@@ -34,6 +35,7 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> Tensor:
     return gather_along(x, argsort(x, axis, descending), axis)
 
 
+@in_float32
 def argsort(
     x: Operand, axis: int = -1, descending: bool = False, *, bound: int | None = None
 ) -> Tensor:

@@ -16,6 +16,7 @@ from numpy.polynomial import Polynomial
 from pullback.ir import Composite, Operand, Tensor
 from pullback.ir.errors import ArgumentError
 from pullback.ir.tensor import promote
+from pullback.ops.halves import in_float32
 from pullback.ops.pointwise import (
     Unary,
     clip,
@@ -57,16 +58,19 @@ _BESSEL_FAR = 20
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 
 
+@in_float32
 def lgamma(x: Operand) -> Tensor:
     """log |Γ(x)|."""
     return _in_float64(_lgamma, x)
 
 
+@in_float32
 def digamma(x: Operand) -> Tensor:
     """The derivative of `lgamma`."""
     return polygamma(0, x)
 
 
+@in_float32
 def polygamma(n: int, x: Operand) -> Tensor:
     """The n-th derivative of `digamma`."""
     if n < 0:
@@ -74,51 +78,61 @@ def polygamma(n: int, x: Operand) -> Tensor:
     return _in_float64(lambda y: _polygamma(y, n), x)
 
 
+@in_float32
 def erfc(x: Operand) -> Tensor:
     """1 − erf(x), accurate where that is tiny."""
     return _in_float64(_erfc, x)
 
 
+@in_float32
 def erfcx(x: Operand) -> Tensor:
     """`exp(x²) * erfc(x)`, without overflow."""
     return _in_float64(_erfcx, x)
 
 
+@in_float32
 def erfinv(x: Operand) -> Tensor:
     """The inverse of `erf`."""
     return _in_float64(_erfinv, x)
 
 
+@in_float32
 def ndtr(x: Operand) -> Tensor:
     """The standard normal distribution function."""
     return _in_float64(lambda y: _erfc(-y / _ROOT_2) / 2, x)
 
 
+@in_float32
 def log_ndtr(x: Operand) -> Tensor:
     """`log(ndtr(x))`, accurate in both tails."""
     return _in_float64(_log_ndtr, x)
 
 
+@in_float32
 def ndtri(x: Operand) -> Tensor:
     """The inverse of `ndtr`."""
     return _in_float64(_ndtri, x)
 
 
+@in_float32
 def i0(x: Operand) -> Tensor:
     """The modified Bessel function of the first kind and of order 0."""
     return _in_float64(lambda y: _bessel_i(y, 0, False), x)
 
 
+@in_float32
 def i1(x: Operand) -> Tensor:
     """The modified Bessel function of the first kind and of order 1."""
     return _in_float64(lambda y: _bessel_i(y, 1, False), x)
 
 
+@in_float32
 def i0e(x: Operand) -> Tensor:
     """`exp(-abs(x)) * i0(x)`, without overflow."""
     return _in_float64(lambda y: _bessel_i(y, 0, True), x)
 
 
+@in_float32
 def i1e(x: Operand) -> Tensor:
     """`exp(-abs(x)) * i1(x)`, without overflow."""
     return _in_float64(lambda y: _bessel_i(y, 1, True), x)

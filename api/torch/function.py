@@ -21,9 +21,6 @@ def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[A
     if is_intercepted := autograd.is_intercepted(inputs):  # An array is no ordinary tensor either.
         inputs = list(map(tensors.from_array, inputs))
         is_intercepted = autograd.is_intercepted(inputs)
-    if half_precision.are_among(inputs):
-        results = call_function(function, given, half_precision.widened(inputs))
-        return half_precision.narrowed(results, inputs)
     if is_intercepted:
         from pullback.torch import recording
 

@@ -81,6 +81,11 @@ class Machine:
         return self.level == 4
 
     @property
+    def converts_float16(self) -> bool:
+        """By F16C, or by Arm's fcvt."""
+        return self.level >= 3 or self.architecture == "aarch64"
+
+    @property
     def widest_tile(self) -> int:
         """In vectors, for a matrix product."""
         return self.registers // 8

@@ -24,7 +24,7 @@ from pullback.backends.tir.builder import (
     vector_type,
 )
 from pullback.ir import DType
-from pullback.ir.types import BOOL, INT32, INT64
+from pullback.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
 Processor: TypeAlias = tuple[str, str, tuple[str, ...]]
 """LLVM's triple, its name for the instruction set, and the extensions beyond that."""
@@ -39,9 +39,9 @@ _NO_HALF_PRECISION = "@__truncsfhf2 = common global i8 0\n@__extendhfsf2 = commo
 
 
 class LlvmBuilder(Builder):
-    def __init__(self, has_gathers: bool) -> None:
+    def __init__(self, has_gathers: bool, converts_float16: bool = False) -> None:
         super().__init__()
-        self.has_gathers = has_gathers
+        self.has_gathers, self._converts_float16 = has_gathers, converts_float16
         self._helpers: dict[tuple[str, str], str] = {}
         """The symbol for each result type and definition."""
 
@@ -126,6 +126,18 @@ class LlvmBuilder(Builder):
         symbol = f"{name}f" if dtype.itemsize == 4 else name
         lanes = ([self.lane(operand, lane) for operand in operands] for lane in range(width))
         return self.shuffle([self.call(symbol, *x, returns=dtype) for x in lanes], range(width))
+
+    def converted(self, value: Value, dtype: DType) -> Value | None:
+        if not self._converts_float16 or FLOAT16 not in (value.dtype, dtype):
+            return None
+        bits, wide = (_spelled(x, value.width) for x in (FLOAT16, FLOAT32))
+        half = bits.replace("i16", "half")
+        if dtype == FLOAT32:
+            body = f"%h = bitcast {bits} %x to {half}\n%result = fpext {half} %h to {wide}"
+            # Fenced, or LLVM would merge it with its neighbours into calls of libgcc's helpers.
+            return self.rounded(self._inlined(body, dtype, value.width, x=value))
+        body = f"%h = fptrunc {wide} %x to {half}\n%result = bitcast {half} %h to {bits}"
+        return self._inlined(body, dtype, value.width, x=self.rounded(value))
 
     def any_lane(self, mask: Value) -> Value:
         flags = self.cast(mask, BYTE)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from pullback.compiler.lowering.materialization import Materialization, taps_over_an_element
 from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes, types
 from pullback.ir import primitives as p
-from pullback.ir.kernels import Buffer, Load, Scalar, scalars
+from pullback.ir.kernels import Buffer, Scalar, scalars
 from pullback.ir.kernels.indexing import axes_in, flat_index, unflatten
 from pullback.ir.kernels.scalars import NEVER, Conditions, apply, in_range, literal
 
@@ -62,8 +62,7 @@ class Expressions:
         inside = scalars.conditions(inside)
         value = self.element(node, index, scalars.conditions([*when, *inside]))
         filler = literal(fill, node.dtype)
-        is_masked = isinstance(value, Load) and set(inside) <= set(value.when)
-        if is_masked and filler is literal(0, node.dtype):
+        if scalars.is_masked(value, inside) and filler is literal(0, node.dtype):
             return value
         return apply("select", scalars.holds(inside), value, filler)
 

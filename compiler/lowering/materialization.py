@@ -3,6 +3,8 @@
 Memory traffic is what costs. A value is recomputed as long as that reads no more than storing it
 would: `relu(batch_norm(x))` reads only x, so it is never stored, while `a + b` with two users is.
 Erring towards storing is cheap, because fusion removes a store whose readers all join its kernel.
+
+Of a cast between 16 and 32 bits, only the narrow side is stored, and of an argument no copy at all.
 """
 
 from __future__ import annotations
@@ -13,11 +15,14 @@ from dataclasses import dataclass, field
 
 from pullback.compiler.lowering.phases import barrier_of
 from pullback.compiler.lowering.squares import squares_in
+from pullback.compiler.passes.halves import is_rounding, is_widening, rounding_after
+from pullback.compiler.passes.simplify import beneath_views
 from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Estimator, Target
 from pullback.ir.kernels.calls import Claimed
+from pullback.ir.types import is_half
 
 # With a gathered operand, matrices that take this many multiplications cannot pay for packing.
 SMALL_PRODUCT = 1 << 14
@@ -75,7 +80,8 @@ class Materialization:
         self._squares = set().union(*squares_in(graph).values()) if target.takes_strips else set()
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
-        outputs = set(graph.outputs)
+        products = filter(self.is_matrix_product, set(graph.nodes) - self._squares)
+        outputs = {*graph.outputs, *(rounding_after(x, graph) for x in products)}
         for node in graph.nodes:
             if node in self.absorbed:
                 continue
@@ -124,6 +130,8 @@ class Materialization:
                 operations += COSTLY_FUNCTION * (1 + is_slow) if op.definition.is_costly else 1
             case p.Random():
                 operations += RANDOM_BITS
+            case p.Cast() if is_rounding(node) or is_widening(node):
+                pass
             case p.Cast() | p.Gather():
                 operations += 1
             case p.Reduction() | p.Contract() | p.Unwindow():
@@ -167,7 +175,8 @@ class Materialization:
         if not demand.packed and count * node.dtype.itemsize >= self.target.cache_bytes:
             # Its round trip through memory costs as much as one exp.
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
-        large_reads = sum(2 * read >= count for read in counts)
+        large = [x for x in cost.reads if 2 * self.estimate.size(x.type.count) >= count]
+        large_reads = sum(0.5 if is_half(x.dtype) > is_half(node.dtype) else 1 for x in large)
         return (len(demand.users) > 1 or demand.packed) and (large_reads > 1 or not is_cheap)
 
     def _ends_an_epilogue(self, node: Node, cost: _Cost, demand: _Demand, graph: Graph) -> bool:
@@ -178,16 +187,21 @@ class Materialization:
         if sum(map(self.is_matrix_product, demand.users)) != 1:
             return False
         sources = [x for x in cost.reads if x.type.count == node.type.count]
-        if len(sources) != 1 or cost.slides or not isinstance(node.op, p.Elementwise):
+        if len(sources) != 1 or cost.slides or not _is_arithmetic(node):
             return False
         (source,) = sources
-        if not isinstance(source.op, p.Contract | p.Elementwise) or source in graph.outputs:
+        if not (isinstance(source.op, p.Contract) or _is_arithmetic(source)):
+            return False
+        if source in graph.outputs:
             return False
         chain = {source}
         for x in postorder([node], lambda x: () if x in self.stored else x.inputs):
             if not chain.isdisjoint(x.inputs):
                 chain.add(x)
-        is_in_place = all(isinstance(x.op, p.Elementwise | p.Reshape) for x in chain - {source})
+        is_in_place = all(
+            _is_arithmetic(x) or is_widening(x) or isinstance(x.op, p.Reshape)
+            for x in chain - {source}
+        )
         return is_in_place and all(chain.issuperset(graph.users[x]) for x in chain - {node})
 
     def _picks_rows(self, node: Node) -> bool:
@@ -257,7 +271,13 @@ def _is_summed_by_runs(node: Node, graph: Graph, estimate: Estimator) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    return isinstance(node.op, _VIEWS) or barrier_of(node) > 0
+    if is_rounding(node):
+        return isinstance(beneath_views(node.inputs[0]).op, p.Input)
+    return isinstance(node.op, _VIEWS) or is_widening(node) or barrier_of(node) > 0
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return isinstance(node.op, p.Elementwise) or is_rounding(node)
 
 
 def _is_gathered(node: Node) -> bool:

@@ -15,6 +15,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pullback.compiler.passes.halves import is_widening
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Graph, Node, Size, Tensor, iota
 from pullback.ir import primitives as p
@@ -67,6 +68,12 @@ def _where_untouched(chain: list[Node]) -> Node | str:
         values[node] = "zero" if splat_value(node) == 0 else node
         if isinstance(node.op, p.Scatter):
             values[node] = "zero" if isinstance(node.op, p.ScatterAdd) else "lowest"
+        elif isinstance(node.op, p.Cast):
+            kept = values[node.inputs[0]]
+            if isinstance(kept, Node) and is_widening(kept) and kept.inputs[0].dtype == node.dtype:
+                values[node] = kept.inputs[0]
+            elif kept == "zero":
+                values[node] = kept
         elif isinstance(node.op, p.Elementwise):
             match node.op.function, *(values[source] for source in node.inputs):
                 case ("multiply" | "divide" | "negative", "zero", *_) | ("multiply", _, "zero"):

@@ -10,28 +10,117 @@ float32. No rounding is ever dropped, so a value has the same bits wherever it i
 
 from __future__ import annotations
 
-from pullback.ir import Graph, Node, Tensor
+import functools
+from collections.abc import Sequence
+
+from pullback.compiler.passes.simplify import splat_value
+from pullback.ir import Graph, Node, Primitive, Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
-from pullback.ir.loops import everywhere
+from pullback.ir.graph import postorder
+from pullback.ir.loops import everywhere, rewrite_loops
 from pullback.ir.types import FLOAT32, is_half
+
+_VIEWS = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast
 
 
 def widen_arithmetic(graph: Graph) -> Graph:
     return graph.rewrite(everywhere(_widened))
 
 
+def is_arithmetic(op: Primitive) -> bool:
+    """Whether it reads its operands as numbers, and does not only move or convert them."""
+    if isinstance(op, p.Elementwise):
+        return op.is_arithmetic
+    return isinstance(op, p.Reduction | p.Contract | p.Unwindow | p.Scatter)
+
+
+def is_rounding(node: Node) -> bool:
+    return isinstance(node.op, p.Cast) and is_half(node.dtype)
+
+
+def is_widening(node: Node) -> bool:
+    return isinstance(node.op, p.Cast) and is_half(node.inputs[0].dtype) and node.dtype == FLOAT32
+
+
+def rounding_after(node: Node, graph: Graph) -> Node | None:
+    """The cast to 16 bits through which alone it is used, perhaps once a bias is added."""
+    while len(users := graph.users[node]) == 1 and node not in graph.outputs:
+        (node,) = users
+        if is_rounding(node):
+            return node
+        if not isinstance(node.op, p.Reshape | p.Transpose | p.Elementwise):
+            break
+    return None
+
+
+def unrounded(gradient: Node) -> Node:
+    """In float32 if it is a 16-bit float, and without the roundings after its sums were taken."""
+
+    def sources(node: Node) -> tuple[Node, ...]:
+        is_cast = is_widening(node) or (is_rounding(node) and node.inputs[0].dtype == FLOAT32)
+        is_linear = isinstance(node.op, _VIEWS | p.Assembly) or node.op == p.Elementwise("add")
+        return node.inputs if is_cast or is_linear else ()
+
+    wide: dict[Node, Node] = {}
+    for node in postorder([gradient], sources):
+        if not sources(node):
+            wide[node] = Tensor(node).widened().node
+        elif isinstance(node.op, p.Cast):
+            wide[node] = wide[node.inputs[0]]
+        else:
+            wide[node] = Node(node.op, *(wide[x] for x in node.inputs))
+    return wide[gradient]
+
+
+def narrow_loops(graph: Graph) -> Graph:
+    """Widen inside a loop what it reads, and outside what it stacks: both are in memory."""
+    return rewrite_loops(graph, _narrowed_loop)
+
+
+def _narrowed_loop(loop: p.Loop, inputs: Sequence[Node], used: Sequence[int]) -> list[Node]:
+    n, body = loop.carries, narrow_loops(loop.body)
+    given = [*inputs[:n], *map(_narrow, inputs[n:])]
+    own = [placeholder("x", x.shape, new.dtype) for x, new in zip(body.inputs, given, strict=True)]
+    outputs = body.apply(
+        [new.astype(x.dtype).node for x, new in zip(body.inputs, own, strict=True)]
+    )
+    narrow = Graph(tuple(x.node for x in own), (*outputs[:n], *map(_narrow, outputs[n:])))
+    results = zip(loop.with_body(narrow).results(given), outputs, strict=True)
+    return [Tensor(result).astype(y.dtype).node for result, y in results]
+
+
+def _narrow(node: Node) -> Node:
+    """The same values in 16 bits if it only rearranges widened ones, and otherwise itself."""
+    first, *views = postorder([node], lambda x: x.inputs if isinstance(x.op, _VIEWS) else ())
+    if not is_widening(first):
+        return node
+    return functools.reduce(lambda x, view: Node(view.op, x), views, first.inputs[0])
+
+
 def _widened(node: Node) -> Node:
     if not any(is_half(x.dtype) for x in (node, *node.inputs)):
         return node
-    match node.op:
-        case p.Cast(dtype):
-            wide = Tensor(node.inputs[0]).astype(FLOAT32)
-            if isinstance(wide.node.op, p.Cast) and wide.node.inputs[0].dtype == dtype:
-                return wide.node.inputs[0]
-            return wide.astype(dtype).node
-        case p.Elementwise() as op if not op.is_arithmetic:
-            return node
-        case p.Elementwise() | p.Reduction() | p.Contract() | p.Unwindow() | p.Scatter():
-            first, *rest = (Tensor(x).widened() for x in node.inputs)
-            return first.apply(node.op, *rest).astype(node.dtype).node
+    if isinstance(node.op, p.Cast):
+        wide = _in_float32(node.inputs[0]).astype(FLOAT32)
+        if is_widening(wide.node) and wide.node.inputs[0].dtype == node.dtype:
+            return wide.node.inputs[0]
+        return wide.astype(node.dtype).node
+    if is_arithmetic(node.op):
+        first, *rest = map(_in_float32, node.inputs)
+        return first.apply(node.op, *rest).astype(node.dtype).node
     return node
+
+
+def _in_float32(node: Node) -> Tensor:
+    if not is_half(node.dtype):
+        return Tensor(node)
+    match node.op:
+        case p.Const() as const if node.type.count == 1:
+            return as_tensor(const.value, FLOAT32)
+        case p.Broadcast() | p.Reshape() if splat_value(node) is not None:
+            return _in_float32(node.inputs[0]).apply(node.op)
+        case p.Window(slides, fill):
+            # Products know their windows by standing right on them.
+            rounded = p.Const.of(fill, node.dtype).value.item()
+            return _in_float32(node.inputs[0]).apply(p.Window(slides, rounded))
+    return Tensor(node).widened()

@@ -28,9 +28,14 @@ def without_barriers(graph: Graph) -> Graph:
 
 def splat_value(node: Node) -> float | None:
     """The one value that fills a constant tensor, or None if the node is not such a tensor."""
+    node = beneath_views(node)
+    return node.op.value.item() if isinstance(node.op, p.Const) and node.type.count == 1 else None
+
+
+def beneath_views(node: Node) -> Node:
     while isinstance(node.op, p.Broadcast | p.Reshape | p.Transpose):
         (node,) = node.inputs
-    return node.op.value.item() if isinstance(node.op, p.Const) and node.type.count == 1 else None
+    return node
 
 
 def _build(op: Primitive, *inputs: Node) -> Node:

@@ -2,14 +2,19 @@
 
 The result is an ordinary graph, so it can be differentiated again. A cotangent that nobody uses
 is a node that no output reaches, and costs nothing.
+
+The cotangent of a 16-bit float is gathered and moved in float32. It is rounded where the value was,
+so the products of the backward pass have 16-bit operands too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pullback.compiler.passes.halves import is_arithmetic
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.loops import prune_loops
+from pullback.compiler.passes.simplify import beneath_views
 from pullback.compiler.transforms.loops import LoopGradient
 from pullback.ir import Graph, Node, Tensor, TensorType, full, placeholder
 from pullback.ir import primitives as p
@@ -17,6 +22,7 @@ from pullback.ir.errors import ShapeError, UnsupportedError
 from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, postorder, replace
 from pullback.ir.interning import memoized
 from pullback.ir.loops import runs_in
+from pullback.ir.types import widened
 
 
 def gradients(
@@ -40,16 +46,19 @@ def sparse_gradients(
 
     def contribute(node: Node, grad: Tensor | None) -> None:
         if grad is not None and node in active and node.type.is_float:
-            if grad.type != node.type:
+            if grad.shape != node.shape or grad.dtype not in (node.dtype, widened(node.dtype)):
                 raise ShapeError(f"expected a cotangent of type {node.type}, got {grad.type}")
-            sums[node] = sums[node] + grad if node in sums else grad
+            sums[node] = sums[node] + grad.widened() if node in sums else grad.widened()
+
+    def rounded(node: Node) -> Tensor:
+        return sums[node].astype(node.dtype)
 
     for y, grad in zip(outputs, cotangents, strict=True):
         contribute(y.node, grad)
     calls = _calls_by_first_output(nodes)
     for node in reversed(nodes):
         # Going backwards, a call's first output comes after every use of any of them.
-        known = {index: sums[y] for index, y in calls.get(node, {}).items() if y in sums}
+        known = {index: rounded(y) for index, y in calls.get(node, {}).items() if y in sums}
         sources = [Tensor(source) for source in node.inputs]
         with attributed_to(node.origin and f"backward of {node.origin}"):
             if isinstance(node.op, p.Call) and known:
@@ -63,12 +72,22 @@ def sparse_gradients(
                     sources, known
                 )
             elif node in sums and not isinstance(node.op, p.Call | p.Scan | p.Leaf):
-                grads = node.op.pullback(sums[node], Tensor(node), sources)
+                grads = _through_primitive(node, sums[node], sources)
             else:
                 continue
             for source, grad in zip(node.inputs, grads, strict=True):
                 contribute(source, grad)
-    return [sums.get(x.node) for x in inputs]
+    return [rounded(x.node) if x.node in sums else None for x in inputs]
+
+
+def _through_primitive(node: Node, grad: Tensor, sources: Sequence[Tensor]) -> Cotangents:
+    if isinstance(node.op, p.Cast):
+        # Rounding a float32 weight's gradient would lose digits, and spare no memory.
+        is_weight = isinstance(beneath_views(node.inputs[0]).op, p.Input)
+        grad = grad if is_weight else grad.astype(node.dtype)
+        return [grad.astype(widened(sources[0].dtype))]
+    grad = grad.astype(node.dtype) if is_arithmetic(node.op) else grad
+    return node.op.pullback(grad, Tensor(node), sources)
 
 
 def gradient_sources(y: Tensor) -> set[Node]:

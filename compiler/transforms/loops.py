@@ -17,6 +17,7 @@ from typing import TypeAlias
 
 from pullback import ops
 from pullback.compiler.lowering.phases import barrier_of
+from pullback.compiler.passes.halves import is_rounding, unrounded
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.stacking import unused_labels
 from pullback.ir import Graph, Node, Size, Tensor, full, placeholder, sizes
@@ -61,6 +62,7 @@ class LoopGradient:
         self._grads = {i: g.node for i, g in zip(positions, found, strict=True) if g is not None}
         self._sliced = [i for i in self._grads if 0 <= i - loop.carries < loop.slices]
         self._summed = [i for i in self._grads if i >= loop.carries + loop.slices]
+        self._grads |= {i: unrounded(self._grads[i]) for i in self._summed}
         self._loop = loop
         self._saved, self._block = self._choose_memory(outputs)
         self._saving = loop.with_body(Graph(tuple(self._inputs), (*outputs, *self._saved)))
@@ -93,6 +95,7 @@ class LoopGradient:
             is_costly = isinstance(node.op, p.Elementwise) and node.op.definition.is_costly
             # What adds to a product takes no more room than the product.
             is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Reshape)
+            is_sum |= is_rounding(node)
             follows = any(x in worth and x.inputs and step.users[x] == [node] for x in node.inputs)
             if _work(node) or is_costly or (is_sum and follows):
                 worth.add(node)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from pullback.compiler.lowering.layout import channels_last
 from pullback.compiler.lowering.phases import barrier_of
 from pullback.compiler.lowering.squares import is_worth_repeating, squares_in
+from pullback.compiler.passes.halves import rounding_after
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.compiler.transforms.loops import loop_residuals
@@ -60,14 +61,16 @@ class Partition:
         self.forward = graph
         """Returns the outputs, and then the residuals."""
         self.residuals: Sequence[Node] = ()
+        self.residual_layouts: tuple[Layout, ...] = ()
         self.saved_inputs: Sequence[int] = range(len(graph.inputs))
         if with_residuals:
             self._choose_what_to_save()
-        self.residual_layouts = tuple(map(_natural_layout, self.residuals))
 
     def _choose_what_to_save(self) -> None:
         inputs, forward = self._graph.inputs, inline_calls(self._graph)
         candidates = set(filter(_is_worth_saving, forward.nodes)) - _in_blocks(forward)
+        roundings = {rounding_after(x, forward): x for x in candidates}
+        candidates |= {x for x in roundings if x is not None}
         backward = inline_calls(self._differentiate(self.differentiable)[0])
         candidates |= {_beneath_views(x) for x in backward.nodes if barrier_of(x)} & {
             x for x in forward.nodes if x.inputs
@@ -75,6 +78,7 @@ class Partition:
         candidates |= (stacks := loop_residuals(forward, backward))
         read = postorder(backward.outputs, lambda node: () if node in candidates else node.inputs)
         self.residuals = tuple(node for node in read if node in candidates)
+        self.residual_layouts = tuple(_layout(x, roundings.get(x, x)) for x in self.residuals)
         if self.residuals:
             self.forward = Graph(inputs, (*forward.outputs, *self.residuals))
         if not self.any_order:
@@ -139,8 +143,15 @@ def _beneath_views(node: Node) -> Node:
     return node
 
 
-def _natural_layout(node: Node) -> Layout:
-    return channels_last(node) if isinstance(node.op, p.Contract) else row_major(node.type.rank)
+def _layout(residual: Node, source: Node) -> Layout:
+    """The order in which it is computed. It is the `source` itself, or that rounded."""
+    rank = residual.type.rank
+    if not isinstance(source.op, p.Contract):
+        return row_major(rank)
+    if residual.shape == source.shape:
+        return channels_last(source)
+    is_image = rank > 2 and any(isinstance(x.op, p.Window) for x in source.inputs)
+    return (0, *range(2, rank), 1) if is_image else row_major(rank)
 
 
 def _needed(inputs: Sequence[Node], read: set[Node], beside: Sequence[Node]) -> list[int]:

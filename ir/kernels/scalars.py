@@ -18,7 +18,7 @@ from pullback.ir.interning import Interned, memoized
 from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
-from pullback.ir.types import BOOL, INT64, DType, is_float
+from pullback.ir.types import BOOL, FLOAT32, INT64, DType, is_float, is_half
 
 Conditions: TypeAlias = tuple[Size, ...]
 """They hold where none of them is negative."""
@@ -221,7 +221,33 @@ def apply(function: str, *arguments: Scalar, dtype: DType | None = None) -> Scal
     """The result has the last argument's dtype, unless `dtype` says otherwise."""
     if function == "select" and isinstance(condition := arguments[0], Literal):
         return arguments[1 if condition.value else 2]
+    if function == "cast" and dtype is not None and is_half(dtype):
+        (x,) = arguments
+        if narrow(x).dtype == dtype:
+            return narrow(x)
     return Apply(function, arguments, arguments[-1].dtype if dtype is None else dtype)
+
+
+def narrow(value: Scalar) -> Scalar:
+    """The 16-bit float that it widens, or else itself."""
+    is_cast = isinstance(value, Apply) and value.function == "cast"
+    return value.operands[0] if is_cast and is_half(value.operands[0].dtype) else value
+
+
+def widened(value: Scalar) -> Scalar:
+    return apply("cast", value, dtype=FLOAT32) if is_half(value.dtype) else value
+
+
+def is_masked(value: Scalar, when: Conditions) -> bool:
+    """Whether it is a load that gives zero by itself where the conditions fail."""
+    source = uncast(value)
+    return isinstance(source, Load) and set(when) <= set(source.when)
+
+
+def uncast(value: Scalar) -> Scalar:
+    while isinstance(value, Apply) and value.function == "cast":
+        (value,) = value.operands
+    return value
 
 
 def word(block: Scalar, number: int) -> Scalar:

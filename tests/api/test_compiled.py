@@ -164,8 +164,8 @@ def test_only_named_axes_share_a_trace():
 
 
 def test_bad_calls():
-    with pytest.raises(pb.DTypeError, match=r"x: expected a dtype among .* got float16"):
-        softplus(X.astype("float16"))
+    with pytest.raises(pb.DTypeError, match=r"x: expected a dtype among .* got complex64"):
+        softplus(X.astype("complex64"))
     with pytest.raises(pb.ArgumentError, match="got a set"):
         pb.compile(lambda x, options: x)(X, {1})
     with pytest.raises(pb.UnsupportedError, match=r"expected a target among .* got 'abacus'"):

@@ -90,7 +90,7 @@ def test_promotion(dtype, other, expected):
         ("x[0, 0, 0]", OutOfRangeError, "too many indices"),
         ("x[x > 0]", DTypeError, "pullback.ops.take"),
         ("x + 'one'", DTypeError, "got str"),
-        ("x.astype('float16')", DTypeError, "got float16"),
+        ("x.astype('complex64')", DTypeError, "got complex64"),
         ("x.astype('uint8') + 256", DTypeError, "does not fit"),
     ],
 )

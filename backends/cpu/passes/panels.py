@@ -4,6 +4,7 @@
                                          y[m, 16·panel + lane] = Σ x[m, k] · packed[panel, k, lane]
 
 The copy evaluates the operand's whole expression. It is then hoisted, and no call packs it again.
+16-bit weights stay 16-bit.
 A map's small operands are laid out for its lanes in the same way.
 Where there are many panels, the other operand is evaluated ahead too, once in each call.
 """
@@ -38,7 +39,7 @@ _MANY_PANELS = 16
 
 def in_panels(steps: Sequence[Step], frozen: Collection[Buffer], context: Context) -> list[Step]:
     rewritten: list[Step] = []
-    copies: dict[Scalar, Load] = {}
+    copies: dict[Scalar, Scalar] = {}
     for step in steps:
         if isinstance(step, Contraction):
             rewritten += _packed(step, frozen, copies, context)
@@ -71,7 +72,7 @@ def _in_lanes(kernel: MapReduce, frozen: Collection[Buffer], context: Context) -
 
 
 def _packed(
-    kernel: Contraction, frozen: Collection[Buffer], copies: dict[Scalar, Load], context: Context
+    kernel: Contraction, frozen: Collection[Buffer], copies: dict[Scalar, Scalar], context: Context
 ) -> list[Kernel]:
     """`copies` holds the other operands that are in memory already."""
     other, weights = sorted((kernel.left, kernel.right), key=lambda x: is_frozen(x.value, frozen))
@@ -103,7 +104,11 @@ def _packed(
     axes = (*(axis for axis in own if axis != column), *split[:-1], *depth, lane)
     packing, packed = _copy("panels", axes, masked.scalar(value), kernel)
     before = [packing]
-    if count >= _MANY_PANELS * width and not other.positions and not _is_strided(walked):
+    if (
+        count >= _MANY_PANELS * width
+        and not other.positions
+        and not _is_strided(scalars.narrow(walked))
+    ):
         if walked not in copies:
             rows = [axis for axis in kernel.axes if axis in walked.names]
             inner = [
@@ -126,11 +131,12 @@ def _packed(
     return [*before, product]
 
 
-def _copy(name: str, axes: Sequence[Name], value: Scalar, user: Kernel) -> tuple[Kernel, Load]:
+def _copy(name: str, axes: Sequence[Name], value: Scalar, user: Kernel) -> tuple[Kernel, Scalar]:
+    value = scalars.narrow(value)
     buffer = Buffer(name, value.dtype, volume(axes))
     index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
     kernel = MapReduce(tuple(axes), (Store(buffer, index, value),), origin=user.origin)
-    return kernel, Load(buffer, index, ())
+    return kernel, scalars.widened(Load(buffer, index, ()))
 
 
 def _is_strided(value: Scalar) -> bool:

@@ -46,7 +46,7 @@ _SHORTEST_SIDE = 16
 _PIECE_BYTES = 20 * 1024
 
 
-def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
+def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Scalar | None:
     """The gathered matrix, if the kernel is such a product."""
     store, *others = kernel.stores
     if not kernel.has_runs or others or store.combine != "add":
@@ -54,7 +54,8 @@ def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
     if not (factors := scalars.float_factors(store.value)):
         return None
     axes, depth = set(kernel.axes), kernel.reduced
-    other, matrix = sorted(factors, key=lambda x: estimate.volume(x.names & axes))
+    other, factor = sorted(factors, key=lambda x: estimate.volume(x.names & axes))
+    matrix = scalars.uncast(factor)
     if not isinstance(matrix, Load) or len(keys := scalars.data_in(matrix.index)) != 1:
         return None
     picks, columns = keys[0].names & axes, (matrix.names & axes) - other.names - set(depth)
@@ -64,13 +65,13 @@ def packed_matrix(kernel: MapReduce, estimate: Estimator) -> Load | None:
     # One that outgrows the first level of the cache would be fetched again for each index's rows.
     rows = estimate.volume(axes - matrix.names)
     is_large = estimate.volume([*columns, *depth]) * matrix.dtype.itemsize > rows * _PIECE_BYTES
-    return matrix if is_plain and is_wide and (lies_along_depth or is_large) else None
+    return factor if is_plain and is_wide and (lies_along_depth or is_large) else None
 
 
 def schedule_grouped_product(
-    kernel: MapReduce, matrix: Load, context: Context
+    kernel: MapReduce, matrix: Scalar, context: Context
 ) -> list[ScheduledKernel]:
-    (store,), (key,) = kernel.stores, scalars.data_in(matrix.index)
+    (store,), (key,) = kernel.stores, scalars.data_in(scalars.uncast(matrix).indices[0])
     (axis,) = key.names & set(kernel.axes)
     (other,) = (factor for factor in store.value.operands if factor is not matrix)
     first_key = scalars.Substitution({axis: _FIRST.size}).scalar(key)

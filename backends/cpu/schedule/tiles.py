@@ -21,7 +21,7 @@ from pullback.ir.kernels import Buffer, Load, MapReduce, Store, scalars
 from pullback.ir.kernels.axes import accesses, quotients_in, refined, sizes_in
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.sizes import Name
-from pullback.ir.types import is_float
+from pullback.ir.types import is_float, widened
 
 # Costs are in cycles per vector.
 _OPERATION = 0.4
@@ -50,7 +50,9 @@ def normalized(kernel: MapReduce, context: Context) -> MapReduce:
 
 
 def lane_count(kernel: MapReduce, context: Context) -> int:
-    floats = [a.buffer.dtype.itemsize for a in accesses(kernel) if is_float(a.buffer.dtype)]
+    floats = [
+        widened(a.buffer.dtype).itemsize for a in accesses(kernel) if is_float(a.buffer.dtype)
+    ]
     return context.machine.vector_bytes // max(floats, default=4)
 
 

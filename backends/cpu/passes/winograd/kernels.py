@@ -350,6 +350,6 @@ def _within(value: Scalar, positions: Mapping[Name, Size]) -> Scalar:
     limits = {axis: scalars.in_range(at, extent(axis)) for axis, at in positions.items()}
     inside = scalars.conditions(itertools.chain(*limits.values()))
     moved = scalars.MaskedSubstitution(positions, limits).scalar(value)
-    if isinstance(moved, Load) and set(inside) <= set(moved.when):
+    if scalars.is_masked(moved, inside):
         return moved
     return scalars.apply("select", scalars.holds(inside), moved, scalars.literal(0, FLOAT32))
