@@ -16,6 +16,7 @@ from pullback.compiler.transforms.per_example import Examples, clipped_sums
 from pullback.function import JitFunction
 from pullback.ir import Composite, Tensor, placeholder
 from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.types import widened
 from pullback.nn.convolution import Conv2d, Convolution, check_operands
 from pullback.torch import half_precision
 from pullback.transforms import vjp
@@ -109,7 +110,7 @@ def _clipping(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return examples.stack(dx.node).reshape(input.shape), *sums
 
     def function(input: Tensor, weight: Any, bias: Any, clip: float, options: Any) -> Tensor:
-        if weight is not None and input.dtype != weight.dtype:
+        if weight is not None and widened(input.dtype) != widened(weight.dtype):
             raise DTypeError(f"expected an input of the weight's {weight.dtype}, got {input.type}")
         return (clipped if clip < math.inf else clipped.forward)(input, weight, bias, clip, options)
 

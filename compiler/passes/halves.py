@@ -16,9 +16,9 @@ from collections.abc import Sequence
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Graph, Node, Primitive, Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
-from pullback.ir.graph import postorder
+from pullback.ir.graph import attributed_to, postorder
 from pullback.ir.loops import everywhere, rewrite_loops
-from pullback.ir.types import FLOAT32, is_half
+from pullback.ir.types import FLOAT32, is_half, widened
 
 _VIEWS = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast
 
@@ -53,23 +53,30 @@ def rounding_after(node: Node, graph: Graph) -> Node | None:
     return None
 
 
-def unrounded(gradient: Node) -> Node:
-    """In float32 if it is a 16-bit float, and without the roundings after its sums were taken."""
+def unrounded(gradient: Tensor) -> Tensor:
+    """At least in float32, and without the roundings to 16 bits that follow its last product.
 
-    def sources(node: Node) -> tuple[Node, ...]:
-        is_cast = is_widening(node) or (is_rounding(node) and node.inputs[0].dtype == FLOAT32)
-        is_linear = isinstance(node.op, _VIEWS | p.Assembly) or node.op == p.Elementwise("add")
-        return node.inputs if is_cast or is_linear else ()
+    float32(transpose(bfloat16(x · dy)))   ->   transpose(x · dy)
+    """
 
-    wide: dict[Node, Node] = {}
-    for node in postorder([gradient], sources):
-        if not sources(node):
-            wide[node] = Tensor(node).widened().node
-        elif isinstance(node.op, p.Cast):
-            wide[node] = wide[node.inputs[0]]
-        else:
-            wide[node] = Node(node.op, *(wide[x] for x in node.inputs))
-    return wide[gradient]
+    def ends_in(node: Node) -> Sequence[Node]:
+        is_cast = isinstance(node.op, p.Cast) and node.inputs[0].type.is_float
+        is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Pad)
+        return node.inputs if is_cast or is_sum or isinstance(node.op, _VIEWS | p.Assembly) else ()
+
+    wide: dict[Node, Tensor] = {}
+    for node in postorder([gradient.node], ends_in):
+        inputs = [wide[x] for x in ends_in(node)]
+        if not inputs and isinstance(node.op, p.Contract | p.ScatterAdd | p.Sum):
+            inputs = [Tensor(x).widened() for x in node.inputs]
+        with attributed_to(node.origin):
+            if inputs and isinstance(node.op, p.Cast):
+                wide[node] = inputs[0].astype(widened(node.dtype))
+            else:
+                wide[node] = (
+                    inputs[0].apply(node.op, *inputs[1:]) if inputs else Tensor(node).widened()
+                )
+    return wide[gradient.node]
 
 
 def narrow_loops(graph: Graph) -> Graph:

@@ -62,7 +62,7 @@ class LoopGradient:
         self._grads = {i: g.node for i, g in zip(positions, found, strict=True) if g is not None}
         self._sliced = [i for i in self._grads if 0 <= i - loop.carries < loop.slices]
         self._summed = [i for i in self._grads if i >= loop.carries + loop.slices]
-        self._grads |= {i: unrounded(self._grads[i]) for i in self._summed}
+        self._grads |= {i: unrounded(Tensor(self._grads[i])).node for i in self._summed}
         self._loop = loop
         self._saved, self._block = self._choose_memory(outputs)
         self._saving = loop.with_body(Graph(tuple(self._inputs), (*outputs, *self._saved)))

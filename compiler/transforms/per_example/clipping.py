@@ -13,10 +13,11 @@ import math
 from collections.abc import Sequence
 
 from pullback import ops
+from pullback.compiler.passes.halves import unrounded
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.stacking import unused_labels
 from pullback.compiler.transforms.per_example.examples import Examples
-from pullback.compiler.transforms.per_example.linear import moved, unrounded
+from pullback.compiler.transforms.per_example.linear import moved
 from pullback.compiler.transforms.per_example.norms import measure
 from pullback.ir import Graph, Node, Operand, Tensor
 from pullback.ir import primitives as p

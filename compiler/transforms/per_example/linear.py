@@ -14,8 +14,8 @@ from pullback import ops
 from pullback.compiler.transforms.per_example.examples import Examples
 from pullback.ir import Node, Operand, Tensor
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to, postorder
-from pullback.ir.types import finfo, is_half, widened
+from pullback.ir.graph import postorder
+from pullback.ir.types import finfo, is_half
 
 _MOVEMENT = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast | p.Assembly
 
@@ -32,32 +32,6 @@ def moved(examples: Examples, root: Node) -> dict[Node, Sequence[Node]]:
         if ((sources or is_sum) and examples.is_wide(node)) or not found.keys().isdisjoint(sources):
             found[node] = sources
     return found
-
-
-def unrounded(gradient: Tensor) -> Tensor:
-    """At least in float32, and without the roundings to 16 bits that follow its last product.
-
-    float32(transpose(bfloat16(x · dy)))   ->   transpose(x · dy)
-    """
-
-    def ends_in(node: Node) -> Sequence[Node]:
-        is_cast = isinstance(node.op, p.Cast) and node.inputs[0].type.is_float
-        is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Pad)
-        return node.inputs if is_cast or is_sum or isinstance(node.op, _MOVEMENT) else ()
-
-    wide: dict[Node, Tensor] = {}
-    for node in postorder([gradient.node], ends_in):
-        inputs = [wide[x] for x in ends_in(node)]
-        if not inputs and isinstance(node.op, p.Contract | p.ScatterAdd | p.Sum):
-            inputs = [Tensor(x).widened() for x in node.inputs]
-        with attributed_to(node.origin):
-            if inputs and isinstance(node.op, p.Cast):
-                wide[node] = inputs[0].astype(widened(node.dtype))
-            else:
-                wide[node] = (
-                    inputs[0].apply(node.op, *inputs[1:]) if inputs else Tensor(node).widened()
-                )
-    return wide[gradient.node]
 
 
 def rounding_of(examples: Examples, root: Node) -> Tensor | None:
