@@ -91,6 +91,10 @@ class Machine:
         return self.registers // 8
 
     @property
+    def has_threads(self) -> bool:
+        return not self.is_wasm
+
+    @property
     def hoists_loads(self) -> bool:
         """V8 does all the loads of a loop's pass before its arithmetic, each into a register."""
         return self.is_wasm
@@ -117,7 +121,7 @@ AVX2 = Machine("x86_64", "x86-64-v3", 32, 16, 512 * KIB)
 AVX512 = Machine("x86_64", "x86-64-v4", 64, 32, 1024 * KIB)
 NEON = Machine("aarch64", "generic", 16, 32, 1024 * KIB)
 # An engine maps its values to the registers of its host, of which x86-64 has the fewest.
-WASM = Machine("wasm32", "generic", 16, 16, 512 * KIB, "web")
+WASM = Machine("wasm32", "generic", 16, 16, 256 * KIB, "web")
 _ELSEWHERE = (
     *(dataclasses.replace(x, system="windows") for x in (AVX512, AVX2, SSE)),
     dataclasses.replace(NEON, system="macos"),

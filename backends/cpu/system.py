@@ -29,9 +29,9 @@ _NO_CLOCK = "define internal i64 @now() { ret i64 0 }"
 def system_source(machine: Machine) -> str:
     """`pause` is a hint in a busy loop, `yield` gives up the core, and `now` is in nanoseconds."""
     yields = "SwitchToThread" if machine.system == "windows" else "sched_yield"
-    # WebAssembly has one thread, which never waits.
-    pausing = "" if machine.is_wasm else _SPIN_HINTS[machine.architecture]
-    yielding = "" if machine.is_wasm else f"call i32 @{yields}()"
+    # A lone thread never waits.
+    pausing = _SPIN_HINTS[machine.architecture] if machine.has_threads else ""
+    yielding = f"call i32 @{yields}()" if machine.has_threads else ""
     return "\n".join(
         [
             f"declare i32 @{yields}()",

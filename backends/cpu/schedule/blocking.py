@@ -100,7 +100,8 @@ class Model:
         self._step_bytes = self._crowding()
         # Threads mostly take whole strips alone, and then a kernel's tasks run in turn.
         is_in_strip = any(start.text in context.typical_sizes for start, _ in LEVELS)
-        self._idling = 0 if not is_shared else 0.3 if is_in_strip else 1
+        has_team = is_shared and context.machine.has_threads
+        self._idling = 0 if not has_team else 0.3 if is_in_strip else 1
         self._ladders = {axis: self._ladder(axis) for axis in self.extents}
         self._whole = {
             c.name: c.reach(self.extents)
