@@ -18,7 +18,7 @@ DIFFERENTIABLE = STRUCTURE_CASES + [
 
 def concrete_primitives(base=ir.Primitive):
     for kind in base.__subclasses__():
-        if kind.__module__.startswith("pullback.ir.") and not kind.__subclasses__():
+        if kind.__module__.startswith(p.__name__) and not kind.__subclasses__():
             yield kind
         yield from concrete_primitives(kind)
 
