@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pullback.ir import Layout, Node, Stage
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Plan, Target
+from pullback.ir.types import DTYPES, is_half
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class _Target:
 
     device_type: ClassVar[str] = "cpu"
     """torch's name for the device whose tensors it takes, besides those of the CPU."""
+    dtypes: Collection[DTypeLike] = tuple(x for x in DTYPES if not is_half(x))
+    """The types that it has. No stage holds any other. bool, int64 and float32 are in most."""
     runs_tallies: ClassVar[bool] = False
     """Whether it walks a row quickly, element by element. If not, tallies come as parallel sums."""
     runs_chacha20: ClassVar[bool] = False

@@ -13,11 +13,13 @@ from pullback.compiler.claims import claim_subgraphs
 from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.cutting import Cutter
 from pullback.compiler.fingerprint import fingerprint
+from pullback.compiler.passes.declared_types import keep_to_types
 from pullback.ir import Graph, Layout, Node, Stage, dump
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels.calls import Claimed
 from pullback.ir.loops import all_nodes
 from pullback.ir.stage import DEFAULTS, Options, row_major
+from pullback.ir.types import DTYPES, as_dtype
 from pullback.ir.verify import size_names
 
 DEFAULT_TYPICAL_SIZE = 32
@@ -57,6 +59,12 @@ def compile_graph(
     # A backend that takes the graph as it is has nothing to show. Folding constants is one use.
     with nullcontext() if isinstance(backend, GraphBackend) else dump.compilation(target, graph):
         checked, assertions = pipeline.legalize(graph, backend)
+        dtypes = frozenset(map(as_dtype, backend.dtypes))
+        if dtypes != {*DTYPES}:
+            results = [i for i in range(len(graph.outputs)) if i not in (updates or {})]
+            checked = dump.run_pass(
+                "keep_to_types", keep_to_types, checked, results, dtypes, target
+            )
         stage = Stage(
             checked,
             _layouts(checked.inputs, input_layouts),

@@ -33,12 +33,12 @@ def _list(names: Iterable[str]) -> None:
 
 
 def _check(target: str, only: str) -> None:
-    from pullback.conformance import CHECKS
+    from pullback.conformance import checks_for
 
-    backend_for(target)
-    chosen = {name: check for name, check in CHECKS.items() if only in name}
+    checks = checks_for(target)
+    chosen = {name: check for name, check in checks.items() if only in name}
     if not chosen:
-        raise ArgumentError(f"--only: expected part of a name such as {min(CHECKS)}, got {only!r}")
+        raise ArgumentError(f"--only: expected part of a name such as {min(checks)}, got {only!r}")
     failures = 0
     for name, check in chosen.items():
         try:

@@ -12,9 +12,10 @@ from pullback import ops
 from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.driver import compile_graph
 from pullback.conformance.cases import Given, N, case, index
-from pullback.conformance.comparing import require_same
+from pullback.conformance.comparing import dtypes_of, require_same
 from pullback.ir import Array, Shape, Tensor
 from pullback.ir.errors import OutOfRangeError, VerificationError
+from pullback.ir.types import FLOAT32, FLOAT64
 
 
 def layouts(target: str) -> None:
@@ -26,7 +27,7 @@ def layouts(target: str) -> None:
 def unaligned(target: str) -> None:
     program, (x,) = _prepared(lambda x: x * 2, [(N, 64)], target)
     for offset in (1, 2, 3):
-        shifted = np.concatenate([np.zeros(offset), x.ravel()])[offset:].reshape(x.shape)
+        shifted = np.concatenate([np.zeros(offset, x.dtype), x.ravel()])[offset:].reshape(x.shape)
         require_same(f"the result at offset {offset}", program(shifted)[0], x * 2)
 
 
@@ -100,7 +101,31 @@ def _prepared(
     function: Callable[..., Any], inputs: list[Any], target: str, **options: Any
 ) -> tuple[CompiledGraph, list[Array]]:
     subject = case(function.__name__, function, *inputs)
-    return compile_graph(subject.graph("float64"), target, **options), subject.draw("float64", 5)
+    dtype = FLOAT64 if FLOAT64 in dtypes_of(target) else FLOAT32
+    return compile_graph(subject.graph(dtype), target, **options), subject.draw(dtype, 5)
 
 
-CALL_CHECKS = (layouts, unaligned, shared_inputs, updates, update_by_rows, failed_check, threads)
+def settings(target: str) -> None:
+    """Python's numbers are float64 scalars, which a backend without that type gets as pairs."""
+
+    def step(x: Tensor, beta: Tensor, count: Tensor) -> list[Tensor]:
+        return [count + 1, x / (1 - beta ** (count + 1)).astype(x.dtype)]
+
+    subject = case("settings", step, (N, 3), *[Given((), "float64")] * 2)
+    program = compile_graph(subject.graph(FLOAT32), target, updates={0: 2})
+    x, beta, count = subject.draw(FLOAT32, 5)[0], np.array(0.9999), np.array(0.0)
+    for done in (1, 2, 3):
+        require_same("the result", program(x, beta, count)[0], x / (1 - 0.9999**done))
+        require_same("the count", count, np.array(float(done)))
+
+
+CALL_CHECKS = (
+    settings,
+    layouts,
+    unaligned,
+    shared_inputs,
+    updates,
+    update_by_rows,
+    failed_check,
+    threads,
+)

@@ -7,14 +7,40 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pullback.backends import backend_for
 from pullback.compiler.driver import compile_graph
+from pullback.compiler.passes.inline import inline_calls
 from pullback.conformance.cases import Case
 from pullback.ir import Array, DType
 from pullback.ir.errors import VerificationError
-from pullback.ir.types import FLOAT32, FLOAT64, finfo, is_float
+from pullback.ir.loops import all_nodes
+from pullback.ir.types import (
+    BFLOAT16,
+    DTYPES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    as_dtype,
+    finfo,
+    is_float,
+    widened,
+)
 
-TOLERANCES: dict[DType, float] = {FLOAT32: 1e-5, FLOAT64: 1e-12}
+# A 16-bit result is a float32 one, rounded. So it may differ in its last place, and by no more.
+TOLERANCES: dict[DType, float] = {FLOAT32: 1e-5, FLOAT64: 1e-12, BFLOAT16: 2**-7, FLOAT16: 2**-10}
 MAGNITUDES = [0.0, 1e-10, 0.5, 1, 1.5, 2, 2.5, 3, 30, 80, 1e4, 1e20, np.inf]
+
+
+def dtypes_of(target: str) -> set[DType]:
+    return set(map(as_dtype, backend_for(target).dtypes))
+
+
+def can_run(case: Case, dtype: str, target: str) -> bool:
+    """Whether the target declares every type that the case holds."""
+    if (declared := dtypes_of(target)) == {*DTYPES}:
+        return True
+    graph = inline_calls(case.graph(dtype))
+    return all(node.dtype in declared for node in (*graph.inputs, *all_nodes(graph)))
 
 
 def check_scalar_function(case: Case, dtype: str, target: str) -> None:
@@ -59,9 +85,11 @@ def require_same(
         raise VerificationError("{}: expected {}, got {}".format(what, *types))
     is_right = np.asarray(actual == expected)
     if tolerance := TOLERANCES.get(expected.dtype):
-        floor = float(finfo(expected.dtype).tiny)
+        floor = float(finfo(dtype := expected.dtype).tiny)
+        actual, expected = (x.astype(widened(dtype)) for x in (actual, expected))
         if least_scale is not None:
-            floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
+            largest = np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
+            floor = TOLERANCES[widened(dtype)] * largest
         is_right = np.asarray(np.isclose(actual, expected, tolerance, floor, equal_nan=True))
     if not is_right.all():
         position = tuple(np.argwhere(~is_right)[0].tolist())

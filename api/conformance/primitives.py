@@ -48,7 +48,8 @@ def _(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _casts(x: Tensor) -> list[Tensor]:
-    return [abs(x).astype(dtype) for dtype in ("bool", "uint8", "int16", "uint64", "float64")]
+    last = "float32" if x.dtype.kind == "i" else x.dtype
+    return [abs(x).astype(dtype) for dtype in ("bool", "uint8", "int16", "uint64", last)]
 
 
 def _gathered_products(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
@@ -66,10 +67,16 @@ ALL = "float32 float64 int32"
 STRUCTURE_CASES = [
     case("input", lambda x, unused: (x, x), (N, 3), (2,), dtypes="float32 bool"),
     case("const", lambda x: x * np.arange(6, dtype=x.dtype).reshape(2, 3), (2, 3), dtypes=ALL),
-    case("const-alone", lambda x: ops.as_tensor(np.array([-0.0, 7.5])), (1,)),
+    case(
+        "const-alone",
+        lambda x: ops.as_tensor(np.array([-0.0, 7.5], x.dtype)),
+        (1,),
+        dtypes="float32 float64",
+    ),
     case("size-value", lambda x: x * ((3 * N + 1) // 2), (N,), dtypes="float32 int64"),
     case("iota", lambda x: (x * ir.iota(N), ir.iota(2 * N + 1), ir.iota(0)), (N,)),
     case("cast", _casts, (N, 7), dtypes="float32 float64 int64"),
+    case("cast-widening", p.Cast(np.dtype("float64")), (N, 7), dtypes="float32 int64"),
     case("cast-signed", lambda x: (x * 3).astype("int32"), (9,), dtypes="float32 uint8"),
     case("cast-from-bool", lambda x, on: x * on.astype(x.dtype), (9,), Given((9,), "bool")),
     # Linear, so a step that float32 can resolve is exact.

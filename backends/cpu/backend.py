@@ -23,9 +23,11 @@ from pullback.backends.runtime.linked import LinkedStage
 from pullback.ir import Stage, dump, limits
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.kernels import Buffer, Plan
+from pullback.ir.types import DTYPES
 
 
 class CpuBackend(KernelBackend):
+    dtypes = DTYPES
     runs_tallies = True
     runs_chacha20 = True
     runs_loops = True

@@ -18,9 +18,11 @@ from pullback.ir.errors import PullbackError
 from pullback.ir.kernels import Plan, Target
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.lazy import cached_property
+from pullback.ir.types import DTYPES
 
 
 class GpuBackend(KernelBackend):
+    dtypes = DTYPES  # The 16-bit floats need nothing but integers.
     runs_chacha20 = True
 
     def __init__(self, gpu: Gpu) -> None:

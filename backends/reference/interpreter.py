@@ -16,9 +16,11 @@ from pullback.ir import Array, Graph, Layout, Node, Stage, TensorType, sizes
 from pullback.ir import primitives as p
 from pullback.ir.calls import concrete_shape
 from pullback.ir.loops import runs_in
+from pullback.ir.types import DTYPES
 
 
 class ReferenceBackend(GraphBackend):
+    dtypes = DTYPES
     runs_tallies = True
     runs_chacha20 = True
     runs_loops = True

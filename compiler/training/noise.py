@@ -79,7 +79,15 @@ def with_noise(
 @Composite
 def _plus_units(x: Tensor, noise: Tensor, deviation: float) -> Tensor:
     unit = deviation * 2.0 ** -(_UNIT_BITS + (_DITHER_BITS if x.dtype == FLOAT64 else 0))
-    return ((ops.round(x.astype(FLOAT64) * (1 / unit)) + noise) * unit).astype(x.dtype)
+    if x.dtype != FLOAT32 or not 2.0**-80 < unit < 2.0**80:
+        return ((ops.round(x.astype(FLOAT64) * (1 / unit)) + noise) * unit).astype(x.dtype)
+    # Not every device has float64. n is cut into two parts that float32 holds, and Knuth's two-sum
+    # finds what the first addition loses. Up to 2⁴⁷ units, only the last one then rounds.
+    units, upper = ops.round(x * (1 / unit)), (noise & -256).astype(FLOAT32)
+    total = units + upper
+    taken = total - units
+    lost = (units - (total - taken)) + (upper - taken)
+    return (total + (lost + (noise & 255).astype(FLOAT32))) * unit
 
 
 @_plus_units.backward
