@@ -20,7 +20,6 @@ from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Estimator
 
-_WORD = 8
 _CACHE_WAY = 4096
 
 
@@ -44,8 +43,13 @@ _Regions: TypeAlias = dict[tuple[Size, int], list[_Tenant]]
 """By their unit and their alignment."""
 
 
-def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = None) -> Arena:
-    """`uses` holds the temporaries that each step touches, in the order of the steps."""
+def plan_arena(
+    uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = None, word: int = 8
+) -> Arena:
+    """`uses` holds the temporaries that each step touches, in the order of the steps.
+
+    Every offset is a multiple of `word`.
+    """
     tenants: dict[Buffer, _Tenant] = {}
     for step, buffers in enumerate(uses):
         for buffer in buffers:
@@ -55,7 +59,7 @@ def plan_arena(uses: Sequence[Iterable[Buffer]], estimate: Estimator | None = No
         length = tenant.buffer.count * tenant.buffer.dtype.itemsize
         factor = math.gcd(*sizes.terms_of(length).values()) or 1
         # Padding is multiplied by the unit, so a few bytes per unit are only padded to a word.
-        alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else _WORD
+        alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else word
         tenant.units = round_up(factor, alignment)
         if isinstance(length, int) and length % _CACHE_WAY == 0:
             # Else such buffers would all start in one set of the cache, and evict each other.

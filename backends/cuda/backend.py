@@ -6,7 +6,7 @@ from typing import Self
 
 from pullback.backends.cuda import driver, nvrtc
 from pullback.backends.cuda.image import Image
-from pullback.backends.cuda.language import NVIDIA
+from pullback.backends.cuda.language import describe
 from pullback.backends.cuda.launcher import CudaStage
 from pullback.backends.gpu import GpuBackend, LaunchList
 from pullback.ir.errors import UnsupportedError
@@ -19,12 +19,12 @@ class CudaBackend(GpuBackend):
     runs_loops = True
 
     def __init__(self, architecture: str | None = None) -> None:
-        super().__init__(NVIDIA)
         self.architecture = architecture or driver.current_device().architecture
         if self.architecture not in (known := nvrtc.architectures()):
             raise UnsupportedError(
                 f"cuda: expected an architecture among {', '.join(known)}; got {self.architecture}"
             )
+        super().__init__(describe(self.architecture))
         if architecture is None:
             driver.current_device().require(self.architecture, nvrtc.version())
 

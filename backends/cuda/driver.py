@@ -50,6 +50,7 @@ PROTOTYPES: dict[str, Sequence[Any]] = {
     "cuMemFree_v2": [_Address],
     "cuMemcpyHtoDAsync_v2": [_Address, c_void_p, c_size_t, _Handle],
     "cuMemcpyDtoHAsync_v2": [c_void_p, _Address, c_size_t, _Handle],
+    "cuMemcpyDtoDAsync_v2": [_Address, _Address, c_size_t, _Handle],
     "cuStreamIsCapturing": [_Handle, POINTER(c_int)],
     "cuStreamSynchronize": [_Handle],
     "cuEventCreate": [_Out, c_uint],
@@ -58,6 +59,7 @@ PROTOTYPES: dict[str, Sequence[Any]] = {
     "cuEventDestroy_v2": [_Handle],
     "cuModuleLoadData": [_Out, c_char_p],
     "cuModuleGetFunction": [_Out, _Handle, c_char_p],
+    "cuFuncSetAttribute": [_Handle, c_int, c_int],
     "cuLaunchKernel": [_Handle, *[c_uint] * 7, _Handle, POINTER(c_void_p), c_void_p],
     "cuGraphCreate": [_Out, c_uint],
     "cuGraphAddKernelNode_v2": [_Out, _Handle, POINTER(_Handle), c_size_t, POINTER(KernelNode)],
@@ -74,6 +76,7 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
 _DEVICE_MEMORY = 2
 _EVENT_DISABLE_TIMING = 2
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 
 class Driver:
@@ -203,10 +206,13 @@ class Device:
         with self.entered():
             self.driver(name, handle)
 
-    def _load(self, cubin: bytes, symbol: str) -> int:
+    def _load(self, cubin: bytes, symbol: str, shared_bytes: int) -> int:
+        """A kernel must ask for its shared memory to get more than 48 KB."""
         with self.entered():
             module = self.driver.get("cuModuleLoadData", cubin)
-            return self.driver.get("cuModuleGetFunction", module, symbol.encode())
+            kernel = self.driver.get("cuModuleGetFunction", module, symbol.encode())
+            self.driver("cuFuncSetAttribute", kernel, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        return kernel
 
 
 @functools.cache

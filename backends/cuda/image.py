@@ -40,11 +40,19 @@ def store(image: Image) -> StoredCode:
         "ceilings": launches.ceilings,
         "buffers": [[b.name, b.dtype.name, encode_size(b.count)] for b in number],
         "arguments": [number[b] for b in launches.arguments],
+        "aligned": launches.aligned,
         "constants": [number[b] for b in launches.constants],
         "offsets": [[number[b], encode_size(at)] for b, at in launches.arena.offsets.items()],
         "arena": encode_size(launches.arena.size),
         "kernels": [
-            [code.symbol, code.threads, x.registers, x.shared_bytes, x.spilled_bytes]
+            [
+                code.symbol,
+                code.threads,
+                x.registers,
+                x.shared_bytes,
+                x.spilled_bytes,
+                code.shared_bytes,
+            ]
             for code, x in image.cubins.items()
         ],
         "launches": [
@@ -70,8 +78,11 @@ def restore(code: StoredCode) -> Image:
     details, tensors = code.details, safetensors.numpy.load(code.content)
     buffers = [Buffer(name, as_dtype(t), decode_size(n)) for name, t, n in details["buffers"]]
     # Sources are not stored, but they are what tells kernels apart.
+    # In older files, kernels declare their shared memory, and launches provide none.
     cubins = {
-        Code(symbol, f"// kernel {i}", threads): Cubin(tensors[f"cubin {i}"].tobytes(), *usage)
+        Code(symbol, f"// kernel {i}", threads, *usage[3:]): Cubin(
+            tensors[f"cubin {i}"].tobytes(), *usage[:3]
+        )
         for i, (symbol, threads, *usage) in enumerate(details["kernels"])
     }
     kernels = list(cubins)
@@ -97,6 +108,7 @@ def restore(code: StoredCode) -> Image:
         loops=tuple(
             (range(*x["span"]), decode_size(x["repeat"])) for x in entries if "repeat" in x
         ),
+        aligned=tuple(details.get("aligned", ())),
     )
     # Files of 0.1.0 do not name their NVRTC. That release required 13.0.
     major, minor = details.get("nvrtc", (13, 0))

@@ -2,10 +2,12 @@
 
 Tensors on the GPU are used where they lie. Whatever is in the host's memory, such as a learning
 rate or an error flag, travels in one copy each way. Only the way back waits for the GPU.
+A view that is too poorly aligned for the wide accesses of a kernel is copied within the GPU.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -106,7 +108,8 @@ class _Loaded:
         device.require(image.architecture, image.nvrtc)
         self._device, self._stream, self._launches = device, stream, image.launches
         functions = {
-            code: device.function(x.image, code.symbol) for code, x in image.cubins.items()
+            code: device.function(x.image, code.symbol, code.shared_bytes)
+            for code, x in image.cubins.items()
         }
         self._queue = Queue(device, image.launches, functions)
         self.workspace = Allocation(device, stream, 0)
@@ -122,11 +125,19 @@ class _Loaded:
         order = sorted(host, key=written.__contains__)
         transfer = Transfer({buffer: (places[buffer], call.lengths[buffer]) for buffer in order})
         arena_length = round_up(call.arena_length, ALIGNMENT)
-        arena = self._workspace_of(arena_length + transfer.length).address
+        strays = {x: places[x] for x in self._launches.misaligned(places) if x not in host}
+        lengths = (round_up(call.lengths[x], ALIGNMENT) for x in strays)
+        *offsets, length = itertools.accumulate(lengths, initial=arena_length + transfer.length)
+        arena = self._workspace_of(length).address
         with device.entered():
             places = {**places, **transfer.send(device, arena + arena_length, stream)}
+            for x, offset in zip(strays, offsets, strict=True):
+                places[x] = arena + offset
+                device.driver("cuMemcpyDtoDAsync_v2", places[x], strays[x], call.lengths[x], stream)
             arguments = [places.get(buffer, 0) for buffer in self._launches.arguments]
             self._queue.run(call, [*arguments, *self._constants], arena, stream)
+            for x in written.intersection(strays):
+                device.driver("cuMemcpyDtoDAsync_v2", strays[x], places[x], call.lengths[x], stream)
             if returning := [buffer for buffer in order if buffer in written]:
                 transfer.fetch(returning, device, arena + arena_length, stream)
 

@@ -72,14 +72,16 @@ class Queue:
         return self._latest == [call, call]
 
     def _node(self, launch: Launch, blocks: int) -> KernelNode:
-        grid, block = (blocks, 1, 1), (launch.code.threads, 1, 1)
-        return KernelNode(self._functions[launch.code], grid, block, 0, self._arguments[launch])
+        code = launch.code
+        shape = (blocks, 1, 1), (code.threads, 1, 1), code.shared_bytes
+        return KernelNode(self._functions[code], *shape, self._arguments[launch])
 
     def _launch_each(self, call: Call, stream: int) -> None:
         driver = self._device.driver
         for launch, blocks in call.launches:
-            kernel, shape = self._functions[launch.code], (blocks, 1, 1, launch.code.threads, 1, 1)
-            driver("cuLaunchKernel", kernel, *shape, 0, stream, self._arguments[launch], None)
+            code, arguments = launch.code, self._arguments[launch]
+            shape = blocks, 1, 1, code.threads, 1, 1, code.shared_bytes
+            driver("cuLaunchKernel", self._functions[code], *shape, stream, arguments, None)
 
     def _replay(self, graph: _Graph, stream: int) -> None:
         driver = self._device.driver

@@ -21,17 +21,17 @@ def kernel_source(
     symbol: str, program: threads.ThreadProgram, size_names: Sequence[str], widths: Widths, gpu: Gpu
 ) -> str:
     """`symbol(sizes…, buffers…)`, where each size is an int64."""
-    b = GpuBuilder()
+    b = GpuBuilder(gpu.casts)
     names = {name: b.integer_parameter() for name in size_names}
     names |= {threads.BLOCK: b.block_number, threads.THREAD: b.thread_number}
     pointers = {buffer: b.pointer_parameter(buffer.dtype) for buffer in program.parameters}
     for x in program.buffers:
         if x not in pointers:
-            scope = "shared" if isinstance(x, threads.Shared) else "local"
-            pointers[x] = b.array(x.name, x.dtype, int(x.count), scope)
+            offset = program.shared[x].start if isinstance(x, threads.Shared) else None
+            pointers[x] = b.array(x.name, x.dtype, int(x.count), offset)
     starts = {x: b.load(pointers[start], integer(0, INT32)) for x, start in program.starts}
     _Emitter(b, pointers, starts, widths, names).emit(program.body)
-    return f"{gpu.prelude}\n{b.source(symbol, gpu.target, gpu.threads)}"
+    return f"{gpu.prelude}\n{b.source(symbol, gpu.target, program.threads or gpu.threads)}"
 
 
 class _Emitter:
@@ -79,6 +79,9 @@ class _Emitter:
                     b.only_where(holds, then)
                 case threads.Barrier():
                     b.barrier()
+                case threads.Instruction(function, places, values):
+                    addresses = [(self.pointers[x.buffer], scope._index(x)) for x in places]
+                    b.procedure(function, addresses, *map(scope.value, values))
             scope = scope.naming(defined)
 
     def _assign(self, stores: Sequence[Store], is_atomic: bool) -> None:
@@ -92,7 +95,9 @@ class _Emitter:
                     value = functions.apply(b, store.combine, held, value)
                 value = b.cast(value, pointer.dtype)
                 if is_atomic:
-                    b.atomic(threads.atomic_function(store.combine, dtype), pointer, index, value)
+                    b.procedure(
+                        threads.atomic_function(store.combine, dtype), [(pointer, index)], value
+                    )
                 else:
                     b.store(pointer, index, value)
             b.only_where(mask, writing)
@@ -113,9 +118,11 @@ class _Emitter:
                 return self.mask(when) or integer(1, BOOL)
             case scalars.Apply("cast", (x,), dtype):
                 return functions.cast(b, self.value(x), dtype)
-            case scalars.Apply("shuffle_down", (x, distance), dtype):
+            case scalars.Apply("shuffle_down" | "shuffle_xor" as function, (x, distance), dtype):
                 arguments = self.value(x), b.cast(self.value(distance), INT32)
-                return b.call("shuffle_down", *arguments, returns=dtype)
+                return b.call(function, *arguments, returns=dtype)
+            case scalars.Apply("round_to_tf32" as function, (x,), dtype):
+                return b.pure(function, dtype, self.value(x))
             case scalars.Apply("word", (block, _)):
                 words = chacha20.words(b, block, self.value)
                 self._known.update(words.items())

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from pullback.backends.common.arena import Arena
 from pullback.backends.common.progress import tracked
+from pullback.backends.gpu.threads import CHUNK
 from pullback.backends.runtime.cores import usable_cores
 from pullback.ir import Array, Size, sizes
 from pullback.ir.errors import ShapeError
@@ -32,6 +33,8 @@ class Code:
     symbol: str
     source: str
     threads: int
+    shared_bytes: int = 0
+    """What a launch must provide in CUDA. Other languages declare their own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,8 @@ class LaunchList:
     description: str
     loops: tuple[tuple[range, Size], ...] = ()
     """Runs of launches that are repeated, and how often. Each follows those within it."""
+    aligned: tuple[int, ...] = ()
+    """The numbers of the arguments that must start at a multiple of 16 bytes, for tensor cores."""
 
     @cached_property
     def written(self) -> frozenset[Buffer]:
@@ -111,6 +116,11 @@ class LaunchList:
             arena=replace(self.arena, offsets={new[x]: at for x, at in self.arena.offsets.items()}),
             description="",
         )
+
+    def misaligned(self, places: Mapping[Buffer, int]) -> list[Buffer]:
+        """The arguments for which the kernels need an aligned copy."""
+        needy = (self.arguments[number] for number in self.aligned)
+        return [buffer for buffer in needy if places.get(buffer, 0) % CHUNK]
 
     def admits(self, values: Sequence[int]) -> bool:
         pairs = zip(self.size_names, values, strict=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pullback.backends.gpu import threads
-from pullback.ir.kernels import Buffer
+from pullback.ir.kernels import Buffer, scalars
 from pullback.ir.kernels.printer import (
     format_axes,
     format_block,
@@ -41,4 +41,8 @@ def _lines(body: threads.Body) -> list[str]:
                 lines.append(format_block(f"if {format_conditions(conditions)}", _lines(inner)))
             case threads.Barrier():
                 lines.append("barrier")
+            case threads.Instruction(function, places, values):
+                addresses = (f"&{x.buffer}[{format_size(x.index)}]" for x in places)
+                texts = (format_size(scalars.as_index(x)) for x in values)
+                lines.append(f"{function}({', '.join([*addresses, *texts])})")
     return lines

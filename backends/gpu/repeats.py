@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from pullback.backends.common.tiling import in_strips
 from pullback.backends.gpu.hardware import Gpu
+from pullback.backends.gpu.threads import CHUNK
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
@@ -46,6 +47,8 @@ class Place:
 
     whole: Buffer
     start: Buffer | None = None
+    is_aligned: bool = True
+    """Whether that is always a whole number of chunks into the buffer."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class Scope:
     @property
     def bounds(self) -> dict[Name, Size]:
         return {name: x.most for name, x in self.varying.items()}
+
+    @property
+    def unaligned(self) -> set[Buffer]:
+        return {view for view, place in self.places.items() if not place.is_aligned}
 
 
 def with_strips(plan: Plan, gpu: Gpu) -> Plan:
@@ -112,7 +119,8 @@ def _repeating(step: Repeat, done: Size, around: Scope) -> tuple[Scope, dict[Buf
         if view.start != 0:
             at = sizes.substitute(view.start, {COUNTER: done})
             at += scalars.as_index(Load(place.start, 0, ())) if place.start else 0
-            place = Place(place.whole, start := Buffer(f"{buffer}.start", INT64, 1))
+            is_aligned = place.is_aligned and view.start * buffer.dtype.itemsize % CHUNK == 0
+            place = Place(place.whole, start := Buffer(f"{buffer}.start", INT64, 1), is_aligned)
             values[start] = at
         places[buffer] = place
     return Scope(places, (*around.loops, Passes(step.count))), values

@@ -6,7 +6,6 @@ that is set, does nothing. So a stage is a fixed list of launches, which a drive
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from pullback.backends.gpu.launches import Code, Launch, LaunchList
 from pullback.backends.gpu.printer import format_program
 from pullback.backends.gpu.repeats import Passes, Scope, flattened
 from pullback.backends.gpu.schedule import schedule
-from pullback.backends.gpu.threads import BLOCK, Define, ThreadProgram, when
+from pullback.backends.gpu.threads import BLOCK, CHUNK, Define, ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Step, Store, scalars
@@ -49,7 +48,7 @@ class _Scheduled:
 
 
 def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
-    context = Context(gpu, plan.typical_sizes)
+    context = Context(gpu, plan.typical_sizes, plan.options)
     kernels = dump.run_pass("schedule", _scheduled, plan, context, show=_listing)
     launches = dump.run_pass(
         "generate_code", _launch_list, plan, kernels, context, has_ceilings, show=None
@@ -70,8 +69,9 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
     kernels = []
     for kernel, scope, flag in _with_error_flags(plan.steps):
         canonical, bounds = canonicalize(kernel), tuple(scope.bounds.items())
-        if (key := (canonical.signature, bounds)) not in distinct:
-            own = copy.copy(context)
+        unaligned = frozenset(x for x, y in canonical.originals.items() if y in scope.unaligned)
+        if (key := (canonical.signature, bounds, unaligned)) not in distinct:
+            own = context.with_unaligned(unaligned)
             own.typical_sizes = {**plan.typical_sizes, **{x.text: own.size(n) for x, n in bounds}}
             programs = [x for x in schedule(canonical.kernel, own) if x.blocks != 0]
             distinct[key] = canonical, programs
@@ -153,6 +153,7 @@ def _launch_list(
         return _code(program, Widths({**widths.ceilings, **reaches}), context)
 
     launches: list[Launch] = []
+    aligned: set[Buffer] = set()
     spans: dict[Passes, range] = {}
     lines = ["kernels:"]
     for number, kernel in enumerate(kernels, start=1):
@@ -164,6 +165,7 @@ def _launch_list(
         for x in kernel.programs:
             used = tuple(kernel.buffers[buffer] for buffer in x.parameters)
             written = tuple(kernel.buffers[buffer] for buffer in x.writes)
+            aligned.update(kernel.buffers[buffer] for buffer in x.aligned)
             about = f"{kernel.description}; {x.summary}"
             source = code(x, tuple(kernel.scope.bounds.items()))
             launches.append(Launch(source, x.blocks, used, written, x.is_deterministic, about))
@@ -178,7 +180,7 @@ def _launch_list(
         lasting = [b for i in span for b in uses[i] if b in around]
         uses[span[0]] += lasting
         uses[span[-1]] += lasting
-    arena = plan_arena(uses)
+    arena = plan_arena(uses, word=CHUNK)
     loops = tuple((span, loop.count) for loop, span in reversed(spans.items()))
     typical = "".join(f" at {name} = {n}" for name, n in plan.typical_sizes.items())
     lines += [
@@ -187,8 +189,17 @@ def _launch_list(
         f"{context.size(arena.size):,} bytes{typical}",
     ]
     names, text = tuple(plan.typical_sizes), "\n".join(lines)
+    numbers = tuple(i for i, buffer in enumerate(plan.arguments) if buffer in aligned)
     return LaunchList(
-        tuple(launches), names, plan.arguments, plan.constants, arena, ceilings, text, loops
+        tuple(launches),
+        names,
+        plan.arguments,
+        plan.constants,
+        arena,
+        ceilings,
+        text,
+        loops,
+        numbers,
     )
 
 
@@ -202,8 +213,10 @@ def _code(program: ThreadProgram, widths: Widths, context: Context) -> Code:
         return kernel_source(symbol, program, names, widths, gpu).encode()
 
     types = [(type(x).__name__, x.name, x.dtype.name, x.count) for x in program.buffers]
-    key = cache.code_key(_GENERATOR, program, types, names, widths.ceilings, gpu)
-    return Code(symbol, cache.cached(key, generate).decode(), gpu.threads)
+    spans = list(program.shared.values())
+    key = cache.code_key(_GENERATOR, program, types, spans, names, widths.ceilings, gpu)
+    source = cache.cached(key, generate).decode()
+    return Code(symbol, source, program.threads or gpu.threads, program.shared_bytes)
 
 
 def _listing(kernels: Sequence[_Scheduled]) -> str:

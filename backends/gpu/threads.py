@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.ir import DType, Size
+from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, unflatten, volume
 from pullback.ir.kernels.scalars import NEVER, Conditions
@@ -18,10 +18,16 @@ from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
 BLOCK, THREAD = "%block", "%thread"
+CHUNK = 16
+"""The most bytes that a thread moves in one instruction."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Shared(Buffer):
     """An array of a constant length that all threads of a block see."""
+
+    phase: int = 0
+    """In CUDA, arrays of different phases share their bytes. Those of phase 0 last throughout."""
 
 
 class Registers(Buffer):
@@ -61,7 +67,17 @@ class Barrier:
     """Waits for the whole block, and makes its writes to shared memory visible."""
 
 
-Statement: TypeAlias = Define | Assign | Loop | When | Barrier
+@dataclass(frozen=True)
+class Instruction:
+    """A function of the GPU's prelude, given some addresses and then some values."""
+
+    function: str
+    places: tuple[Load, ...] = ()
+    """It writes at the first. Each is aligned to all the bytes that it stands for."""
+    values: tuple[Scalar, ...] = ()
+
+
+Statement: TypeAlias = Define | Assign | Loop | When | Barrier | Instruction
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -77,17 +93,23 @@ class ThreadProgram:
     """Unless None, it runs only in calls that ask for determinism, or only in the others."""
     starts: tuple[tuple[Buffer, Buffer], ...] = ()
     """Parameters that are views, each with the int64 scalar that is added to all its indices."""
+    threads: int | None = None
+    """In a block, unless they are as many as the GPU's description says."""
 
     @cached_property
     def stores(self) -> list[Store]:
         return [store for s in _walk(self.body) if isinstance(s, Assign) for store in s.stores]
 
     @cached_property
+    def instructions(self) -> list[Instruction]:
+        return [s for s in _walk(self.body) if isinstance(s, Instruction)]
+
+    @cached_property
     def buffers(self) -> list[Buffer]:
-        tests = [c for s in _walk(self.body) if isinstance(s, When) for c in s.conditions]
-        named = [x for s in _walk(self.body) if isinstance(s, Define) for x in s.values.values()]
-        roots = [value for size in (*named, *tests) for value in scalars.data_in(size)]
+        indices = (index for s in _walk(self.body) for index in _indices(s))
+        roots = [value for index in indices for value in scalars.data_in(index)]
         roots += [root for store in self.stores for root in store.roots]
+        roots += [root for x in self.instructions for root in (*x.places, *x.values)]
         accesses: list[Load | Store] = [*scalars.loads_in(roots), *self.stores]
         return [*dict.fromkeys(x.buffer for x in accesses), *(start for _, start in self.starts)]
 
@@ -98,7 +120,40 @@ class ThreadProgram:
 
     @cached_property
     def writes(self) -> list[Buffer]:
-        return [x for x in self.parameters if any(store.buffer is x for store in self.stores)]
+        written = {store.buffer for store in self.stores}
+        written |= {x.places[0].buffer for x in self.instructions if x.places}
+        return [x for x in self.parameters if x in written]
+
+    @cached_property
+    def aligned(self) -> list[Buffer]:
+        """The parameters that must start at a whole chunk."""
+        addressed = {place.buffer for x in self.instructions for place in x.places}
+        return [x for x in self.parameters if x in addressed]
+
+    @cached_property
+    def shared(self) -> dict[Shared, range]:
+        """The bytes of shared memory that each array takes."""
+        arrays = sorted((x for x in self.buffers if isinstance(x, Shared)), key=lambda x: x.phase)
+        spans, ends = {}, {0: 0}
+        for x in arrays:
+            start, length = ends.get(x.phase, ends[0]), int(x.count) * x.dtype.itemsize
+            spans[x], ends[x.phase] = range(start, start + length), start + length + -length % CHUNK
+        return spans
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((span.stop for span in self.shared.values()), default=0)
+
+
+def _indices(statement: Statement) -> Iterable[Size]:
+    match statement:
+        case When(conditions):
+            return conditions
+        case Define(values):
+            return values.values()
+        case Loop(axis):
+            return [extent(axis)]
+    return ()
 
 
 def _walk(body: Body) -> Iterator[Statement]:
@@ -129,6 +184,26 @@ def digits(axes: Sequence[Name], point: Size) -> Define:
 def at(axes: Sequence[Name], point: Size, *body: Statement) -> When:
     """`body` at the `point`-th point of the axes, if they have that many."""
     return when([volume(axes) - 1 - point], digits(axes, point), *body)
+
+
+def clamped(name: str, axes: Sequence[Name], point: Size) -> Body:
+    """The axes at their `point`-th point, or at their last one."""
+    if sizes.at_most(point, volume(axes) - 1):
+        return (digits(axes, point),)
+    inside = Name(name, volume(axes))
+    return Define({inside: sizes.minimum(point, volume(axes) - 1)}), digits(axes, inside.size)
+
+
+def copy(target: Load, source: Load, count: int) -> Statement:
+    """`count` neighbours in one instruction, which only a GPU with tensor cores has for several."""
+    if count == 1:
+        return assign(target.buffer, target.index, source)
+    return Instruction(f"copy_{count * source.dtype.itemsize}", (target, source))
+
+
+def shuffle_xor(value: Scalar, mask: int) -> Scalar:
+    """The value of the thread whose number differs in those bits. It comes with tensor cores."""
+    return scalars.apply("shuffle_xor", value, scalars.index_value(mask), dtype=value.dtype)
 
 
 def shuffle_down(value: Scalar, distance: int) -> Scalar:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +20,7 @@ from pullback.backends.tir.builder import (
     Pointer,
     Value,
     Variable,
+    carrier,
     integer,
     sequence,
     vector_type,
@@ -37,12 +39,16 @@ typedef short int16_t; typedef unsigned short uint16_t, ushort;
 typedef int int32_t; typedef unsigned int uint32_t, uint;
 typedef long long int64_t; typedef unsigned long long uint64_t;
 """
+_SHARED_ARRAY = re.compile(r"__shared__ (?:alignas\(\d+\) )?([\w ]+) (\w+)(\[\d+\]);")
 _environment = threading.Lock()
 
 
 class GpuBuilder(Builder):
-    def __init__(self) -> None:
+    def __init__(self, casts: Collection[str] = ()) -> None:
+        """`casts` are the functions, such as `float16_from_float32`, that the source may call."""
         super().__init__()
+        self._casts = casts
+        self._shared_offsets: list[int] = []
         self.block_number, self.thread_number = (_variable(x, INT32) for x in ("block", "thread"))
 
     def pointer_parameter(self, dtype: DType) -> Pointer:
@@ -51,7 +57,10 @@ class GpuBuilder(Builder):
         self._parameters.append(tirx.Var(name, tvm.ir.PointerType(element, "global")))
         return self._declare(self._parameters[-1], dtype)
 
-    def array(self, name: str, dtype: DType, count: int, scope: str) -> Pointer:
+    def array(self, name: str, dtype: DType, count: int, offset: int | None = None) -> Pointer:
+        """In registers, or at that offset in shared memory. Only CUDA heeds the number."""
+        scope = "local" if offset is None else "shared"
+        self._shared_offsets += [] if offset is None else [offset]
         stored = BYTE if dtype == BOOL else dtype
         element = vector_type(stored)
         buffer = tirx.decl_buffer(
@@ -66,7 +75,7 @@ class GpuBuilder(Builder):
         return value
 
     def variable(self, initial: Value) -> Variable:
-        buffer, dtype = self.array("variable", initial.dtype, 1, "local")
+        buffer, dtype = self.array("variable", initial.dtype, 1)
         variable = Variable(buffer, Value(tirx.BufferLoad(buffer, [integer(0).expr]), dtype))
         self.assign(variable, initial)
         return variable
@@ -114,9 +123,17 @@ class GpuBuilder(Builder):
         call = tirx.call_pure_extern(str(dtype), symbol, *(x.expr for x in arguments))
         return self.bind(call, dtype)
 
-    def atomic(self, symbol: str, pointer: Pointer, index: Value, value: Value) -> None:
-        address = tirx.address_of(tirx.BufferLoad(pointer.buffer, [index.expr]))
-        call = tirx.call_extern("void", symbol, address, value.expr)
+    def converted(self, value: Value, dtype: DType) -> Value | None:
+        if (symbol := f"{dtype}_from_{value.dtype}") not in self._casts:
+            return None
+        return self.pure(symbol, carrier(dtype), self.exact(value))._replace(dtype=dtype)
+
+    def procedure(
+        self, symbol: str, places: Sequence[tuple[Pointer, Value]], *values: Value
+    ) -> None:
+        """Call a function with the addresses of some elements, and then with the values."""
+        addresses = (tirx.address_of(tirx.BufferLoad(x.buffer, [at.expr])) for x, at in places)
+        call = tirx.call_extern("void", symbol, *addresses, *(value.expr for value in values))
         self._statements.append(tirx.Evaluate(call))
 
     def only_where(self, condition: Value | None, statements: list[Any]) -> None:
@@ -164,7 +181,15 @@ class GpuBuilder(Builder):
             module = tvm.target.codegen.build_module(tvm.IRModule({symbol: function}), target)
         source = str(module.inspect_source())
         if language["kind"] == "cuda":
-            return _CUDA_TYPES + source[source.rindex('extern "C" __global__') :]
+            return _CUDA_TYPES + self._pooled(source[source.rindex('extern "C" __global__') :])
+        return source
+
+    def _pooled(self, source: str) -> str:
+        """Only the one array that a launch sizes may exceed 48 KB, so all others lie within it."""
+        for offset in self._shared_offsets:
+            reference = rf"\1 (&\2)\3 = *(\1 (*)\3)(shared_memory + {offset});"
+            source, count = _SHARED_ARRAY.subn(reference, source, count=1)
+            assert count == 1
         return source
 
 

@@ -6,6 +6,7 @@ most calls need a current context.
 """
 
 import ctypes
+import dataclasses
 import functools
 import itertools
 import re
@@ -125,6 +126,10 @@ class RecordingDriver:
     def _cuMemcpyDtoHAsync(self, target, source, length, stream):
         self._pending.append(lambda: ctypes.memmove(target, source, length))
 
+    def _cuMemcpyDtoDAsync(self, target, source, length, stream):
+        assert self._ordinal_at(source + length) == self.contexts[-1]
+        self._cuMemcpyHtoDAsync(target, source, length, stream)
+
     def _cuStreamIsCapturing(self, stream, out):
         out[0] = self.is_capturing
 
@@ -152,21 +157,28 @@ class RecordingDriver:
         source, name = self._objects[module], symbol.decode()
         threads, parameters = re.search(rf"bounds__\((\d+).*? {name}\((.*?)\)", source).groups()
         are_pointers = ["*" in parameter for parameter in parameters.split(",")]
-        code = Code(name, source, int(threads))
+        self._new(out, (Code(name, source, int(threads), 48 << 10), are_pointers))
+
+    def _cuFuncSetAttribute(self, function, attribute, value):
+        """A launch may have as much shared memory as this allows."""
+        assert attribute == 8 and value <= 99 << 10
+        code, are_pointers = self._objects[function]
+        code = dataclasses.replace(code, shared_bytes=value)
         self._kernels.setdefault(code, None)
-        self._new(out, (code, are_pointers))
+        self._objects[function] = code, are_pointers
 
     def _kernel(self, code):
         """All that have been loaded are compiled together."""
-        if self._kernels[code] is None:
+        if self._kernels.setdefault(code) is None:
             self._kernels |= compile_kernels([x for x, y in self._kernels.items() if not y], False)
         return self._kernels[code]
 
-    def _bound(self, function, grid, block, arguments):
+    def _bound(self, function, grid, block, shared_bytes, arguments):
         """The arguments are read now, as the driver does."""
         code, are_pointers = self._objects[function]
         kernel = self._kernel(code)
         assert (tuple(grid[1:]), tuple(block)) == ((1, 1), (code.threads, 1, 1))
+        assert shared_bytes == code.shared_bytes
         words = [ctypes.c_uint64.from_address(arguments[i]).value for i in range(len(are_pointers))]
         for address in itertools.compress(words, are_pointers):
             assert not address or self._ordinal_at(address) == self.contexts[-1]
@@ -175,10 +187,11 @@ class RecordingDriver:
         return lambda: kernel.launch(blocks, words)
 
     def _bound_node(self, node):
-        return self._bound(node[0].function, node[0].grid, node[0].block, node[0].arguments)
+        x = node[0]
+        return self._bound(x.function, x.grid, x.block, x.dynamic_shared_bytes, x.arguments)
 
     def _cuLaunchKernel(self, function, *rest):
-        self._pending.append(self._bound(function, rest[:3], rest[3:6], rest[8]))
+        self._pending.append(self._bound(function, rest[:3], rest[3:6], rest[6], rest[8]))
 
     def _cuGraphCreate(self, out, flags):
         self._new(out, {})

@@ -11,8 +11,9 @@ import numpy as np
 
 from pullback.backends.contract import Executable
 from pullback.backends.cuda.language import NVIDIA
-from pullback.backends.cuda.sim.kernels import Region, compile_kernels, toolchain
-from pullback.backends.gpu import Call, Gpu, GpuBackend, Launch, LaunchList
+from pullback.backends.cuda.sim.kernels import Counts, Region, compile_kernels, toolchain
+from pullback.backends.gpu import Call, Code, Gpu, GpuBackend, Launch, LaunchList
+from pullback.backends.gpu.threads import CHUNK
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels import Buffer
 
@@ -55,22 +56,28 @@ class _SimulatedStage(Executable):
         places = dict(
             zip(self._launches.buffers, [*addresses, *constants, *temporaries], strict=True)
         )
+        strays = {x: places[x] for x in self._launches.misaligned(places)}
+        copies = {x: np.empty(call.lengths[x], np.uint8) for x in strays}
+        for x, copy in copies.items():
+            places[x] = ctypes.memmove(copy.ctypes.data, strays[x], copy.nbytes)
         for launch, blocks in call.launches:
             if self._is_checked:
                 self._check(launch, blocks, call, places)
             else:
                 words = [*sizes, *(places[buffer] for buffer in launch.buffers)]
                 self._kernels[launch.code].launch(blocks, words)
+        for x in self._launches.written.intersection(strays):
+            ctypes.memmove(strays[x], places[x], call.lengths[x])
 
     def _check(self, launch: Launch, blocks: int, call: Call, places: Mapping[Buffer, int]) -> None:
-        """Launch on copies of the buffers, which lie well apart."""
+        """Launch on copies of the buffers, which lie well apart and are no better aligned."""
         lengths = call.lengths
         for a, b in itertools.product(launch.writes, launch.buffers):
             stop = min(places[x] + lengths[x] for x in (a, b))
             if a is not b and max(places[a], places[b]) < stop:
                 raise VerificationError(f"cuda-sim: {a} is written, but overlaps {b}")
         copies = {x: np.empty(lengths[x] + 2 * _RED_ZONE, np.uint8) for x in launch.buffers}
-        starts = {buffer: copy.ctypes.data + _RED_ZONE for buffer, copy in copies.items()}
+        starts = {x: copy.ctypes.data + _RED_ZONE + places[x] % CHUNK for x, copy in copies.items()}
         for buffer, start in starts.items():
             ctypes.memmove(start, places[buffer], lengths[buffer])
         regions = [Region(x.name.encode(), starts[x], lengths[x], x.dtype.itemsize) for x in starts]
@@ -79,6 +86,13 @@ class _SimulatedStage(Executable):
         for buffer in launch.writes:
             ctypes.memmove(places[buffer], starts[buffer], lengths[buffer])
 
+    @property
+    def counts(self) -> dict[Code, Counts]:
+        return {code: kernel.counts for code, kernel in self._kernels.items()}
+
     def explain(self) -> str:
         checking = ", checking for races and overruns" if self._is_checked else ""
-        return f"target: CUDA, simulated on the CPU{checking}\n{self._launches.description}"
+        lines = [f"target: CUDA, simulated on the CPU{checking}", self._launches.description]
+        about = {x.code: x.description for x in reversed(self._launches.launches)}
+        counted = [f"  {about[code]}\n    {x}" for code, x in self.counts.items() if x.stores]
+        return "\n".join([*lines, "counts so far:", *counted] if counted else lines)

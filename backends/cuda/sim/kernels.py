@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import re
 import shutil
 import subprocess
 import tempfile
@@ -30,7 +31,10 @@ _WATCHING = ("-fsanitize=thread,bounds", "--param=tsan-instrument-func-entry-exi
 _RUNTIME = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition")
 # Kernels find the runtime by this name, and the maths library through it.
 _RUNTIME_LINKING = ("-Wl,-soname,libpullback_sim.so,--no-as-needed", "-lm")
+_RUNTIME_FILES = ("traffic.cc", "runtime.cc", "ptx.cc")
 _KERNELS_PER_LIBRARY = 16
+_ASM = re.compile(r'asm(?: volatile)?\("([\w.]+)(.*?);"(.*?)\);', re.DOTALL)
+_ASM_OPERAND = re.compile(r'"([=+]?)\w"\((.*?)\)(?=\s*(?:, "|:|$))')
 
 # The runtime has one set of fibers.
 _running = threading.RLock()
@@ -47,19 +51,41 @@ class Region(ctypes.Structure):
     )
 
 
+class Counts(ctypes.Structure):
+    """What a kernel's warps have asked for. A bank conflict is an extra pass of shared memory."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "mmas",
+            "shared_accesses",
+            "bank_conflicts",
+            "loads",
+            "uncoalesced_loads",
+            "stores",
+            "uncoalesced_stores",
+        )
+    )
+
+    def __str__(self) -> str:
+        return ", ".join(f"{getattr(self, x):,} {x.replace('_', ' ')}" for x, *_ in self._fields_)
+
+
 class SimulatedKernel:
     def __init__(self, code: Code, library: ctypes.CDLL, name: str, is_checked: bool) -> None:
         self.code, self._is_checked = code, is_checked
-        self._entry, start, stop = (ctypes.c_uint64 * 3).in_dll(library, f"table_{name}")
-        self._shared = Region(b"shared_bytes", start, stop - start, 1)
+        self._entry = ctypes.c_void_p.in_dll(library, f"entry_{name}")
+        self._shared = Region(b"shared_bytes", 0, code.shared_bytes, 1)
+        self.counts = Counts()
+        """Of all its launches so far. Only a checked kernel counts its accesses."""
 
     def launch(self, blocks: int, words: Sequence[int], regions: Sequence[Region] = ()) -> None:
         """`words` are the arguments. A checked kernel may touch nothing outside `regions`."""
         memory = (Region * (len(regions) + 1))(self._shared, *regions)
         arguments = (ctypes.c_uint64 * len(words))(*words)
-        entry, grid = ctypes.c_void_p(self._entry), (blocks, self.code.threads)
+        launch = self._entry, arguments, blocks, self.code.threads, memory, len(memory)
         with _running:
-            report = _runtime()[0](entry, arguments, *grid, memory, len(memory), self._is_checked)
+            report = _runtime()[0](*launch, self._is_checked, ctypes.byref(self.counts))
         if report:
             raise VerificationError(f"cuda-sim: in {self.code.symbol}, {report.decode()}")
 
@@ -71,11 +97,14 @@ def compile_kernels(codes: Collection[Code], is_checked: bool) -> dict[Code, Sim
     fma = ["-mfma"] if "__FMA__" in toolchain() else []
     options = [*_KERNEL, *fma, *(_WATCHING if is_checked else ())]
     header = (_HERE / "device.h").read_text()
-    setting = _digest(header, options)
+    setting = _digest(header, options, Path(__file__).read_text())
     keys = {code: _digest(setting, code.source) for code in codes}
 
     def build(batch: Sequence[Code]) -> bytes:
-        kernels = {keys[x]: _NAMESPACED.format(key=keys[x], code=x) for x in batch}
+        kernels = {
+            keys[x]: _NAMESPACED.format(key=keys[x], symbol=x.symbol, source=as_cpp(x.source))
+            for x in batch
+        }
         image = _build("\n".join([header, *kernels.values()]), options, runtime)
         cache.write(library := _digest(*kernels), image)
         for key in kernels:
@@ -94,13 +123,34 @@ def compile_kernels(codes: Collection[Code], is_checked: bool) -> dict[Code, Sim
 
 
 _NAMESPACED = """\
-#define KEY {key}
-#define {code.symbol} kernel_{key}
+#define {symbol} kernel_{key}
 namespace space_{key} {{
-{code.source}
-EXPORT({code.symbol}, {key})
+{source}
+EXPORT({symbol}, {key})
 }}
 """
+
+
+def as_cpp(source: str) -> str:
+    """Each `asm` statement as a call, so that the very text that a GPU gets says what happens.
+
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));   ->   cvt_f32_f16(&y, x);
+    """
+
+    def call(statement: re.Match[str]) -> str:
+        opcode, text, constraints = statement.groups()
+        operands, written = _ASM_OPERAND.findall(constraints), set()
+
+        def operand(number: re.Match[str]) -> str:
+            modifier, value = operands[int(number[1])]
+            is_destination = modifier and value not in written
+            written.add(value)
+            return f"&{value}" if is_destination else value
+
+        arguments = re.sub(r"%(\d+)", operand, re.sub(r"[\[\]]", "", text))
+        return f"{opcode.replace('.', '_')}({arguments});"
+
+    return _ASM.sub(call, source)
 
 
 @functools.cache
@@ -114,7 +164,8 @@ def toolchain() -> str:
 @functools.cache
 def _runtime() -> tuple[ctypes._NamedFuncPointer, bytes]:
     """Its function that launches a kernel, and its image."""
-    source, options = (_HERE / "runtime.cc").read_text(), (*_RUNTIME, *_RUNTIME_LINKING)
+    source = "\n".join((_HERE / name).read_text() for name in _RUNTIME_FILES)
+    options = (*_RUNTIME, *_RUNTIME_LINKING)
     image = cache.cached(_digest(source, options), lambda: _build(source, options))
     launch = _load(image).sim_launch
     launch.restype = ctypes.c_char_p

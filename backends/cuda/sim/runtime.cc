@@ -5,12 +5,16 @@
 // to an element race if they come from different blocks, or from different threads between the same
 // two barriers, unless both only read or both are atomic. So the order of the run does not matter.
 
+#include <math.h>
 #include <setjmp.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+
+#include <deque>
+
+#define CALLER __builtin_return_address(0)
 
 struct Region {
   const char* name;
@@ -18,17 +22,30 @@ struct Region {
   int64_t length, itemsize;
 };
 
+// Blocks run one after the other, so one copy serves them all. It has room to spare for overruns.
+extern "C" {
+alignas(128) char shared_memory[1 << 18];
+}
+
 namespace {
 
-constexpr int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17;
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 17;
 // What a fiber waits at, unless it is the barrier in the source line of that number.
-constexpr int START = -2, SHUFFLE = -1, END = 0;
+constexpr int START = -4, MMA = -3, LDMATRIX = -2, SHUFFLE = -1, END = 0;
+
+// An asynchronous copy that nobody has waited for.
+struct Copy {
+  uint32_t target;
+  int group;
+  char data[16];
+};
 
 struct Fiber {
   jmp_buf start, resume;
   char* stack;
-  int waits_at, turn;
-  uint64_t sent[2];  // in turns, since a thread may reach its next shuffle before others leave this
+  int waits_at, turn, groups;
+  char sent[2][24];  // in turns, since a lane may reach its next exchange before others leave this
+  std::deque<Copy> copies;
 };
 
 Fiber fibers[MOST_THREADS];
@@ -36,6 +53,7 @@ jmp_buf scheduler, failure;
 void (*kernel)(const int64_t*);
 const int64_t* arguments;
 int block, thread, epoch;
+bool is_in_flight[sizeof shared_memory];
 char report[512];
 
 template <class... A> [[noreturn]] void fail(const char* format, A... values) {
@@ -73,20 +91,35 @@ void wait_at(int place) {
   if (!_setjmp(fibers[thread].resume)) _longjmp(scheduler, 1);
 }
 
+// Wait until each lane of the warp has sent a value, which `sent_by` then gives.
+template <class T> void exchange(int place, const T& value) {
+  static_assert(sizeof value <= sizeof fibers->sent[0]);
+  memcpy(fibers[thread].sent[fibers[thread].turn ^= 1], &value, sizeof value);
+  wait_at(place);
+}
+
+template <class T> T sent_by(int lane) {
+  T value;
+  memcpy(&value, fibers[thread / WARP * WARP + lane].sent[fibers[thread].turn], sizeof value);
+  return value;
+}
+
 void require_together(int first, int last) {
   for (thread = first; thread < last; thread++)
     if (fibers[thread].waits_at != fibers[first].waits_at)
-      fail("and thread %d do not reach the same barrier or shuffle", first);
+      fail("and thread %d do not reach the same barrier or instruction of the warp", first);
 }
 
 void run_block(int threads) {
-  for (int t = 0; t < threads; t++) fibers[t].waits_at = START, fibers[t].turn = 0;
+  for (Fiber* fiber = fibers; fiber < fibers + threads; fiber++)
+    fiber->waits_at = START, fiber->turn = fiber->groups = 0, fiber->copies.clear();
   for (epoch = 0; fibers[0].waits_at != END; epoch++) {
     for (int first = 0; first < threads; first += WARP) {
       do {
         for (thread = first; thread < first + WARP; thread++) advance();
         require_together(first, first + WARP);
-      } while (fibers[first].waits_at == SHUFFLE);
+        settle_requests();
+      } while (fibers[first].waits_at < END);
     }
     require_together(0, threads);
   }
@@ -133,26 +166,45 @@ const Region& nearest_region(const char* at) {
   return regions[nearest];
 }
 
-// Returns whether an unordered thread has accessed the element in the same way.
-bool watch(void* address, Access access) {
-  char* at = static_cast<char*>(address);
-  if (at >= fibers[thread].stack && at < fibers[thread].stack + STACK_BYTES) return false;
+// Returns whether an unordered thread has accessed an element in the same way.
+bool watch(const char* at, int bytes, Access access) {
   for (int r = 0; r < region_count; r++) {
     const Region& region = regions[r];
-    if (at < region.start || at >= region.start + region.length) continue;
-    long element = (at - region.start) / region.itemsize;
-    Cell& cell = cells[r][element];
-    for (int other = READ; other <= ATOMIC; other++)
-      if ((other != access || access == WRITE) && cell[other].unordered())
-        fail("races: it %s %s[%ld], which another %s %s", VERBS[access], region.name, element,
-             cell[other].from_block == block + 1 ? "thread" : "block", VERBS[other]);
-    bool is_contended = cell[access].unordered();
-    cell[access].join();
+    if (at < region.start || at + bytes > region.start + region.length) continue;
+    bool is_contended = false;
+    long first = (at - region.start) / region.itemsize;
+    for (long element = first; (element - first) * region.itemsize < bytes; element++) {
+      if (r == 0 && is_in_flight[element])
+        fail("%s %s[%ld] before the copy to there has been waited for", VERBS[access], region.name,
+             element);
+      Cell& cell = cells[r][element];
+      for (int other = READ; other <= ATOMIC; other++)
+        if ((other != access || access == WRITE) && cell[other].unordered())
+          fail("races: it %s %s[%ld], which another %s %s", VERBS[access], region.name, element,
+               cell[other].from_block == block + 1 ? "thread" : "block", VERBS[other]);
+      is_contended |= cell[access].unordered();
+      cell[access].join();
+    }
     return is_contended;
   }
   const Region& region = nearest_region(at);
   fail("overruns: it %s %s[%ld], but there are %ld elements", VERBS[access], region.name,
-       long((at - region.start) / region.itemsize), long(region.length / region.itemsize));
+       long((at + bytes - region.itemsize - region.start) / region.itemsize),
+       long(region.length / region.itemsize));
+}
+
+void count(const void* address, int bytes, Route route, void* site) {
+  record(uintptr_t(site), route, thread % WARP, uintptr_t(address), bytes);
+}
+
+// One instruction's access, at some site in the kernel's code. It returns what `watch` does.
+bool access(const void* address, int bytes, Access access, void* site) {
+  const char* at = static_cast<const char*>(address);
+  if (uintptr_t(at) % bytes) fail("%s %d bytes at a misaligned address", VERBS[access], bytes);
+  if (!cells || size_t(at - fibers[thread].stack) < STACK_BYTES) return false;
+  bool is_shared = size_t(at - shared_memory) < sizeof shared_memory;
+  count(at, bytes, is_shared ? SHARED : access == READ ? LOAD : STORE, site);
+  return watch(at, bytes, access);
 }
 
 }  // namespace
@@ -162,33 +214,35 @@ extern "C" {
 int sim_block() { return block; }
 int sim_thread() { return thread; }
 void sim_barrier(int line) { wait_at(line); }
-void sim_atomic(void* address) { if (cells) watch(address, ATOMIC); }
+void sim_atomic(void* address, int bytes) { access(address, bytes, ATOMIC, CALLER); }
 
 void sim_store(void* address, const void* value, int bytes) {
-  if (cells && watch(address, ATOMIC) && memcmp(address, value, bytes))
+  if (access(address, bytes, ATOMIC, CALLER) && memcmp(address, value, bytes))
     fail("races: it %s", "overwrites another thread's store with a different value");
   memcpy(address, value, bytes);
 }
 
-uint64_t sim_shuffle_down(uint64_t bits, int distance) {
-  int turn = fibers[thread].turn ^= 1;
-  fibers[thread].sent[turn] = bits;
-  wait_at(SHUFFLE);
-  return thread % WARP + distance < WARP ? fibers[thread + distance].sent[turn] : bits;
+uint64_t sim_shuffle(uint64_t bits, int lane) {
+  exchange(SHUFFLE, bits);
+  return lane < WARP ? sent_by<uint64_t>(lane) : bits;
 }
 
-#define HOOKS(bytes)                                             \
-  void __tsan_read##bytes(void* address) { watch(address, READ); } \
-  void __tsan_write##bytes(void* address) { watch(address, WRITE); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8)
+#define HOOKS(bytes)                                                              \
+  void __tsan_read##bytes(void* address) { access(address, bytes, READ, CALLER); } \
+  void __tsan_write##bytes(void* address) { access(address, bytes, WRITE, CALLER); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+void __tsan_read_range(void* address, long bytes) { access(address, bytes, READ, CALLER); }
+void __tsan_write_range(void* address, long bytes) { access(address, bytes, WRITE, CALLER); }
 void __tsan_init() {}
 void __ubsan_handle_out_of_bounds(void*, long index) {
   fail("overruns: it uses index %ld of an array in registers or shared memory", index);
 }
 
-// Returns null, or what went wrong. `memory` holds shared memory, and then the buffers to watch.
+// Returns null, or what went wrong. `memory` holds shared memory, whose start is filled in here, and
+// then the buffers to watch. The counts grow.
 const char* sim_launch(void (*entry)(const int64_t*), const int64_t* words, int blocks, int threads,
-                       const Region* memory, int count, bool is_checked) {
+                       Region* memory, int count, bool is_checked, Counts* totals) {
+  memory[0].start = shared_memory, counts = totals, sites.clear(), busy_sites.clear();
   kernel = entry, arguments = words, regions = memory, region_count = count, report[0] = 0;
   for (thread = 0; thread < threads; thread++)
     if (!fibers[thread].stack) create_fiber();
@@ -199,6 +253,7 @@ const char* sim_launch(void (*entry)(const int64_t*), const int64_t* words, int 
   if (!_setjmp(failure)) {
     for (block = 0; block < blocks; block++) {
       memset(regions[0].start, 0xff, regions[0].length);  // NaN, until it is written
+      memset(is_in_flight, false, regions[0].length);
       if (cells) memset(cells[0], 0, cell_bytes(0));
       run_block(threads);
     }

@@ -1,4 +1,4 @@
-"""Contractions: one matrix product, tiled in shared memory and again in registers.
+"""Contractions: one matrix product, on tensor cores if it may be, and otherwise like this:
 
     fetch step 0 into registers, through the load hooks
     for each step:
@@ -15,11 +15,12 @@ A second kernel adds those in order, and runs the epilogue.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
-from pullback.backends.gpu.schedule import grid, tiling
+from pullback.backends.gpu.schedule import grid, products, tensor_cores, tiling
 from pullback.backends.gpu.schedule.tiling import VECTOR, BlockTile, Matrices, Side
 from pullback.backends.gpu.threads import Body, Loop, Registers, ThreadProgram, assign, at, unrolled
 from pullback.ir import Size, sizes
@@ -30,13 +31,19 @@ from pullback.ir.sizes import Name
 
 def schedule_contraction(kernel: Contraction, context: Context) -> list[ThreadProgram]:
     matrices = tiling.as_matrices(kernel, context)
-    tile = tiling.choose_tile(matrices, [r for s in kernel.stores for r in s.roots], context)
-    part = Name("%part", tile.parts)
-    if tile.parts == 1:
-        return [_product(matrices, tile, part, kernel.stores, context)]
+    has_window = bool(kernel.left.positions or kernel.right.positions)
+    mma = products.choose_mma([matrices.rows.value, matrices.columns.value], context, has_window)
+    if mma and tensor_cores.is_thick(matrices, context):
+        warps = tensor_cores.choose_tile(matrices, mma, context)
+        parts, product = warps.parts, functools.partial(tensor_cores.product, matrices, warps)
+    else:
+        tile = tiling.choose_tile(matrices, [r for s in kernel.stores for r in s.roots], context)
+        parts, product = tile.parts, functools.partial(_product, matrices, tile)
+    part = Name("%part", parts)
+    if parts == 1:
+        return [product(part, kernel.stores, context)]
 
-    dtype = matrices.rows.value.dtype
-    axes = (*matrices.batch, *matrices.rows.axes, *matrices.columns.axes)
+    dtype, axes = matrices.rows.value.dtype, matrices.axes
     partial, total = grid.temporary("partial", dtype, [part, *axes]), Registers("total", dtype, 1)
     store = Store(partial.buffer, partial.index, scalars.Product(dtype))
     body = (
@@ -45,7 +52,7 @@ def schedule_contraction(kernel: Contraction, context: Context) -> list[ThreadPr
         _epilogue(kernel.stores, Load(total, 0, ())),
     )
     return [
-        _product(matrices, tile, part, [store], context),
+        product(part, [store], context),
         grid.over_threads("epilogue", "the sum of the parts", axes, context, *body),
     ]
 
@@ -78,10 +85,10 @@ class _Operand:
         zero = scalars.literal(0, self.side.value.dtype)
         value = scalars.apply("select", exists, self.side.value, zero)
         return (
-            *_clamped("%term", summed, term),
+            *threads.clamped("%term", summed, term),
             unrolled(
                 self.element,
-                *_clamped("%point", self.side.axes, self.point(self._lane)),
+                *threads.clamped("%point", self.side.axes, self.point(self._lane)),
                 assign(self.fetched, self.element.size, value),
             ),
         )
@@ -136,15 +143,6 @@ def _product(
     )
     outer = (part, *matrices.batch, rows.tile, columns.tile)
     return grid.over_blocks("contraction", str(tile), outer, *body)
-
-
-def _clamped(name: str, axes: Sequence[Name], point: Size) -> Body:
-    """The axes at their `point`-th point, or at their last one."""
-    if sizes.at_most(point, volume(axes) - 1):
-        return (threads.digits(axes, point),)
-    inside = Name(name, volume(axes))
-    last = threads.Define({inside: sizes.minimum(point, volume(axes) - 1)})
-    return last, threads.digits(axes, inside.size)
 
 
 def _epilogue(stores: Sequence[Store], product: Scalar) -> threads.Assign:

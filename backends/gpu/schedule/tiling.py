@@ -15,9 +15,9 @@ from pullback.ir.sizes import Name
 
 VECTOR = 4
 """Floats that one instruction reads from shared memory."""
+PARTS = tuple(1 << i for i in range(8))
 
 _COUNTS = (8, 4, 2, 1)
-_PARTS = tuple(1 << i for i in range(8))
 _UNBOUNDED_PARTS = 8
 # What a thread can keep in registers without spilling: accumulators, and the loads of an operand.
 _ACCUMULATOR_BYTES = 256
@@ -49,6 +49,14 @@ class Matrices:
     columns: Side
     """The side along which the result is contiguous."""
     summed: tuple[Name, ...]
+
+    @property
+    def axes(self) -> tuple[Name, ...]:
+        return *self.batch, *self.rows.axes, *self.columns.axes
+
+    def volumes(self, context: Context) -> list[int]:
+        """How many matrices, rows, columns and terms there typically are."""
+        return [*map(context.volume, (self.batch, self.rows.axes, self.columns.axes, self.summed))]
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,12 @@ def as_matrices(kernel: Contraction, context: Context) -> Matrices:
     return Matrices(tuple(batch), rows, columns, tuple(summed))
 
 
+def may_split(matrices: Matrices, tiles: int, parts: int, context: Context) -> bool:
+    """Each part of a sum takes a copy of the result, which must then be small."""
+    is_bounded = isinstance(volume(matrices.axes), int) or parts <= _UNBOUNDED_PARTS
+    return parts == 1 or (tiles < 2 * context.gpu.processors and is_bounded)
+
+
 def choose_tile(matrices: Matrices, epilogue: Sequence[Scalar], context: Context) -> BlockTile:
     """Of the tiles that fit, the one that a simple model of the GPU finishes first."""
     side, itemsize = math.isqrt(context.threads), matrices.rows.value.dtype.itemsize
@@ -116,21 +130,14 @@ def choose_tile(matrices: Matrices, epilogue: Sequence[Scalar], context: Context
     loads = [max(len(scalars.loads_in([s.value])), 1) for s in sides]
     heights, widths = ([n for n in _COUNTS if n == 1 or n * k <= _LOADS_IN_FLIGHT] for k in loads)
     most = min(_ACCUMULATOR_BYTES // itemsize, max(_LARGEST_EPILOGUE // grid.weight(epilogue), 1))
-    batch, m, n, k = map(
-        context.volume, (matrices.batch, sides[0].axes, sides[1].axes, matrices.summed)
-    )
-
-    is_bounded = isinstance(volume([*matrices.batch, *sides[0].axes, *sides[1].axes]), int)
+    batch, m, n, k = matrices.volumes(context)
 
     def tiles(t: BlockTile) -> int:
         return batch * math.ceil(m / (side * t.rows)) * math.ceil(n / (side * t.columns))
 
     def fits(t: BlockTile) -> bool:
         shared = 2 * side * (t.pitch(t.rows) + t.pitch(t.columns)) * itemsize
-        # Each part takes a copy of the result, which must then be small.
-        is_lean = t.parts == 1 or (
-            tiles(t) < 2 * context.gpu.processors and (is_bounded or t.parts <= _UNBOUNDED_PARTS)
-        )
+        is_lean = may_split(matrices, tiles(t), t.parts, context)
         return is_lean and t.rows * t.columns <= most and shared <= context.gpu.shared_bytes
 
     def time(t: BlockTile) -> float:
@@ -142,5 +149,5 @@ def choose_tile(matrices: Matrices, epilogue: Sequence[Scalar], context: Context
         product = steps * max(waves * step, _MEMORY_LATENCY + step)
         return product + second_kernel if t.parts > 1 else product
 
-    choices = (BlockTile(side, *choice) for choice in itertools.product(heights, widths, _PARTS))
+    choices = (BlockTile(side, *choice) for choice in itertools.product(heights, widths, PARTS))
     return min(filter(fits, choices), key=time)
