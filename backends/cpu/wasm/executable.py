@@ -59,7 +59,7 @@ class WasmStage(NativeStage):
 
         files = {f"{i}.o": code for i, code in enumerate(self.linkable.objects)}
         store = wasmtime.Store()
-        module = wasmtime.Module(store.engine, link(files, ["pullback_stage"]))
+        module = wasmtime.Module(store.engine, link(files, [self.linkable.symbol]))
         exports: Any = wasmtime.Instance(store, module, []).exports(store)
         memory = exports["memory"]
-        return store, exports["pullback_stage"], memory, memory.data_len(store)
+        return store, exports[self.linkable.symbol], memory, memory.data_len(store)
