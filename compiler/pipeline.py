@@ -16,6 +16,7 @@ from pullback.compiler.lowering.blocks.exposing import expose_squares
 from pullback.compiler.lowering.fusion import fuse
 from pullback.compiler.lowering.kernels import write_kernels
 from pullback.compiler.lowering.memory import rematerialize, reorder
+from pullback.compiler.lowering.narrowing import narrow_stores
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.halves import narrow_loops, widen_arithmetic
@@ -73,6 +74,7 @@ def lower(stage: Stage, target: Target) -> Plan:
     stage = dataclasses.replace(stage, graph=graph)
     plan = _plan_pass(write_kernels, stage, target, lambda body: lower(body, target))
     plan = _plan_pass(in_blocks, plan, target)
+    plan = _plan_pass(narrow_stores, plan)
     plan = _plan_pass(fuse, plan)
     plan = _plan_pass(reorder, plan)
     plan = _plan_pass(rematerialize, plan, target)

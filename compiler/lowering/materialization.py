@@ -22,7 +22,7 @@ from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Estimator, Target
 from pullback.ir.kernels.calls import Claimed
-from pullback.ir.types import is_half
+from pullback.ir.types import is_half, widened
 
 # With a gathered operand, matrices that take this many multiplications cannot pay for packing.
 SMALL_PRODUCT = 1 << 14
@@ -80,7 +80,9 @@ class Materialization:
         self._squares = set().union(*squares_in(graph).values()) if target.takes_strips else set()
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
-        products = filter(self.is_matrix_product, set(graph.nodes) - self._squares)
+        # Blocks take no epilogue, and `narrow_stores` sees to their products.
+        apart = (x for x in graph.nodes if self._squares.isdisjoint([x, *x.inputs]))
+        products = filter(self.is_matrix_product, apart)
         outputs = {*graph.outputs, *(rounding_after(x, graph) for x in products)}
         for node in graph.nodes:
             if node in self.absorbed:
@@ -172,7 +174,7 @@ class Materialization:
         if 2 * sum(counts) <= count and all(map(self.is_matrix_product, demand.users)):
             # Like a window, it is far larger than what it is made from: sampled columns, say.
             return False
-        if not demand.packed and count * node.dtype.itemsize >= self.target.cache_bytes:
+        if not demand.packed and count * widened(node.dtype).itemsize >= self.target.cache_bytes:
             # Its round trip through memory costs as much as one exp.
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
         large = [x for x in cost.reads if 2 * self.estimate.size(x.type.count) >= count]

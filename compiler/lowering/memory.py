@@ -28,6 +28,7 @@ from pullback.ir.kernels import (
 )
 from pullback.ir.kernels.axes import all_axes, redirected
 from pullback.ir.kernels.dependence import Dependences
+from pullback.ir.types import is_half
 
 # In bytes: a buffer whose life does not matter.
 _SMALL = 1 << 16
@@ -116,7 +117,9 @@ class _Rematerialization:
             is_waiting = users[0] < peak and late and peak not in users
             # Over a few steps, a backend can keep a buffer small by running them in strips.
             is_waiting = is_waiting and late[0] - users[-len(late) - 1] > _BRIEF
-            if not is_waiting or self.footprint.of(buffer) < large or buffer in self.relied_on:
+            # A mixed model drops all that it would in float32.
+            is_large = self.footprint.of(buffer) * (1 + is_half(buffer.dtype)) >= large
+            if not is_waiting or not is_large or buffer in self.relied_on:
                 continue
             if not all(isinstance(self.steps[position], Kernel) for position in late):
                 continue

@@ -25,6 +25,7 @@ from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.regions import Member
 from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.compiler.lowering.fusion import fuse
+from pullback.compiler.lowering.narrowing import narrowed
 from pullback.compiler.lowering.squares import generous
 from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import (
@@ -162,6 +163,7 @@ class _Loops:
         body = [
             dataclasses.replace(x, phase=int(x.writes[0] not in self.turned)) for x in self.body
         ]
+        body = narrowed(body, {*self.sweep.buffers, *(x.writes[0] for x in self.invariant)})
         if self.has_panels:
             body = passes.computed_once(body, self.square, self.square_count)
         fused = fuse(Plan(self.sweep.writes, {}, tuple(body), {})).steps
