@@ -12,6 +12,7 @@ from pullback import ir
 from pullback.backends.cpu import machine
 from pullback.backends.cpu.guard_pages import GuardPageBackend
 from pullback.compiler import driver
+from pullback.compiler.passes.halves import widen_arithmetic
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.simplify import simplify
 from pullback.compiler.pipeline import optimize
@@ -20,6 +21,7 @@ from pullback.ir import primitives as p
 from pullback.ir import sizes
 from pullback.ir.loops import all_nodes
 from pullback.ir.stage import Options
+from pullback.ir.types import is_float
 from pullback.onnx.self_check import in_float64
 
 
@@ -44,8 +46,8 @@ def occasions(subject, random):
 
 def check_optimised(subject, random):
     graph = subject.graph
-    simplified = simplify(inline_calls(graph))
-    optimised = optimize(inline_calls(graph))
+    legal = widen_arithmetic(inline_calls(graph))
+    simplified, optimised = simplify(legal), optimize(legal)
     for n, arrays in occasions(subject, random):
         assert_agrees(interpret(simplified, arrays, n), graph, arrays, n)
         if _convolves_finite_numbers(graph, arrays, n):
@@ -93,7 +95,7 @@ def check_cpu(subject, random):
             options=Options("exact"),
             frozen=[j for j in steady if random.random() < 0.5],
         )
-    optimised = optimize(inline_calls(graph))
+    optimised = optimize(widen_arithmetic(inline_calls(graph)))
     for n, arrays in occasions(subject, random):
         orders = program.stage.input_layouts
         own = [
@@ -133,13 +135,13 @@ def check_gradients(subject, random):
     directions = Subject(graph, subject.seed + 1).arrays(n, is_wild=False)
     results = interpret(whole, arrays, n)
     # An output that is not finite has no slope.
-    counted = [np.isfinite(y) & (y.dtype.kind == "f") for y in results[: len(graph.outputs)]]
+    counted = [np.isfinite(y) & (is_float(y.dtype)) for y in results[: len(graph.outputs)]]
     seeds = [np.asarray(x * mask) for x, mask in zip(arrays[count:], counted, strict=True)]
     grads = interpret(whole, [*arrays[:count], *seeds], n)[len(graph.outputs) :]
 
     def moved(distance):
         pairs = zip(arrays, directions, strict=False)
-        return [np.asarray(x + distance * d) if x.dtype.kind == "f" else x for x, d in pairs]
+        return [np.asarray(x + distance * d) if is_float(x.dtype) else x for x, d in pairs]
 
     def terms(distance):
         triples = zip(interpret(graph, moved(distance), n), seeds, counted, strict=True)

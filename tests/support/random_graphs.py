@@ -12,6 +12,7 @@ from pullback.ir import primitives as p
 from pullback.ir import sizes, types
 from pullback.ir.primitives.movement import put
 from pullback.ir.primitives.sliding import windowed_shape
+from pullback.ir.types import is_float
 
 N = ir.named("n")
 LENGTHS = [2, 3, 1, N, 4, 5, N, 8, 9, 16, 7, 17, 33, 2, 3, 1, N, 2 * N + 1, 70, 0]
@@ -69,7 +70,9 @@ def random_subject(random):
 class _Maker:
     def __init__(self, random):
         self.random, self.pick = random, random.choice
-        self.float = np.dtype(self.pick(["float32", "float32", "float64"]))
+        self.float = np.dtype(
+            self.pick([*["float32"] * 3, "float64", "float64", "bfloat16", "float16"])
+        )
         self.inputs, self.steps = [], [3, N, 2, N, 5, 1, 17, 0]
         self.fresh((N,), bool)  # tells n
         self.made = [self.fresh(self.shape(self.pick([2, 1, 3, 4, 2, 3, 0])), self.dtype())]
@@ -109,7 +112,7 @@ class _Maker:
         if kind == "turned":
             return self.fresh(shape[::-1], dtype).T
         if kind == "number":
-            numbers = [1, 0, 2, *[-1, 0.5, -1.5] * (dtype.kind == "f")]
+            numbers = [1, 0, 2, *[-1, 0.5, -1.5] * (is_float(dtype))]
             return ir.full(shape, self.pick(numbers), dtype)
         if kind == "table" and all(isinstance(n, int) for n in shape) and volume(shape) < 999:
             return ir.as_tensor((np.arange(volume(shape)) % 7).reshape(shape).astype(dtype))
@@ -127,8 +130,8 @@ class _Maker:
 
     def elementwise(self, x, names=tuple(p.SCALAR_FUNCTIONS)):
         op = p.Elementwise(self.pick(names))
-        if x.dtype.kind not in (kinds := op.definition.accepts):
-            fitting = [dtype for dtype in types.DTYPES if dtype.kind in kinds]
+        if types.kind(x.dtype) not in (kinds := op.definition.accepts):
+            fitting = [dtype for dtype in types.DTYPES if types.kind(dtype) in kinds]
             x = self.cast(x, self.float if "f" in kinds else self.pick(fitting))
         if op.function == "select":
             condition = x < self.some(x.shape, x.dtype)
@@ -139,6 +142,12 @@ class _Maker:
 
     def arithmetic(self, x):
         return self.elementwise(x, ("add", "multiply", "subtract", "relu", "maximum", "select"))
+
+    def mixed(self, x):
+        """As under autocast: a step in float32, between casts to 16 bits."""
+        half = self.float if types.is_half(self.float) else self.pick(["bfloat16", "float16"])
+        step = self.pick([_Maker.contract, _Maker.convolution, _Maker.elementwise, _Maker.centred])
+        return step(self, x.astype(half).widened()).astype(half)
 
     def positions(self, x):
         if not x.ndim:
@@ -349,6 +358,6 @@ STEPS = [
     *(_Maker.cast, _Maker.positions, _Maker.flip, _Maker.concat, _Maker.interleave),
     *(_Maker.broadcast, _Maker.centred, _Maker.window, _Maker.unwindow, _Maker.convolution),
     *(_Maker.gather, _Maker.scatter, _Maker.gather, _Maker.scatter),
-    *(_Maker.scattered_products, _Maker.tally),
+    *(_Maker.scattered_products, _Maker.tally, _Maker.mixed),
     *(_Maker.bits, _Maker.call, _Maker.check, _Maker.scan, _Maker.scan),
 ]

@@ -13,9 +13,10 @@ from pullback.backends.reference.primitives import evaluate
 from pullback.compiler.passes.checks import lift_checks
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.transforms.data_sizes import resized
-from pullback.ir import Graph, Tensor, full, sizes
+from pullback.ir import Graph, Node, Tensor, full, sizes
 from pullback.ir import primitives as p
 from pullback.ir.loops import rewrite_loops
+from pullback.ir.types import finfo, is_float, widened
 from pullback.onnx.self_check import in_float64
 
 _SUMS = p.Sum | p.Contract | p.ScatterAdd | p.Unwindow
@@ -31,10 +32,14 @@ def interpret(graph, arrays, n, shake=lambda x, ulps: x, inexact_inputs=()):
     with np.errstate(all="ignore"):
         for node in checked.nodes:
             if node not in values:
-                inputs = [values[x] for x in node.inputs]
+                inputs, wide = [values[x] for x in node.inputs], node
+                if isinstance(node.op, _SUMS | p.Max | p.ScatterMax | p.Elementwise):
+                    inputs = [x.astype(widened(x.dtype), copy=False) for x in inputs]
+                    wide = Node(node.op, *(Tensor(x).widened().node for x in node.inputs))
                 if isinstance(node.op, _SUMS) or node.op in inexact_inputs or _may_be_fused(node):
                     inputs = [shake(x, _ULPS) for x in inputs]
-                values[node] = shake(evaluate(node, inputs, {"n": n}), _ulps(node.op))
+                value = shake(evaluate(wide, inputs, {"n": n}), _ulps(node.op))
+                values[node] = value.astype(node.dtype, copy=False)
     return [values[y] for y in checked.outputs]
 
 
@@ -77,9 +82,9 @@ def _ulps(op):
 
 def _shaker(rng):
     def shake(x, ulps):
-        if x.dtype.kind != "f":
+        if not is_float(x.dtype):
             return x
-        limits = np.finfo(x.dtype)
+        limits = finfo(x.dtype)
         if ulps:
             x = x * (1 + ulps * limits.eps * rng.uniform(-1, 1, x.shape)).astype(x.dtype)
             x = np.where(abs(x) < limits.tiny * rng.integers(2), 0, x)
@@ -104,13 +109,13 @@ def assert_agrees(found, graph, arrays, n, inexact_inputs=()):
             return
         if sample == 1:
             # A product that is fused into a sum does not overflow on its own.
-            wide = [x.astype(float) if x.dtype.kind == "f" else x for x in arrays]
+            wide = [x.astype(float) if is_float(x.dtype) else x for x in arrays]
             others = interpret(in_float64(graph), wide, n)
         else:
             others = interpret(graph, arrays, n, _shaker(rng), inexact_inputs)
         for most, y, other in zip(allowed, expected, others, strict=True):
             moved = _distance(other, y)
-            np.maximum(most, _MARGIN * moved if y.dtype.kind == "f" else _any(moved), out=most)
+            np.maximum(most, _MARGIN * moved if is_float(y.dtype) else _any(moved), out=most)
     for number, (error, most) in enumerate(zip(errors, allowed, strict=True)):
         for at in map(tuple, np.argwhere(error > most)[:1].tolist()):
             raise AssertionError(
@@ -120,7 +125,7 @@ def assert_agrees(found, graph, arrays, n, inexact_inputs=()):
 
 
 def _distance(a, b):
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return _any(a != b)
     with np.errstate(all="ignore"):
         gap = abs(a.astype(float) - b)
