@@ -20,7 +20,7 @@ from benchmarks.workloads import LISTED
 
 SHAPES = LISTED | {"deform.56, 10× the batch": replace(LISTED["deform.56"], batch=40)}
 # The allocator hands large blocks back at once, so that what is resident is what is in use.
-_RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 PLAIN = "eager, without privacy"
 PEERS = [
     ("step.resnet18", "eager"),
@@ -37,7 +37,7 @@ def report() -> Iterator[str]:
     yield from table(("Workload", "pullback, MB:", "Peer", "MB:", "Ratio:"), starmap(_row, PEERS))
     yield ""
     rows = (
-        [name, f"{in_a_new_process(_saved_megabytes, name, **_RETURNING):.0f}"]
+        [name, f"{in_a_new_process(_saved_megabytes, name, **RETURNING):.0f}"]
         for name in long_inputs.STEPS
     )
     yield from table(("A saved step", "MB:"), rows)
@@ -45,7 +45,7 @@ def report() -> Iterator[str]:
 
 def _row(name: str, peer: str) -> list[str]:
     ours, theirs = (
-        in_a_new_process(peak_megabytes, name, side, **_RETURNING) for side in ("pullback", peer)
+        in_a_new_process(peak_megabytes, name, side, **RETURNING) for side in ("pullback", peer)
     )
     return [name, f"{ours:.0f}", peer, f"{theirs:.0f}", f"{ours / theirs:.2f}"]
 
@@ -56,14 +56,14 @@ def peak_megabytes(name: str, side: str) -> float:
     else:
         contest = SHAPES[name].contest(Peers.EAGER)
         run = {**contest.ours, **contest.peers}[side]
-    return _rise(run, calls=3)
+    return rise(run, calls=3)
 
 
 def _saved_megabytes(name: str) -> float:
-    return _rise(long_inputs.STEPS[name](), calls=1)
+    return rise(long_inputs.STEPS[name](), calls=1)
 
 
-def _rise(run: Run, calls: int) -> float:
+def rise(run: Run, calls: int) -> float:
     """How far the resident set rises, above weights, state and code."""
     # pullback keeps its working memory with the calling thread, and so frees it when that ends.
     warm_up = threading.Thread(target=run)

@@ -217,7 +217,7 @@ def widen(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _wide(dtype: DType) -> DType:
-    return FLOAT64 if dtype == FLOAT32 else dtype
+    return FLOAT64 if is_float(dtype) else dtype
 
 
 def in_float64(graph: Graph) -> Graph:

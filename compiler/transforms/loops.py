@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from pullback import ops
 from pullback.compiler.lowering.phases import barrier_of
-from pullback.compiler.passes.halves import is_rounding, unrounded
+from pullback.compiler.passes.halves import is_rounding, is_widening, unrounded
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.stacking import unused_labels
 from pullback.ir import Graph, Node, Size, Tensor, full, placeholder, sizes
@@ -93,9 +93,11 @@ class LoopGradient:
         worth = {*carries, *early.intersection(outputs[: len(carries)])}
         for node in (x for x in step.nodes if x in early and not is_frugal):
             is_costly = isinstance(node.op, p.Elementwise) and node.op.definition.is_costly
+            # A 16-bit argument takes half the room of the function's float32 result.
+            is_costly = is_costly and not is_widening(node.inputs[0])
             # What adds to a product takes no more room than the product.
             is_sum = node.op == p.Elementwise("add") or isinstance(node.op, p.Reshape)
-            is_sum |= is_rounding(node)
+            is_sum |= is_rounding(node) or is_widening(node)
             follows = any(x in worth and x.inputs and step.users[x] == [node] for x in node.inputs)
             if _work(node) or is_costly or (is_sum and follows):
                 worth.add(node)

@@ -16,9 +16,12 @@ from pullback.ir.kernels.axes import all_axes, sizes_in
 from pullback.ir.kernels.dependence import Dependences
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import Scalar, loads_in
+from pullback.ir.types import is_half
 
 # What is kept may be this many times the size of what it comes from. A table of all pairs is not.
 _MOST_GROWTH = 8
+# Of a 16-bit weight with more elements, nothing as large is kept in a wider type.
+_MOST_WIDENED = 1 << 14
 
 
 def hoist(steps: Sequence[Step], plan: Plan) -> tuple[list[Kernel], list[Step]]:
@@ -54,6 +57,10 @@ def is_frozen(value: Scalar, frozen: Collection[Buffer]) -> bool:
     return is_fixed and bool(loads) and all(load.buffer in frozen for load in loads)
 
 
+def stays_narrow(weight: Buffer) -> bool:
+    return is_half(weight.dtype) and not sizes.at_most(weight.count, _MOST_WIDENED)
+
+
 def _is_final(buffer: Buffer, order: Dependences) -> bool:
     """Whether all that only read it see what its last writer left."""
     writers = order.writers[buffer]
@@ -66,6 +73,10 @@ def _can_be_kept(step: Step) -> bool:
     counts = [buffer.count for buffer in step.buffers]
     if not _are_fixed([*sizes_in(step), *map(extent, all_axes(step)), *counts]):
         return False
+    if any(map(stays_narrow, step.reads)):
+        large = (x for x in step.writes if int(x.count) > _MOST_WIDENED)
+        if not all(is_half(x.dtype) for x in large):
+            return False
     read, written = (sum(int(x.count) for x in side) for side in (step.reads, step.writes))
     return written <= _MOST_GROWTH * read
 

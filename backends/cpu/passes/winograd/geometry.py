@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from pullback.backends.cpu.passes.hoisting import is_frozen
+from pullback.backends.cpu.passes.hoisting import is_frozen, stays_narrow
 from pullback.backends.cpu.passes.panels import panel_width
 from pullback.backends.cpu.passes.winograd.matrices import POINTS, TAPS
 from pullback.backends.cpu.schedule import Context
@@ -14,6 +14,7 @@ from pullback.backends.runtime.workspace import round_up
 from pullback.ir import sizes
 from pullback.ir.kernels import Buffer, Contraction, Scalar
 from pullback.ir.kernels.indexing import axes_in, extent
+from pullback.ir.kernels.scalars import loads_in
 from pullback.ir.sizes import Name
 from pullback.ir.types import FLOAT32
 
@@ -69,6 +70,7 @@ def best_tiling(kernel: Contraction, frozen: Collection[Buffer], context: Contex
     channels, filters = context.extent(found.channel), context.extent(found.filter)
     panel = panel_width(filters, FLOAT32, context)
     is_ahead = not found.is_weight_gradient and is_frozen(found.other, frozen)
+    is_ahead &= not any(stays_narrow(load.buffer) for load in loads_in([found.other]))
     examples = context.volume(found.examples)
     pixels = examples * context.volume(found.places)
 
