@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar, Unpack, overload
@@ -84,9 +85,9 @@ class CompiledFunction(JitFunction):
         args, kwargs = found.arguments.fill(map(Tensor, graph.inputs))
         names = self.argument_names(len(args))
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        return saving.Module(
-            Model.of(graph), self.options, typical, names, arguments, found.results
-        )
+        module = saving.Module(Model.of(graph), self.options, typical, names, arguments)
+        outputs = found.results.paths("output")
+        return dataclasses.replace(module, results=found.results, output_names=outputs)
 
     def _example(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.backends.runtime.files import AnyPath
-from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
-from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.backends.runtime.interface import ENTRY_POINTS, READ_ONLY, Role
 from pullback.backends.runtime.runner import Runner, require_names
+from pullback.backends.runtime.settings import range_of
 from pullback.compiler.jit.arguments import is_tensor
-from pullback.draws import Given, History, Source
 from pullback.ir import Array, trees
 from pullback.ir.errors import ArgumentError, UnsupportedError
-from pullback.privacy import Ledger, Privacy, Writer
+from pullback.loaded_account import LoadedAccount, note_discarded
+from pullback.privacy import Privacy
 
 
 class Weight(np.ndarray[Any, Any]):
@@ -29,62 +27,52 @@ class Weight(np.ndarray[Any, Any]):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        import torch
+        from pullback.compiler.frontends.torch.metadata import tensor_of
 
         def plain(x: object) -> object:
-            return torch.from_numpy(np.asarray(x)) if isinstance(x, cls) else x
+            return tensor_of(np.asarray(x)) if isinstance(x, cls) else x
 
         args, kwargs = trees.map_leaves(plain, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
-class LoadedFunction:
-    """Call it as the function was called, on numpy arrays."""
+class EntryPoint:
+    """Call it as the function or the model was called, on numpy arrays."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._interface = runner, runner.interface
+    def __init__(self, runner: Runner, name: str, account: LoadedAccount | None = None) -> None:
+        self._runner, self._name, self._account = runner, name, account
+        self._interface = runner.bundle.stages[name].interface
         self.inputs = {port.name: port.type for port in self._interface.having(Role.INPUT)}
         self.outputs = {port.name: port.type for port in self._interface.having(Role.OUTPUT)}
         self._complex = {(x.name, x.role) for x in self._interface.ports if x.is_complex}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = self._results(self._by_name(args, kwargs))
+        try:
+            leaves: list[Any] = self._results(self._by_name(args, kwargs))
+        except BaseException as error:
+            self._fail(error)
         for position, constant in self._interface.constant_results.items():
             leaves.insert(position, constant)
         return self._interface.returns.build(leaves)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The same call, by the names in `inputs` and `outputs`."""
-        return dict(zip(self.outputs, self._results(inputs), strict=True))
+        try:
+            return dict(zip(self.outputs, self._results(inputs), strict=True))
+        except BaseException as error:
+            self._fail(error)
 
-    def state_dict(self) -> dict[str, Weight]:
-        """A copy of the parameters and buffers, under the model's own names."""
-        ports = self._interface.state_dict
-        copies = self._joined(ports.values(), Role.STATE, self._runner.copies(ports.values()))
-        return {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the parameters and buffers. An optimizer's state stays as it is."""
-        ports = self._interface.state_dict
-        require_names("the keys", list(ports), state)
-        values = {name: state[key] for key, name in ports.items()}
-        self._runner.assign(self._paired(values, Role.STATE))
-
-    def save(self, path: AnyPath) -> None:
-        """With the state as it is now. This needs no compiler."""
-        self._runner.save(path)
-
-    def explain(self) -> str:
-        """The kernels, their schedules and the memory."""
-        return self._runner.bundle.report
+    def _fail(self, error: BaseException) -> NoReturn:
+        if self._account is not None:
+            note_discarded(error, self._account.discard())
+        raise error
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Array]:
+        call = self._account or self._runner
         if not self._complex:
-            return self._run(inputs)
-        return self._joined(self.outputs, Role.OUTPUT, self._run(self._paired(inputs, Role.INPUT)))
-
-    def _run(self, inputs: Mapping[str, Any]) -> list[Array]:
-        return self._runner(inputs)
+            return call(self._name, inputs)
+        outputs = call(self._name, self._paired(inputs, Role.INPUT))
+        return self._joined(self.outputs, Role.OUTPUT, outputs)
 
     def _paired(self, values: Mapping[str, Any], role: Role) -> dict[str, Any]:
         """The code has a complex number as two real ones."""
@@ -104,6 +92,11 @@ class LoadedFunction:
 
     def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         names, constants = self._interface.positional, self._interface.constant_arguments
+        if self._runner.interface.kind == "step" and len(args) == len(names) + 1:
+            # The model's last input may be a dict of keywords.
+            at = len(args) - (1 if self._name == "predict" else 2)
+            if isinstance(args[at], Mapping):
+                args, kwargs = (*args[:at], *args[at + 1 :]), {**args[at], **kwargs}
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             keywords = f" and then {', '.join(kwargs)}" * bool(kwargs)
             raise ArgumentError(
@@ -124,19 +117,73 @@ class LoadedFunction:
         return f"<{type(self).__name__} ({inputs}) for {self._runner.bundle.code.target}>"
 
 
+class LoadedFunction(EntryPoint):
+    """Call it as the function was called, on numpy arrays."""
+
+    def __init__(self, runner: Runner, account: LoadedAccount | None = None) -> None:
+        super().__init__(runner, "run", account)
+
+    def state_dict(self) -> dict[str, Weight]:
+        """A copy of the parameters and buffers, under the model's own names."""
+        ports = self._interface.state_dict
+        copies = self._joined(ports.values(), Role.STATE, self._runner.copies(ports.values()))
+        return {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the parameters and buffers. An optimizer's state stays as it is."""
+        ports = self._interface.state_dict
+        require_names("the keys", list(ports), state)
+        values = {name: state[key] for key, name in ports.items()}
+        self._runner.assign(self._paired(values, Role.STATE))
+
+    def save(self, path: AnyPath) -> None:
+        """With the state as it is now. This needs no compiler."""
+        (self._account or self._runner).save(path)
+
+    def explain(self) -> str:
+        """The kernels, their schedules and the memory."""
+        return self._runner.bundle.report
+
+
 class LoadedStep(LoadedFunction):
     """`loss = step(*inputs, target)` trains the weights that the step holds."""
 
     def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
-        settings = dict(self._interface.privacy or {})
-        self._ledger = Ledger.decoded(settings.pop("ledger", None))
-        self._privacy = Privacy(**settings) if settings else None
-        self._writer, self._history = Writer(), History()
-        self._lock = threading.Lock()
-        if self._privacy is not None:
-            self._source = Source(self._privacy.sample_rate or 1)
-            self._count(self._privacy, self._privacy.sample_rate)
+        super().__init__(runner, LoadedAccount(runner) if runner.interface.privacy else None)
+        self._others = {
+            name: EntryPoint(runner, name, None if name in READ_ONLY else self._account)
+            for name in ENTRY_POINTS[1:]
+            if name in runner.bundle.stages
+        }
+
+    def accumulate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Let a micro-batch join the next step's batch, and return its own loss."""
+        return self.entry_point("accumulate")(*args, **kwargs)
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What a step would return, but in eval mode. It changes nothing."""
+        return self.entry_point("evaluate")(*args, **kwargs)
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's outputs in eval mode. It takes no target, and changes nothing."""
+        return self.entry_point("predict")(*args, **kwargs)
+
+    def discard(self) -> int:
+        """Drop the micro-batches that wait, and return their number."""
+        return (self._account or self._runner).discard()
+
+    @property
+    def entry_points(self) -> tuple[str, ...]:
+        """Those that the file has."""
+        return "run", *self._others
+
+    def entry_point(self, name: str) -> EntryPoint:
+        """It has `inputs`, `outputs` and `run` of its own."""
+        if name in self.entry_points:
+            return self._others.get(name, self)
+        if name in (absent := self._runner.bundle.absent):
+            raise UnsupportedError(f"the step has no {name}: {absent[name]}")
+        raise ArgumentError(f"expected one of {', '.join(ENTRY_POINTS)}; got {name!r}")
 
     @property
     def hyperparameters(self) -> list[dict[str, float]]:
@@ -158,73 +205,35 @@ class LoadedStep(LoadedFunction):
                     raise ArgumentError(
                         f"expected a number for some of {', '.join(ports)}; got {key}={value!r}"
                     )
-                values[ports[key]] = np.float64(value)
+                (present,) = self._runner.copies([ports[key]])
+                if not (valid := range_of(key, float(present))).admits(float(value)):
+                    raise ArgumentError(f"{key}: expected {valid.text}, got {value}")
+                values[ports[key]] = np.array(float(value), present.dtype)
         self._runner.assign(values)
 
     @property
     def privacy(self) -> Privacy | None:
-        return self._privacy
+        return None if self._account is None else self._account.privacy
 
     @property
     def private_steps(self) -> int:
         """How many steps `epsilon` accounts for, those before saving included."""
-        self._private("private_steps")
-        return int(self._runner.copies([PRIVATE_STEPS])[0])
+        return self._private("private_steps").steps
 
     @property
     def privacy_ledger(self) -> str:
         """The account, for a torch optimizer's `param_groups[0]["privacy_ledger"]`."""
-        self._private("privacy_ledger")
-        return self._ledger.encoded()
+        return self._private("privacy_ledger").ledger.encoded()
 
     def epsilon(self, delta: float) -> float:
         """The ε for which the steps so far are (ε, δ)-differentially private."""
-        return self._ledger.epsilon(delta, self._private("epsilon"))
+        account = self._private("epsilon")
+        return account.ledger.epsilon(delta, account.privacy)
 
-    def save(self, path: AnyPath) -> None:
-        """With the state and the account as they are now. This needs no compiler."""
-        with Uninterrupted(most_presses=0), self._lock:
-            if self._privacy is not None:
-                entry = {**(self._interface.privacy or {}), "ledger": self.privacy_ledger}
-                interface = dataclasses.replace(self._interface, privacy=entry)
-                self._runner.bundle = dataclasses.replace(self._runner.bundle, interface=interface)
-            super().save(path)
-
-    def _run(self, inputs: Mapping[str, Any]) -> list[Array]:
-        if (privacy := self._privacy) is None:
-            return self._runner(inputs)
-        with Uninterrupted(), self._lock:
-            outputs = self._runner(inputs)
-            self._count(privacy, self._check(privacy, inputs))
-        return outputs
-
-    def _check(self, privacy: Privacy, inputs: Mapping[str, Any]) -> float | None:
-        """Notes any fault of the batch, and returns the rate to account for."""
-        if (rate := privacy.sample_rate) is None or (mean := privacy.expected_batch_size) is None:
-            return rate
-        given, history, step = Given(), self._history, self._ledger.steps + 1
-        given.add([np.asarray(inputs[name]) for name in self.inputs])
-        source = self._source.of(given)
-        rate = max(rate, source[0])
-        sizes = history.size_fault(given.examples, step, mean, *source)
-        self._ledger = self._ledger.with_fault(history.reuse(given, rate, step) or sizes)
-        history.remember(given, rate)
-        return rate
-
-    def _count(self, privacy: Privacy, rate: float | None) -> None:
-        """Bring the ledger up to the program's own count of its steps."""
-        settings = privacy.noise_multiplier, rate
-        self._ledger = self._ledger.raised_to(self.private_steps, settings, self._writer.name)
-
-    def _private(self, user: str) -> Privacy:
-        if (privacy := self.privacy) is None:
+    def _private(self, user: str) -> LoadedAccount:
+        if self._account is None:
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
-        return privacy
-
-    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if len(args) == len(self._interface.positional) + 1 and isinstance(args[-2], Mapping):
-            args, kwargs = (*args[:-2], args[-1]), {**args[-2], **kwargs}
-        return super()._by_name(args, kwargs)
+        return self._account
 
 
 def load(path: AnyPath) -> Any:

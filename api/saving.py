@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pullback.backends import Executable
-from pullback.backends.runtime.bundle import Bundle, write_bundle
+from pullback.backends.runtime.bundle import Bundle, Stage, write_bundle
 from pullback.backends.runtime.files import AnyPath, require_writable
-from pullback.backends.runtime.interface import Interface, Port, Role, Span
+from pullback.backends.runtime.interface import (
+    ENTRY_POINTS,
+    READ_ONLY,
+    Interface,
+    Port,
+    Role,
+    Span,
+)
 from pullback.compiler import driver
 from pullback.compiler.jit.arguments import Template, is_tensor, split
-from pullback.compiler.training.model import Model
-from pullback.ir import Array, Layout, trees
-from pullback.ir.errors import UnsupportedError
+from pullback.compiler.training.accumulating import weight_of
+from pullback.compiler.training.model import RANDOM_KEY, Model
+from pullback.ir import Array, Layout, as_tensor, trees
+from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import DEFAULTS, Options, row_major
+
+if TYPE_CHECKING:
+    from pullback.backends.cpu.aot.c_tables import CProgram
+
+EntryPoints: TypeAlias = Collection[str] | None
+Stages: TypeAlias = dict[str, tuple[Interface, Executable]]
+Makers: TypeAlias = Mapping[str, Callable[[], Mapping[str, "Module"]]]
+"""For each entry point but `run`, what makes its stages."""
+
+_READERS_KEY = "random/eval_key"
 
 
 @dataclass(frozen=True)
@@ -39,16 +59,29 @@ class Module:
     """Of a private step's updates so far."""
     complex: Collection[tuple[str, Role]] = ()
     """The ports that hold pairs."""
+    output_names: Sequence[str] | None = None
+    others: Mapping[str, Module] = field(default_factory=dict)
+    """A step's further stages. Their stored state is a part of this one's."""
+    absent: Mapping[str, str] = field(default_factory=dict)
+    """Why a step lacks each entry point that it does."""
+    required: Collection[str] = ()
+    """The entry points without which saving fails."""
 
     @property
     def state(self) -> dict[str, Array]:
         return {name: x.value for name, x in self.model.state.items() if x.role.is_stored}
 
     @property
+    def changing(self) -> frozenset[str]:
+        """The state that is not frozen."""
+        settings = (name for group in self.model.hyperparameters for name in group.values())
+        return frozenset([*self.model.updates, *settings])
+
+    @property
     def interface(self) -> Interface:
         """Without what only the compiler knows."""
         model, positional, results = self.model, self.positional, self.results
-        inputs, outputs, constants = list(model.inputs), list(model.outputs), {}
+        inputs, outputs, constants = list(model.inputs), self.output_names or model.outputs, {}
         if self.arguments is None:
             positional = inputs
         else:
@@ -61,8 +94,6 @@ class Module:
             _, results = split(tensors if len(tensors) > 1 else tensors[0], is_tensor)
         else:
             _require_plain_keys(results.structure)
-            if not model.hyperparameters:  # A step has named its loss and its extra results.
-                outputs = results.paths("output")
         roles = [(name, Role.INPUT) for name in inputs]
         roles += [(name, x.role) for name, x in model.state.items()]
         roles += [(name, Role.OUTPUT) for name in outputs]
@@ -83,10 +114,67 @@ class Module:
             {**dataclasses.asdict(model.privacy), "ledger": self.ledger} if model.privacy else None,
         )
 
-    def compile(self, target: str) -> tuple[Interface, Executable]:
+    def stage(self, model: Model, **changes: Any) -> Module:
+        """Another, for the same state and for the first so many of the same inputs."""
+        own = self.interface.ports
+        layouts = [port.layout for port in own[: len(model.inputs)]]
+        known = {port.name: port for port in self.interface.held}
+        for name, x in model.state.items():
+            like = known.get(weight_of(name) if x.role is Role.SUM else name)
+            layouts.append(row_major(x.tensor.ndim) if like is None else like.layout)
+        model = model.replace(state_dict={}, hyperparameters=(), privacy=None)
+        return dataclasses.replace(self, model=model, layouts=layouts, **changes)
+
+    def reader(self, model: Model, **changes: Any) -> Module:
+        """A stage that changes nothing. It takes for constants what the step does not hold.
+
+        Any key is drawn afresh for each call, since counting the calls would be a change.
+        """
+        state = dict(model.state)
+        if (key := state.pop(RANDOM_KEY, None)) is not None:
+            state[_READERS_KEY] = key._replace(role=Role.SECRET)
+        model = model.replace(state=state, updates={})
+        loose = state.keys() - {*self.model.state, _READERS_KEY}
+        model = model.substituting({name: as_tensor(state[name].value) for name in loose})
+        # As for inference: one example must keep all threads busy, and then more will too.
+        firsts = [str(x.shape[0]) for x in model.inputs.values() if x.ndim > 1]
+        typical = {**self.typical_sizes, **dict.fromkeys(firsts, 1)}
+        return self.stage(model.pruned(), typical_sizes=typical, **changes)
+
+    def with_entry_points(self, makers: Makers, wanted: EntryPoints) -> Module:
+        """By default with all that can be made. Those that are `wanted` must be."""
+        if isinstance(wanted, str) or set(wanted or ()) - set(ENTRY_POINTS):
+            known = ", ".join(ENTRY_POINTS)
+            raise ArgumentError(f"entry_points: expected a list among {known}; got {wanted!r}")
+        others: dict[str, Module] = {}
+        absent: dict[str, str] = {}
+        for name, make in makers.items():
+            if wanted is not None and name not in wanted:
+                absent[name] = "it was left out; save the step again with that entry point"
+                continue
+            with _noting_absence(name, absent, wanted or ()):
+                others |= make()
+        return dataclasses.replace(self, others=others, absent=absent, required=wanted or ())
+
+    def without_layouts(self) -> Module:
+        others = {name: own.without_layouts() for name, own in self.others.items()}
+        return dataclasses.replace(self, layouts=(), others=others)
+
+    def compile(self, target: str) -> tuple[Stages, dict[str, str]]:
+        """The stages, and why any entry point is absent."""
+
+        def compiled(name: str, own: Module) -> tuple[Interface, Executable]:
+            return own._compile(target, () if name in READ_ONLY else self.changing)
+
+        stages, absent = {"run": compiled("run", self)}, dict(self.absent)
+        for entry, group in itertools.groupby(self.others, _entry_point_of):
+            with _noting_absence(entry, absent, self.required):
+                stages |= {name: compiled(name, self.others[name]) for name in group}
+        return stages, absent
+
+    def _compile(self, target: str, changing: Collection[str]) -> tuple[Interface, Executable]:
         interface, model = self.interface, self.model
         guarded = {name: model.domain.guard(model.outputs[name]) for name in [*model.outputs][:1]}
-        changing = {*model.updates, *interface.settings}
         frozen = [
             i
             for i, (name, x) in enumerate(model.state.items(), len(model.inputs))
@@ -108,6 +196,23 @@ class Module:
         return interface, program.executable
 
 
+def _entry_point_of(stage: str) -> str:
+    return "accumulate" if stage == "finish" else stage
+
+
+@contextlib.contextmanager
+def _noting_absence(name: str, absent: dict[str, str], required: Collection[str]) -> Iterator[None]:
+    """A model that cannot give one entry point still has the others."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except PullbackError as error:
+        if name in required:
+            raise UnsupportedError(f"cannot save {name}: {error}") from error
+        absent[name] = str(error)
+
+
 def _require_plain_keys(structure: trees.Structure) -> None:
     for key, child in zip(structure.keys, structure.children, strict=True):
         if type(key) not in (int, str):
@@ -117,21 +222,45 @@ def _require_plain_keys(structure: trees.Structure) -> None:
         _require_plain_keys(child)
 
 
-def save(module: Module, path: AnyPath, target: str) -> None:
+def save(module: Module, path: AnyPath, target: str) -> Mapping[str, str]:
+    """Returns why any entry point is absent."""
     require_writable(path)
-    interface, executable = module.compile(target)
-    write_bundle(path, Bundle(interface, module.state, executable.stored(), executable.explain()))
+    compiled, absent = module.compile(target)
+    interfaces = [interface for interface, _ in compiled.values()]
+    executables = [executable for _, executable in compiled.values()]
+    kinds = set(map(type, executables))
+    codes = (kinds.pop() if len(kinds) == 1 else Executable).stored_together(
+        executables, [[port.name for port in interface.ports] for interface in interfaces]
+    )
+    stages = dict(zip(compiled, map(Stage, interfaces, codes), strict=True))
+    write_bundle(path, Bundle(stages, module.state, executables[0].explain(), absent))
+    return absent
 
 
-def emit_c(module: Module, folder: AnyPath, name: str, target: str) -> None:
+def emit_c(module: Module, folder: AnyPath, name: str, target: str) -> Mapping[str, str]:
+    """Returns why any entry point is absent."""
     from pullback.backends.cpu.aot.c_folder import CFolder
-    from pullback.backends.cpu.aot.c_interface import c_files, require_c_ports
-    from pullback.backends.cpu.executable import NativeStage
+    from pullback.backends.cpu.aot.c_interface import c_files
 
     destination = CFolder(folder, name)
     destination.require_writable()
+    program = compiled_for_c(module, target)
+    destination.write(c_files(name, program))
+    return program.absent
+
+
+def compiled_for_c(module: Module, target: str) -> CProgram:
+    from pullback.backends.cpu.aot.c_interface import require_c_ports
+    from pullback.backends.cpu.aot.c_tables import CProgram
+    from pullback.backends.cpu.executable import NativeStage
+
     require_c_ports(module.interface)
-    interface, executable = dataclasses.replace(module, layouts=()).compile(target)
-    if not isinstance(executable, NativeStage):
-        raise UnsupportedError(f"a library for C: expected a cpu target, got {target}")
-    destination.write(c_files(name, executable.linkable, interface, module.state))
+    compiled, absent = module.without_layouts().compile(target)
+    stages = {}
+    for name, (interface, executable) in compiled.items():
+        if not isinstance(executable, NativeStage):
+            raise UnsupportedError(f"a library for C: expected a cpu target, got {target}")
+        with _noting_absence(name, absent, module.required):
+            require_c_ports(interface)
+            stages[name] = interface, executable.linkable
+    return CProgram(stages, module.state, absent, module.changing)

@@ -22,14 +22,17 @@ from pullback.compiler.frontends.torch.batches import flatten_batch
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
 from pullback.compiler.jit.dynamic_axes import DynamicAxes, parse
 from pullback.compiler.training.step import MicroBatches, StepConfig
-from pullback.ir.errors import ArgumentError, PullbackError, ShapeError, UnsupportedError
+from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.stage import Options, Precision
+from pullback.loaded_account import note_discarded
 from pullback.privacy import Privacy
+from pullback.saving import EntryPoints
 from pullback.torch.account import Account
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
 from pullback.torch.forward import Compiler, Forward
 from pullback.torch.loss_scale import LossScale
 from pullback.torch.noise import Noise
+from pullback.torch.readers import Readers
 from pullback.torch.sampling import Batches
 from pullback.torch.step import Setup, Variant
 from pullback.torch.tensors import raise_if_out_of_memory
@@ -58,6 +61,7 @@ class TrainStep:
         if is_private:
             witness = [x.detach().clone() for x in flatten_batch(example_batch, True)[0]]
         self._steps = Variants(partial(Variant, setup), history, witness, setup.optimizer)
+        self._readers = Readers(setup, witness)
         variant, tensors = self._steps.prepare(example_batch)
         alone = Objective(setup.objective.model, setup.objective.loss_fn, has_backward=False)
         forward, history = partial(Forward, alone, setup.compile), self._steps.history
@@ -138,13 +142,26 @@ class TrainStep:
             raise UnsupportedError(f"profile: expected a cpu target, got {self.target}")
         return kernels.table(rows)
 
-    def save(self, path: AnyPath, target: str | None = None) -> None:
-        """Write a `.pbk` file for `load`, with the model's and the optimizer's present state."""
-        saving.save(self._module(), path, target or self.target)
+    def save(
+        self, path: AnyPath, target: str | None = None, *, entry_points: EntryPoints = None
+    ) -> None:
+        """Write a `.pbk` file for `load`, with the model's and the optimizer's present state.
 
-    def emit_c(self, folder: AnyPath, name: str = "model", target: str | None = None) -> None:
+        Beside `run`, it has those of `accumulate`, `evaluate` and `predict` that the model allows.
+        With `entry_points` it has exactly those that are listed, or this raises.
+        """
+        saving.save(self._module(entry_points), path, target or self.target)
+
+    def emit_c(
+        self,
+        folder: AnyPath,
+        name: str = "model",
+        target: str | None = None,
+        *,
+        entry_points: EntryPoints = None,
+    ) -> None:
         """Write the same as a C library, its header and a file of weights."""
-        saving.emit_c(self._module(), folder, name, target or self.target)
+        saving.emit_c(self._module(entry_points), folder, name, target or self.target)
 
     def batches(
         self, dataset: Any, steps: int, *, micro_batch_size: int | None = None, **options: Any
@@ -192,13 +209,20 @@ class TrainStep:
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
         return self._noise.account
 
-    def _module(self) -> saving.Module:
+    def _module(self, entry_points: EntryPoints = None) -> saving.Module:
         """Of the next step, for batches like the latest."""
         if not self._sums.is_empty:
             raise ArgumentError("expected to save between steps, got micro-batches that wait")
-        with self._as_latest():
+        with self._as_latest(), collector_paused():
             variant, tensors = self._steps.prepare(batch := self._steps.latest_batch)
-            return variant.module(batch, tensors)
+            variant = variant.for_a_file(batch)
+            step = variant.module(batch, tensors)
+            makers = {
+                "accumulate": partial(variant.accumulation, step, tensors),
+                "evaluate": partial(self._readers.evaluate, step, variant, batch),
+                "predict": partial(self._readers.predict, step, variant, batch),
+            }
+            return step.with_entry_points(makers, entry_points)
 
     def _step(self, batch: Sequence[Any]) -> Any:
         if self._sums.is_empty and self._sums.group is None:
@@ -274,17 +298,9 @@ class TrainStep:
         return _alone(variant, run(batch)) if rest is None else (run(batch), *rest)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """A private step drops its micro-batches. They would join the next draw, which may hold
-        the same example, and that would move the sum by twice the bound.
-        """
         if self._noise is not None:
             self._noise.account.discard()
-        if self._noise is not None and (count := self._sums.discard()):
-            note = f"The private step has discarded its micro-batches, {count} in all."
-            if isinstance(error, PullbackError) and len(error.args) == 1:
-                error.args = (f"{error}\n{note}",)
-            else:
-                error.add_note(note)
+            note_discarded(error, self._sums.discard())
         raise_if_out_of_memory(error)
         raise error
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from pullback import saving
 from pullback.backends import backend_for
 from pullback.backends.runtime.files import require_writable
+from pullback.backends.runtime.interface import ENTRY_POINTS
 from pullback.choosing import add_choice_options, print_choice
 from pullback.commands import (
     add_class_axis_option,
@@ -24,13 +26,15 @@ from pullback.compiler.training.losses import LOSSES, with_loss, with_loss_by_ex
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.optimizers import RULES, ByRules
 from pullback.compiler.training.privacy import Privacy, require_number
-from pullback.compiler.training.step import StepConfig, differentiated, updated
+from pullback.compiler.training.step import StepConfig, differentiated
+from pullback.file_steps import FileStep
 from pullback.ir import sizes
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import Options
 
 # Of an image, and of any other dynamic axis but a batch's.
 _TYPICAL_SIDE, _TYPICAL_LENGTH = 224, 128
+_TRAINING = ("optimizer", "lr", "entry_points", "micro_batches")
 _PRIVACY = {
     "max_grad_norm": "clip each example's gradient to this norm",
     "noise_multiplier": "the noise's deviation, in units of that norm",
@@ -67,6 +71,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--optimizer", choices=RULES, help="(default: sgd)")
     training.add_argument("--lr", type=float, help="(default: 0.001)")
     training.add_argument("--gradients", action="store_true", help="return them, and do not train")
+    training.add_argument(
+        "--entry-points",
+        nargs="+",
+        choices=ENTRY_POINTS,
+        metavar="NAME",
+        help="run, and any of accumulate, evaluate and predict (default: all that it can have)",
+    )
+    training.add_argument(
+        "--micro-batches",
+        choices=("exact", "mean"),
+        help="whether accumulate joins them into one batch, or averages them (default: exact)",
+    )
     private = parser.add_argument_group("private training")
     for name, text in _PRIVACY.items():
         private.add_argument(_flag(name), type=float, metavar="X", help=text)
@@ -76,14 +92,14 @@ def run(options: argparse.Namespace) -> None:
     backend_for(options.target)
     outputs = _outputs(options)
     with naming(options.model):
-        model = _model(options, outputs)
-        typical = {} if options.loss else typical_sizes(model)
-        module = saving.Module(model, Options(options.precision, options.tune), typical)
+        module = _module(options, outputs)
         if options.emit == "c":
-            saving.emit_c(module, options.output, options.name, options.target)
+            absent = saving.emit_c(module, options.output, options.name, options.target)
         else:
-            saving.save(module, options.output, options.target)
+            absent = saving.save(module, options.output, options.target)
     print(f"Wrote {', '.join(map(str, outputs))}")
+    for name, reason in absent.items() if options.entry_points is None else ():
+        print(f"  no {name}: {reason}")
 
 
 def typical_sizes(model: Model) -> dict[str, int]:
@@ -112,14 +128,15 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
     return folder.paths
 
 
-def _model(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
-    given = [name for name in ("optimizer", "lr", *_PRIVACY) if vars(options)[name] is not None]
-    loss = loss_of(options)
+def _module(options: argparse.Namespace, outputs: Sequence[Path]) -> saving.Module:
+    given = [name for name in (*_TRAINING, *_PRIVACY) if vars(options)[name] is not None]
+    loss, settings = loss_of(options), Options(options.precision, options.tune)
     needing = given + [name for name in ("gradients", "wrt", "freeze") if vars(options)[name]]
     if loss is None and needing:
         raise ArgumentError(f"{_flag(needing[0])}: expected a --loss too, got none")
     if loss is None:
-        return _read(options, outputs)
+        model, _ = _read(options, outputs)
+        return saving.Module(model, settings, typical_sizes(model))
     if options.gradients and given:
         raise ArgumentError(f"--gradients: expected no option of training, got {_flag(given[0])}")
     lr = 1e-3 if options.lr is None else options.lr
@@ -129,25 +146,36 @@ def _model(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
         if missing := [name for name in _PRIVACY if name not in (*given, "sample_rate")]:
             raise ArgumentError(f"private training: expected {_flag(missing[0])} too, got none")
         privacy = Privacy(**{name: vars(options)[name] for name in _PRIVACY})
-    model = (with_loss_by_example if privacy else with_loss)(_read(options, outputs), loss)
-    weights = choose_variables(model, options.wrt, options.freeze)
+    plain, in_eval_mode = _read(options, outputs)
+    add_loss = partial(with_loss_by_example if privacy else with_loss, loss=loss)
+    weights = choose_variables(model := add_loss(plain), options.wrt, options.freeze)
     print_choice(model, weights)
-    model = differentiated(model, weights, privacy)
     if options.gradients:
-        return model
+        return saving.Module(differentiated(model, weights), settings)
     rule = RULES[options.optimizer or "sgd"]
     rule = rule._replace(settings={**rule.settings, "lr": lr})
     optimizer = ByRules([rule], weights, dict.fromkeys(weights, 0))
-    return updated(model, optimizer, StepConfig(privacy))
+    config = StepConfig(privacy, micro_batches=options.micro_batches or "exact")
+    step = FileStep(model, add_loss, in_eval_mode, optimizer, config)
+    return step.module(settings, typical_sizes(plain), options.entry_points)
 
 
-def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
+def _read(
+    options: argparse.Namespace, outputs: Sequence[Path]
+) -> tuple[Model, Callable[[], Model]]:
+    """The model, and what gives it in eval mode."""
+    fixed = dict(options.size)
     if options.model.suffix == ".pt2":
         require_extra("torch", "torch")
+        from pullback.compiler.frontends.torch.eval_mode import set_eval_mode
         from pullback.compiler.frontends.torch.model_file import exported_model, read_exported
 
-        return exported_model(read_exported(options.model), dict(options.size), options.wrt)
+        program = read_exported(options.model)
+        imported = partial(exported_model, program, fixed, options.wrt)
+        model = imported()
+        return model, lambda: imported() if set_eval_mode(program) else model
     require_extra("onnx", "onnx")
+    from pullback.compiler.frontends.onnx.eval_mode import in_eval_mode
     from pullback.compiler.frontends.onnx.importer import import_model
     from pullback.compiler.frontends.onnx.reading import read
 
@@ -155,7 +183,9 @@ def _read(options: argparse.Namespace, outputs: Sequence[Path]) -> Model:
     external = source.external_files()
     for output in outputs:
         require_apart(output, external)
-    return import_model(source, sizes=dict(options.size), variables=options.wrt)
+    load = partial(import_model, sizes=fixed, variables=options.wrt)
+    model = load(source)
+    return model, lambda: model if (other := in_eval_mode(source)) is source else load(other)
 
 
 def _flag(name: str) -> str:

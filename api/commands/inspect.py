@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pullback.backends.runtime.bundle import Bundle, read_bundle
-from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
+from pullback.backends.runtime.interface import ENTRY_POINTS, PRIVATE_STEPS, Role
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,14 @@ def _lines(bundle: Bundle, is_full: bool) -> Iterator[str]:
         yield f"{role}s:"
         yield from (f"  {port.name}: {port.type}" for port in interface.having(role))
     yield from (f"size {name}: {span}" for name, span in interface.sizes.items())
+    for name in ENTRY_POINTS[1:]:
+        if name in bundle.absent:
+            yield f"no {name}: {bundle.absent[name]}"
+        elif name in bundle.stages:
+            own = bundle.stages[name].interface
+            inputs, outputs = (own.having(role) for role in (Role.INPUT, Role.OUTPUT))
+            results = ", ".join(f"{port.name}: {port.type}" for port in outputs)
+            yield f"{name}({', '.join(port.name for port in inputs)}) -> {results}"
     for i, group in enumerate(interface.hyperparameters):
         yield f"optimizer group {i}: " + ", ".join(f"{k}={state[n]}" for k, n in group.items())
     if interface.privacy:
@@ -38,7 +46,8 @@ def _lines(bundle: Bundle, is_full: bool) -> Iterator[str]:
             yield f"ledger: {ledger}"
     yield f"state: {len(state)} tensors in {sum(x.nbytes for x in state.values()):,} bytes"
     yield from (f"  {port.name}: {port.type}" for port in interface.stored if is_full)
-    yield f"code: {len(bundle.code.content):,} bytes"
+    contents = {stage.code.content for stage in bundle.stages.values()}
+    yield f"code: {sum(map(len, contents)):,} bytes"
     for line in bundle.report.splitlines():
         if is_full or not line.startswith((" ", "kernels:")):
             yield line

@@ -17,14 +17,17 @@ from pullback.compiler.frontends.torch.axes import Axes
 from pullback.compiler.frontends.torch.batches import Form, flatten_batch
 from pullback.compiler.frontends.torch.branches import Outcomes
 from pullback.compiler.frontends.torch.capture import Objective
+from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.importer import import_loss
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.training.domain import Domain
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.step import differentiated
 from pullback.ir import Graph
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.lazy import cached_property
 from pullback.ir.stage import Options
 from pullback.torch import tf32
 from pullback.torch.guards import StepGuards
@@ -99,6 +102,11 @@ class Forward:
         self._results = {**returned, **written, **self._trace.kept}
         """The outputs that follow the loss."""
         self._evaluation: InPlace | None = None
+
+    @cached_property
+    def domain(self) -> Domain:
+        """For a file. It takes further traces, which a second checkpoint need not repeat."""
+        return domain_of(self._trace, least_batch=1)
 
     def suits(self, batch: Sequence[torch.Tensor], form: Form) -> bool:
         has_moved = any(x.device != at for x, at in zip(batch, self._devices, strict=False))

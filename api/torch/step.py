@@ -19,17 +19,16 @@ from pullback.compiler.frontends.torch.batches import (
     tiled,
 )
 from pullback.compiler.frontends.torch.capture import Objective
-from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.frontends.torch.one_batch import OneBatch
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
-from pullback.compiler.training.domain import Domain
+from pullback.compiler.training.accumulating import accumulating, require_dynamic_batch
 from pullback.compiler.training.joining import by_examples
 from pullback.compiler.training.scaling import scaling_state
 from pullback.compiler.training.step import StepConfig, step_gradients, updated
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.lazy import cached_property
+from pullback.ir.sizes import Name
 from pullback.saving import Module
 from pullback.torch.accumulation import Accumulator
 from pullback.torch.forward import Compiler, Forward, Request
@@ -136,19 +135,25 @@ class Variant(Forward):
             run()  # raises if the batch goes another way
         return run
 
+    def for_a_file(self, batch: Sequence[Any]) -> Variant:
+        """One that takes all of Python's numbers for constants."""
+        if self.python.lifted:
+            return Variant(self._setup, self._request(batch, None))
+        self._trace.refuse_carried_state("a file")
+        return self
+
+    @property
+    def live(self) -> dict[str, torch.Tensor]:
+        """The model's tensors, under the names of its state."""
+        return self._trace.model.values
+
     def module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Module:
         """The next step, with all its state, to be saved."""
-        if self.python.lifted:
-            return Variant(self._setup, self._request(batch, None))._module(batch, tensors)
-        self._trace.refuse_carried_state("a file")
-        return self._module(batch, tensors)
-
-    def _module(self, batch: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Module:
         self._trace.refuse_fixed_axes(batch)
         extras, results = self._trace.extras_for_file()
         whole = self.compile_whole(tensors)
         whole.written_extents(self._whole_state())  # a copy would part tensors that share memory
-        live = self._trace.model.values
+        live = self.live
         values = {**live, **self._optimizer.values, **self._key.for_a_file()}
         values |= zip(self._scaling, self.scale, strict=True)
         ledger = None if self._noise is None else self._noise.account.ledger
@@ -159,7 +164,7 @@ class Variant(Forward):
         state_dict = {key: name_of[id(x)] for key, x in entries if id(x) in name_of}
         step = self._step.with_values({name: array_of(x) for name, x in values.items()})
         outputs, stage = {**step.outputs, **extras}, whole.compiled.stage
-        step = step.replace(outputs=outputs, state_dict=state_dict, domain=self._domain)
+        step = step.replace(outputs=outputs, state_dict=state_dict, domain=self.domain)
         positional, arguments = named_arguments(batch)
         sizes, layouts = stage.typical_sizes, stage.input_layouts
         if step.privacy is not None:
@@ -174,6 +179,19 @@ class Variant(Forward):
         return Module(
             step, stage.options, sizes, positional, arguments, results, layouts, text, pairs
         )
+
+    def accumulation(self, step: Module, batch: Sequence[torch.Tensor]) -> dict[str, Module]:
+        """The stages for the micro-batches of that saved step."""
+        refuse_own_updates(self._setup.objective, "a step over micro-batches")
+        model, config = self._gradients.replace(domain=self.domain), self._setup.config
+        joined, examples = by_examples(model, are_sums=self._noise is not None), set[Name]()
+        if self._noise is None and config.micro_batches == "exact":
+            require_dynamic_batch(model)
+            joined = self._one_batch(batch, joins_branches=bool(self.outcomes)).joined
+            examples = self._trace.example_names([x.shape for x in model.inputs.values()])
+        extras, _ = self._trace.extras_for_file()
+        stages = accumulating(model, joined, self._optimizer, config, extras, examples)
+        return {name: step.stage(own) for name, own in stages.items()}
 
     def compile_split(
         self, batch: Sequence[torch.Tensor], sums: Accumulator, is_last: bool
@@ -261,11 +279,6 @@ class Variant(Forward):
 
     def _request(self, batch: Sequence[Any], lifted: Sequence[Place] | None) -> Request:
         return Request(batch, lifted, self.axes, self.outcomes)
-
-    @cached_property
-    def _domain(self) -> Domain:
-        """Finding it takes further traces, which a second checkpoint need not repeat."""
-        return domain_of(self._trace, least_batch=1)
 
     def _commit(self) -> None:
         if not (self._scaling and self._optimizer.is_first):  # Else the first step was skipped.

@@ -11,7 +11,7 @@ from typing import Any
 
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.cpu import profiling
-from pullback.backends.cpu.aot.library import Linkable, stored_code
+from pullback.backends.cpu.aot.library import Linkable, preparations_of, stored_codes
 from pullback.backends.cpu.frame import CLOCK, SCRATCH, WORD, Frame
 from pullback.backends.cpu.launches import Launches
 from pullback.backends.cpu.report import describe
@@ -68,7 +68,14 @@ class NativeStage(Executable):
         return describe(self.launches)
 
     def stored(self) -> StoredCode:
-        return stored_code(self.linkable)
+        return stored_codes([self.linkable], [0])[0]
+
+    @classmethod
+    def stored_together(
+        cls, stages: Sequence[NativeStage], arguments: Sequence[Sequence[str]]
+    ) -> list[StoredCode]:
+        linkables = [stage.linkable for stage in stages]
+        return stored_codes(linkables, preparations_of(linkables, arguments))
 
 
 def frame_layout(frame: Frame, *values: int) -> tuple[struct.Struct, list[int], int]:

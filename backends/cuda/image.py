@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from pullback.backends.common.arena import Arena
 from pullback.backends.contract import StoredCode
 from pullback.backends.cuda.nvrtc import Cubin
 from pullback.backends.gpu import Code, Launch, LaunchList
-from pullback.backends.runtime.bundle import packed
 from pullback.backends.runtime.encoding import decode_size, encode_size
+from pullback.backends.runtime.tensor_files import packed, unpacked
 from pullback.ir.kernels import Buffer
 from pullback.ir.types import as_dtype
 
@@ -75,7 +74,7 @@ def store(image: Image) -> StoredCode:
 
 
 def restore(code: StoredCode) -> Image:
-    details, tensors = code.details, safetensors.numpy.load(code.content)
+    details, tensors = code.details, unpacked(code.content)
     buffers = [Buffer(name, as_dtype(t), decode_size(n)) for name, t, n in details["buffers"]]
     # Sources are not stored, but they are what tells kernels apart.
     # In older files, kernels declare their shared memory, and launches provide none.

@@ -14,55 +14,94 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-import numpy as np
-import safetensors.numpy
+import safetensors
 
 from pullback.backends.contract import StoredCode
 from pullback.backends.runtime.damage import stranger
 from pullback.backends.runtime.encoding import decode_interface, encode_interface
 from pullback.backends.runtime.files import AnyPath, drafting
-from pullback.backends.runtime.interface import Interface
+from pullback.backends.runtime.interface import ENTRY_POINTS, Interface
+from pullback.backends.runtime.tensor_files import packed, unpacked
 from pullback.ir import Array, TensorType
-from pullback.ir.errors import FileError
+from pullback.ir.errors import FileError, UnsupportedError
+from pullback.ir.types import BFLOAT16
 
 MAGIC = b"\x89PBK\r\n\x1a\n"
-VERSION = 2
+VERSION = 3
 _HEADER = struct.Struct("<8sII32s")
+_OUTDATED = "the file has only the update, since an earlier pullback wrote it; save the step again"
+
+
+@dataclass(frozen=True)
+class Stage:
+    interface: Interface
+    code: StoredCode
 
 
 @dataclass(frozen=True)
 class Bundle:
-    interface: Interface
+    stages: Mapping[str, Stage]
+    """`run`, and for a step those of its other entry points."""
     state: Mapping[str, Array]
-    """The value of each port that is stored."""
-    code: StoredCode
+    """The value of each port that is stored. `run` has them all."""
     report: str
-    """The kernels, their schedules and the memory, for people to read."""
+    """The kernels of `run`, their schedules and the memory, for people to read."""
+    absent: Mapping[str, str]
+    """Why a step lacks each entry point that it does."""
+
+    @property
+    def interface(self) -> Interface:
+        return self.stages["run"].interface
+
+    @property
+    def code(self) -> StoredCode:
+        return self.stages["run"].code
 
 
 def write_bundle(path: AnyPath, bundle: Bundle) -> None:
-    code = bundle.code
+    sections: dict[bytes, str] = {}
+    stages = {}
+    for name, stage in bundle.stages.items():
+        code = stage.code
+        section = sections.setdefault(code.content, f"code of {name}" if sections else "code")
+        stages[name] = {
+            "interface": encode_interface(stage.interface),
+            "code": {"target": code.target, "details": code.details, "section": section},
+        }
     manifest = {
-        "interface": encode_interface(bundle.interface),
-        "code": {"target": code.target, "details": code.details},
+        **stages.pop("run"),
+        "stages": stages,
+        "absent": bundle.absent,
         "report": bundle.report,
         "writer": f"pullback {_release()}",
     }
-    write_sections(path, manifest, {"code": code.content, "state": packed(bundle.state)})
+    contents = {name: content for content, name in sections.items()}
+    write_sections(path, manifest, {**contents, "state": packed(bundle.state)})
 
 
 def read_bundle(path: AnyPath) -> Bundle:
     try:
         manifest, sections = read_sections(path)
-        interface = decode_interface(manifest["interface"])
-        state = safetensors.numpy.load(sections.pop("state"))
+        stages, shared = {}, dict[object, Any]()
+        for name, x in {"run": manifest, **manifest.get("stages", {})}.items():
+            _require_dtypes(path, x["interface"])
+            content = sections[x["code"].get("section", "code")]
+            code = StoredCode(x["code"]["target"], x["code"]["details"], content, shared)
+            stages[name] = Stage(decode_interface(x["interface"]), code)
+        state, interface = unpacked(sections["state"]), stages["run"].interface
         types = {name: TensorType(x.shape, x.dtype) for name, x in state.items()}
         if types != {port.name: port.type for port in interface.stored}:
             raise ValueError("its state is not what its manifest lists")
-        code = StoredCode(manifest["code"]["target"], manifest["code"]["details"], sections["code"])
-        return Bundle(interface, state, code, manifest["report"])
+        outdated = dict.fromkeys(ENTRY_POINTS[1:] if interface.kind == "step" else (), _OUTDATED)
+        return Bundle(stages, state, manifest["report"], manifest.get("absent", outdated))
     except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise FileError(f"{path}: malformed, though its checksums match: {error!r}") from None
+
+
+def _require_dtypes(path: AnyPath, interface: Mapping[str, Any]) -> None:
+    names = {x["dtype"] for x in (*interface["ports"], *interface["alarms"])}
+    if "bfloat16" in names and BFLOAT16.name != "bfloat16":
+        raise UnsupportedError(f"{path}: numpy needs the package ml_dtypes for its bfloat16")
 
 
 def write_sections(
@@ -113,12 +152,6 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
     if file.tell() != size:
         raise FileError(f"altered or damaged: expected {file.tell()} bytes, got {size}")
     return manifest, sections
-
-
-def packed(tensors: Mapping[str, Array]) -> bytes:
-    """As a safetensors file."""
-    # safetensors writes the memory as it finds it, whatever the strides.
-    return safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in tensors.items()})
 
 
 def _release() -> str:

@@ -26,6 +26,8 @@ class Role(enum.StrEnum):
     """State that grows by one after a call, so that the next draws other random numbers."""
     SECRET = "secret"
     """Drawn from the operating system before a call, and never stored."""
+    SUM = "sum"
+    """What the micro-batches so far have added up to. It is never stored."""
 
     @property
     def is_stored(self) -> bool:
@@ -104,9 +106,21 @@ class Interface:
         return {name for group in self.hyperparameters for name in group.values()}
 
     @property
+    def held(self) -> list[Port]:
+        """Those that the caller does not give."""
+        return [port for port in self.ports if port.role not in (Role.INPUT, Role.OUTPUT)]
+
+    @property
     def stored(self) -> list[Port]:
         return [port for port in self.ports if port.role.is_stored]
 
 
 PRIVATE_STEPS = "privacy/steps"
 """The port that counts a private step's calls, for its accountant."""
+WAITING = "sum/micro_batches"
+"""The port that counts the micro-batches that wait. Clearing it discards them."""
+
+ENTRY_POINTS = ("run", "accumulate", "evaluate", "predict")
+STAGES = ("run", "accumulate", "finish", "evaluate", "predict")
+"""A call runs one. While micro-batches wait, `finish` takes the place of `run`."""
+READ_ONLY = ("evaluate", "predict")

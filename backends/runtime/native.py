@@ -17,27 +17,33 @@ from pullback.backends.runtime.workspace import workspace
 from pullback.ir.errors import UnsupportedError
 
 _MFD_CLOEXEC = 1
+_PROTOTYPES = {
+    "workspace_bytes": ctypes.CFUNCTYPE(c_int64, c_void_p),
+    "prepare": ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p),
+    "stage": ctypes.CFUNCTYPE(c_int64, c_void_p),
+}
 _loads = itertools.count()
 
 
 class LibraryStage(Executable):
+    """The stages of a file share one library, and prepared weights that are equal."""
+
     def __init__(self, code: StoredCode) -> None:
-        self._target, self._is_parallel = code.target, code.details["is_parallel"]
-        if reason := processor.mismatch(code.details["architecture"], code.details["features"]):
-            raise UnsupportedError(f"built for {code.target}: {reason}")
-        library = _open(code.content)
-        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
-        # Under an emulator, the kernel describes another processor than the one that will run.
-        missing = ctypes.CFUNCTYPE(c_char_p)(("pullback_missing_feature", library))()
-        if missing is not None:
-            raise UnsupportedError(
-                f"built for {code.target}: expected a processor with {missing.decode()}, "
-                "got one without"
-            )
-        self._bytes = ctypes.CFUNCTYPE(c_int64, c_void_p)(("pullback_workspace_bytes", library))
-        self._prepare = ctypes.CFUNCTYPE(None, *[c_void_p] * 3)(("pullback_prepare", library))
-        self._entry = ctypes.cast(library.pullback_stage, c_void_p).value or 0
-        self._prepared = Prepared(code.details.get("prepared_bytes", 0))
+        details, shared = code.details, code.shared
+        self._target, self._is_parallel = code.target, details["is_parallel"]
+        if code.content not in shared:
+            shared[code.content] = _library(code)
+        self._library = library = shared[code.content]
+        suffix = f"_{details['stage']}" if "stage" in details else ""
+        self._bytes, self._prepare, entry = (
+            prototype((f"pullback_{name}{suffix}", library))
+            for name, prototype in _PROTOTYPES.items()
+        )
+        self._entry = ctypes.cast(entry, c_void_p).value or 0
+        key = code.content, details.get("preparation")
+        if key not in shared:
+            shared[key] = Prepared(details.get("prepared_bytes", 0))
+        self._prepared: Prepared = shared[key]
 
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         count = threads.thread_count() if self._is_parallel else 1
@@ -52,6 +58,21 @@ class LibraryStage(Executable):
 
     def explain(self) -> str:
         return f"a library for {self._target}"
+
+
+def _library(code: StoredCode) -> ctypes.CDLL:
+    if reason := processor.mismatch(code.details["architecture"], code.details["features"]):
+        raise UnsupportedError(f"built for {code.target}: {reason}")
+    library = _open(code.content)
+    weakref.finalize(library, ctypes.CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
+    # Under an emulator, the kernel describes another processor than the one that will run.
+    missing = ctypes.CFUNCTYPE(c_char_p)(("pullback_missing_feature", library))()
+    if missing is not None:
+        raise UnsupportedError(
+            f"built for {code.target}: expected a processor with {missing.decode()}, "
+            "got one without"
+        )
+    return library
 
 
 def _open(content: bytes) -> ctypes.CDLL:

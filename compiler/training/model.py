@@ -21,7 +21,7 @@ from pullback.compiler.transforms.vmap import Vmap
 from pullback.ir import Array, Graph, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import replace
+from pullback.ir.graph import ancestry, replace
 
 RANDOM_KEY = "random/key"
 
@@ -130,6 +130,12 @@ class Model:
     def with_values(self, values: Mapping[str, Any]) -> Self:
         changed = {name: self.state[name]._replace(value=x) for name, x in values.items()}
         return self.replace(state={**self.state, **changed})
+
+    def pruned(self) -> Self:
+        """Without the state that it neither reads nor writes."""
+        read = set(ancestry(y.node for y in (*self.outputs.values(), *self.updates.values())))
+        used = {n: x for n, x in self.state.items() if x.tensor.node in read or n in self.updates}
+        return self.replace(state=used)
 
     def drawing_from(self, key: Tensor) -> Self:
         """With `key` as its last variable, if anything reads it."""

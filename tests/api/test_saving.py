@@ -205,7 +205,7 @@ def test_a_refused_call_says_what_was_expected_and_changes_nothing(path):
 def test_what_cannot_be_saved(path):
     batch = normal(4, 3), normal(4, 2)
     step = step_of(nn.Linear(3, 2), mse_loss, batch)
-    with pytest.raises(pb.UnsupportedError, match='pass target="cpu"'):
+    with pytest.raises(pb.UnsupportedError, match=r'[Pp]ass target="cpu"'):
         step.save(path)
     step.accumulate(*batch)
     with pytest.raises(pb.ArgumentError, match="micro-batches that wait"):

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-OK, ARGUMENT, DATA, FILE = range(4)
+OK, ARGUMENT, DATA, FILE, PROCESSOR, SYSTEM, UNSUPPORTED = range(7)
 
 
 class Tensor(ctypes.Structure):
@@ -34,18 +34,30 @@ class Library:
         return self._library.model_open(ctypes.byref(self._model), *arguments, self._error)
 
     def run(self, **arrays):
-        codes = {"int64": 5, "float32": 10, "float64": 11}
+        return self.call("run", **arrays)
+
+    def call(self, entry_point, /, **arrays):
+        codes = {"int64": 5, "float32": 10, "float64": 11, "float16": 12, "bfloat16": 13}
         described = [
             Tensor(name.encode(), codes[x.dtype.name], x.ndim, x.shape, x.ctypes.data)
             for name, x in arrays.items()
         ]
         tensors = (Tensor * len(arrays))(*described)
-        return self._library.model_run(self._model, tensors, len(arrays), self._error)
+        return self.apply(entry_point, tensors, len(arrays))
 
-    def step(self, x, y):
+    def apply(self, function, *arguments):
+        return self._library[f"model_{function}"](self._model, *arguments, self._error)
+
+    def step(self, x, y, entry_point="run"):
         loss = np.empty(())
-        assert self.run(loss=loss, input=x.numpy(), target=y.numpy()) == OK
+        status = self.call(entry_point, loss=loss, input=x.numpy(), target=y.numpy())
+        assert status == OK, self.message
         return loss.item()
+
+    def predict(self, x, *shape):
+        output = np.empty((len(x), *shape), x.numpy().dtype)
+        assert self.call("predict", input=x.numpy(), output=output) == OK, self.message
+        return output
 
     def find(self, name, dtype):
         """The model's own memory."""
@@ -57,6 +69,12 @@ class Library:
 
     def save(self, file):
         return self._library.model_save(self._model, bytes(self.folder / file), self._error)
+
+    def load(self, file):
+        return self.apply("load", bytes(self.folder / file))
+
+    def discard(self):
+        return self._library.model_discard(self._model)
 
     def close(self):
         self._library.model_close(self._model)

@@ -1,7 +1,8 @@
-"""A stage as a shared library that needs only libc and libm. See c/stage.h."""
+"""Stages as one shared library that needs only libc and libm. See c/stage.h."""
 
 from __future__ import annotations
 
+import string
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -13,7 +14,17 @@ from pullback.backends.cpu.frame import Frame
 from pullback.backends.cpu.machine import Machine
 from pullback.ir import Array
 
-_EXPORTS = [f"pullback_{x}" for x in ("missing_feature", "workspace_bytes", "prepare", "stage")]
+_EXPORTS = ("workspace_bytes", "prepare", "stage")
+_FUNCTIONS = string.Template("""
+int64_t $SYMBOL(char *);
+int64_t pullback_stage_$N(char *workspace) { return $SYMBOL(workspace); }
+int64_t pullback_workspace_bytes_$N(const int64_t *sizes) { return $LENGTH; }
+void pullback_prepare_$N(char *workspace, const int64_t *sizes, void *const *addresses) {
+    static const void *const constants[] = {${CONSTANTS}NULL};
+    const int64_t header[] = {$HEADER};
+    uint64_t *words = start(workspace, $CLEARED, header, sizeof header);
+    put(put(words, (const void *const *)addresses, $ARGUMENT_COUNT), constants, $CONSTANT_COUNT);
+}""")
 
 
 @dataclass(frozen=True)
@@ -39,42 +50,74 @@ class Linkable:
         """The C for each named size, in a function that takes `sizes`."""
         return {name: f"sizes[{i}]" for i, name in enumerate(self.frame.size_names)}
 
-    @property
-    def files(self) -> dict[str, bytes]:
-        return {
-            **{f"{i}.o": code for i, code in enumerate(self.objects)},
-            **{name: source(name).encode() for name in ("sizes.h", "stage.h", "stage.c")},
-            "stage.inc": "\n".join(self._definitions()).encode(),
-        }
 
-    def _definitions(self) -> Iterator[str]:
-        frame, count = self.frame, len(self.constants)
-        header = ", ".join(c_text.exactly(word, self.size_values) for word in frame.header)
-        yield f"int64_t {self.symbol}(char *);"
-        yield f"int64_t pullback_stage(char *workspace) {{ return {self.symbol}(workspace); }}"
-        yield f"#define LEVEL {self.machine.level}"
-        yield f"#define HEADER {{{header}}}"
-        yield f"#define SCRATCH_START {c_text.exactly(frame.scratch_start, self.size_values)}"
-        yield f"#define LENGTH {c_text.exactly(frame.length, self.size_values)}"
-        yield f"#define ARGUMENTS {frame.address_count - count}"
-        yield f"#define CONSTANTS {count}"
-        for i, x in enumerate(self.constants):
-            content = c_text.literal(x.tobytes())
-            yield f"static _Alignas(LINE) const char constant_{i}[{x.nbytes} + LINE] = {content};"
-        listed = "".join(f"constant_{i}, " for i in range(count))
-        yield f"static const char *const constants[] = {{{listed}NULL}};"
-
-
-def stored_code(stage: Linkable) -> StoredCode:
-    machine = stage.machine
-    details = {
-        "architecture": machine.architecture,
-        "features": machine.features,
-        "is_parallel": stage.is_parallel,
-        "prepared_bytes": stage.prepared_bytes,
+def stage_files(stages: Sequence[Linkable]) -> dict[str, bytes]:
+    """What defines the functions of stage.h. Equal kernels and equal constants appear once."""
+    objects = dict.fromkeys(code for stage in stages for code in stage.objects)
+    return {
+        **{f"{i}.o": code for i, code in enumerate(objects)},
+        **{name: source(name).encode() for name in ("sizes.h", "stage.h", "stage.c")},
+        "stage.inc": "\n".join(_definitions(stages)).encode(),
     }
-    library = link(machine, stage.files, _EXPORTS, "libpullback-stage.so")
-    return StoredCode(f"cpu:{machine.name}", details, library)
+
+
+def _definitions(stages: Sequence[Linkable]) -> Iterator[str]:
+    yield f"#define LEVEL {stages[0].machine.level}"
+    contents = dict.fromkeys(x.tobytes() for stage in stages for x in stage.constants)
+    names = {content: f"constant_{i}" for i, content in enumerate(contents)}
+    for content, name in names.items():
+        text = c_text.literal(content)
+        yield f"static _Alignas(LINE) const char {name}[{len(content)} + LINE] = {text};"
+    for i, stage in enumerate(stages):
+        frame, count = stage.frame, len(stage.constants)
+        length, cleared, *header = (
+            c_text.exactly(size, stage.size_values)
+            for size in (frame.length, frame.scratch_start, *frame.header)
+        )
+        yield _FUNCTIONS.substitute(
+            N=i,
+            SYMBOL=stage.symbol,
+            LENGTH=length,
+            CLEARED=cleared,
+            HEADER=", ".join(header),
+            CONSTANTS="".join(f"{names[x.tobytes()]}, " for x in stage.constants),
+            CONSTANT_COUNT=count,
+            ARGUMENT_COUNT=frame.address_count - count,
+        )
+
+
+def preparations_of(
+    stages: Sequence[Linkable], arguments: Sequence[Sequence[str]]
+) -> list[int | None]:
+    """A number for each stage that prepares weights. Those with the same one can share them."""
+    numbers: dict[object, int] = {}
+    return [
+        numbers.setdefault((x.preparation, *(names[i] for i in x.prepared_from)), len(numbers))
+        if x.prepared_bytes
+        else None
+        for x, names in zip(stages, arguments, strict=True)
+    ]
+
+
+def stored_codes(
+    stages: Sequence[Linkable], preparations: Sequence[int | None]
+) -> list[StoredCode]:
+    machine = stages[0].machine
+    exports = [f"pullback_{name}_{i}" for i in range(len(stages)) for name in _EXPORTS]
+    exports.append("pullback_missing_feature")
+    library = link(machine, stage_files(stages), exports, "libpullback-stage.so")
+    codes = []
+    for i, (stage, preparation) in enumerate(zip(stages, preparations, strict=True)):
+        details = {
+            "architecture": machine.architecture,
+            "features": machine.features,
+            "stage": i,
+            "is_parallel": stage.is_parallel,
+            "prepared_bytes": stage.prepared_bytes,
+            "preparation": preparation,
+        }
+        codes.append(StoredCode(f"cpu:{machine.name}", details, library))
+    return codes
 
 
 def source(name: str) -> str:

@@ -73,7 +73,7 @@ def test_the_example_trains_as_eager_torch_does_with_only_libc(tmp_path):
     )
     assert "libc" in needed and set(needed) <= {"libc", "libm", "libpthread", "ld-linux-aarch64"}
     exported = output_of("nm", "-D", "--defined-only", tmp_path / "libdigits.so").split()[2::3]
-    assert exported == [f"digits_{name}" for name in ("close", "find", "open", "run", "save")]
+    assert set(exported) == set(re.findall(r"(digits_\w+)\(", (tmp_path / "digits.h").read_text()))
 
 
 @pytest.mark.emulated
@@ -179,7 +179,7 @@ def test_other_weights_are_refused(classifier):
         (whole[:20], "bad: truncated"),
         (whole[:-1], "bad: truncated"),
         (whole + b"x", "bad: expected it to end"),
-        (whole.replace(b"[20,300]", b"[300,20]"), "bad: expected the tensors that this library"),
+        (whole.replace(b"[20,300]", b"[300,20]"), "bad: damaged: it does not match its checksum"),
     ]:
         (library.folder / "bad").write_bytes(content)
         assert library.open(8, file="bad") == FILE and message in library.message

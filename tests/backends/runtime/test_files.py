@@ -18,6 +18,8 @@ import pullback as pb
 from pullback.backends.cpu.aot import linking
 from pullback.backends.runtime import native, processor
 from pullback.backends.runtime.bundle import (
+    VERSION,
+    Stage,
     read_bundle,
     read_sections,
     write_bundle,
@@ -87,7 +89,7 @@ def test_a_file_for_another_processor_is_refused(path, no_code_runs, monkeypatch
     bundle = read_bundle(path)
     details = {**bundle.code.details, "features": ["avx2", "avx512f"]}
     code = dataclasses.replace(bundle.code, details=details)
-    write_bundle(path, dataclasses.replace(bundle, code=code))
+    write_bundle(path, dataclasses.replace(bundle, stages={"run": Stage(bundle.interface, code)}))
     monkeypatch.setattr(processor, "_features", lambda: {"avx2"})
     with pytest.raises(pb.UnsupportedError, match=f"{path}: .*a processor with avx512f, got"):
         pb.load(path)
@@ -113,9 +115,9 @@ def test_a_truncated_or_altered_file_is_refused(path, no_code_runs):
 def test_a_newer_missing_or_malformed_file_is_refused(path, no_code_runs, monkeypatch):
     manifest, sections = read_sections(path)
     with monkeypatch.context() as newer:
-        newer.setattr("pullback.backends.runtime.bundle.VERSION", 3)
+        newer.setattr("pullback.backends.runtime.bundle.VERSION", VERSION + 1)
         write_sections(path, manifest, sections)
-    with pytest.raises(pb.FileError, match=f"{path}: .*got version 3, which needs a newer"):
+    with pytest.raises(pb.FileError, match=f"{path}: .*got version 4, which needs a newer"):
         pb.load(path)
     manifest["interface"]["ports"][2]["shape"] = [1]
     write_sections(path, manifest, sections)

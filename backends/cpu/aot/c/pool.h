@@ -12,6 +12,7 @@ struct pool {
     pthread_cond_t has_work, is_idle;
     pthread_t helpers[MOST_THREADS - 1];
     int count, openings, busy, is_closing;
+    int64_t (*stage)(char *);
     char *workspace;
 };
 
@@ -25,7 +26,7 @@ static void *help(void *argument) {
         }
         pool->openings--, pool->busy++;
         pthread_mutex_unlock(&pool->lock);
-        pullback_stage(pool->workspace);
+        pool->stage(pool->workspace);
         pthread_mutex_lock(&pool->lock);
         if (!--pool->busy) pthread_cond_signal(&pool->is_idle);
     }
@@ -46,12 +47,12 @@ static int pool_grow(struct pool *pool, int helpers) {
     return 0;
 }
 
-static void run_on_pool(struct pool *pool, char *workspace) {
+static void run_on_pool(struct pool *pool, int64_t (*stage)(char *), char *workspace) {
     pthread_mutex_lock(&pool->lock);
-    pool->workspace = workspace, pool->openings = pool->count;
+    pool->stage = stage, pool->workspace = workspace, pool->openings = pool->count;
     pthread_cond_broadcast(&pool->has_work);
     pthread_mutex_unlock(&pool->lock);
-    pullback_stage(workspace);
+    stage(workspace);
     pthread_mutex_lock(&pool->lock);
     pool->openings = 0;
     while (pool->busy) pthread_cond_wait(&pool->is_idle, &pool->lock);

@@ -1,5 +1,5 @@
-// Sets up a stage's working memory, as frame.py lays it out. This file is compiled for any processor
-// of its architecture.
+// Sets up each stage's working memory, as frame.py lays it out. This file is compiled for any
+// processor of its architecture.
 
 #include "stage.h"
 
@@ -8,19 +8,21 @@
 
 #include "sizes.h"
 
-// Defines LEVEL, ARGUMENTS, CONSTANTS, `constants`, and from `sizes` HEADER, SCRATCH_START and LENGTH.
-#include "stage.inc"
-
-int64_t pullback_workspace_bytes(const int64_t *sizes) { return LENGTH; }
-
-void pullback_prepare(char *workspace, const int64_t *sizes, void *const *addresses) {
-    const int64_t header[] = HEADER;
-    void **slots = (void **)(workspace + sizeof header);
-    memset(workspace, 0, SCRATCH_START);
-    memcpy(workspace, header, sizeof header);
-    memcpy(slots, addresses, sizeof *slots * ARGUMENTS);
-    memcpy(slots + ARGUMENTS, constants, sizeof *slots * CONSTANTS);
+// An address takes a whole word, however short a pointer is.
+static uint64_t *put(uint64_t *words, const void *const *addresses, int count) {
+    for (int i = 0; i < count; i++) words[i] = (uintptr_t)addresses[i];
+    return words + count;
 }
+
+// Returns where the addresses go.
+static uint64_t *start(char *workspace, int64_t cleared, const int64_t *header, size_t bytes) {
+    memset(workspace, 0, cleared);
+    memcpy(workspace, header, bytes);
+    return (uint64_t *)(workspace + bytes);
+}
+
+// Defines LEVEL, the constants, and each stage's functions.
+#include "stage.inc"
 
 #if LEVEL < 3
 
