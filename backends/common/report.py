@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from pullback.ir.kernels import Contraction, Kernel, Scatter, scalars
+from pullback.ir.kernels import Contraction, Kernel, Scatter, Walk, scalars
 from pullback.ir.sizes import Name
 
 
-def describe_kernel(kernel: Kernel) -> str:
-    if isinstance(kernel, Contraction):
+def describe_kernel(kernel: Kernel | Walk) -> str:
+    if isinstance(kernel, Walk):
+        span = "a span of " if kernel.span else ""
+        family = f"walk {_extents(kernel.axes)} over {span}{_extents([kernel.walked])}"
+    elif isinstance(kernel, Contraction):
         family = f"contraction {_extents(kernel.axes)} over {_extents(kernel.summed)}"
     elif isinstance(kernel, Scatter):
         family = f"{type(kernel).__name__.lower()} {_extents(kernel.axes)}"

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 
 from pullback.backends import cache
 from pullback.backends.contract import Executable, KernelBackend, StoredCode
-from pullback.backends.gpu.hardware import Gpu
+from pullback.backends.gpu.hardware import Context, Gpu
 from pullback.backends.gpu.launches import LaunchList
 from pullback.backends.gpu.repeats import with_strips
+from pullback.backends.gpu.schedule.walk_tiles import time_of
 from pullback.backends.gpu.sequence import sequence
 from pullback.ir import dump
 from pullback.ir.errors import PullbackError
-from pullback.ir.kernels import Plan, Target
+from pullback.ir.kernels import Kernel, Plan, Target, Walk
 from pullback.ir.kernels.printer import format_plan
 from pullback.ir.lazy import cached_property
 from pullback.ir.types import DTYPES
@@ -29,8 +30,14 @@ class GpuBackend(KernelBackend):
         self.gpu = gpu
         # Threads take points wherever rows end, so no row is too short.
         self.target_description = Target(
-            cache_bytes=gpu.cache_bytes, short_row=1, has_serial_strips=self.runs_loops
+            cache_bytes=gpu.cache_bytes,
+            short_row=1,
+            has_serial_strips=self.runs_loops,
+            time=self._time if gpu.mmas else None,
         )
+
+    def _time(self, step: Kernel | Walk, plan: Plan) -> float:
+        return time_of(step, Context(self.gpu, plan.typical_sizes, plan.options))
 
     @abstractmethod
     def load(self, launches: LaunchList) -> Executable:

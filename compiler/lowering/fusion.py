@@ -32,6 +32,7 @@ from pullback.ir.kernels import (
     Scalar,
     Step,
     Store,
+    Walk,
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, unrolled
@@ -253,7 +254,7 @@ def without_dead_stores(plan: Plan) -> Plan:
     needed = set(plan.arguments)
     kept: list[Step] = []
     for step in reversed(plan.steps):
-        if isinstance(step, Kernel):
+        if isinstance(step, Kernel | Walk):
             stores = tuple(store for store in step.stores if store.buffer in needed)
             if not stores:
                 continue

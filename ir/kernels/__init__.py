@@ -14,6 +14,7 @@ from pullback.ir.kernels.plan import (
     Scatter,
     Step,
     Store,
+    Walk,
 )
 from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Load, Scalar
@@ -40,4 +41,5 @@ __all__ = [
     "Store",
     "Strips",
     "Target",
+    "Walk",
 ]

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from pullback.ir.interning import memoized
-from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, scalars
+from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, Walk, scalars
 from pullback.ir.sizes import Name, Size
 from pullback.ir.types import DType
 
 
 @dataclass(frozen=True)
 class Canonical:
-    kernel: Kernel
+    kernel: Kernel | Walk
     originals: dict[Buffer, Buffer]
     """The buffer that each renamed one stands for."""
     signature: str
@@ -29,7 +29,7 @@ class Canonical:
         return fresh | dict(zip(first.originals, self.originals.values(), strict=True))
 
 
-def canonicalize(kernel: Kernel) -> Canonical:
+def canonicalize(kernel: Kernel | Walk) -> Canonical:
     buffers = {old: _numbered(i, old.dtype, old.count) for i, old in enumerate(kernel.buffers)}
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
     kernel = kernel.rewritten(_Renaming({old: new.size for old, new in axes.items()}, buffers))

@@ -8,7 +8,7 @@ as it likes. At each point, all loads come before all stores.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -27,6 +27,7 @@ from pullback.ir.kernels.scalars import (
     loads_in,
 )
 from pullback.ir.kernels.strips import Strips
+from pullback.ir.kernels.walks import Score, Total
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name, Size
 from pullback.ir.stage import DEFAULTS, Options
@@ -196,6 +197,49 @@ class Recurrence(Scatter):
 
 
 @dataclass(frozen=True)
+class Walk(Loops):
+    """Totals along `walked`, of terms that come from products over that and the last axis.
+
+    The stores read the totals. One that reads a vector's total also has its width for an axis.
+    Only a backend whose target has `time` meets a walk.
+    """
+
+    walked: Name
+    scores: tuple[Score, ...]
+    totals: tuple[Total, ...]
+    span: tuple[Scalar, ...] = ()
+    """If given, the first walked point whose terms may count, and the one behind the last."""
+
+    @property
+    def roots(self) -> list[Scalar]:
+        operands = (x for score in self.scores for x in (score.own, score.walked))
+        terms = (x for total in self.totals for x in (total.term, total.vector) if x)
+        return [*operands, *terms, *self.span, *super().roots]
+
+    def rewritten(self, rewriter: Rewriter) -> Self:
+        return dataclasses.replace(
+            super().rewritten(rewriter).with_operands(lambda x, _: rewriter.scalar(x)),
+            span=tuple(map(rewriter.scalar, self.span)),
+        ).with_terms(rewriter.scalar)
+
+    def with_operands(self, change: Callable[[Scalar, Name], Scalar]) -> Self:
+        """`change` also gets the operand's depth or width."""
+        scores = (
+            Score(x.held, change(x.own, x.depth), change(x.walked, x.depth), x.depth)
+            for x in self.scores
+        )
+        totals = (
+            dataclasses.replace(x, vector=change(x.vector, x.width)) if x.vector and x.width else x
+            for x in self.totals
+        )
+        return dataclasses.replace(self, scores=tuple(scores), totals=tuple(totals))
+
+    def with_terms(self, change: Callable[[Scalar], Scalar]) -> Self:
+        totals = (dataclasses.replace(x, term=change(x.term)) for x in self.totals)
+        return dataclasses.replace(self, totals=tuple(totals))
+
+
+@dataclass(frozen=True)
 class Guard:
     """Ends the stage early if any of these int64 scalars is not negative."""
 
@@ -213,7 +257,7 @@ class Guard:
 
 
 Kernel: TypeAlias = MapReduce | Contraction | Scatter
-Step: TypeAlias = Kernel | Guard | Strips | Repeat | LibraryCall
+Step: TypeAlias = Kernel | Walk | Guard | Strips | Repeat | LibraryCall
 """The last three come only given `takes_strips`, `runs_loops` and `runs_calls`."""
 
 

@@ -21,10 +21,11 @@ from pullback.ir.graph import postorder
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.calls import LibraryCall
 from pullback.ir.kernels.indexing import extent
-from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Step, Store
+from pullback.ir.kernels.plan import Contraction, Guard, Kernel, Plan, Scatter, Step, Store, Walk
 from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Conditions, Scalar
 from pullback.ir.kernels.strips import LEVELS, Strips
+from pullback.ir.kernels.walks import Held
 from pullback.ir.sizes import Atom, Name, Size
 
 _COMBINES = {None: "=", "add": "+=", "maximum": "max="}
@@ -73,6 +74,8 @@ def format_step(step: Step) -> str:
         return "stop if " + " or ".join(f"{buffer}[0] >= 0" for buffer in step.reads)
     body = _Body(step.roots)
     lines = body.lines
+    if isinstance(step, Walk):
+        return format_block(_walk_header(step, body), _walk_lines(step, body), step.origin)
     if isinstance(step, Contraction):
         for name, at in (*step.left.positions, *step.right.positions):
             lines.append(f"{format_size(name.size)} = {format_size(at)}")
@@ -81,6 +84,24 @@ def format_step(step: Step) -> str:
     for store in step.stores:
         lines.append(body.store(store))
     return format_block(_header(step), lines, step.origin)
+
+
+def _walk_header(walk: Walk, body: _Body) -> str:
+    span = " from {} to {}".format(*map(body.value, walk.span)) if walk.span else ""
+    return f"walk {format_axes(walk.axes)} over {format_axes([walk.walked])}{span}"
+
+
+def _walk_lines(walk: Walk, body: _Body) -> list[str]:
+    for score in walk.scores:
+        product = f"{body.value(score.own)} · {body.value(score.walked)}"
+        body.lines.append(f"{score.held.name} = {product} over {format_axes([score.depth])}")
+    for total in walk.totals:
+        term = " · ".join(body.value(x) for x in (total.term, total.vector) if x)
+        online = f", online under {total.peak.name}" if total.peak else ""
+        body.lines.append(f"{total.held.name} {_COMBINES[total.combine]} {term}{online}")
+    for store in walk.stores:
+        body.lines.append(body.store(store))
+    return body.lines
 
 
 def _header(kernel: Kernel) -> str:
@@ -130,7 +151,7 @@ class _Body:
             if scalar in self._texts:
                 continue
             text, uses = self._spelled(scalar), self._uses[scalar]
-            is_leaf = isinstance(scalar, scalars.Literal | scalars.Product)
+            is_leaf = isinstance(scalar, scalars.Literal | scalars.Product | Held)
             if not is_leaf and (uses > 1 or (uses and scalar is not root and len(text) > _WIDEST)):
                 name = f"v{next(self._numbers)}"
                 self.lines.append(f"{name} = {text}")
@@ -176,4 +197,4 @@ class _Body:
             case scalars.Apply(function, arguments, dtype):
                 name = str(dtype) if function == "cast" else function
                 return f"{name}({', '.join(self._texts[x] for x in arguments)})"
-        return "product"
+        return scalar.name if isinstance(scalar, Held) else "product"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pullback.ir.kernels.plan import Kernel, Plan, Walk
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Target:
     """The width of a matrix kernel's register tile, where each core takes strips of its own."""
     has_serial_strips: bool = False
     """Whether strips run one after the other, each on the whole device, as on a GPU."""
+    time: Callable[[Kernel | Walk, Plan], float] | None = field(default=None, repr=False)
+    """For a backend that takes walks: how long a step of the plan would take, in any unit."""
 
     @property
     def takes_strips(self) -> bool:

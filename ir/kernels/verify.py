@@ -8,7 +8,16 @@ from pullback.ir import sizes
 from pullback.ir.errors import VerificationError
 from pullback.ir.kernels import scalars
 from pullback.ir.kernels.calls import LibraryCall
-from pullback.ir.kernels.plan import Contraction, Guard, Kernel, MapReduce, Plan, Scatter, Step
+from pullback.ir.kernels.plan import (
+    Contraction,
+    Guard,
+    Kernel,
+    MapReduce,
+    Plan,
+    Scatter,
+    Step,
+    Walk,
+)
 from pullback.ir.kernels.printer import format_step
 from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import Buffer, Scalar
@@ -40,6 +49,8 @@ def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], 
         faults = list(_order_faults(step, filled, plan))
         if isinstance(step, Kernel):
             faults += [*_axis_faults(step, named), *_value_faults(step), *_races(step)]
+        elif isinstance(step, Walk):
+            faults += _walk_faults(step, named)
         filled.update(step.writes)
         if faults:
             raise VerificationError(
@@ -48,7 +59,7 @@ def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], 
 
 
 def _order_faults(
-    step: Kernel | Guard | LibraryCall, filled: Set[Buffer], plan: Plan
+    step: Kernel | Walk | Guard | LibraryCall, filled: Set[Buffer], plan: Plan
 ) -> Iterator[str]:
     needed = list(step.reads)
     if isinstance(step, Guard):
@@ -88,6 +99,18 @@ def _axis_faults(kernel: Kernel, named: Set[Name]) -> Iterator[str]:
         kept = {sizes.names_in(store.index) - named for store in kernel.stores if store.combine}
         if len(kept) > 1:
             yield "two stores reduce over different axes"
+
+
+def _walk_faults(walk: Walk, named: Set[Name]) -> Iterator[str]:
+    *outer, own = walk.axes
+    allowed = [(x.own, {own, x.depth}) for x in walk.scores]
+    allowed += [(x.walked, {walk.walked, x.depth}) for x in walk.scores]
+    allowed += [(x.term, {own, walk.walked}) for x in walk.totals]
+    allowed += [(x.vector, {walk.walked, x.width}) for x in walk.totals if x.vector and x.width]
+    for value, axes in allowed:
+        if free := value.names - {*outer, *axes, *named}:
+            yield f"{min(name.text for name in free)} is no axis of this part of the walk"
+    yield from (f"{x} is both read and written" for x in walk.writes if x in walk.reads)
 
 
 def _value_faults(kernel: Kernel) -> Iterator[str]:

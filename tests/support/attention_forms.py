@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from eager_training import normal
+from torch import nn
 
 from pullback.backends.cpu.profiling import profile
 from pullback.ir.kernels.axes import all_axes
@@ -160,6 +162,24 @@ def inputs(length, batch=2, dtype=torch.float64):
     ids = (torch.arange(length) * 3 // length + 1).repeat(batch, 1)
     ids[1:, : length // 2] = 0
     return [*(torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes), ids]
+
+
+class Layer(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.form, self.project = form, nn.Linear(5, 3 * HEADS * WIDTH)
+        self.table, self.out = nn.Parameter(torch.randn(HEADS, 9)), nn.Linear(WIDTH, 2)
+
+    def forward(self, x, ids):
+        q, k, v = self.project(x).unflatten(-1, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
+        return self.out(self.form(q, k, v, self.table, ids).mean(1))
+
+
+def batch_of(length, batch=2):
+    return normal(batch, length, 5), inputs(length, batch)[-1], normal(batch, length, 2)
+
+
+ANY_LENGTH = {name: {0: "batch", 1: "length"} for name in ("input_0", "input_1", "target")}
 
 
 @dataclass

@@ -7,12 +7,15 @@ from pullback.backends.gpu.schedule.contraction import schedule_contraction
 from pullback.backends.gpu.schedule.maps import schedule_map
 from pullback.backends.gpu.schedule.reductions import schedule_reduction
 from pullback.backends.gpu.schedule.scatters import schedule_scatter
+from pullback.backends.gpu.schedule.walks import schedule_walk
 from pullback.backends.gpu.threads import ThreadProgram
-from pullback.ir.kernels import Contraction, Kernel, Scatter
+from pullback.ir.kernels import Contraction, Kernel, Scatter, Walk
 
 
-def schedule(kernel: Kernel, context: Context) -> list[ThreadProgram]:
+def schedule(kernel: Kernel | Walk, context: Context) -> list[ThreadProgram]:
     """Programs that do the kernel's work when they run one after the other."""
+    if isinstance(kernel, Walk):
+        return [schedule_walk(kernel, context)]
     if isinstance(kernel, Contraction):
         return schedule_contraction(kernel, context)
     if isinstance(kernel, Scatter):

@@ -14,15 +14,19 @@ Attention in any form is such a chain, and so is a linear layer under cross-entr
    `magnitudes` bounds the scores, where the mask is a finite number.
 5. `inlining` brings stored masks in, `loops` writes each sweep as nested strips, and `passes` trims
    the work within a block.
+6. On a GPU, `walks` writes a sweep as fused kernels instead, where that is quicker, with the sums
+   that `online` can take before their row's maximum is known. `epilogues` joins maps to them.
 """
 
 from __future__ import annotations
 
+from pullback.compiler.lowering.blocks.epilogues import with_epilogues
 from pullback.compiler.lowering.blocks.folding import folded
 from pullback.compiler.lowering.blocks.inlining import with_leaves_inlined
 from pullback.compiler.lowering.blocks.loops import loops_of
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.sweeps import Sweep, with_sweeps
+from pullback.compiler.lowering.blocks.walks import walks_of
 from pullback.ir.kernels import Estimator, Plan, Step, Target
 from pullback.ir.kernels.scalars import Rewriter
 
@@ -32,11 +36,12 @@ def in_blocks(plan: Plan, target: Target) -> Plan:
     if not target.takes_strips:
         return plan
     ranges = None if plan.options.precision == "exact" else Ranges()
-    estimate = Estimator(plan.typical_sizes)
     steps: list[Step] = []
     for step in with_leaves_inlined(with_sweeps(plan, target), plan, target):
         if isinstance(step, Sweep):
-            steps += loops_of(step.rewritten(Rewriter(on_scalar=folded)), ranges, target, estimate)
+            sweep = step.rewritten(Rewriter(on_scalar=folded))
+            walks = walks_of(sweep, ranges, target, plan)
+            steps += walks or loops_of(sweep, ranges, target, Estimator(plan.typical_sizes))
         else:
             steps.append(step)
-    return plan.with_steps(steps)
+    return with_epilogues(plan.with_steps(steps))

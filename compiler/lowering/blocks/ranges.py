@@ -21,7 +21,7 @@ from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, flat_index, volume
-from pullback.ir.kernels.scalars import apply, index_value, literal
+from pullback.ir.kernels.scalars import Holds, apply, as_index, index_value, literal
 from pullback.ir.sizes import Name
 from pullback.ir.types import BOOL, INT64, DType, as_dtype
 
@@ -40,6 +40,7 @@ class Range:
 class Ranges:
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], Range] = {}
+        self._turned: dict[Range, tuple[Load, Load]] = {}
         self._maxima = Maxima()
 
     def of(
@@ -68,6 +69,28 @@ class Ranges:
                 kernels += search.kernels
         return kernels, self._known[key]
 
+    def span(
+        self, found: Range, at: Coordinates, own: Name, height: int
+    ) -> tuple[list[MapReduce], tuple[Scalar, Scalar]]:
+        """The start and the end of what a row needs, or of the rows whose ranges reach a column."""
+        first, stop = found.first, apply("add", found.first, found.count)
+        block = scalars.Substitution({found.block: own.size // height})
+        if own == at.row:
+            return [], (block.scalar(first), block.scalar(stop))
+        rows, turned = extent(at.row), Name("%turned", sizes.ceil_divide(extent(own), height))
+        search = _Search([first], at, False, f".turned#{len(self._turned)}")
+        if found not in self._turned:
+            start, top = turned.size * height, found.block.size * height
+            meets = [as_index(stop) - 1 - start, start + height - 1 - as_index(first)]
+            ends = map(index_value, (rows - top, sizes.minimum(top + height, rows)))
+            reaching = [apply("select", Holds(tuple(meets)), x, index_value(0)) for x in ends]
+            kept = [*search.outer, turned]
+            self._turned[found] = search.stored("block", kept, [found.block], reaching)
+        block = scalars.Substitution({turned: own.size // height})
+        # With no rows at all, both are the lowest integer.
+        reach, end = (sizes.maximum(as_index(block.scalar(x)), 0) for x in self._turned[found])
+        return search.kernels, (index_value(rows - reach), index_value(end))
+
 
 class _Search:
     """A range's start is kept as its distance from the row's end, so that both are maxima."""
@@ -92,15 +115,15 @@ class _Search:
         in_block = scalars.Substitution({self.at.row: row})
         ends = [in_block.scalar(apply("select", is_blind, width, x)) for x in (reach, stop)]
         joined = [*(x for x in self.outer if x not in self.apart), offset]
-        reach, stop = self._stored("block", [*self.apart, block], joined, ends, INT64)
+        reach, stop = self.stored("block", [*self.apart, block], joined, ends, INT64)
         first = apply("subtract", width, reach)
         bounds = first, apply("subtract", stop, first)
-        return Range(*self._stored("range", [*self.apart, block], [], bounds), block)
+        return Range(*self.stored("range", [*self.apart, block], [], bounds), block)
 
     def whole_unless(self, test: Scalar, found: Range) -> Range:
         pairs = (found.first, index_value(0)), (found.count, index_value(self.width))
         bounds = [apply("select", test, *pair) for pair in pairs]
-        return Range(*self._stored("range", [*self.apart, found.block], [], bounds), found.block)
+        return Range(*self.stored("range", [*self.apart, found.block], [], bounds), found.block)
 
     def _solved(self) -> tuple[Scalar, Scalar] | None:
         first: Size = 0
@@ -126,10 +149,10 @@ class _Search:
             for x in map(index_value, (self.width - column.size, column.size + 1))
         ]
         kept = [*self.outer, *({self.at.row} & self.names)]
-        reach, stop = self._stored("row", kept, [column], ends, _POSITION)
+        reach, stop = self.stored("row", kept, [column], ends, _POSITION)
         return apply("cast", reach, dtype=INT64), apply("cast", stop, dtype=INT64)
 
-    def _stored(
+    def stored(
         self,
         stem: str,
         kept: Sequence[Name],

@@ -6,10 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_forms import (
+    ANY_LENGTH,
     FORMS,
     HEADS,
     SKIPPING,
     WIDTH,
+    Layer,
+    batch_of,
     distances,
     fused_causal,
     fused_padded,
@@ -61,24 +64,6 @@ def test_a_form_and_two_derivatives(form):
     # A small bias of each head's is kept.
     assert seen.largest <= (HEADS * LENGTH**2 if form is learned_bias else LENGTH**2 - 1)
     assert seen.skips or form not in SKIPPING
-
-
-class Layer(nn.Module):
-    def __init__(self, form):
-        super().__init__()
-        self.form, self.project = form, nn.Linear(5, 3 * HEADS * WIDTH)
-        self.table, self.out = nn.Parameter(torch.randn(HEADS, 9)), nn.Linear(WIDTH, 2)
-
-    def forward(self, x, ids):
-        q, k, v = self.project(x).unflatten(-1, (3, HEADS, WIDTH)).permute(2, 0, 3, 1, 4)
-        return self.out(self.form(q, k, v, self.table, ids).mean(1))
-
-
-def batch_of(length, batch=2):
-    return normal(batch, length, 5), inputs(length, batch)[-1], normal(batch, length, 2)
-
-
-ANY_LENGTH = {name: {0: "batch", 1: "length"} for name in ("input_0", "input_1", "target")}
 
 
 @each([fused_causal, fused_padded, window, learned_bias, learned_slopes], quick=[window])
