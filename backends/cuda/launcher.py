@@ -20,7 +20,7 @@ from pullback.backends.cuda.memory import ALIGNMENT, Allocation, Transfer
 from pullback.backends.cuda.queue import Queue
 from pullback.backends.gpu import Call
 from pullback.backends.runtime.workspace import round_up
-from pullback.ir.errors import ArgumentError, ShapeError
+from pullback.ir.errors import ArgumentError
 from pullback.ir.kernels import Buffer
 
 
@@ -85,15 +85,6 @@ class RestoredStage(CudaStage):
     def __init__(self, code: StoredCode) -> None:
         super().__init__(restore(code))
         driver.current_device().require(self.image.architecture, self.image.nvrtc)
-
-    def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
-        if not (launches := self.image.launches).admits(sizes):
-            given = dict(zip(launches.size_names, sizes, strict=True))
-            raise ShapeError(
-                f"cuda: expected sizes up to {launches.ceilings}, for which the saved code's "
-                f"32-bit indices suffice; got {given}"
-            )
-        super().run(addresses, sizes)
 
 
 # Stages on one stream run one after the other, so they share their working memory. The stage that

@@ -138,6 +138,11 @@ class LaunchList:
 
     def _evaluate(self, values: tuple[int, ...], is_deterministic: bool) -> Call:
         bound = dict(zip(self.size_names, values, strict=True))
+        if not self.admits(values):  # Only a file holds no other code.
+            raise ShapeError(
+                f"expected sizes up to {self.ceilings}, for which the saved code's 32-bit indices "
+                f"suffice; got {bound}"
+            )
         runs: list[list[tuple[Launch, int]]] = []
         for launch in self.launches:
             is_chosen = launch.is_deterministic in (None, is_deterministic)

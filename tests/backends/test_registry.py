@@ -10,11 +10,31 @@ from pullback.backends import backend_for, targets
 from pullback.cli import main
 
 PLUG_IN = """
+import ctypes
+from pullback.backends import Executable, StoredCode
 from pullback.backends.reference import ReferenceBackend
 from pullback.ir import primitives as p, Node
 
 class Abacus(ReferenceBackend):
     pass
+
+class Doubler(ReferenceBackend):
+    def compile(self, stage):
+        return Doubling(stage.graph.inputs[0].type.count)
+
+class Doubling(Executable):
+    def __init__(self, count):
+        self.count = count
+    def run(self, addresses, sizes):
+        x, y = ((ctypes.c_double * self.count).from_address(at) for at in addresses)
+        y[:] = [2 * value for value in x]
+    def explain(self):
+        return "doubles"
+    def stored(self):
+        return StoredCode("doubler:1", {"count": self.count}, b"")
+
+def restore(code):
+    return Doubling(code.details["count"])
 
 class Sloppy(ReferenceBackend):
     def compile(self, stage):
@@ -29,6 +49,9 @@ sloppy = vendor:Sloppy
 cpu = vendor:Sloppy
 missing = vendor_that_is_gone:Backend
 stranger = vendor:Node
+doubler = vendor:Doubler
+[pullback.loaders]
+doubler = vendor:restore
 """
 
 
@@ -49,6 +72,18 @@ def test_a_plug_in_is_found_and_imported_only_when_asked_for():
     assert "vendor" not in sys.modules
     x = np.arange(3.0)
     np.testing.assert_array_equal(pb.compile(pb.ops.sin, target="abacus")(x), np.sin(x))
+
+
+def test_saved_code_needs_the_plug_in_that_saved_it(tmp_path, monkeypatch):
+    path, x = tmp_path / "f.pbk", np.arange(3.0)
+    pb.compile(lambda x: 2 * x, target="doubler").save(path, x)
+    np.testing.assert_array_equal(pb.load(path)(x), 2 * x)
+    monkeypatch.setattr(sys.modules["vendor"], "restore", lambda code: code.details["length"])
+    with pytest.raises(pb.UnsupportedError, match=r"doubler:1: vendor 1\.0 cannot load it: KeyE"):
+        pb.load(path)
+    (tmp_path / "vendor-1.0.dist-info" / "entry_points.txt").write_text("")
+    with pytest.raises(pb.UnsupportedError, match=r"f\.pbk: .* entry point doubler .* got none"):
+        pb.load(path)
 
 
 def test_a_plug_in_cannot_replace_a_built_in_backend():

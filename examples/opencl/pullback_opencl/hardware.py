@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import pyopencl as cl
 
 from pullback import UnsupportedError
@@ -11,7 +13,6 @@ from pullback.backends.gpu import Gpu
 _PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 #define float32_from_bits as_float
-#define float64_from_bits as_double
 #define atomic_add_int32 atomic_add
 #define atomic_maximum_int32 atomic_max
 """
@@ -27,7 +28,30 @@ void atomic_add_{dtype}(volatile __global {real}* at, {real} value) {{
   }} while (found != expected);
 }}
 """
-_WIDE_ATOMICS = "cl_khr_int64_base_atomics"
+FLOAT64, _WIDE_ATOMICS = "cl_khr_fp64", "cl_khr_int64_base_atomics"
+
+
+class Needs(NamedTuple):
+    """What the code for one device asks of another."""
+
+    threads: int
+    shared_bytes: int
+    extensions: list[str]
+
+    @classmethod
+    def offered(cls, device: cl.Device, has_float64: bool) -> Needs:
+        is_wide = device.type & cl.device_type.GPU and device.max_work_group_size >= 256
+        present = device.extensions.split()
+        wanted = [FLOAT64, _WIDE_ATOMICS] if has_float64 and FLOAT64 in present else []
+        shared_bytes = min(device.local_mem_size, 48 << 10)
+        return cls(256 if is_wide else 64, shared_bytes, [x for x in wanted if x in present])
+
+    def are_met_by(self, device: cl.Device) -> bool:
+        return (
+            self.threads <= device.max_work_group_size
+            and self.shared_bytes <= device.local_mem_size
+            and set(self.extensions) <= set(device.extensions.split())
+        )
 
 
 def devices() -> list[cl.Device]:
@@ -42,23 +66,24 @@ def devices() -> list[cl.Device]:
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 
 
-def describe(device: cl.Device) -> Gpu:
+def describe(device: cl.Device, needs: Needs) -> Gpu:
     """Without shuffles, reductions use local memory. Without an atomic, a scatter runs in order."""
     prelude = _PRELUDE + _ATOMIC_ADD.format(
         dtype="float32", real="float", bits="int", exchange="atomic_cmpxchg"
     )
     atomics = ["atomic_add_int32", "atomic_maximum_int32", "atomic_add_float32"]
-    if {"cl_khr_fp64", _WIDE_ATOMICS} <= set(device.extensions.split()):
+    if FLOAT64 in needs.extensions:
+        prelude += "#define float64_from_bits as_double\n"
+    if _WIDE_ATOMICS in needs.extensions:
         prelude += f"#pragma OPENCL EXTENSION {_WIDE_ATOMICS} : enable\n" + _ATOMIC_ADD.format(
             dtype="float64", real="double", bits="long", exchange="atom_cmpxchg"
         )
         atomics.append("atomic_add_float64")
-    is_wide = device.type & cl.device_type.GPU and device.max_work_group_size >= 256
     return Gpu(
         target={"kind": "opencl"},
         prelude=prelude,
         processors=device.max_compute_units,
-        threads=256 if is_wide else 64,
-        shared_bytes=min(device.local_mem_size, 48 << 10),
+        threads=needs.threads,
+        shared_bytes=needs.shared_bytes,
         atomics=tuple(atomics),
     )

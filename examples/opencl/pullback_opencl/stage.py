@@ -10,15 +10,16 @@ import numpy as np
 import pyopencl as cl
 
 from pullback import UnsupportedError
-from pullback.backends import Executable
-from pullback.backends.gpu import Call, Code, LaunchList
+from pullback.backends import Executable, StoredCode
+from pullback.backends.gpu import Call, Code, LaunchList, restore_with_sources, store_with_sources
 from pullback.ir import Array
 from pullback.ir.kernels import Buffer
+from pullback_opencl.hardware import Needs, devices
 
 
 class OpenClStage(Executable):
-    def __init__(self, context: cl.Context, launches: LaunchList) -> None:
-        self._context, self._launches = context, launches
+    def __init__(self, context: cl.Context, launches: LaunchList, needs: Needs) -> None:
+        self._context, self._launches, self._needs = context, launches, needs
         self._queue = cl.CommandQueue(context)
         self._kernels = launches.built(self._build)
         self._constants = {b: self._upload(array) for b, array in launches.constants.items()}
@@ -38,6 +39,10 @@ class OpenClStage(Executable):
 
     def explain(self) -> str:
         return f"target: OpenCL on {self._queue.device.name}\n{self._launches.description}"
+
+    def stored(self) -> StoredCode:
+        """As source, since a binary fits only one driver and one device."""
+        return store_with_sources("opencl", self._launches, self._needs._asdict())
 
     def _enqueue(self, call: Call, memory: dict[Buffer, cl.Buffer]) -> None:
         """OpenCL cannot point into an arena at any offset, so each temporary is a buffer."""
@@ -71,6 +76,16 @@ class OpenClStage(Executable):
             return self._allocate(0)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
         return cl.Buffer(self._context, flags, hostbuf=np.ascontiguousarray(array))
+
+
+def restore(code: StoredCode) -> OpenClStage:
+    """On the first device that can run it."""
+    launches, own = restore_with_sources(code)
+    needs, found = Needs(**own), devices()
+    for device in filter(needs.are_met_by, found):
+        return OpenClStage(cl.Context([device]), launches, needs)
+    names = ", ".join(device.name for device in found)
+    raise UnsupportedError(f"opencl: expected a device that meets {needs}; got {names}")
 
 
 def _bytes_at(address: int, length: int) -> Array:
