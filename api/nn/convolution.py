@@ -36,7 +36,12 @@ def conv2d(
     `precision` and `tune` are as in `pullback.compile`.
     """
     check_operands("conv2d", input, weight)
-    return _convolution(precision, tune, input, weight, bias, stride, padding, dilation, groups)
+    dtype = half_precision.product_dtype("conv2d", input, weight, bias)
+    if dtype is not None and input.is_cuda:  # Tensor cores take nothing wider.
+        input, weight = input.to(dtype), weight.to(dtype)
+        bias = bias if bias is None else bias.to(dtype)
+    y = _convolution(precision, tune, input, weight, bias, stride, padding, dilation, groups)
+    return y if dtype is None else y.to(dtype)
 
 
 class Conv2d(torch.nn.Conv2d):
@@ -96,10 +101,10 @@ def check_operands(user: str, input: object, weight: object) -> None:
 class Convolution:
     """`function(input, weight, bias, …)` on one image or a batch, under each choice of options."""
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
+    def __init__(self, function: Callable[..., Tensor], options: type[Options] = Options) -> None:
         # All are made now, since Dynamo cannot follow the making of one.
         self._functions = {
-            choice: _ImageFunction(function, None, {"input": {0: "batch"}}, Options(*choice))
+            choice: _ImageFunction(function, None, {"input": {0: "batch"}}, options(*choice))
             for choice in itertools.product(get_args(Precision), (False, True))
         }
 
@@ -109,8 +114,8 @@ class Convolution:
         if (precision, tune) not in self._functions:
             Options(precision, tune)  # raises
         function = self._functions[precision, tune]
-        result = function(input[None], *rest)[0] if input.ndim == 3 else function(input, *rest)
-        return half_precision.as_a_product("conv2d", result, input, *rest[:2])
+        y: torch.Tensor = function(input[None] if input.ndim == 3 else input, *rest)
+        return y[0] if input.ndim == 3 else y
 
 
 class _ImageFunction(JitFunction):

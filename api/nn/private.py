@@ -19,6 +19,7 @@ from pullback.ir.errors import ArgumentError, DTypeError
 from pullback.ir.types import widened
 from pullback.nn.convolution import Conv2d, Convolution, check_operands
 from pullback.torch import half_precision
+from pullback.torch.tf32 import WithoutTF32
 from pullback.transforms import vjp
 
 
@@ -61,7 +62,9 @@ class _Private(torch.nn.Module):
         parameters: list[Any] = [self.weight, self.bias]
         if self.std and torch.is_grad_enabled():
             deviation = self.clip * self.std
-            parameters = [x if x is None else _Noisy.apply(x, deviation) for x in parameters]
+            # A clipped sum that is rounded before its noise could move by more than the bound.
+            wide = map(half_precision.widened, parameters)
+            parameters = [x if x is None else _Noisy.apply(x, deviation) for x in wide]
         result: torch.Tensor = function(input, *parameters, self.clip, options)
         return result
 
@@ -73,7 +76,9 @@ class PrivateConv2d(_Private, Conv2d):
         check_operands("PrivateConv2d", input, self.weight)
         input, padding = self._padded(input)
         conv2d = functools.partial(_conv2d, self.precision, self.tune)
-        return self._run(conv2d, input, self.stride, padding, self.dilation, self.groups)
+        dtype = half_precision.product_dtype("conv2d", input, self.weight, self.bias)
+        y = self._run(conv2d, input, self.stride, padding, self.dilation, self.groups)
+        return y.to(dtype or y.dtype)
 
 
 class PrivateLinear(_Private, torch.nn.Linear):
@@ -82,9 +87,8 @@ class PrivateLinear(_Private, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.ndim == 1:
             return self.forward(input.unsqueeze(0)).squeeze(0)
-        return half_precision.as_a_product(
-            "linear", self._run(_linear, input), input, self.weight, self.bias
-        )
+        dtype = half_precision.product_dtype("linear", input, self.weight, self.bias)
+        return self._run(_linear, input).to(dtype or input.dtype)
 
 
 class PrivateGroupNorm(_Private, torch.nn.GroupNorm):
@@ -122,8 +126,8 @@ def _normalize(x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Te
 
 
 _BATCHED: Any = {"input": {0: "batch"}}
-_conv2d = Convolution(_clipping(ops.conv))
-_linear = JitFunction(_clipping(ops.linear), dynamic_axes=_BATCHED)
+_conv2d = Convolution(_clipping(ops.conv), WithoutTF32)
+_linear = JitFunction(_clipping(ops.linear), dynamic_axes=_BATCHED, options=WithoutTF32())
 _group_norm = JitFunction(_clipping(_normalize), dynamic_axes=_BATCHED)
 
 

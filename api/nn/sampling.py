@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from pullback import ops
+from pullback.compiler.transforms.narrow_products import with_narrow_products
 from pullback.function import JitFunction
-from pullback.ir import Tensor
+from pullback.ir import Tensor, types
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops.sliding import PerAxis, per_axis
 from pullback.torch import half_precision
@@ -27,7 +28,7 @@ def grid_sample(
     """`torch.nn.functional.grid_sample`. Compiled once for each geometry, whatever the batch."""
     _require_batch("grid_sample", input=input, grid=grid)
     if half_precision.are_among([input, grid]) and torch.is_autocast_enabled(input.device.type):
-        input, grid = half_precision.widened([input, grid])
+        input, grid = map(half_precision.widened, [input, grid])
     result: torch.Tensor = _grid_sample(input, grid, mode, padding_mode, bool(align_corners))
     return result
 
@@ -59,7 +60,8 @@ def deform_conv2d(
     """`torchvision.ops.deform_conv2d`, with derivatives of any order."""
     masks = {} if mask is None else {"mask": mask}
     _require_batch("deform_conv2d", input=input, offset=offset, **masks)
-    result: torch.Tensor = _deform(input, offset, weight, bias, stride, padding, dilation, mask)
+    geometry = stride, padding, dilation
+    result: torch.Tensor = _deform(input, offset, weight, bias, geometry, mask, input.is_cuda)
     return result.to(input.dtype)
 
 
@@ -130,10 +132,19 @@ def _grid_of(theta: Tensor, size: tuple[int, ...], align_corners: bool) -> Tenso
     return ops.affine_grid(theta, (theta.shape[0], *size), align_corners)
 
 
+def _deformed(
+    x: Tensor, offset: Tensor, weight: Tensor, bias: Any, geometry: Any, mask: Any, is_on_gpu: bool
+) -> Any:
+    arguments = x, offset, weight, bias, *geometry, mask
+    if is_on_gpu and types.is_half(x.dtype):  # Tensor cores take nothing wider.
+        return with_narrow_products(ops.deform_conv2d, arguments, x.dtype)
+    return ops.deform_conv2d(*arguments)
+
+
 def _batched(function: Any, *arguments: str) -> JitFunction:
     return JitFunction(function, dynamic_axes={name: {0: "batch"} for name in arguments})
 
 
 _grid_sample = _batched(ops.grid_sample, "x", "grid")
 _affine_grid = _batched(_grid_of, "theta")
-_deform = _batched(ops.deform_conv2d, "x", "offset", "mask")
+_deform = _batched(_deformed, "x", "offset", "mask")

@@ -86,9 +86,8 @@ class Forward:
         self.axes, self.outcomes = self._trace.axes, self._trace.outcomes
         self._held = list(self._trace.model.values.values())
         self._guards = StepGuards(self._trace, self._held)
-        device = next((x.device for x in (*tensors, *self._held) if not x.is_cpu), None)
-        heeds = tf32.is_heeded(compile.target or getattr(device, "type", "cpu"), compile.options)
-        self._tf32 = tf32.present() if heeds else None
+        device = next((x.device.type for x in (*tensors, *self._held) if not x.is_cpu), "cpu")
+        self._tf32 = tf32.for_target(compile.target or device, compile.options)
         self._compile = dataclasses.replace(
             compile, options=tf32.applied(self._tf32, compile.options)
         )
@@ -116,7 +115,7 @@ class Forward:
 
     def is_valid(self, batch: Sequence[torch.Tensor]) -> bool:
         """Whether torch's modes, the model and Python are as they were traced."""
-        if self.autocast != autocast.present() or (self._tf32 and self._tf32 != tf32.present()):
+        if self.autocast != autocast.present() or not tf32.holds(self._tf32):
             return False
         return self._guards.hold(batch)
 

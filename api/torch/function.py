@@ -9,11 +9,12 @@ import torch
 
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.compiler.frontends.torch.metadata import layout_of
-from pullback.compiler.jit.arguments import Arguments
+from pullback.compiler.jit.arguments import Arguments, Template
 from pullback.compiler.jit.derivatives import Trace
 from pullback.compiler.jit.dispatcher import Dispatcher
 from pullback.compiler.jit.function import TracedFunction
-from pullback.torch import autograd, half_precision, tensors
+from pullback.ir import Tensor, trees
+from pullback.torch import autograd, tensors
 
 
 def call_function(function: TracedFunction, given: Arguments, inputs: Sequence[Any]) -> Any:
@@ -55,8 +56,15 @@ class UpdatingFunction(TracedFunction):
             trace.graph, self.target, self.options, self.typical_sizes, updates=updates
         )
 
+    def invoke(self, template: Template, tensors: Sequence[Tensor]) -> Any:
+        """It computes at least in float32, and the state is rounded once."""
+        state, results = super().invoke(template, [x.widened() for x in tensors])
+        leaves, structure = trees.flatten(state)
+        pairs = zip(leaves, tensors, strict=False)
+        return structure.build(new.astype(old.dtype) for new, old in pairs), results
+
     def __call__(self, *args: Any) -> Any:
-        inputs = half_precision.widened((given := Arguments(args, {})).tensors)
+        inputs = (given := Arguments(args, {})).tensors
         found = self.specialize(given, inputs, tensors.type_of)
         state = inputs[: len(found.dispatcher.updates)]
         layouts = (*map(layout_of, state), *found.dispatcher.row_major_outputs[len(state) :])
@@ -64,7 +72,4 @@ class UpdatingFunction(TracedFunction):
         call = tensors.call_for(found.dispatcher, inputs, layouts)
         with Uninterrupted():
             results = call(inputs)
-            for old, new in zip(given.tensors, state, strict=False):
-                if old is not new:
-                    old.detach().copy_(new.detach())
         return found.results.last_item.fill(results)

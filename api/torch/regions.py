@@ -19,6 +19,7 @@ from pullback.compiler.frontends.torch.metadata import as_pairs, layout_of
 from pullback.compiler.frontends.torch.symbols import type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.jit.dispatcher import Dispatcher
+from pullback.compiler.jit.names import dispatcher_named
 from pullback.ir import Graph, Size, named, placeholder
 from pullback.ir.errors import PullbackError, UnsupportedError
 from pullback.ir.stage import Options
@@ -26,6 +27,7 @@ from pullback.torch import autograd, tensors
 from pullback.torch.branches import Differentiable
 from pullback.torch.spans import WRITE_TO_SHARED_MEMORY, Recording, leaves_of
 from pullback.torch.symbols import Values, formula, readers_of, symbol_of
+from pullback.torch.tf32 import WithoutTF32
 
 MOST_SPECIALIZATIONS = 64
 
@@ -46,6 +48,8 @@ class Region:
         options: Options,
     ) -> None:
         self.recording, self.target, self.options = recording, target, options
+        if _has_private_layer(recording):
+            self.options = WithoutTF32(options.precision, options.tune)
         self.overwritten = overwritten
         """The inputs that the graph writes to, here or later."""
         self.refusals = recording.refusals
@@ -315,6 +319,13 @@ def _runs_with_grad(recording: Recording) -> bool:
         elif is_enabled and node.op == "call_function":
             return True
     return False
+
+
+def _has_private_layer(recording: Recording) -> bool:
+    calls = recording.module.graph.find_nodes(
+        op="call_function", target=torch.ops.pullback.call.default
+    )
+    return any(type(dispatcher_named(str(x.args[0])).options) is WithoutTF32 for x in calls)
 
 
 def _storage(label: str, fake: torch.Tensor, symbols: Mapping[Any, Any]) -> Storage:

@@ -21,6 +21,7 @@ from pullback.compiler.jit.dispatcher import Dispatcher, Layouts
 from pullback.ir import Array, Layout, TensorType
 from pullback.ir.calls import out_of_memory
 from pullback.ir.errors import ArgumentError, OutOfMemoryError
+from pullback.torch import tf32
 
 _CPU = torch.device("cpu")
 _describe = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad", "is_leaf")
@@ -56,6 +57,7 @@ class TensorCall(Call):
     ) -> None:
         super().__init__(callee, views_of(examples, [x.name for x in callee.inputs]), held)
         self.takes = Likeness(examples).holds
+        self.tf32: tf32.Switches | None = None
         self._allocators = [_allocator(shape, port, device) for shape, port in self.results]
         self._units = [
             x.itemsize if is_dense and not x.is_neg() else 0
@@ -101,15 +103,29 @@ def call_for(
 ) -> TensorCall:
     """The call that returns each result in its given layout. It compiles if need be."""
     call: TensorCall | None = dispatcher.calls.get(layouts)  # the latest
-    if call is None or not call.takes(inputs):
-        if (call := dispatcher.calls.get(key := (metadata_of(inputs), layouts))) is None:
+    if call is None or not call.takes(inputs) or not tf32.holds(call.tf32):
+        call = dispatcher.calls.get(key := (metadata_of(inputs), layouts))
+        if call is None or not tf32.holds(call.tf32):
             views = views_of(inputs, dispatcher.labels)
             device = device_of(zip(dispatcher.labels, inputs, strict=False))
-            call = TensorCall(dispatcher.prepare(views, layouts, device.type), inputs, device)
-            dispatcher.calls.remember(key, call)
+            switches = tf32.for_target(dispatcher.target or device.type, dispatcher.options)
+            callee = _under(switches, dispatcher).prepare(views, layouts, device.type)
+            call = dispatcher.calls.remember(key, TensorCall(callee, inputs, device))
+            call.tf32 = switches
         dispatcher.calls[layouts] = call
     dispatcher.latest = call.callee
     return call
+
+
+def _under(switches: tf32.Switches | None, dispatcher: Dispatcher) -> Dispatcher:
+    if (options := tf32.applied(switches, dispatcher.options)) == dispatcher.options:
+        return dispatcher
+    if (twin := dispatcher.calls.get(options)) is None:
+        graph, target, typical = dispatcher.graph, dispatcher.target, dispatcher.typical
+        twin = Dispatcher(graph, target, options, typical, updates=dispatcher.updates)
+        twin.earlier = dispatcher.earlier
+        dispatcher.calls.remember(options, twin)
+    return twin
 
 
 def metadata_of(tensors: Sequence[Any]) -> Metadata | None:

@@ -19,13 +19,15 @@ class WithoutTF32(Options):
     """For clipped sums. Rounding a clipped operand could take its product beyond the bound."""
 
 
-def present() -> Switches:
-    """The older switches show in these, and so does what they inherit."""
-    return _precision("cuda", "matmul") == "tf32", _precision("cuda", "conv") == "tf32"
+def for_target(target: str, options: Options) -> Switches | None:
+    """None if they make no difference."""
+    is_gpu = target.partition(":")[0] in ("cuda", "cuda-sim")
+    is_free = options.precision != "exact" and type(options) is not WithoutTF32
+    return _present() if is_gpu and is_free else None
 
 
-def is_heeded(target: str, options: Options) -> bool:
-    return _is_cuda(target) and options.precision != "exact" and type(options) is not WithoutTF32
+def holds(switches: Switches | None) -> bool:
+    return switches is None or switches == _present()
 
 
 def applied(switches: Switches | None, options: Options) -> Options:
@@ -34,5 +36,6 @@ def applied(switches: Switches | None, options: Options) -> Options:
     return dataclasses.replace(options, tf32_matmul=switches[0], tf32_convolution=switches[1])
 
 
-def _is_cuda(target: str) -> bool:
-    return target.partition(":")[0] in ("cuda", "cuda-sim")
+def _present() -> Switches:
+    """The older switches show in these, and so does what they inherit."""
+    return _precision("cuda", "matmul") == "tf32", _precision("cuda", "conv") == "tf32"

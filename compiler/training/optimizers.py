@@ -84,12 +84,10 @@ class ByRules(Optimizer):
             rule, slots = self._rules[self._groups[name]], self._slots[name]
             scalars = {**self.hyperparameters[self._groups[name]], **self._flags.get(name, {})}
             keywords = {key: self.state[scalar].tensor for key, scalar in scalars.items()}
-            old = [x, *(self.state[slot].tensor for slot in slots)]
+            state = [self.state[slot].tensor for slot in slots]
             with attributed_to(f"update of {name}"):
-                weight, *state = (y.widened() for y in old)
-                new = getattr(ops, rule.function)(weight, grad, *state, **keywords, **rule.options)
-                new = [y.astype(before.dtype) for y, before in zip(new, old, strict=False)]
-            updates |= zip([name, *slots], new, strict=True)
+                new = getattr(ops, rule.function)(x, grad, *state, **keywords, **rule.options)
+            updates |= zip([name, *slots], new, strict=False)
         return updates
 
     def _add_slot(self, name: str, key: str) -> str:
