@@ -247,12 +247,12 @@ OPTIMIZERS = {
 def test_optimizers_keep_torchs_dtypes(name, dtype):
     model = nn.Linear(16, 8, bias=False).to(dtype)
     eager, start = copy.deepcopy(model), model.weight.detach().double()
-    batch = torch.randn(32, 16).to(dtype), torch.randint(8, (32,))
+    batch = torch.randn(64, 16).to(dtype), torch.randn(64, 8).to(dtype)
     ours, theirs = (OPTIMIZERS[name](x.parameters()) for x in (model, eager))
-    step = pb.train_step(model, F.cross_entropy, ours, batch, target="reference")
+    step = pb.train_step(model, F.mse_loss, ours, batch, target="reference")
     for _ in range(3):
         step(*batch)
-        eager_step(eager, F.cross_entropy, theirs, batch)
+        eager_step(eager, F.mse_loss, theirs, batch)
     # A few roundings of 2⁻⁸ each. Muon's iteration is in bfloat16, whatever the weights are.
     assert (model.weight - eager.weight).norm() < 0.04 * (eager.weight - start).norm()
     for key, expected in theirs.state[eager.weight].items():

@@ -82,6 +82,12 @@ def _with_casts(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             return op._op_dk(key, *args, **kwargs)
         finally:
             torch.set_autocast_cache_enabled(caches)
+    if op._overloadname == "vec" and any(
+        map(op.overloadpacket.default.has_kernel_for_dispatch_key, keys)
+    ):
+        # Resizing reaches that kernel, which widens, only if the tensors are real.
+        x, *rest = args
+        return op(x.float(), *rest, **kwargs) if x.itemsize == 2 else NotImplemented
     return op.decompose(*args, **kwargs) if keys and _may_hide_casts(op) else NotImplemented
 
 

@@ -27,7 +27,7 @@ def autocast(cuda):
 def results_of(m, x):
     y = m.layer(x)
     images = F.conv2d(y[:, None], m.filters, padding="same")
-    softened = y.softmax(-1), y.exp(), y.sum(1), F.layer_norm(y, [8]), F.interpolate(images, 4)
+    softened = y.cumsum(-1), y.exp(), y.sum(1), F.layer_norm(y, [8]), F.interpolate(images, 4)
     loss = F.cross_entropy(y[:, 0], x[:, 0].argmax(1))
     return [y, images, y.tanh(), *softened, torch.einsum("ble,bme->blm", y, x), loss]
 
@@ -44,6 +44,7 @@ def test_operators_get_the_dtypes_of_cudas_lists(autocast):
         found = step(x, None)[1]
         with torch.no_grad():
             expected = model(x)
+    assert [y.dtype for y in found] == [y.dtype for y in expected]
     assert {y.dtype for y in expected} == {torch.float16, torch.float32}
     for ours, theirs in zip(found, expected, strict=True):
         torch.testing.assert_close(ours.cpu(), theirs.cpu(), rtol=2e-3, atol=2e-3)
@@ -97,23 +98,26 @@ PROGRAMS = {
 }
 
 
-def switches_compiled_for(run, monkeypatch):
-    """After a first call, with one switch on, and then with it off again."""
+def switches_compiled_for(run):
+    """After a first call, while one switch is turned on and off."""
     run()
     with compilations() as programs:
-        for is_on in (True, True, False, True):
-            monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", is_on)
-            run()
+        try:
+            for is_on in (True, True, False, True):
+                torch.backends.cuda.matmul.allow_tf32 = is_on
+                run()
+        finally:
+            torch.backends.cuda.matmul.allow_tf32 = False
     return [(x.stage.options.tf32_matmul, x.stage.options.tf32_convolution) for x in programs]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", PROGRAMS)
-def test_each_call_follows_the_switches_for_tf32(kind, monkeypatch):
-    assert switches_compiled_for(PROGRAMS[kind]("cuda-sim"), monkeypatch) == [(True, False)]
+def test_each_call_follows_the_switches_for_tf32(kind):
+    assert switches_compiled_for(PROGRAMS[kind]("cuda-sim")) == [(True, False)]
 
 
 @pytest.mark.slow
-def test_a_private_step_and_a_cpu_heed_no_switch(monkeypatch):
+def test_a_private_step_and_a_cpu_heed_no_switch():
     for run in (trained("cuda-sim", pb.Privacy(1, 1)), trained("cpu")):
-        assert switches_compiled_for(run, monkeypatch) == []
+        assert switches_compiled_for(run) == []
