@@ -316,7 +316,8 @@ def _weak_dtype(value: object) -> DType | None:
 def _rounded_once(function: Callable[..., Tensor], *operands: Operand) -> Tensor:
     """Of the promoted operands. 16-bit floats are widened, so a number beside them stays whole."""
     dtype = result_dtype(*operands)
-    return function(*(as_tensor(x, types.widened(dtype)) for x in operands)).astype(dtype)
+    given = (as_tensor(x) if isinstance(x, np.ndarray) else x for x in operands)
+    return function(*(as_tensor(x, types.widened(dtype)) for x in given)).astype(dtype)
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:

@@ -125,7 +125,7 @@ def layer_norm(
 def rms_norm(
     x: Operand, weight: Operand | None = None, eps: float | None = None, rank: int = 1
 ) -> Tensor:
-    """Divide by the root mean square of the last `rank` axes. eps defaults to the dtype's."""
+    """Divide by the last `rank` axes' root mean square. eps defaults to float32's or float64's."""
     x = as_tensor(x)
     floor = float(finfo(x.dtype).eps) if eps is None else eps
     y = x * rsqrt((x * x).mean(range(-rank, 0), keepdims=True) + floor)

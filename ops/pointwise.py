@@ -112,7 +112,7 @@ with_gradient_of.backward(lambda grad, value, other: (None, grad))
 
 
 def cast(x: Operand, dtype: DTypeLike) -> Tensor:
-    """Convert to `dtype`. A float that becomes an integer is cut towards zero."""
+    """Convert to `dtype`. A float is cut towards zero for an integer, and rounded for a float."""
     return as_tensor(x, dtype)
 
 

@@ -1,16 +1,24 @@
 """Casts to and from the 16-bit floats give torch's bits, with and without hardware for them."""
 
 import platform
+import re
 
 import numpy as np
 import pytest
 import torch
+from plans import plan_of
 
 import pullback as pb
+from pullback import ops
+from pullback.backends.cpu import machine
+from pullback.backends.cpu.codegen.functions import kernel_module
+from pullback.backends.cpu.schedule import Context, schedule
+from pullback.ir import TensorType
 from pullback.ir.types import BFLOAT16, FLOAT16
 
 WITHOUT_F16C = ["cpu:x86-64"] if platform.machine() == "x86_64" else []
-TARGETS = ["reference", "cpu", *WITHOUT_F16C, pytest.param("cuda-sim", marks=pytest.mark.slow)]
+SLOW = [pytest.param(target, marks=pytest.mark.slow) for target in ("cuda-sim", "cpu:wasm32")]
+TARGETS = ["reference", "cpu", *WITHOUT_F16C, *SLOW]
 
 
 def all_values(dtype):
@@ -59,3 +67,30 @@ def test_numpy_arrays_pass_in_and_out_with_any_strides(dtype):
     doubled, whole, signs = pb.compile(lambda x: (x + x, x.astype("int32"), x.astype(bool)))(x)
     assert doubled.dtype == dtype and (doubled.astype("f") == 2 * x.astype("f")).all()
     assert (whole == x.astype("f").astype("int32")).all() and (signs == (x.astype("f") != 0)).all()
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_only_a_rounding_that_changes_nothing_is_left_out(dtype):
+    def chain(x, y):
+        exact = ops.where(y > 0, -ops.relu(x.widened()), 0.5)
+        choices = exact, ops.where(y > 0, exact, 0.1), ops.where(y > 0, exact, y)
+        return [z.astype(dtype).widened() for z in choices]
+
+    x, y = np.linspace(-3, 3, 50).astype(dtype), np.sin(np.arange(50, dtype="f"))
+    found, expected = (pb.compile(chain, target=t)(x, y) for t in ("cpu", "reference"))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", ["SSE", "AVX2", "AVX512", "NEON"])
+def test_no_processor_needs_a_helper_of_libgcc(name):
+    def casts(h, d, i):
+        wide = h.astype("float64") * d + (h * h + h).astype("int64").astype("float64")
+        return wide.astype(FLOAT16) + i.astype(FLOAT16), wide.astype(BFLOAT16)
+
+    processor = getattr(machine, name)
+    for shape in (), (37,):
+        plan = plan_of(casts, *(TensorType(shape, np.dtype(x)) for x in ("f2", "f8", "i8")))
+        (kernel,) = (x for step in plan.steps for x in schedule(step, Context(processor, {})))
+        assembly = kernel_module("casts", kernel, [], processor).listings()["s"]
+        assert not re.findall(r"(?:call|bl|jmp)\w*\s.*__.*", assembly)
+        assert (name == "SSE") != bool(re.search(r"cvtps2ph|fcvtn?\s+(h|v\d+\.4h)", assembly))

@@ -16,10 +16,11 @@ from pullback.backends.cpu.lanes import Lanes, Pattern, ShortRow, Spread
 from pullback.backends.tir import chacha20, functions
 from pullback.backends.tir.builder import Pointer, Value, constant, integer
 from pullback.backends.tir.llvm import LlvmBuilder
-from pullback.ir import Size, sizes
+from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import Buffer, Load, Scalar, scalars
 from pullback.ir.kernels.scalars import Conditions
-from pullback.ir.types import BOOL, INT32, INT64, UINT64
+from pullback.ir.primitives import Const
+from pullback.ir.types import BOOL, INT32, INT64, UINT64, is_half
 
 _INT32_ROOM = 1 << 30
 
@@ -71,6 +72,8 @@ class Vectorizer:
                 return self.size(index)
             case scalars.Holds(when):
                 return self.mask(when) or integer(1, BOOL)
+            case scalars.Apply("cast", (scalars.Apply("cast", (x,), half),)) if _fits(x, half):
+                return self.value(x)
             case scalars.Apply("cast", (x,), dtype):
                 return functions.cast(self.b, self.value(x), dtype)
             case scalars.Apply("word", (block, _)):
@@ -354,3 +357,17 @@ class Vectorizer:
                 halved.append(functions.apply(b, function, *sides))
             vectors = halved
         return [b.lane(vector, i) for vector in vectors for i in range(vector.width)][:count]
+
+
+def _fits(x: Scalar, dtype: DType) -> bool:
+    """Whether it is sure to be a value of that 16-bit float, so that rounding would be idle."""
+    match x:
+        case _ if not is_half(dtype):
+            return False
+        case scalars.Literal():
+            return bool(Const.of(x.value, dtype).value.item() == x.value)
+        case scalars.Apply("select", (_, *sides)):
+            return all(_fits(side, dtype) for side in sides)
+        case scalars.Apply("relu" | "negative" | "abs", (operand,)):
+            return _fits(operand, dtype)
+    return scalars.narrow(x).dtype == dtype

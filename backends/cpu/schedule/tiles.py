@@ -172,7 +172,9 @@ def _access_cycles(spread: Spread, is_store: bool) -> float:
 
 
 def operations(kernel: MapReduce) -> int:
-    return sum(isinstance(s, scalars.Apply) for s in scalars.subexpressions(kernel.roots))
+    """Widening is part of a load, or of the rounding before it."""
+    parts = scalars.subexpressions(kernel.roots)
+    return sum(isinstance(x, scalars.Apply) and scalars.narrow(x) is x for x in parts)
 
 
 def _divides(count: int, length: Size, lanes: int, is_padded: bool) -> bool:

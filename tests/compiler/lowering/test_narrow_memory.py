@@ -127,3 +127,11 @@ def test_prepared_weights_stay_narrow(layer, x, w):
     once, each_call = rewritten(plan, Context(machine.AVX2, plan.typical_sizes))
     kept = {x for k in once for x in k.writes} & {x for step in each_call for x in step.reads}
     assert set(large(kept)) == {BFLOAT16} and sum(x.count for x in kept) == np.prod(w)
+
+
+def test_experts_are_still_multiplied_by_runs():
+    rng, ends = np.random.default_rng(0), np.array([30, 30, 100])
+    x, w = (rng.integers(-2, 3, shape).astype(BFLOAT16) for shape in [(100, 32), (3, 24, 32)])
+    experts = pb.compile(lambda x, w, ends: ops.grouped_matmul(x, w.transpose(0, 2, 1), ends))
+    expected = np.concatenate([x[:30].astype("f") @ w[0].T, x[30:].astype("f") @ w[2].T])
+    assert (experts(x, w, ends) == expected).all() and "by runs" in experts.explain()
