@@ -74,6 +74,10 @@ class CompiledFunction(JitFunction):
         """Write a C library with its header, for these arguments or the latest call's."""
         saving.emit_c(self._module("emit_c", args, kwargs), folder, name, self.target or "cpu")
 
+    def emit_js(self, folder: AnyPath, name: str = "model", /, *args: Any, **kwargs: Any) -> None:
+        """Write an ES module with WebAssembly, for these arguments or the latest call's."""
+        saving.emit_js(self._module("emit_js", args, kwargs), folder, name)
+
     def _module(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> saving.Module:
         found, tensors = self._example(method, args, kwargs)
         graph = found.dispatcher.graph

@@ -1,4 +1,4 @@
-"""Compile ahead of time: to a `.pbk` file, or to a library for C."""
+"""Compile ahead of time: to a `.pbk` file, a library for C, or a module for JavaScript."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ Stages: TypeAlias = dict[str, tuple[Interface, Executable]]
 Makers: TypeAlias = Mapping[str, Callable[[], Mapping[str, "Module"]]]
 """For each entry point but `run`, what makes its stages."""
 
+WASM_TARGET = "cpu:wasm32"
 _READERS_KEY = "random/eval_key"
 
 
@@ -246,6 +247,16 @@ def emit_c(module: Module, folder: AnyPath, name: str, target: str) -> Mapping[s
     destination.require_writable()
     program = compiled_for_c(module, target)
     destination.write(c_files(name, program))
+    return program.absent
+
+
+def emit_js(module: Module, folder: AnyPath, name: str) -> Mapping[str, str]:
+    """Returns why any entry point is absent."""
+    from pullback.backends.cpu.wasm.javascript import JsFolder
+
+    destination = JsFolder(folder, name)
+    destination.require_writable()
+    destination.write(program := compiled_for_c(module, WASM_TARGET))
     return program.absent
 
 

@@ -163,6 +163,12 @@ class TrainStep:
         """Write the same as a C library, its header and a file of weights."""
         saving.emit_c(self._module(entry_points), folder, name, target or self.target)
 
+    def emit_js(
+        self, folder: AnyPath, name: str = "model", *, entry_points: EntryPoints = None
+    ) -> None:
+        """Write the same as an ES module, with its types, WebAssembly and a file of weights."""
+        saving.emit_js(self._module(entry_points), folder, name)
+
     def batches(
         self, dataset: Any, steps: int, *, micro_batch_size: int | None = None, **options: Any
     ) -> Batches:

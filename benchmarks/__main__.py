@@ -24,7 +24,7 @@ from benchmarks import chart, checkouts, cold, speed, tables, workloads
 from benchmarks.contest import Peers, Workload
 
 # Modules of this package, each with a `report()` that yields lines.
-REPORTS = ("memory", "mixed_precision", "scaling", "deployment", "onnx_graphs")
+REPORTS = ("memory", "mixed_precision", "scaling", "deployment", "onnx_graphs", "web")
 SPEED = [family for family in workloads.FAMILIES if family != "cold"]
 DRAWS = 3
 

@@ -49,11 +49,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="cpu", help="such as cpu:aarch64 (default: cpu)")
     parser.add_argument(
         "--emit",
-        choices=("pbk", "c"),
+        choices=("pbk", "c", "js"),
         default="pbk",
-        help="one file, or a folder with a C library, its header and the weights (default: pbk)",
+        help="one file, or a folder with a library for C or a module for JavaScript (default: pbk)",
     )
-    parser.add_argument("--name", default="model", help="of the C library (default: model)")
+    parser.add_argument("--name", default="model", help="of the library or module (default: model)")
     parser.add_argument(
         "--precision",
         choices=("fast", "exact"),
@@ -90,11 +90,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     backend_for(options.target)
+    if options.emit == "js" and options.target not in ("cpu", saving.WASM_TARGET):
+        raise ArgumentError(f"--emit js: expected no --target, got {options.target}")
     outputs = _outputs(options)
     with naming(options.model):
         module = _module(options, outputs)
         if options.emit == "c":
             absent = saving.emit_c(module, options.output, options.name, options.target)
+        elif options.emit == "js":
+            absent = saving.emit_js(module, options.output, options.name)
         else:
             absent = saving.save(module, options.output, options.target)
     print(f"Wrote {', '.join(map(str, outputs))}")
@@ -120,8 +124,9 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
         require_writable(options.output)
         return [options.output]
     from pullback.backends.cpu.aot.c_folder import CFolder
+    from pullback.backends.cpu.wasm.javascript import JsFolder
 
-    folder = CFolder(options.output, options.name)
+    folder = (CFolder if options.emit == "c" else JsFolder)(options.output, options.name)
     for path in folder.paths:
         require_apart(path, [options.model])
     folder.require_writable()

@@ -15,7 +15,8 @@ from pullback.ir.errors import FileError, UnsupportedError
 # Only the library's mathematics, strings and allocator are used, so nothing of WASI is imported.
 _FLAGS = [
     *("--target=wasm32-wasi", "-mexec-model=reactor", "-msimd128", "-mbulk-memory"),
-    *("-std=gnu11", "-O2", "-s", f"-Wl,--max-memory={limits.WASM_BYTES.most}"),
+    *("-std=gnu11", "-O2", "-s"),
+    *("-Wl,-z,stack-size=1048576", f"-Wl,--max-memory={limits.WASM_BYTES.most}"),
 ]
 
 
@@ -24,7 +25,7 @@ def require_linker() -> None:
         raise UnsupportedError("WebAssembly needs ziglang, to link: install pullback[link]")
 
 
-def link(files: Mapping[str, bytes], exports: Sequence[str]) -> bytes:
+def link(files: Mapping[str, bytes], exports: Sequence[str] = ()) -> bytes:
     """`files` holds objects, C sources, and what those include."""
     require_linker()
     inputs = [name for name in files if name.endswith((".c", ".o"))]
