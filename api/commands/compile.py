@@ -158,7 +158,7 @@ def _module(options: argparse.Namespace, outputs: Sequence[Path]) -> saving.Modu
     if options.gradients:
         return saving.Module(differentiated(model, weights), settings)
     rule = RULES[options.optimizer or "sgd"]
-    rule = rule._replace(settings={**rule.settings, "lr": lr})
+    rule = rule._replace(settings={**rule.settings, "lr": lr}, widens_slots=True)
     optimizer = ByRules([rule], weights, dict.fromkeys(weights, 0))
     config = StepConfig(privacy, micro_batches=options.micro_batches or "exact")
     step = FileStep(model, add_loss, in_eval_mode, optimizer, config)

@@ -36,7 +36,7 @@ class Loss:
         name, y = next(iter(float_outputs(model).items()))
         if self.name == "mse":
             target = placeholder("target", y.shape, y.dtype)
-            return target, ops.mse_loss(y, target)
+            return target, ops.mse_loss(y.widened(), target.widened())
         if not y.ndim:
             raise ShapeError(f"cross_entropy: expected an output with a class axis, got {y.type}")
         ending = softmax_ending(y)
@@ -56,8 +56,9 @@ class Loss:
         target = placeholder("target", y.shape[:axis] + y.shape[axis + 1 :], "int64")
         second = min(1, y.ndim - 1)
         if ending is None or ending.axis not in (axis, None):
-            return target, ops.cross_entropy(ops.moveaxis(y, axis, second), target)
-        return target, ops.nll_loss(ops.moveaxis(ending.log_probabilities, axis, second), target)
+            return target, ops.cross_entropy(ops.moveaxis(y.widened(), axis, second), target)
+        scores = ending.log_probabilities.widened()
+        return target, ops.nll_loss(ops.moveaxis(scores, axis, second), target)
 
 
 def with_loss(model: Model, loss: Loss) -> Model:

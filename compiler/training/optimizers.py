@@ -27,6 +27,8 @@ class Rule(NamedTuple):
     options: Mapping[str, bool] = {}
     counter: str | None = None
     """The dtype of "step". By default the weight's, but at least float32."""
+    widens_slots: bool = False
+    """Whether a 16-bit weight has float32 slots. In float16, a gradient's square underflows."""
 
 
 _ADAM_SLOTS = "step", "exp_avg", "exp_avg_sq"
@@ -94,7 +96,8 @@ class ByRules(Optimizer):
         x, rule = self.weights[name], self._rules[self._groups[name]]
         if key == "step":
             return self._add(f"{name}.step", np.zeros((), rule.counter or x.widened().dtype))
-        zeros = np.broadcast_to(np.zeros((), x.dtype), list(map(int, x.shape)))  # takes no memory
+        dtype = (x.widened() if rule.widens_slots else x).dtype
+        zeros = np.broadcast_to(np.zeros((), dtype), list(map(int, x.shape)))  # takes no memory
         return self._add(f"{name}.{key}", zeros)
 
     def _add(self, label: str, value: np.typing.ArrayLike, role: Role = Role.STATE) -> str:

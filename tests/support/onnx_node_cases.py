@@ -8,6 +8,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import pullback as pb
+from pullback.ir.types import BFLOAT16
 
 
 @functools.cache
@@ -33,7 +34,10 @@ def refusal_of(case, target):
     for got, wanted in runs:
         for y, expected in zip(got, map(_array, wanted), strict=True):
             assert (y.shape, y.dtype) == (expected.shape, expected.dtype)
-            if y.dtype.kind == "f":
+            if y.dtype == BFLOAT16:  # As in ONNX's own runner.
+                y, expected, rtol = y.astype("float32"), expected.astype("float32"), 2**-6
+                np.testing.assert_allclose(y, expected, rtol=max(case.rtol, rtol), atol=case.atol)
+            elif y.dtype.kind == "f":
                 np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
             else:
                 np.testing.assert_array_equal(y, expected)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import NodeProto, TypeProto, helper
 
-from pullback.ir import Array, Tensor
+from pullback.ir import Array, DType, Tensor
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 
 OpSchema: TypeAlias = Any
@@ -30,19 +30,24 @@ def schema_of(node: NodeProto, opset: int) -> OpSchema | None:
 
 def check_node(
     schema: OpSchema, node: NodeProto, inputs: Sequence[Tensor | None], opsets: Mapping[str, int]
-) -> None:
-    """Raise unless the node has the inputs, attributes and element types that its schema asks."""
+) -> dict[str, DType]:
+    """Raise unless the node has the inputs, attributes and element types that its schema asks.
+
+    Returns the element types of those outputs for which ONNX can tell.
+    """
     # ONNX cannot check these apart from their surroundings: outer names, or a folder.
     if any(a.HasField("g") or a.t.external_data for a in node.attribute):
-        return
+        return {}
     types = {name: tensor_type(x) for name, x in zip(node.input, inputs, strict=True) if name}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:
-        onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         got = ", ".join(str(x.type) for x in inputs if x is not None)
         kind = ArgumentError if isinstance(error, onnx.checker.ValidationError) else ShapeError
         raise kind(f"ONNX refuses it on ({got}): {error}") from None
+    codes = {name: type.tensor_type.elem_type for name, type in found.items()}
+    return {name: helper.tensor_dtype_to_np_dtype(code) for name, code in codes.items() if code}
 
 
 def body_versions(schema: OpSchema) -> list[int]:

@@ -10,6 +10,7 @@ from onnx import AttributeProto, FunctionProto, helper
 
 from pullback.compiler.frontends.onnx import schemas, scoping
 from pullback.compiler.frontends.onnx.folding import Folder
+from pullback.compiler.frontends.onnx.halves import Halves, half_to_widen
 from pullback.compiler.frontends.onnx.reading import Source
 from pullback.compiler.frontends.onnx.rules.site import (
     AlreadyRefused,
@@ -23,6 +24,7 @@ from pullback.compiler.frontends.onnx.rules.site import (
 from pullback.compiler.frontends.onnx.rules.table import RULES, Rule, rule_for
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.ir import Node, Tensor, limits
+from pullback.ir import primitives as p
 from pullback.ir.errors import (
     ArgumentError,
     LimitError,
@@ -48,6 +50,7 @@ class Translator(Translation):
         """Tensors that configure an operator, such as running statistics, and are no weights."""
         self._refusals = Refusals()
         self._needs_only_an_example = True
+        self._halves = Halves()
 
     def translate(self, leaves: Values) -> list[Tensor]:
         """The model's outputs. Raises one error that lists every node which is refused."""
@@ -109,16 +112,21 @@ class Translator(Translation):
         inputs = [site.values[name] if name else None for name in node.input]
         if local is not None:
             return self._call(site, local, local.attribute_proto, inputs)
-        defaults = []
+        defaults, inferred = [], {}
         if schema is not None:
-            schemas.check_node(schema, node, inputs, site.scope.opsets)
+            inferred = schemas.check_node(schema, node, inputs, site.scope.opsets)
             defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+        operands = inputs
+        if (half := half_to_widen(site, inputs)) is not None:
+            operands = [x if x is None else self._halves.widened(site, x) for x in inputs]
         if rule is None:
-            return self._call(site, schemas.body_of(schema, node, inputs, opset), defaults, inputs)
-        results = self._apply(site, rule, defaults, inputs)
+            body = schemas.body_of(schema, node, operands, opset)
+            results = self._call(site, body, defaults, operands)
+        else:
+            results = self._apply(site, rule, defaults, operands)
         if missing := [name for name in node.output[len(results) :] if name]:
             raise UnsupportedError(f"with the output '{missing[0]}'")
-        return results
+        return results if half is None else self._halves.rounded(site, results, inferred, half)
 
     def _apply(
         self, site: Site, rule: Rule, defaults: Iterable[AttributeProto], inputs: Tensors
@@ -136,7 +144,7 @@ class Translator(Translation):
         bound = rule.signature.bind(*inputs, **options)
         for name, x in bound.arguments.items():
             if isinstance(x, Tensor) and name in rule.settings + rule.known:
-                self.settings.add(x.node)
+                self.settings.add(_beneath_casts(x.node))
                 bound.arguments[name] = site.known(x, name) if name in rule.known else x
         results = rule.function(*bound.args, **bound.kwargs)
         return [results] if isinstance(results, Tensor) else results
@@ -170,3 +178,9 @@ class Translator(Translation):
             case AttributeProto.GRAPH:
                 return Subgraph(site, value)
         return value
+
+
+def _beneath_casts(node: Node) -> Node:
+    while isinstance(node.op, p.Cast):
+        (node,) = node.inputs
+    return node

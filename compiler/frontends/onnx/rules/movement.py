@@ -39,7 +39,9 @@ def _constant_of_shape(shape: list[Size], *, value: Array | None = None) -> Tens
 
 
 @rule("Range")
-def _range(start: Tensor, limit: Tensor, step: Tensor, *, site: Site) -> Tensor:
+def _range(
+    start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1, site: Site
+) -> Tensor:
     start, limit, step = (x.reshape(()) for x in (start, limit, step))
     first, last, stride = (site.known(x, "length") for x in (start, limit, step))
     if isinstance(last - first, float) or isinstance(stride, float):

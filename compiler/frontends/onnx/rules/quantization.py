@@ -62,7 +62,7 @@ def _quantize(
         zero = ops.as_tensor(0, dtype_of(output_dtype) if output_dtype else "uint8")
     scale, zero = (_spread(values, x, axis, block_size) for values in (scale, zero))
     dtype = dtype_of(precision) if precision else scale.dtype
-    return _rounded(x.astype(dtype) / scale.astype(dtype), zero)
+    return _rounded((x.astype(dtype) / scale.astype(dtype)).widened(), zero)
 
 
 @rule("DequantizeLinear com.microsoft.DequantizeLinear", settings="scale")
@@ -75,9 +75,10 @@ def _dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps = x.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    steps = x.astype(types.widened(dtype))
     steps = steps if zero is None else steps - _spread(zero, x, axis, block_size)
-    return steps * _spread(scale, x, axis, block_size).astype(steps.dtype)
+    return (steps * _spread(scale, x, axis, block_size).astype(steps.dtype)).astype(dtype)
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
