@@ -17,7 +17,7 @@ from pullback.compiler.jit.dynamic_axes import DynamicAxes
 from pullback.compiler.jit.function import Specialization
 from pullback.compiler.training.model import Model
 from pullback.function import JitFunction, torch_adapter, type_of
-from pullback.ir import Composite, Tensor
+from pullback.ir import Array, Composite, Tensor
 from pullback.ir.errors import ArgumentError
 from pullback.ir.stage import DEFAULTS, Options, Precision
 from pullback.onnx import DEFAULT_OPSET, export_graph
@@ -45,6 +45,7 @@ class CompiledFunction(JitFunction):
         self,
         path: AnyPath,
         *args: Any,
+        fixed_sizes: bool = False,
         opset: int = DEFAULT_OPSET,
         check: bool = True,
         **kwargs: Any,
@@ -54,9 +55,13 @@ class CompiledFunction(JitFunction):
         Inputs are named after the tensor arguments. The result is `output`, or if it is nested,
         `output.0`, `output.key` and so on. Unless `check` is false, the file first runs in
         onnxruntime, on the arguments or on made-up ones, and is written only if it is right.
+        With `fixed_sizes`, even the dynamic axes take only the arguments' lengths.
         """
         found, tensors = self._example("export_onnx", args, kwargs)
-        example = [x.numpy(force=True) if is_torch(x) else x for x in tensors]
+        example = [_array_of(x) if is_torch(x) else x for x in tensors]
+        if fixed_sizes and not tensors:
+            raise ArgumentError("fixed_sizes: expected example arguments, got none")
+        types = [x.type for x in found.dispatcher.graph.inputs]
         export_graph(
             found.dispatcher.graph,
             path,
@@ -64,6 +69,7 @@ class CompiledFunction(JitFunction):
             output_names=found.results.paths("output"),
             example=(example or make_up_inputs(found.dispatcher.graph)) if check else None,
             opset=opset,
+            sizes=read_sizes(types, [x.shape for x in tensors]) if fixed_sizes else None,
         )
 
     def save(self, path: AnyPath, /, *args: Any, **kwargs: Any) -> None:
@@ -204,3 +210,9 @@ def op(
         Operator, target=target, dynamic_axes=dynamic_axes, options=Options(precision, tune)
     )
     return wrap if forward is None else wrap(forward)
+
+
+def _array_of(tensor: Any) -> Array:
+    from pullback.compiler.frontends.torch.metadata import array_of
+
+    return array_of(tensor)

@@ -28,6 +28,7 @@ def export_gradient(
     per_example: bool = False,
     privacy: Privacy | None = None,
     dynamic_axes: DynamicAxes | None = None,
+    fixed_sizes: bool = False,
     opset: int = DEFAULT_OPSET,
     check: bool = True,
 ) -> None:
@@ -38,8 +39,9 @@ def export_gradient(
     and `<name>_grad` for each name in `wrt`: parameters, or inputs such as `input`. The default is
     every parameter that is not frozen. The model is exported in its present mode, and not changed.
 
-    `dynamic_axes` lets other axes than the first vary, as in `train_step`. Extra results of the
-    loss function come last, under names such as `extras.accuracy`.
+    `dynamic_axes` lets other axes than the first vary, as in `train_step`. With `fixed_sizes` none
+    does, which suits more runtimes. Extra results of the loss function come last, under names such
+    as `extras.accuracy`.
 
     With `per_example`, each gradient has a leading axis for the examples. With `privacy` they are
     clipped, summed, noised and divided as `Privacy` says, and `random_key` takes the seed's place.
@@ -51,7 +53,19 @@ def export_gradient(
     if per_example and privacy is not None:
         raise ArgumentError("export_gradient: expected per_example or privacy, got both")
     objective, config = Objective(model, loss_fn), StepConfig(privacy)
-    export_torch(objective, None, batch, path, config, dynamic_axes, opset, check, wrt, per_example)
+    export_torch(
+        objective,
+        None,
+        batch,
+        path,
+        config,
+        dynamic_axes,
+        fixed_sizes,
+        opset,
+        check,
+        wrt,
+        per_example,
+    )
 
 
 def export_step(
@@ -63,7 +77,9 @@ def export_step(
     *,
     privacy: Privacy | None = None,
     clip_grad_norm: float | None = None,
+    loss_scaling: bool = True,
     dynamic_axes: DynamicAxes | None = None,
+    fixed_sizes: bool = False,
     opset: int = DEFAULT_OPSET,
     check: bool = True,
 ) -> None:
@@ -73,7 +89,7 @@ def export_step(
     state that a step changes. Feed those back as `<name>`; their present values are the defaults.
     So are those of hyperparameters, such as `group_0.lr`. The rest is as in `export_gradient`.
     """
-    config = StepConfig(privacy, clip_grad_norm)
+    config = StepConfig(privacy, clip_grad_norm, loss_scaling=loss_scaling)
     require_compilable(optimizer)
     objective = Objective(model, loss_fn)
-    export_torch(objective, optimizer, batch, path, config, dynamic_axes, opset, check)
+    export_torch(objective, optimizer, batch, path, config, dynamic_axes, fixed_sizes, opset, check)

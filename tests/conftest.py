@@ -22,5 +22,9 @@ def without_tf32():
         torch.backends.cudnn.allow_tf32 = False
 
 
+# Importing OpenVINO reports to Intel by default, in this process or in any that a test starts.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, help="how many random graphs to try, with a new seed")

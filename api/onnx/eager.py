@@ -48,6 +48,8 @@ class EagerOracle(Oracle):
     updated: Sequence[str] = ()
     """With an optimizer, their next values follow the loss, in place of the gradients."""
     bags: Bags = NO_BAGS
+    counter: str | None = None
+    """Loss scaling's count of good steps. The scale itself must be 1."""
     name: str = "torch's autograd"
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -67,6 +69,7 @@ class EagerOracle(Oracle):
             differentiate = self._each_gradient if self.per_example or privacy else self._gradients
             loss, *results = map(as_pairs, differentiate(values, precision))
             if privacy is not None:
+                results = [g.to(torch.promote_types(g.dtype, precision)) for g in results]
                 norms = torch.cat([g.reshape(len(g), -1) for g in results], 1).norm(dim=1)
                 shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
                 kept = norms.isfinite()
@@ -152,7 +155,9 @@ class EagerOracle(Oracle):
         """Step `values` as the user's optimizer would step its own tensors."""
         weights = [values[name] for name in self.wrt]
         for x, grad in zip(weights, grads, strict=True):
-            x.grad = torch.view_as_complex(grad.clone()) if x.is_complex() else grad.clone()
+            x.grad = (
+                torch.view_as_complex(grad.clone()) if x.is_complex() else grad.to(x, copy=True)
+            )
         if self.config.clip_grad_norm is not None:
             torch.nn.utils.clip_grad_norm_(weights, self.config.clip_grad_norm)
         if isinstance(optimizer, RuledOptimizer):
@@ -164,6 +169,8 @@ class EagerOracle(Oracle):
                 values |= optimizer.step_eagerly(values)
         flags = [x.label for x in optimizer.state.values() if x.role is Role.FIRST]
         values |= dict.fromkeys(flags, torch.tensor(False))
+        if self.counter is not None:
+            values[self.counter] += 1
 
     def _step_twin(self, optimizer: RuledOptimizer, values: Tensors) -> None:
         original, twins = optimizer.original, {id(self.live[n]): values[n] for n in self.wrt}
@@ -230,4 +237,6 @@ def _in_float32(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
 def _cast(x: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
     """On the CPU, where the file is run too, and where no product is rounded to TF32."""
     wider = {torch.float32: precision, torch.complex64: precision.to_complex()}
+    if precision == torch.float64:
+        wider |= {torch.bfloat16: precision, torch.float16: precision}
     return x.to("cpu", wider.get(x.dtype, x.dtype))

@@ -12,12 +12,16 @@ import numpy as np
 from pullback import ops
 from pullback.backends.runtime.files import AnyPath, drafting, require_writable
 from pullback.backends.runtime.stamps import add_stamp, require_stamped_or_new
+from pullback.compiler.export.calls import lower_calls
 from pullback.compiler.export.lowering import lower
 from pullback.compiler.export.preconditions import preconditions
 from pullback.compiler.export.standard import DEFAULT_OPSET, OLDEST_OPSET
 from pullback.compiler.training.domain import Condition
-from pullback.ir import Array, Graph, Node, TensorType, verify
+from pullback.compiler.training.fixed_sizes import specialized
+from pullback.ir import Array, Graph, Node, TensorType, placeholder, verify
+from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, DTypeError, PullbackError, ShapeError
+from pullback.ir.sizes import Name
 from pullback.onnx.self_check import Oracle, ReferenceOracle, check_results, load, precision_of
 
 
@@ -38,14 +42,18 @@ def export_graph(
     opset: int = DEFAULT_OPSET,
     axis_names: Mapping[str, str] | None = None,
     condition: Condition | None = None,
+    sizes: Mapping[str, int] | None = None,
+    overrides: Mapping[str, Array] | None = None,
 ) -> None:
     """Write `graph` to `path`, or raise and leave `path` as it was.
 
     `initializers` gives some of the inputs a default value, which a caller may override.
     `example` has an array for each of the other inputs. With it, the model first runs in
     onnxruntime and must match `oracle`, which by default is the graph on the reference backend.
+    That run has `overrides` in place of some defaults.
     `successors` is as in `check_results`. `axis_names` gives named sizes other names.
     A run stops unless the inputs' axes agree with their names, and the sizes meet `condition`.
+    With `sizes`, which has a value for each named size, the file has no dynamic axis.
     """
     _require("onnx")
     if example is not None:
@@ -62,10 +70,14 @@ def export_graph(
     if example is not None and len(example) != len(fed):
         raise ArgumentError(f"export: expected an example for each of {fed}, got {len(example)}")
     given = dict(zip(fed, map(np.asarray, example or ()), strict=False))
+    given |= overrides or {}
     _check_arrays("example", given, inputs)
     require_destination(path, defaults)
-    zero = None if condition is None else ops.check(0, condition.ok, condition.message)
-    lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, zero))
+    if sizes:
+        lowered = lower(_at(lower_calls(graph, opset), sizes), opset, {})
+    else:
+        zero = None if condition is None else ops.check(0, condition.ok, condition.message)
+        lowered = lower(graph, opset, preconditions(inputs, axis_names or {}, zero))
     with drafting(path) as draft:
         serialize(lowered, draft, input_names, output_names, defaults, axis_names or {}, opset)
         if data_file(draft).exists():
@@ -74,6 +86,14 @@ def export_graph(
             values = {name: (given if name in given else defaults)[name] for name in input_names}
             run, truth = partial(load(draft), given), oracle or ReferenceOracle(graph)
             check_results(run, values, truth, precision_of(graph), successors)
+
+
+def _at(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    bound = {Name(name): size for name, size in sizes.items()}
+    own = {
+        x: placeholder("input", concrete_shape(x.type, sizes), x.dtype).node for x in graph.inputs
+    }
+    return Graph(tuple(own.values()), specialized(graph.outputs, own, bound))
 
 
 def require_destination(path: AnyPath, arrays: Mapping[str, Array]) -> None:

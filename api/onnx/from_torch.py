@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pullback.backends.runtime.calls import read_sizes
 from pullback.backends.runtime.interface import Role
 from pullback.compiler.driver import collector_paused, compile_graph
-from pullback.compiler.frontends.torch.axes import AxisHistory
+from pullback.compiler.frontends.torch.axes import AxisHistory, first_lengths
 from pullback.compiler.frontends.torch.batches import flatten_batch, input_names
 from pullback.compiler.frontends.torch.capture import Objective
 from pullback.compiler.frontends.torch.captured_model import is_parameter
@@ -22,9 +23,17 @@ from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.jit.dynamic_axes import DynamicAxes, parse
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.privacy import Privacy
-from pullback.compiler.training.step import StepConfig, differentiated, noised, updated
+from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, scaling_state
+from pullback.compiler.training.step import (
+    StepConfig,
+    differentiated,
+    noised,
+    step_gradients,
+    updated,
+)
 from pullback.ir import Array, Graph, Tensor, as_tensor
 from pullback.ir.errors import ArgumentError, DTypeError
+from pullback.ir.types import widened
 from pullback.onnx.eager import EagerOracle
 from pullback.onnx.export import export_graph
 from pullback.onnx.keys import with_given_key
@@ -43,12 +52,15 @@ def export_torch(
     path: str | os.PathLike[str],
     config: StepConfig,
     dynamic_axes: DynamicAxes | None,
+    fixed_sizes: bool,
     opset: int,
     check: bool,
     wrt: Sequence[str] | None = None,
     per_example: bool = False,
 ) -> None:
     """A step if there is an optimizer, and otherwise the gradients by `wrt`."""
+    if fixed_sizes and dynamic_axes:
+        raise ArgumentError("export: expected dynamic_axes or fixed_sizes, got both")
     tensors, form = flatten_batch(batch)
     if (privacy := config.privacy) is not None:
         privacy = dataclasses.replace(privacy, seed=None).for_batches_of(len(tensors[-1]))
@@ -60,12 +72,14 @@ def export_torch(
     traced = [_as_variable(x) if {name, f"batch.{name}"} & {*wanted} else x for name, x in pairs]
     by_example = per_example or privacy is not None
     trace = import_loss(objective, form.build(traced), by_example, axes=axes)
+    if fixed_sizes and not trace.fits(tensors):
+        trace = trace.at(first_lengths(tensors))  # The model treats a batch of one otherwise.
     trace.refuse_fixed_axes(batch)
     extras, _ = trace.extras_for_file()
     model, live = trace.model, trace.model.values
     names = [f"batch.{name}" if name in live else name for name in input_names(batch)]
     model = model.replace(inputs=dict(zip(names, model.inputs.values(), strict=True)))
-    example = {name: x.numpy(force=True) for name, x in zip(names, tensors, strict=True)}
+    example = {name: array_of(x) for name, x in zip(names, tensors, strict=True)}
     if original is None:
         optimizer, variables, model = None, _variables(model, wrt), model.replace(updates={})
     else:
@@ -73,11 +87,17 @@ def export_torch(
         optimizer = optimizer_for(original, model, trace.python.written)
         optimizer.load()
         variables = dict(optimizer.weights)
-    gradients = differentiated(model, variables, privacy)
+    is_scaled = optimizer is not None and config.loss_scaling and privacy is None
+    scaling = scaling_state(model, variables) if is_scaled else {}
+    derive = differentiated if optimizer is None else step_gradients
+    gradients = derive(model.holding(scaling), variables, privacy)
     idle = _idle_buffers(gradients.replace(outputs={**gradients.outputs, **extras}))
     gradients = gradients.replace(state={n: x for n, x in gradients.state.items() if n not in idle})
     eager = EagerOracle(objective, form, live, names, [*variables], per_example, config, optimizer)
     eager.bags = trace.bags
+    # The first scale is meant to overflow, and a step that is skipped would prove nothing.
+    overrides = {scaling[SCALE].label: np.ones((), "float32")} if scaling else {}
+    eager.counter = scaling[GROWTH_TRACKER].label if scaling else None
 
     def finished(privacy: Privacy | None) -> _File:
         if optimizer is None:
@@ -89,8 +109,9 @@ def export_torch(
     if check and file.draws:
         # Without noise, which would hide any error. The file is then compared with the IR.
         quiet = finished(dataclasses.replace(privacy, noise_multiplier=0)) if privacy else file
-        quiet.check_without_chance(eager)
+        quiet.check_without_chance(eager, overrides)
     fed = [name for name in (*names, "random_key") if name in file.values]
+    types = [x.type for x in model.inputs.values()]
     export_graph(
         file.graph,
         path,
@@ -100,8 +121,10 @@ def export_torch(
         example=[file.values[name] for name in fed] if check else None,
         oracle=None if file.draws else file.oracle(eager),
         successors=file.successors,
+        overrides=overrides,
         opset=opset,
-        condition=domain_of(trace).condition,
+        condition=None if fixed_sizes else domain_of(trace).condition,
+        sizes=read_sizes(types, [x.shape for x in tensors]) if fixed_sizes else None,
     )
 
 
@@ -130,21 +153,22 @@ class _File:
         updated = list(self.successors.values())
         return dataclasses.replace(eager, inputs=list(self.values), updated=updated)
 
-    def check_without_chance(self, eager: EagerOracle) -> None:
-        program = compile_graph(stubbed(self.graph), "reference")
+    def check_without_chance(self, eager: EagerOracle, overrides: dict[str, Array]) -> None:
+        program, values = compile_graph(stubbed(self.graph), "reference"), self.values | overrides
 
         def run() -> dict[str, Array]:
-            return dict(zip(self.outputs, program(*self.values.values()), strict=True))
+            return dict(zip(self.outputs, program(*values.values()), strict=True))
 
-        with StubbedDraws(precision := precision_of(self.graph)):
-            check_results(run, self.values, self.oracle(eager), precision, self.successors)
+        with StubbedDraws(widened(precision := precision_of(self.graph))):
+            check_results(run, values, self.oracle(eager), precision, self.successors)
 
 
 def _idle_buffers(model: Model) -> set[str]:
     """In training mode, batch norm's running statistics take no part in the loss."""
     read = set(model.graph.nodes)
     idle = {n for n, x in model.state.items() if x.tensor.node not in read} - set(model.updates)
-    return idle - {name for name, x in model.values.items() if is_parameter(x)}
+    live = {name: model.state[name].value for name in idle}
+    return {name for name, x in live.items() if torch.is_tensor(x) and not is_parameter(x)}
 
 
 def _as_variable(x: torch.Tensor) -> torch.Tensor:

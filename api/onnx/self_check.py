@@ -8,12 +8,14 @@ own precision, plus a floor.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,13 +26,15 @@ from pullback.ir import Array, DType, Graph, Node, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, VerificationError
 from pullback.ir.loops import all_nodes
-from pullback.ir.types import FLOAT32, FLOAT64, finfo, is_float
+from pullback.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, finfo, is_float, is_half
 
 MULTIPLE = 10
-FLOORS = {FLOAT32: 1e-4, FLOAT64: 1e-9}
+FLOORS = {BFLOAT16: 2**-7, FLOAT16: 2**-10, FLOAT32: 1e-4, FLOAT64: 1e-9}
 """Relative to an output's norm, by the narrowest float in the graph."""
 NUDGE = 32
-"""In units of rounding: a little more than two correct implementations differ by."""
+"""In units of rounding: a little more than two correct implementations differ by.
+
+Those sum 16-bit floats in float32, and so differ by one rounding at most."""
 VANISHING = 1e-12
 """An output this far below the largest is zero but for float64's own rounding."""
 
@@ -46,7 +50,7 @@ class Oracle(ABC):
 
     @abstractmethod
     def run_in_float64(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        """The outputs with every float32 made float64, as it already is in `inputs`."""
+        """The outputs with every float made float64, as it already is in `inputs`."""
 
 
 class ReferenceOracle(Oracle):
@@ -65,11 +69,9 @@ class ReferenceOracle(Oracle):
 
 
 def precision_of(graph: Graph) -> DType:
-    return (
-        FLOAT32
-        if any(node.dtype == FLOAT32 for node in all_nodes(inline_calls(graph)))
-        else FLOAT64
-    )
+    """Its coarsest float."""
+    present = {node.dtype for node in all_nodes(inline_calls(graph))}
+    return next((dtype for dtype in FLOORS if dtype in present), FLOAT64)
 
 
 def check_results(
@@ -89,12 +91,12 @@ def check_results(
     names = list(results := run())
 
     def changes(outputs: Iterable[Array], start: Sequence[Array] = arrays) -> list[Array]:
-        olds = dict(zip(inputs, start, strict=True))
+        olds = dict(zip(inputs, widen(start), strict=True))
         return [
-            np.asarray(y - olds[successors[name]].astype(FLOAT64))
+            np.asarray(y - olds[successors[name]])
             if successors and name in successors and is_float(y.dtype)
             else y
-            for name, y in zip(names, outputs, strict=True)
+            for name, y in zip(names, widen(list(outputs)), strict=True)
         ]
 
     for (name, y), expected in zip(results.items(), own, strict=True):
@@ -145,9 +147,10 @@ def _plausible_results(
 def _nudged(x: Array, sign: int, random: np.random.Generator) -> Array:
     if not is_float(x.dtype):
         return x
-    change = sign * NUDGE * finfo(x.dtype).eps * random.standard_normal(x.shape)
+    units = 0.5 if is_half(x.dtype) else NUDGE
+    change = sign * units * float(finfo(x.dtype).eps) * random.standard_normal(x.shape)
     with np.errstate(over="ignore"):
-        return np.asarray(x * (1 + change), x.dtype)
+        return np.asarray(x.astype(FLOAT64) * (1 + change), x.dtype)
 
 
 def _scales(exact: Sequence[Array]) -> Array:
@@ -200,8 +203,31 @@ def load(model: Path | bytes) -> Callable[[Mapping[str, Array]], dict[str, Array
     options.add_session_config_entry("session.x64quantprecision", "1")
     with _reported():
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return _reported()(functools.partial(run_session, session))
+
+
+def run_session(session: Any, feed: Mapping[str, Array]) -> dict[str, Array]:
+    """As `session.run`, whose own conversions know no bfloat16."""
     names = [y.name for y in session.get_outputs()]
-    return _reported()(lambda feed: dict(zip(names, session.run(None, feed), strict=True)))
+    results = session.run_with_ort_values(names, {name: _ort_value(x) for name, x in feed.items()})
+    return dict(zip(names, map(_array, results), strict=True))
+
+
+def _ort_value(x: Array) -> Any:
+    from onnx.helper import np_dtype_to_tensor_dtype
+    from onnxruntime import OrtValue
+
+    whole = np.asarray(x, order="C")
+    return OrtValue.ortvalue_from_numpy_with_onnx_type(whole, np_dtype_to_tensor_dtype(x.dtype))
+
+
+def _array(value: Any) -> Array:
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    array = np.empty(value.shape(), tensor_dtype_to_np_dtype(value.element_type()))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
 
 
 @contextlib.contextmanager
@@ -213,7 +239,7 @@ def _reported() -> Iterator[None]:
 
 
 def widen(arrays: Sequence[Array]) -> list[Array]:
-    return [x.astype(_wide(x.dtype)) for x in arrays]
+    return [x.astype(_wide(x.dtype), copy=False) for x in arrays]
 
 
 def _wide(dtype: DType) -> DType:

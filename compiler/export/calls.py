@@ -38,7 +38,8 @@ def lower_calls(graph: Graph, opset: int) -> Graph:
         function = call.op.function
         for composite, build in forms.items():
             if _defines(composite, function):
-                return build(*map(Tensor, call.inputs), **function.options)
+                y = build(*(Tensor(x).widened() for x in call.inputs), **function.options)
+                return None if y is None else y.astype(call.dtype)
         return None
 
     def rule(node: Node) -> Node:

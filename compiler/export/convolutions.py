@@ -11,9 +11,11 @@ are these three forms again, so gradients of any order are covered.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pullback.compiler.export.products import Labelled, among, factors, merged_shape
 from pullback.compiler.export.standard import standard
-from pullback.compiler.export.windows import crop, steps_of, with_pads_attribute
+from pullback.compiler.export.windows import cells_under_taps, crop, steps_of, with_pads_attribute
 from pullback.ir import Node, Size, Tensor
 from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32
@@ -57,8 +59,9 @@ def _conv(windows: Labelled, kernel: Labelled, result: str) -> Node | None:
     batch, groups, inner, outer = _channel_roles(lead, kernel.labels, result, summed)
     extents = windows.extents | kernel.extents
     (group,) = merged_shape([groups], extents)
-    if not isinstance(group, int):
-        return None
+    if not isinstance(kernel.tensor.size, int):
+        roles = groups, batch + kept, summed, inner, outer
+        return _by_columns(x, windows, kernel, roles).merged(result).node if kept == taps else None
     (examples,) = merged_shape([batch], extents)
     layout, spatial = [batch, groups + outer, *kept], [*positions]
     if kept == taps and strides[-1] == 1 and isinstance(examples, int):
@@ -74,12 +77,32 @@ def _conv(windows: Labelled, kernel: Labelled, result: str) -> Node | None:
         image,
         kernel.merged([groups + outer, inner, *summed]),
         shape=merged_shape(layout, extents),
-        group=group,
+        group=int(group),
         strides=strides,
         dilations=dilations,
         pads=pads,
     )
     return Labelled.split(y, layout, extents).merged(result).node
+
+
+def _by_columns(x: Tensor, windows: Labelled, kernel: Labelled, roles: Sequence[str]) -> Labelled:
+    """A weight's gradient as one product. OpenVINO loads no Conv whose kernel has a dynamic shape.
+
+    With the examples innermost, the gather copies whole rows, and the product needs no transpose.
+    """
+    groups, rows, positions, examples, columns = roles
+    window = windows.tensor.node.op
+    assert isinstance(window, p.Window)
+    channels, (lead, _, _) = rows[: -len(positions)], _split(windows.labels, len(positions))
+    padded, cells = cells_under_taps(x, window)
+    image = Labelled(padded, lead + positions).merged([groups + channels, positions, examples])
+    order = Labelled(cells, windows.labels[len(lead) :]).merged([rows[len(channels) :] + positions])
+    count, _, width = image.shape
+    gathered = standard("Gather", image, order, shape=(count, order.size, width), axis=1)
+    extents, summed = windows.extents | kernel.extents, positions + examples
+    left = gathered.reshape(merged_shape([groups, rows, summed], extents))
+    product = left @ kernel.merged([groups, summed, columns])
+    return Labelled.split(product, [groups, rows, columns], extents)
 
 
 def _conv_transpose(
@@ -92,7 +115,7 @@ def _conv_transpose(
     batch, groups, inner, outer = _channel_roles(channels, kernel.labels, lead, taps)
     extents = image.extents | kernel.extents
     (group,) = merged_shape([groups], extents)
-    if not isinstance(group, int):
+    if not isinstance(kernel.tensor.size, int):
         return None
     axes = map(
         _transposed_axis, unwindow.slides, merged_shape(positions, extents), unwindow.lengths
@@ -104,7 +127,7 @@ def _conv_transpose(
         image.merged([batch, groups + inner, *positions]),
         kernel.merged([groups + inner, outer, *taps]),
         shape=[*merged_shape(layout, extents), *lengths],
-        group=group,
+        group=int(group),
         strides=strides,
         dilations=dilations,
         pads=befores + afters,

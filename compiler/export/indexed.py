@@ -75,6 +75,11 @@ def _flat_rows(index: Tensor, batch: int, rows: Size) -> tuple[Tensor, Tensor]:
 
 
 def _check(x: Tensor, ok: Tensor, message: str) -> Tensor:
-    """`[x][0]` if all is ok, and otherwise `[x][1]`, which fails in a node named `message`."""
+    """`[x][0]`, by a 0 that is stored at cell 0 if all is ok. Cell 1 fails, in a node so named.
+
+    A Gather out of range would not do: in OpenVINO it gives zeros.
+    """
     failed = ((~ok).astype(INT32).max() > 0 if ok.ndim else ~ok).astype(INT64)
-    return standard("Gather", x.reshape(1, x.shape), failed, shape=x.shape, title=message)
+    cell = failed.reshape(1)
+    zero = standard("ScatterElements", cell, cell, cell, title=message).reshape(())
+    return standard("Gather", x.reshape(1, x.shape), zero, shape=x.shape)

@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 from pullback.compiler.export.calls import lower_calls
 from pullback.compiler.export.convolutions import recognise_convolution
+from pullback.compiler.export.halves import carry_in_float32
 from pullback.compiler.export.indexed import lower_indexed
 from pullback.compiler.export.lattices import lower_lattice
 from pullback.compiler.export.loops import lower_loops
@@ -21,22 +22,26 @@ from pullback.compiler.export.pooling import recognise_pooling, recognise_poolin
 from pullback.compiler.export.preconditions import Preconditions, enforce
 from pullback.compiler.export.products import absorb_transposes, lower_product
 from pullback.compiler.export.reductions import lower_reduction
+from pullback.compiler.export.square_weights import copy_square_weights
 from pullback.compiler.export.tidy import drop_empty, shorten_chain
 from pullback.compiler.export.windows import lower_window
+from pullback.compiler.export.words import draw_in_words, require_64_bits
 from pullback.compiler.passes.chacha20 import spell_out_chacha20
 from pullback.compiler.passes.hoisting import hoist_from_loops
 from pullback.compiler.passes.loops import merge_loops, prune_loops
 from pullback.compiler.passes.simplify import simplify, without_barriers
 from pullback.compiler.passes.tallies import spell_out_tally
 from pullback.ir import Graph, Node
+from pullback.ir.loops import everywhere
 
 
 def lower(graph: Graph, opset: int, required: Preconditions) -> Graph:
     """The same function, made of inputs, constants, `Standard` operators and `Looped` alone."""
     graph = Graph(graph.inputs, (*graph.outputs, *(zero.node for zero in required.values())))
-    graph = simplify(spell_out_chacha20(without_barriers(lower_calls(graph, opset))))
-    graph = _lower_primitives(hoist_from_loops(prune_loops(merge_loops(graph))), opset)
-    return enforce(measure_inputs(graph), list(required))
+    graph = simplify(carry_in_float32(without_barriers(lower_calls(graph, opset))))
+    graph = draw_in_words(hoist_from_loops(prune_loops(merge_loops(graph))))
+    graph = simplify(spell_out_chacha20(graph.rewrite(everywhere(require_64_bits))))
+    return enforce(measure_inputs(_lower_primitives(graph, opset)), list(required))
 
 
 def _lower_primitives(graph: Graph, opset: int) -> Graph:
@@ -57,4 +62,4 @@ def _lower_primitives(graph: Graph, opset: int) -> Graph:
     graph = absorb_transposes(lower_loops(graph, partial(_lower_primitives, opset=opset)))
     for rules in walks:
         graph = graph.rewrite(partial(reduce, lambda node, rule: rule(node), rules))
-    return graph
+    return copy_square_weights(graph)

@@ -16,7 +16,7 @@ from pullback.compiler.export.standard import standard, widened
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import DType, Node, Tensor, as_tensor, types
 from pullback.ir import primitives as p
-from pullback.ir.types import BOOL, FLOAT32, FLOAT64, UINT32, UINT64
+from pullback.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64
 
 # Any other scalar function has its own name, capitalised.
 _OPERATORS = {
@@ -29,7 +29,6 @@ _OPERATORS = {
     "minimum": "Min",
     "negative": "Neg",
     "less_equal": "LessOrEqual",
-    "isnan": "IsNaN",
     "logical_and": "And",
     "logical_or": "Or",
     "logical_not": "Not",
@@ -106,7 +105,12 @@ def _apply(op: p.Elementwise, operands: list[Tensor]) -> Tensor:
     shape = types.broadcast_shapes(*(x.shape for x in operands))
     if op.function == "select":
         condition, a, b = operands[0], *map(widened, operands[1:])
+        if condition.node.op.name == "Not":
+            condition, a, b = Tensor(*condition.node.inputs), b, a
         return standard("Where", condition, a, b, shape=shape, dtype=a.dtype)
+    if op.function == "isnan":
+        # In OpenVINO's fused kernels, IsNaN overwrites its operand.
+        return standard("Not", standard("Equal", *operands * 2, dtype=BOOL))
     if op.function == "fmod":
         return standard("Mod", *operands, shape=shape, fmod=1)
     if op.function.endswith("shift"):
@@ -140,22 +144,32 @@ def _masked(x: Tensor, dead: Tensor) -> Tensor:
     So it only mends the rare 0 · ∞.
     """
     product = x * (~dead).astype(x.dtype)
-    return (ops.isnan(product) & dead).select(0, product)
+    return ((product == product) | ~dead).select(product, 0)
 
 
 def _shift(function: str, x: Tensor, count: Tensor) -> Tensor:
     """BitShift takes unsigned integers of some widths, and counts below the width."""
     width = 8 * x.dtype.itemsize
+    fixed = splat_value(count.node)
+    if x.dtype in (INT32, INT64) and fixed is not None and 0 <= fixed < width - 1:
+        return x * 2 ** int(fixed) if function == "left_shift" else _shifted_right(x, int(fixed))
     if x.dtype.kind == "i" and function == "right_shift":
         # Flipping the bits of a negative number before and after shifts ones in.
         flip = ops.where(x < 0, -1, 0).astype(x.dtype)
         return _shift(function, (x ^ flip).astype(f"uint{width}"), count).astype(x.dtype) ^ flip
     bits = UINT64 if width == 64 else UINT32
-    if (fixed := splat_value(count.node)) is not None and 0 <= fixed < width:
+    if fixed is not None and 0 <= fixed < width:
         return x.astype(bits).map(function, int(fixed)).astype(x.dtype)
     is_within = (count >= 0) & (count < width)
     shifted = x.astype(bits).map(function, is_within.select(count, 0).astype(bits))
     return is_within.select(shifted.astype(x.dtype), 0)
+
+
+def _shifted_right(x: Tensor, count: int) -> Tensor:
+    """OpenVINO divides integers in float32, so no quotient of an int32 has more than 24 bits."""
+    if x.dtype == INT32 and 0 < count < 8:
+        return _shifted_right(x, 16) * 2 ** (16 - count) + (x & 2**16 - 2**count) // 2**count
+    return (x & -(2**count)) // 2**count if count else x
 
 
 def _arctan(x: Tensor) -> Tensor:

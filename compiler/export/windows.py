@@ -22,8 +22,8 @@ def lower_window(node: Node, opset: int) -> Node:
     match node.op:
         case p.Window(()) | p.Unwindow(()):
             return node.inputs[0]
-        case p.Window(slides, fill):
-            return _window(Tensor(node.inputs[0]), slides, fill, node.shape).node
+        case p.Window() as window:
+            return _window(Tensor(node.inputs[0]), window, node.shape).node
         case p.Unwindow(slides, lengths):
             padded = _padded_lengths(slides, lengths)
             sums = _overlap_add(Tensor(node.inputs[0]), slides, padded, opset)
@@ -62,13 +62,19 @@ def with_pads_attribute(
     return ops.pad(x, rest, fill), befores + afters
 
 
-def _window(x: Tensor, slides: Sequence[p.Slide], fill: float, shape: Shape) -> Tensor:
-    lead = x.ndim - len(slides)
+def cells_under_taps(x: Tensor, window: p.Window) -> tuple[Tensor, Tensor]:
+    """x padded, and `[*positions, *taps]`: the cell under each tap, counted row-major."""
+    slides, lead = window.slides, x.ndim - len(window.slides)
     padded = _padded_lengths(slides, x.shape[lead:])
     starts = (*[0] * lead, *(slide.padding[0] for slide in slides))
-    x = x.apply(p.Pad(starts, (1,) * x.ndim, x.shape[:lead] + padded, fill))
-    flat = x.reshape(x.shape[:lead], sizes.product(padded))
-    return standard("Gather", flat, _cells(slides, padded, shape[lead:]), shape=shape, axis=lead)
+    cells = _cells(slides, padded, x.apply(window).shape[lead:])
+    return x.apply(p.Pad(starts, (1,) * x.ndim, x.shape[:lead] + padded, window.fill)), cells
+
+
+def _window(x: Tensor, window: p.Window, shape: Shape) -> Tensor:
+    (x, cells), lead = cells_under_taps(x, window), x.ndim - len(window.slides)
+    flat = x.reshape(x.shape[:lead], sizes.product(x.shape[lead:]))
+    return standard("Gather", flat, cells, shape=shape, axis=lead)
 
 
 def _overlap_add(windows: Tensor, slides: Sequence[p.Slide], padded: Shape, opset: int) -> Tensor:
@@ -99,8 +105,6 @@ def _padded_lengths(slides: Sequence[p.Slide], lengths: Shape) -> Shape:
 
 
 def _cells(slides: Sequence[p.Slide], padded: Shape, shape: Shape) -> Tensor:
-    """`[*positions, *taps]`: the cell under each tap, counted row-major in the padded image."""
-
     def along(axis: int) -> Tensor:
         return iota(shape[axis]).reshape(shape[axis], [1] * (len(shape) - axis - 1))
 

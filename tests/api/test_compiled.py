@@ -194,6 +194,8 @@ def test_export_onnx(tmp_path):
         value, gradient = session.run(["output.0", "output.1"], {"weight": weight, "x": x})
         assert_allclose(value, np.logaddexp(0, x @ weight).mean(), rtol=1e-5)
         assert_allclose(gradient, 1 / (1 + np.exp(-x @ weight)) @ x / 7, rtol=1e-5)
+    compiled.export_onnx(tmp_path / "fixed.onnx", weight, x, fixed_sizes=True)
+    assert onnxruntime.InferenceSession(tmp_path / "fixed.onnx").get_inputs()[1].shape == [7, 3]
 
 
 def test_an_operator_is_copied_and_pickled_like_a_function():

@@ -90,9 +90,8 @@ def test_resnet18_in_training_mode(export):
     model = torchvision.models.resnet18(num_classes=10)
     file = export(model, F.cross_entropy, images(2, side=40))
     # Each of 20 convolutions has a forward pass and a weight gradient; all but the first have dx.
-    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (40, 19)
-    # The linear layer has three, and the integer sum that counts the targets is one more.
-    assert file.operators["MatMul"] == 4
+    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (20, 19)
+    assert file.operators["MatMul"] == 20 + 3  # The linear layer has three.
     assert {node.domain for node in file.model.graph.node} == {""}
     weights = sum(x.numel() * 4 for x in model.parameters())
     assert file.model.ByteSize() < weights + 100_000
@@ -103,7 +102,7 @@ def test_resnet18_in_training_mode(export):
 def test_group_norm_cnn_at_other_batch_sizes(export):
     model = group_norm_cnn()
     file = export(model, F.cross_entropy, images(4))
-    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (4, 1)
+    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (2, 1)
     signature = [(x.name, x.shape) for x in file.session.get_inputs()]
     assert signature == [("input", ["batch", 3, 8, 8]), ("target", ["batch"])]
     for batch in map(images, (1, 7)):
@@ -425,3 +424,14 @@ def test_refusals(export):
         export(nn.Linear(4, 4).requires_grad_(False), F.mse_loss, rows(3))
     with pytest.raises(pb.OutOfRangeError, match="example batch"):
         export(nn.Linear(4, 4), F.cross_entropy, (torch.randn(2, 4), torch.tensor([0, 4])))
+
+
+def test_fixed_sizes_take_the_way_of_the_example(export):
+    model = Scaled(lambda self, y: y if len(y) == 1 else -y)
+    batch = torch.randn(1, 4), torch.tensor([2])
+    file = export(model, F.cross_entropy, batch, fixed_sizes=True)
+    assert [x.shape for x in file.session.get_inputs()] == [[1, 4], [1]]
+    assert_matches_autograd(file(*batch), model, F.cross_entropy, batch)
+    batch = torch.randn(3, 4), torch.tensor([2, 0, 1])
+    file = export(nn.Linear(4, 3), F.cross_entropy, batch, fixed_sizes=True, per_example=True)
+    assert file.session.get_outputs()[1].shape == [3, 3, 4] and "Shape" not in file.operators

@@ -10,8 +10,9 @@ import onnxruntime
 
 from pullback.compiler.driver import compile_graph
 from pullback.compiler.frontends.onnx.scoping import needed
-from pullback.ir import TensorType, trace
+from pullback.ir import TensorType, trace, types
 from pullback.onnx import export_graph
+from pullback.onnx.self_check import run_session
 
 
 class OnnxFile:
@@ -31,18 +32,18 @@ class OnnxFile:
         """The outputs by name."""
         names = [x.name for x in self.session.get_inputs()]
         feed = dict(zip(names, map(np.asarray, arrays), strict=True)) | overrides
-        outputs = [y.name for y in self.session.get_outputs()]
-        return dict(zip(outputs, self.session.run(None, feed), strict=True))
+        return run_session(self.session, feed)
 
 
 def _past_the_checks(graph):
     """The nodes, less those that hold an input back until its axes are found to agree."""
     verdicts, checked = set(), set()
+    copies = {node.output[0] for node in graph.node if node.op_type == "Unsqueeze"}
     for node in graph.node:
         if node.name.startswith("expected axis"):
             verdicts.update(node.output)
         elif not verdicts.isdisjoint(node.input):
-            checked.update(node.output)
+            (checked if node.input[0] in copies else verdicts).update(node.output)
     return needed(graph.node, given_in(graph) | checked, [y.name for y in graph.output])
 
 
@@ -71,10 +72,16 @@ def exported(graph):
 
 
 def assert_same_arrays(got, expected):
-    """Floats agree within 1e-5 (float64: 1e-13) of the largest finite value, the rest exactly."""
+    """Floats agree within 1e-5 (float64: 1e-13) of the largest finite value, the rest exactly.
+
+    16-bit floats may be one rounding apart.
+    """
     for y, wanted in zip(got, expected, strict=True):
         assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype)
-        if y.dtype.kind == "f":
+        if types.is_half(y.dtype):
+            y, wanted, step = y.astype(float), wanted.astype(float), types.finfo(y.dtype).eps
+            np.testing.assert_allclose(y, wanted, rtol=float(step), atol=1e-7)
+        elif y.dtype.kind == "f":
             largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             tolerance = 1e-5 if y.dtype == np.float32 else 1e-13
             np.testing.assert_allclose(y, wanted, rtol=0, atol=tolerance * largest)
@@ -93,7 +100,7 @@ def assert_matches_reference(function, *arrays, shapes=None, also=()):
 
 def random_array(*shape, dtype="float32", seed=0):
     random = np.random.default_rng([seed, *shape])
-    if np.dtype(dtype).kind == "f":
+    if types.is_float(np.dtype(dtype)):
         return np.asarray(random.standard_normal(shape), dtype)
     if np.dtype(dtype).kind == "b":
         return np.asarray(random.random(shape) < 0.5)

@@ -38,15 +38,15 @@ def autograd(outputs, cotangents, inputs):
     )
 
 
-def assert_matches_torch(ours, theirs, x_shapes, w_shape, dtype="float32", lengths=None):
-    """One file, with a named batch and `lengths`, runs on each of `x_shapes`."""
+def assert_matches_torch(ours, theirs, x_shapes, w_shape, dtype="float32", lengths=None, batch=n):
+    """One file, with that `batch` and those `lengths`, runs on each of `x_shapes`."""
     file = None
     for x_shape in x_shapes:
         y_shape = theirs(torch.zeros(x_shape), torch.zeros(w_shape)).shape
         shapes = x_shape, w_shape, y_shape, x_shape, w_shape
         arrays = [random_array(*shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
         if file is None:
-            image = (n, x_shape[1], *(lengths or x_shape[2:]))
+            image = (batch, x_shape[1], *(lengths or x_shape[2:]))
             (y,) = traced(ours, *arrays[:2], shapes=[image, w_shape]).outputs
             shapes = image, w_shape, y.shape, image, w_shape
             file = exported(traced(with_two_orders(ours, gradients), *arrays, shapes=shapes))
@@ -56,6 +56,12 @@ def assert_matches_torch(ours, theirs, x_shapes, w_shape, dtype="float32", lengt
             file(*arrays).values(), [y.detach().numpy().astype(dtype) for y in expected]
         )
     return file
+
+
+def assert_has_dynamic_forms(file):
+    """The two gradients of the weight are products, since no Conv may have a dynamic kernel."""
+    counts = {name: file.operators[name] for name in ("Conv", "ConvTranspose", "MatMul", "Col2Im")}
+    assert counts == {"Conv": 3, "ConvTranspose": 2, "MatMul": 2, "Col2Im": 0}
 
 
 def random_convolution(seed):
@@ -89,8 +95,11 @@ def random_convolution(seed):
 def test_random_convolutions_to_second_order(seed):
     ours, theirs, image, w_shape = random_convolution(seed)
     file = assert_matches_torch(ours, theirs, [(2, *image), (1, *image), (0, *image)], w_shape)
-    assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (5, 2)
-    assert PLAIN_FORMS.isdisjoint(file.operators)
+    assert_has_dynamic_forms(file)
+    if seed < 24:
+        file = assert_matches_torch(ours, theirs, [(2, *image)], w_shape, batch=2)
+        assert (file.operators["Conv"], file.operators["ConvTranspose"]) == (5, 2)
+        assert PLAIN_FORMS.isdisjoint(file.operators)
 
 
 @pytest.mark.parametrize("seed", range(100, 112))
@@ -99,7 +108,7 @@ def test_named_image_sizes(seed):
     x_shapes = [(2, channels, *(length + extra for length in lengths)) for extra in range(3)]
     names = [named(name) for name in "dhw"[: len(lengths)]]
     file = assert_matches_torch(ours, theirs, x_shapes, w_shape, lengths=names)
-    assert PLAIN_FORMS.isdisjoint(file.operators)
+    assert_has_dynamic_forms(file)
 
 
 @pytest.mark.parametrize("seed", range(200, 212))
@@ -123,8 +132,10 @@ def test_random_transposed_convolutions_to_second_order(seed):
         lambda x, w: getattr(F, f"conv_transpose{rank}d")(x, w, *options),
         [(2, groups * inner, *random.integers(5, 8, rank).tolist())],
         (groups * inner, outer, *taps),
+        batch=2 if seed % 2 else n,
     )
-    assert PLAIN_FORMS.isdisjoint(file.operators)
+    assert PLAIN_FORMS.isdisjoint(file.operators) if seed % 2 else file.operators["MatMul"] == 2
+    assert {"ScatterElements", "Col2Im"}.isdisjoint(file.operators)
 
 
 def test_a_layer_and_its_gradients_need_no_other_movement():
@@ -135,7 +146,8 @@ def test_a_layer_and_its_gradients_need_no_other_movement():
     arrays = random_array(2, 3, 8, 8), random_array(4, 3, 3, 3), random_array(2, 4, 4, 4)
     shapes = [(n, 3, 8, 8), (4, 3, 3, 3), (n, 4, 4, 4)]
     file = assert_matches_reference(layer, *arrays, shapes=shapes)
-    assert file.operators == {"Conv": 2, "ConvTranspose": 1, "Transpose": 3, "Reshape": 3}
+    counts = [file.operators[name] for name in ("Conv", "ConvTranspose", "MatMul", "Transpose")]
+    assert counts == [1, 1, 1, 4]  # of x, dy and dw, and one of constant indices
 
 
 def test_two_convolutions_of_one_input_are_both_found():

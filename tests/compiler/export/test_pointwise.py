@@ -9,7 +9,7 @@ from pullback.compiler.driver import compile_graph
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import named
 from pullback.ir import primitives as p
-from pullback.ir.types import DTYPES
+from pullback.ir.types import DTYPES, is_float
 
 
 def awkward_values(dtype):
@@ -53,7 +53,7 @@ def test_functions_that_are_spelled_out_keep_float64_precision(function):
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts(source):
     x = np.array([0, 0.75, 1, 2.5, 100]).astype(source)
-    if source.kind != "f":
+    if not is_float(source):
         x = np.concatenate([x, awkward_values(source)])
     assert_matches_reference(lambda x: [x.astype(dtype) for dtype in DTYPES], x)
 
