@@ -14,6 +14,8 @@ Operator = Callable[..., torch.Tensor]
 
 # Of the largest value in a result.
 TOLERANCE = 1e-4
+# In 16 bits, a result may also be this many times as far from float64 as eager's.
+EAGER_MULTIPLE = 2
 
 
 class Operation(abc.ABC):
@@ -31,10 +33,15 @@ class Operation(abc.ABC):
         """Other ways to the same result in eager torch."""
         return {}
 
-    def contest(self, peers: Peers) -> Contest:
+    def compiled_peers(self) -> dict[str, Operator]:
+        """Other ways that need `torch.compile`."""
+        return {}
+
+    def contest(self, peers: Peers, dtype: torch.dtype = torch.float32) -> Contest:
         torch.manual_seed(0)
-        others = self.other_peers()
-        return _contest(*self.operators(), others, self.inputs(), peers, self.REFORMATTED)
+        others = self.other_peers() | (self.compiled_peers() if peers is Peers.ALL else {})
+        inputs = [x.to(dtype) if x.is_floating_point() else x for x in self.inputs()]
+        return _contest(*self.operators(), others, inputs, peers, self.REFORMATTED, dtype)
 
 
 def _contest(
@@ -44,11 +51,12 @@ def _contest(
     inputs: list[torch.Tensor],
     peers: Peers,
     reformatted: Collection[int],
+    dtype: torch.dtype,
 ) -> Contest:
-    cotangent = torch.randn(theirs(*inputs).shape)
+    cotangent = torch.randn(theirs(*inputs).shape).to(dtype)
 
     def contestant(
-        operator: Operator, memory: torch.memory_format, dtype: torch.dtype = torch.float32
+        operator: Operator, memory: torch.memory_format, dtype: torch.dtype = dtype
     ) -> Callable[[], list[torch.Tensor]]:
         def own(x: torch.Tensor, is_reformatted: bool) -> torch.Tensor:
             order = memory if is_reformatted else torch.contiguous_format
@@ -80,10 +88,18 @@ def _contest(
 
     def compare() -> None:
         exact = contestant(theirs, torch.contiguous_format, torch.float64)()
+
+        def errors(run: Callable[[], list[torch.Tensor]]) -> list[float]:
+            pairs = zip(run(), exact, strict=True)
+            return [float((x - y).abs().max() / y.abs().max()) for x, y in pairs]
+
+        limits = [TOLERANCE] * len(exact)
+        if dtype != torch.float32:
+            usual = errors(contestant(theirs, torch.contiguous_format))
+            limits = [max(EAGER_MULTIPLE * error, TOLERANCE) for error in usual]
         for name, run in (mine | rivals).items():
-            for got, expected in zip(run(), exact, strict=True):
-                error = float((got - expected).abs().max() / expected.abs().max())
-                if not error <= TOLERANCE:
+            for error, limit in zip(errors(run), limits, strict=True):
+                if not error <= limit:
                     raise wrong(name, f"{error:.1e} of the largest value")
 
     traffic = 2 * cotangent.nbytes + sum(x.nbytes * (1 + x.requires_grad) for x in inputs)

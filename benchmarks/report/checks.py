@@ -14,6 +14,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import attention_forms as forms
+import gpu_checks
 import small_models
 import torch
 from eager_training import Formula, Twins, assert_close, normal, sgd
@@ -26,6 +28,8 @@ from pullback.backends import backend_for
 from pullback.conformance import CHECKS
 
 Maker = Callable[[], tuple[nn.Module, Callable[[int], torch.Tensor]]]
+Check = Callable[[str], None]
+"""It takes the target."""
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 # The repeated size is replayed as a graph, on tensors that have moved.
@@ -98,11 +102,43 @@ def _torch_compile(target: str) -> None:
 
 
 _MODEL_STEPS = {make.__name__: partial(_training, make) for make in small_models.MODELS}
-STEPS: dict[str, Callable[[str], None]] = _MODEL_STEPS | {
+STEPS: dict[str, Check] = _MODEL_STEPS | {
     "lstm": partial(_training, _recurrent),
     "adamw": partial(_training, small_models.embedding, optimizer=_adamw, clip_grad_norm=0.1),
     "private": _private,
     "torch.compile": _torch_compile,
+}
+
+
+def _check(check: Callable[..., object], *arguments: object, **options: object) -> Check:
+    return partial(_discarding, partial(check, *arguments, **options))
+
+
+def _discarding(check: Callable[[str], object], target: str) -> None:
+    check(target)
+
+
+_WALKED = forms.fused_padded, forms.fused_grouped, forms.finite_fills, forms.differential
+_HALVES = "bfloat16", "float16"
+PATHS: dict[str, dict[str, Check]] = {
+    "precision": {
+        **{f"products.{x}": _check(gpu_checks.products, x) for x in gpu_checks.FORMATS},
+        **{f"casts.{x}": _check(gpu_checks.casts, x) for x in _HALVES},
+        **{f"autocast.{x}": _check(gpu_checks.autocast_step, x) for x in _HALVES},
+        "loss_scaling": _check(gpu_checks.loss_scaling),
+    },
+    "blocks": {
+        **{
+            f"walks.{x}": _check(gpu_checks.narrow_attention, forms.fused_padded, x)
+            for x in gpu_checks.FORMATS
+        },
+        **{f"walks.{x.__name__}": _check(gpu_checks.attention, x) for x in _WALKED},
+        "walks.logits": _check(gpu_checks.logits, walks=True),
+        "strips.fused_padded": _check(gpu_checks.attention, forms.fused_padded, walks=False),
+        "strips.learned_bias": _check(gpu_checks.attention, forms.learned_bias, walks=False),
+        "strips.logits": _check(gpu_checks.logits),
+        "strips.deformable": _check(gpu_checks.deformable),
+    },
 }
 
 
@@ -120,22 +156,16 @@ def gpu_tests() -> None:
         raise Skip("they need a GPU")
 
 
-def _operators(target: str) -> None:
-    for name, check in CHECKS.items():
-        if name.startswith("operator/"):
-            check(target)
-
-
-def _steps(target: str) -> None:
-    for step in _MODEL_STEPS.values():
-        step(target)
-
-
-SANITIZED = {"steps": _steps, "operators": _operators}
+SANITIZED: dict[str, list[Check]] = {
+    "steps": list(_MODEL_STEPS.values()),
+    "operators": [check for name, check in CHECKS.items() if name.startswith("operator/")],
+    **{part: list(found.values()) for part, found in PATHS.items()},
+}
 
 
 def run_to_the_end(subject: str, target: str) -> None:
-    SANITIZED[subject](target)
+    for check in SANITIZED[subject]:
+        check(target)
     print(_THE_END, flush=True)
 
 

@@ -6,6 +6,7 @@ import textwrap
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,8 +95,8 @@ def _brief(reason: str) -> str:
     return textwrap.shorten(reason.replace("`", "'"), 240)
 
 
-def _races(results: Mapping[str, speed.Result]) -> Iterator[str]:
-    yield "A ratio is the fastest peer's median time over ours, both in float32 without TF32.\n"
+def _races(precision: str, results: Mapping[str, speed.Result]) -> Iterator[str]:
+    yield f"A ratio is the fastest peer's median time over ours, both in {precision}.\n"
     yield from table(speed.COLUMNS[:-1], (result.cells[:-1] for result in results.values()))
     yield ""
     yield from speed.summary(list(results.values()))
@@ -126,8 +127,13 @@ def _kernels(results: Mapping[str, Kernels]) -> Iterator[str]:
 
 
 _SECTIONS: dict[str, tuple[str, Callable[[Any], Iterable[str]]]] = {
-    "speed": ("Against eager torch", _races),
-    "inductor": ("Against eager torch and Inductor", _races),
+    "speed": ("Against eager torch", partial(_races, "float32 without TF32")),
+    "inductor": ("Against eager torch and Inductor", partial(_races, "float32 without TF32")),
+    "tf32": ("With TF32", partial(_races, "float32 with TF32")),
+    "bfloat16": (
+        "At sizes that fill the GPU",
+        partial(_races, "bfloat16, with steps under autocast"),
+    ),
     "threads": ("The cpu target", _threads),
     "kernels": ("Each kernel's time", _kernels),
 }

@@ -8,12 +8,14 @@ from functools import partial
 
 from benchmarks.contest import Peers
 from benchmarks.report import checks, timings
+from benchmarks.report.filling import FILLING, REHEARSED
 from benchmarks.report.supervisor import Case
 from benchmarks.workloads import LISTED, SMALL
 from pullback.conformance import CHECKS
 
 # One of each family. They come before the others.
 LEADING = ("private.cnn", "step.resnet18", "tt.11M", "deform.56", "grid.features", "conv.56")
+IN_TF32 = ("conv.56", "matmul.wide", "attention.1024", "step.resnet18", "step.encoder")
 
 
 def chosen(patterns: Sequence[str], target: str) -> list[Case]:
@@ -32,19 +34,19 @@ def chosen(patterns: Sequence[str], target: str) -> list[Case]:
 
 def _cases(target: str) -> Iterator[Case]:
     if target == "cuda":
-        leading = LEADING
-        # A machine without network may lack transformers, and infer is for a CPU.
-        left_out = "lm.", "price.", "infer."
+        leading, filling, in_tf32 = LEADING, list(FILLING), IN_TF32
+        # price needs transformers, which a machine without network may lack. infer is for a CPU.
+        left_out = "price.", "infer."
         others = [x for x in LISTED if x not in LEADING and not x.startswith(left_out)]
         # Whole networks compile longest, and would otherwise end long after the rest.
         others.sort(key=lambda name: not name.startswith(("private.", "step.")))
     else:
-        leading, others = list(SMALL), []
+        leading, filling, in_tf32, others = list(SMALL), list(REHEARSED), ["conv.small"], []
 
     def races(part: str, names: Sequence[str]) -> Iterator[Case]:
-        peers = Peers.ALL if part == "inductor" else Peers.EAGER
+        peers = Peers.EAGER if part in ("speed", "tf32") else Peers.ALL
         for name in names:
-            yield Case(part, name, partial(timings.race, name, target, peers), 240)
+            yield Case(part, name, partial(timings.race, name, target, peers, part == "tf32"), 240)
 
     def kernels(names: Sequence[str]) -> Iterator[Case]:
         for name in names:
@@ -55,6 +57,9 @@ def _cases(target: str) -> Iterator[Case]:
     yield Case("machine", "versions", partial(checks.machine, target), 90, shares_process=True)
     for name, step in checks.STEPS.items():
         yield Case("steps", name, partial(step, target), 120, shares_process=True)
+    for part, found in checks.PATHS.items():
+        for name, check in found.items():
+            yield Case(part, name, partial(check, target), 120, shares_process=True)
     for name in CHECKS:
         run = partial(checks.conformance, name, target)
         yield Case("conformance", name, run, 90, shares_process=True)
@@ -64,7 +69,9 @@ def _cases(target: str) -> Iterator[Case]:
             run = partial(checks.under_the_sanitizer, tool, subject, target)
             # It can trace its child, and might take a stop for a failure.
             yield Case("sanitizer", f"{tool}/{subject}", run, 150, may_be_stopped=False)
-    yield from kernels(leading)
+    yield from races("bfloat16", filling)
+    yield from kernels([*leading, *filling])
+    yield from races("tf32", in_tf32)
     yield from races("speed", others)
     yield from races("inductor", leading)
     for name in leading:

@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from benchmarks import speed
 from benchmarks.contest import Contest, Peers, Run, Workload, WrongPeerError, median_seconds
+from benchmarks.report.filling import FILLING, REHEARSED
 from benchmarks.report.worker import Skip, wait_for_turn
 from benchmarks.workloads import LISTED, SMALL
 from pullback.backends import backend_for
@@ -25,7 +26,9 @@ from pullback.backends.gpu import Launch
 from pullback.backends.gpu.backend import GpuStage
 from pullback.compiler import driver
 
-_WORKLOADS = {name: Workload(name, shape) for name, shape in (LISTED | SMALL).items()}
+_WORKLOADS = {
+    name: Workload(name, shape) for name, shape in (LISTED | SMALL | FILLING | REHEARSED).items()
+}
 THREAD_COUNTS = (1, 2, 4, 8, 16)
 _PROFILED_CALLS = 5
 # On one thread, a call may take seconds.
@@ -55,10 +58,12 @@ class Scaling:
     on_all_threads: speed.Result
 
 
-def race(name: str, target: str, peers: Peers) -> speed.Result:
+def race(name: str, target: str, peers: Peers, has_tf32: bool = False) -> speed.Result:
+    """Results are compared without TF32, whose errors the part `precision` checks."""
     contest = _contest(name, target, peers)
     _compare(contest)
-    for run in contest.baselines.values():
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = has_tf32
+    for run in (*contest.ours.values(), *contest.baselines.values()):
         run()
     _take_turn()
     return speed.timed(_WORKLOADS[name], contest, budget=0.5)
@@ -100,6 +105,8 @@ def threads(name: str) -> Scaling:
 
 
 def _contest(name: str, target: str, peers: Peers) -> Contest:
+    if name.startswith("lm.") and importlib.util.find_spec("transformers") is None:
+        raise Skip("transformers is missing")
     device = backend_for(target).device_type
     # Workloads follow their tensors, which in a rehearsal lie on the CPU.
     driver.backend_for = lambda asked: backend_for(target if asked == device else asked)
@@ -123,6 +130,8 @@ def _take_turn() -> None:
     # torch remembers cuDNN's fastest kernels for each value of this. So it now searches again,
     # among all of them, and with nothing else on the GPU.
     torch.backends.cudnn.deterministic = False
+    # Other cases may need what the oracle in float64 has taken.
+    torch.cuda.empty_cache()
     wait_for_turn()
 
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from pullback.ir import DType
-from pullback.ir.kernels import Buffer, Kernel, Load, Plan, Scalar, Step, Store, scalars
+from pullback.ir.kernels import Buffer, Kernel, Load, Plan, Scalar, Step, Store, Walk, scalars
 from pullback.ir.kernels.strips import Strips
 from pullback.ir.types import FLOAT32, is_half
 
@@ -40,7 +40,7 @@ def _needs(steps: Iterable[Step]) -> Iterator[tuple[Buffer, DType]]:
     for step in steps:
         if isinstance(step, Strips):
             yield from _needs(step.steps)
-        elif isinstance(step, Kernel):
+        elif isinstance(step, Kernel | Walk):
             yield from ((x.buffer, x.buffer.dtype) for x in step.stores if x.combine)
             yield from ((x.buffer, x.dtype) for x in step.roots if isinstance(x, Load))
             for user in scalars.subexpressions(step.roots):
@@ -67,7 +67,7 @@ def _with_buffers(step: S, narrow: Mapping[Buffer, Buffer]) -> S:
         steps = tuple(_with_buffers(inner, narrow) for inner in step.steps)
         private = frozenset(narrow.get(x, x) for x in step.private)
         return dataclasses.replace(step, steps=steps, private=private)
-    if isinstance(step, Kernel) and not narrow.keys().isdisjoint(step.buffers):
+    if isinstance(step, Kernel | Walk) and not narrow.keys().isdisjoint(step.buffers):
         kernel = step.rewritten(scalars.Rewriter(on_scalar=reading))
         return dataclasses.replace(kernel, stores=tuple(map(writing, kernel.stores)))
     return step

@@ -8,7 +8,7 @@ as it likes. At each point, all loads come before all stores.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -217,26 +217,10 @@ class Walk(Loops):
         return [*operands, *terms, *self.span, *super().roots]
 
     def rewritten(self, rewriter: Rewriter) -> Self:
-        return dataclasses.replace(
-            super().rewritten(rewriter).with_operands(lambda x, _: rewriter.scalar(x)),
-            span=tuple(map(rewriter.scalar, self.span)),
-        ).with_terms(rewriter.scalar)
-
-    def with_operands(self, change: Callable[[Scalar, Name], Scalar]) -> Self:
-        """`change` also gets the operand's depth or width."""
-        scores = (
-            Score(x.held, change(x.own, x.depth), change(x.walked, x.depth), x.depth)
-            for x in self.scores
-        )
-        totals = (
-            dataclasses.replace(x, vector=change(x.vector, x.width)) if x.vector and x.width else x
-            for x in self.totals
-        )
-        return dataclasses.replace(self, scores=tuple(scores), totals=tuple(totals))
-
-    def with_terms(self, change: Callable[[Scalar], Scalar]) -> Self:
-        totals = (dataclasses.replace(x, term=change(x.term)) for x in self.totals)
-        return dataclasses.replace(self, totals=tuple(totals))
+        scores = tuple(score.rewritten(rewriter) for score in self.scores)
+        totals = tuple(total.rewritten(rewriter) for total in self.totals)
+        walk, span = super().rewritten(rewriter), tuple(map(rewriter.scalar, self.span))
+        return dataclasses.replace(walk, scores=scores, totals=totals, span=span)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ A backend takes a tile of the last axis, and walks the other one a tile at a tim
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pullback.ir.kernels.scalars import Scalar, apply, literal
+from pullback.ir.kernels.scalars import Rewriter, Scalar, apply, literal
 from pullback.ir.sizes import Name
 from pullback.ir.types import BOOL, DType
 
@@ -45,6 +45,9 @@ class Score:
     walked: Scalar
     depth: Name
 
+    def rewritten(self, rewriter: Rewriter) -> Score:
+        return replace(self, own=rewriter.scalar(self.own), walked=rewriter.scalar(self.walked))
+
 
 @dataclass(frozen=True)
 class Total:
@@ -61,6 +64,10 @@ class Total:
 
     So the sum can be taken online: from the maximum so far, and scaled again when that rises.
     """
+
+    def rewritten(self, rewriter: Rewriter) -> Total:
+        vector = self.vector and rewriter.scalar(self.vector)
+        return replace(self, term=rewriter.scalar(self.term), vector=vector)
 
 
 def shift(peak: Scalar) -> Scalar:

@@ -20,6 +20,7 @@ import pullback as pb
 from pullback.backends import backend_for
 from pullback.backends.gpu import GpuBackend
 from pullback.compiler import driver
+from pullback.compiler.jit import dispatcher
 from pullback.ir.sizes import evaluate
 
 LENGTH = 131
@@ -57,7 +58,10 @@ def compiling(target, walks=True, **numbers):
         return stage
 
     backend.recall = compile_anew
-    with mock.patch.object(driver, "backend_for", return_value=backend):
+    with (
+        mock.patch.object(driver, "backend_for", return_value=backend),
+        mock.patch.dict(dispatcher._shared, clear=True),
+    ):
         yield stages
 
 

@@ -14,16 +14,19 @@ Attention in any form is such a chain, and so is a linear layer under cross-entr
    `magnitudes` bounds the scores, where the mask is a finite number.
 5. `inlining` brings stored masks in, `loops` writes each sweep as nested strips, and `passes` trims
    the work within a block.
-6. On a GPU, `walks` writes a sweep as fused kernels instead, where that is quicker, with the sums
-   that `online` can take before their row's maximum is known. `epilogues` joins maps to them.
+6. On a GPU, `operands` stores what every tile reads. `walks` writes a sweep as fused kernels where
+   that is quicker than strips, `online` merges their passes, and `epilogues` joins maps to them.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from pullback.compiler.lowering.blocks.epilogues import with_epilogues
 from pullback.compiler.lowering.blocks.folding import folded
 from pullback.compiler.lowering.blocks.inlining import with_leaves_inlined
 from pullback.compiler.lowering.blocks.loops import loops_of
+from pullback.compiler.lowering.blocks.operands import with_plain_operands
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.sweeps import Sweep, with_sweeps
 from pullback.compiler.lowering.blocks.walks import walks_of
@@ -38,10 +41,14 @@ def in_blocks(plan: Plan, target: Target) -> Plan:
     ranges = None if plan.options.precision == "exact" else Ranges()
     steps: list[Step] = []
     for step in with_leaves_inlined(with_sweeps(plan, target), plan, target):
-        if isinstance(step, Sweep):
-            sweep = step.rewritten(Rewriter(on_scalar=folded))
-            walks = walks_of(sweep, ranges, target, plan)
-            steps += walks or loops_of(sweep, ranges, target, Estimator(plan.typical_sizes))
-        else:
-            steps.append(step)
+        steps += _written(step, ranges, plan, target) if isinstance(step, Sweep) else [step]
     return with_epilogues(plan.with_steps(steps))
+
+
+def _written(sweep: Sweep, ranges: Ranges | None, plan: Plan, target: Target) -> list[Step]:
+    sweep = sweep.rewritten(Rewriter(on_scalar=folded))
+    copies, sweep = with_plain_operands(sweep) if target.has_serial_strips else ([], sweep)
+    estimate = Estimator(plan.typical_sizes)
+    steps = walks_of(sweep, ranges, target, plan) or loops_of(sweep, ranges, target, estimate)
+    phase = max(member.kernel.phase for member in sweep.members)
+    return [*(replace(x, phase=phase) for x in copies), *(replace(x, phase=phase) for x in steps)]

@@ -66,7 +66,7 @@ _OVERHEAD = 1 / 4
 
 def loops_of(
     sweep: Sweep, ranges: Ranges | None, target: Target, estimate: Estimator
-) -> list[Step]:
+) -> list[Kernel | Strips]:
     return _Loops(sweep, ranges, target, estimate).steps()
 
 
@@ -142,7 +142,7 @@ class _Loops:
         lane = self.lane.size if self.has_panels else 0
         return (self.panel.size * count + inner) * self.lanes + lane, self.height * count
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Kernel | Strips]:
         for member in self.sweep.members:
             self._add(member)
         steps: list[Kernel | Strips] = [
@@ -154,8 +154,7 @@ class _Loops:
         steps = [*self.clears, *steps]
         if self.parallel:
             steps = [self._strips(steps, _PARALLEL, self.parallel)]
-        phase = max(member.kernel.phase for member in self.sweep.members)
-        return [dataclasses.replace(step, phase=phase) for step in (*self.before, *steps)]
+        return [*self.before, *steps]
 
     def _trimmed(self) -> list[Kernel]:
         # Nothing joins a kernel of an earlier phase. A reduction that joined a copy could not

@@ -12,17 +12,15 @@ that owns columns, so no two tiles add to one result.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pullback.compiler.lowering.blocks.online import Factoring
+from pullback.compiler.lowering.blocks.operands import dense
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.regions import Member
 from pullback.compiler.lowering.blocks.sweeps import Sweep
-from pullback.ir import sizes
 from pullback.ir.kernels import (
-    Buffer,
     Contraction,
     Kernel,
     Load,
@@ -34,11 +32,11 @@ from pullback.ir.kernels import (
     Walk,
     scalars,
 )
-from pullback.ir.kernels.indexing import extent, flat_index, unflatten, volume
+from pullback.ir.kernels.indexing import extent, unflatten, volume
 from pullback.ir.kernels.scalars import Apply, apply
 from pullback.ir.kernels.walks import GRAIN, Held, Score, Total
 from pullback.ir.sizes import Name
-from pullback.ir.types import BOOL, is_float, is_half
+from pullback.ir.types import BOOL, is_float
 
 
 class _Unfit(Exception):
@@ -74,10 +72,8 @@ def walks_of(
             walks += min([parts.walk(across)], [parts.walk([x]) for x in across], key=cost)
     except _Unfit:
         return None
-    copies = _Copies(parts.at.outer)
-    walks = [walk.with_operands(copies.plain) for walk in walks]
     after = [*(x.rest for x in parts.sums if x.rest), *parts.row_results]
-    if cost([*copies.kernels, *walks, *after]) >= cost(x.kernel for x in sweep.members):
+    if cost([*walks, *after]) >= cost(x.kernel for x in sweep.members):
         return None
 
     before, found = ranges.of(sweep, GRAIN) if ranges else ([], None)
@@ -85,8 +81,7 @@ def walks_of(
         assert ranges and found
         more, span = ranges.span(found, parts.at, walk.axes[-1], GRAIN)
         before, walks[i] = before + more, replace(walk, span=span)
-    phase = max(member.kernel.phase for member in sweep.members)
-    return [replace(x, phase=phase) for x in (*before, *copies.kernels, *walks, *after)]
+    return [*before, *walks, *after]
 
 
 class _Parts:
@@ -160,7 +155,7 @@ class _Parts:
         place = Load(store.buffer, index, ())
         if len(member.summed) > 1:
             kept = (*at.outer, own, *filter(None, [total.width]))
-            place = _dense(f"{store.buffer}.part", store, kept)
+            place = dense(f"{store.buffer}.part", store.buffer.dtype, kept)
             whole = Store(store.buffer, index, place, total.combine)
             rest = MapReduce(kept, (whole,), origin=member.kernel.origin)
         elif store.buffer not in self.sweep.writes:
@@ -241,33 +236,7 @@ class _Parts:
             origin=sums[0].member.kernel.origin,
         )
         holding = scalars.Replacement({load: x.held for load, x in self.scores.items()})
-        return walk.with_terms(holding.scalar)
-
-
-class _Copies:
-    """Every tile reads all of an operand, so that is computed once, and lies along its depth."""
-
-    def __init__(self, outer: Sequence[Name]) -> None:
-        self._outer = outer
-        self.kernels: list[MapReduce] = []
-        self.plain = functools.cache(self._plain)
-
-    def _plain(self, value: Scalar, depth: Name) -> Scalar:
-        match value:
-            case Apply("cast", (narrow,)) if is_half(narrow.dtype):
-                return apply("cast", self.plain(narrow, depth), dtype=value.dtype)
-            case Load(_, index) if sizes.slope(index, depth) == 1:
-                return value
-            case Apply("select", (test, a, b)):
-                return apply("select", test, self.plain(a, depth), self.plain(b, depth))
-            case scalars.Literal():
-                return value
-        outer = [x for x in self._outer if x in value.names]
-        points = [x for x in value.names if x.extent is not None and x not in (*outer, depth)]
-        axes = (*outer, *points, depth)
-        copy = _dense(f"operand{len(self.kernels)}", value, axes)
-        self.kernels.append(MapReduce(axes, (Store(copy.buffer, copy.index, value),)))
-        return copy
+        return walk.rewritten(holding)
 
 
 def _merged(axes: Sequence[Name]) -> tuple[Name, scalars.Substitution]:
@@ -277,9 +246,3 @@ def _merged(axes: Sequence[Name]) -> tuple[Name, scalars.Substitution]:
     merged = Name(f"%d{length}", length)
     digits = unflatten(merged.size, list(map(extent, axes)))
     return merged, scalars.Substitution(dict(zip(axes, digits, strict=True)))
-
-
-def _dense(name: str, like: Scalar | Store, axes: Sequence[Name]) -> Load:
-    dtype = like.buffer.dtype if isinstance(like, Store) else like.dtype
-    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
-    return Load(Buffer(name, dtype, volume(axes)), index, ())
