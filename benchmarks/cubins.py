@@ -2,61 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from unittest import mock
 
+import torch
+
 from benchmarks.contest import Peers, Workload
-from pullback.backends import Executable
+from pullback.backends import Executable, KernelBackend
 from pullback.backends.cuda import CudaBackend, nvrtc
 from pullback.backends.gpu import Code, LaunchList
+from pullback.backends.gpu.launches import build_all
 from pullback.compiler import driver
 from pullback.compiler.compiled_graph import CompiledGraph
+from pullback.torch import tf32
 
 ARCHITECTURES = ("sm_80", "sm_90")
 REGISTERS_PER_BLOCK = 1 << 16
-STATIC_SHARED_BYTES = 48 << 10
+SHARED_BYTES = 99 << 10
+# A private step never rounds to TF32.
+PRIVATE = ("private", "price")
+UNDER_AUTOCAST = ("conv", "attention", "step", "lm", *PRIVATE)
 
 
 class _Recorder(CudaBackend):
+    # A stage from the cache has no descriptions.
+    recall = KernelBackend.recall
+
     def __init__(self) -> None:
         super().__init__(ARCHITECTURES[0])
-        self.codes: dict[Code, None] = {}
+        self.descriptions: dict[Code, str] = {}
 
     def load(self, launches: LaunchList) -> Executable:
-        self.codes.update((launch.code, None) for launch in launches.launches)
+        self.descriptions |= {launch.code: launch.description for launch in launches.launches}
         return super().load(launches)
 
 
 def report(workloads: Sequence[Workload]) -> str | None:
-    """Print a table. Returns a message if a kernel spills or cannot be launched."""
-    print("| Workload | GPU | Kernels | Most registers | Most shared bytes | Spilled bytes |")
-    print("|---|---|--:|--:|--:|--:|")
-    faulty = []
+    """Print a table. Returns a message if a kernel spills, cannot launch, or lacks tensor cores."""
+    print(
+        "| Workload | In | Kernels | On tensor cores | Too thin | Most registers "
+        "| Most shared bytes | Spilled bytes |\n|---|---|--:|--:|--:|--:|--:|--:|"
+    )
+    faults = []
     # Inference runs saved files, which are for CPUs.
     for workload in (x for x in workloads if x.family != "infer"):
-        codes = _kernels_of(workload)
-        for architecture in ARCHITECTURES:
-            cubins = {code: nvrtc.compile_cubin(code.source, architecture) for code in codes}
-            faulty += [
-                f"{code.symbol} of {workload.name} on {architecture}"
-                for code, cubin in cubins.items()
-                if cubin.spilled_bytes
-                or cubin.registers * code.threads > REGISTERS_PER_BLOCK
-                or cubin.shared_bytes > STATIC_SHARED_BYTES
-            ]
-            usage = [(x.registers, x.shared_bytes, x.spilled_bytes) for x in cubins.values()]
-            cells = workload.name, architecture, len(codes), *map(max, zip(*usage, strict=True))
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    return f"these spill or exceed a limit: {', '.join(faulty)}" if faulty else None
+        modes = ["float32"] if workload.family in PRIVATE else ["float32", "tf32"]
+        for mode in modes + ["bfloat16"] * (workload.family in UNDER_AUTOCAST):
+            cells, found = _checked(_kernels_of(workload, mode), needs_mma=mode != "float32")
+            print(f"| {workload.name} | {mode} | {' | '.join(map(str, cells))} |", flush=True)
+            faults += [f"{workload.name} in {mode}: {fault}" for fault in found]
+    return "\n".join(faults) or None
 
 
-def _kernels_of(workload: Workload) -> list[Code]:
+def _checked(descriptions: dict[Code, str], needs_mma: bool) -> tuple[list[int], list[str]]:
+    faults, cubins, codes = [], [], list(descriptions)
+    for architecture in ARCHITECTURES:
+        compile_ = functools.partial(nvrtc.compile_cubin, architecture=architecture)
+        cubins += (own := build_all(compile_, [code.source for code in codes]))
+        faults += [
+            f"spills or exceeds a limit on {architecture}: {descriptions[code]}"
+            for code, cubin in zip(codes, own, strict=True)
+            if cubin.spilled_bytes
+            or cubin.registers * code.threads > REGISTERS_PER_BLOCK
+            or cubin.shared_bytes + code.shared_bytes > SHARED_BYTES
+        ]
+    kernels = {code: code.source.partition("__global__")[2] for code in codes}
+    with_mma = [code for code in codes if "mma_" in kernels[code]]
+    thin = [code for code in codes if "too thin" in descriptions[code]]
+    products = [code for code in codes if code.symbol in ("pullback_contraction", "pullback_walk")]
+    if needs_mma:
+        plain = (code for code in products if code not in with_mma and code not in thin)
+        faults += [f"no tensor cores: {descriptions[code]}" for code in plain]
+    most = (
+        max(cubin.registers for cubin in cubins),
+        max(code.shared_bytes for code in codes),
+        max(cubin.spilled_bytes for cubin in cubins),
+    )
+    return [len(codes), len(with_mma), len(thin), *most], faults
+
+
+def _kernels_of(workload: Workload, mode: str) -> dict[Code, str]:
     """Call pullback as the benchmark does, but compile for a GPU and launch nothing."""
     recorder = _Recorder()
     with (
         mock.patch.object(driver, "backend_for", return_value=recorder),
         mock.patch.object(CompiledGraph, "launch"),
+        _computing_in(mode),
     ):
-        for run in workload.shape.contest(Peers.EAGER).ours.values():
+        # With peers, there is a second contestant in the channels-last format.
+        peers = Peers.EAGER if mode == "float32" else Peers.NONE
+        for run in workload.shape.contest(peers).ours.values():
             run()
-    return list(recorder.codes)
+    return recorder.descriptions
+
+
+@contextlib.contextmanager
+def _computing_in(mode: str) -> Iterator[None]:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "tf32"
+    for_target = tf32.for_target
+    with (
+        mock.patch.object(tf32, "for_target", lambda _, options: for_target("cuda", options)),
+        torch.autocast("cpu", torch.bfloat16, enabled=mode == "bfloat16"),
+    ):
+        yield

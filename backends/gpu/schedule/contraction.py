@@ -16,29 +16,52 @@ A second kernel adds those in order, and runs the epilogue.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pullback.backends.gpu import threads
-from pullback.backends.gpu.hardware import Context
-from pullback.backends.gpu.schedule import grid, products, tensor_cores, tiling
+from pullback.backends.gpu.hardware import Context, Mma
+from pullback.backends.gpu.schedule import grid, operands, products, tensor_cores, tiling
+from pullback.backends.gpu.schedule.maps import schedule_map
 from pullback.backends.gpu.schedule.tiling import VECTOR, BlockTile, Matrices, Side
 from pullback.backends.gpu.threads import Body, Loop, Registers, ThreadProgram, assign, at, unrolled
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Contraction, Load, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, volume
 from pullback.ir.sizes import Name
+from pullback.ir.types import BFLOAT16
 
 
 def schedule_contraction(kernel: Contraction, context: Context) -> list[ThreadProgram]:
     matrices = tiling.as_matrices(kernel, context)
-    has_window = bool(kernel.left.positions or kernel.right.positions)
-    mma = products.choose_mma([matrices.rows.value, matrices.columns.value], context, has_window)
-    if mma and tensor_cores.is_thick(matrices, context):
+    if tensor_cores.is_thick(matrices, context) and (found := _for_tensor_cores(kernel, context)):
+        kernel, mma = found
+        copies, kernel = operands.packed(kernel, mma, context)
+        matrices = tiling.as_matrices(kernel, context)
         warps = tensor_cores.choose_tile(matrices, mma, context)
-        parts, product = warps.parts, functools.partial(tensor_cores.product, matrices, warps)
-    else:
-        tile = tiling.choose_tile(matrices, [r for s in kernel.stores for r in s.roots], context)
-        parts, product = tile.parts, functools.partial(_product, matrices, tile)
+        product = functools.partial(tensor_cores.product, matrices, warps)
+        packing = [replace(schedule_map(x, context), summary="packing an operand") for x in copies]
+        return packing + _in_parts(kernel, matrices, warps.parts, product, context)
+    tile = tiling.choose_tile(matrices, [r for s in kernel.stores for r in s.roots], context)
+    product = functools.partial(_product, matrices, tile)
+    return _in_parts(kernel, matrices, tile.parts, product, context)
+
+
+def _for_tensor_cores(kernel: Contraction, context: Context) -> tuple[Contraction, Mma] | None:
+    has_window = bool(kernel.left.positions or kernel.right.positions)
+    if mma := products.choose_mma([kernel.left.value, kernel.right.value], context, has_window):
+        return kernel, mma
+    mma, pieces = context.mma(BFLOAT16), operands.in_pieces(kernel)
+    return (pieces, mma) if mma and pieces and context.options.precision != "exact" else None
+
+
+def _in_parts(
+    kernel: Contraction,
+    matrices: Matrices,
+    parts: int,
+    product: Callable[[Name, Sequence[Store], Context], ThreadProgram],
+    context: Context,
+) -> list[ThreadProgram]:
     part = Name("%part", parts)
     if parts == 1:
         return [product(part, kernel.stores, context)]
@@ -142,7 +165,9 @@ def _product(
         unrolled(rows.element, at(rows.side.axes, rows.point(y), row)),
     )
     outer = (part, *matrices.batch, rows.tile, columns.tile)
-    return grid.over_blocks("contraction", str(tile), outer, *body)
+    is_thin = context.gpu.mmas and not tensor_cores.is_thick(matrices, context)
+    summary = f"{tile}, too thin for tensor cores" if is_thin else str(tile)
+    return grid.over_blocks("contraction", summary, outer, *body)
 
 
 def _epilogue(stores: Sequence[Store], product: Scalar) -> threads.Assign:

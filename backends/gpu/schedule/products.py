@@ -253,7 +253,10 @@ class TensorSums(Sums):
 
         # `ldmatrix` can transpose only elements of 16 bits.
         if tile.is_transposed and not is_half(tile.dtype):
-            body = [unrolled(slot, assign(held, slot.size, tile.at(*place(slot.size, self._lane))))]
+            digits = Name("%group", _LINES), Name("%member", _MATRICES)
+            element = tile.at(*place(slot.size, digits[0].size * _MATRICES + digits[1].size))
+            own = threads.digits(digits, self._lane)
+            body = [unrolled(slot, own, assign(held, slot.size, element))]
         else:
             packed = _REGISTER // tile.dtype.itemsize
             turn = Name("%matrices", held.count // (packed * _MATRICES))

@@ -11,6 +11,7 @@ asynchronously. Any other hook's loads wait in registers while the block does ot
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from pullback.backends.gpu import threads
@@ -124,18 +125,29 @@ class _Sweep:
         )
         together = max(n for n in range(1, turns + 1) if turns % n == 0 and n <= max(most, 1))
         self.batch, self.turn = Name("%batch", turns // together), Name("%turn", together)
-        slot = (self.batch.size * together + self.turn.size) * context.threads + context.thread
+        turn = self.batch.size * together + self.turn.size
+        # As names, the thread's digits have bounds, which spare masks and signed divisions.
+        width = math.gcd(per_row, context.threads)
+        y, x = Name("%y", context.threads // width), Name("%x", width)
+        slot = turn * context.threads + y.size * width + x.size
         self.row, self.number = slot // per_row, slot % per_row
+        self._thread = threads.digits([y, x], context.thread)
         self._held = {x: self._place(f"{tile.name}_{i}", x) for i, x in enumerate(loads)}
         self.fetched = scalars.Replacement(dict(self._held.items()))
         """Rewrites a value to read what `fetch` has loaded."""
 
     def each(self, *body: Statement) -> Loop:
-        return unrolled(self.turn, threads.when([self.tile.rows - 1 - self.row], *body))
+        is_held = [self.tile.rows - 1 - self.row]
+        return unrolled(self.turn, self._thread, threads.when(is_held, *body))
 
     def inside(self, row: Size, column: Size, *body: Statement) -> Statement:
         """`body` at this turn's run if it exists, given the corner of the tile."""
         return at(self.row_axes, row + self.row, at(self.run.axes, self.run_number(column), *body))
+
+    def nearest(self, row: Size, column: Size, *body: Statement) -> Body:
+        """`body` at this turn's run or, past an edge, at the last one. That takes no branch."""
+        rows = threads.clamped("%last_row", self.row_axes, row + self.row)
+        return *rows, *threads.clamped("%last_run", self.run.axes, self.run_number(column)), *body
 
     def run_number(self, column: Size) -> Size:
         assert column % self.run.length == 0
@@ -144,7 +156,7 @@ class _Sweep:
     def in_tile(self, stage: Size = 0) -> Load:
         return self.tile.stage(stage).at(self.row, self.number * self.run.length)
 
-    def fetch(self, row: Size, column: Size) -> Loop:
+    def fetch(self) -> list[Statement]:
         run, body = self.run, list[Statement]()
         for load, held in self._held.items():
             if run.is_wide(load):
@@ -154,7 +166,7 @@ class _Sweep:
             else:
                 read = assign(held.buffer, held.index, load)
                 body.append(unrolled(run.element, read) if run.element in load.names else read)
-        return self.each(self.inside(row, column, *body))
+        return body
 
     def _registers(self, load: Load) -> float:
         if self.run.is_wide(load):
@@ -188,20 +200,18 @@ class Feed:
         self.is_async = self._run.is_chunk
         self._sweep = _Sweep(tile, row_axes, self._run, context)
 
-    def start(self, row: Size, column: Size, stage: Size = 0) -> Body:
+    def start(self, row: Size, column: Size, stage: Size = 0, when: Sequence[Size] = ()) -> Body:
+        """An asynchronous copy reads nothing but where `when` holds."""
         sweep, (load,) = self._sweep, self._run.values
         if not self.is_async:
-            return (self._once(sweep.fetch(row, column)),) if extent(sweep.batch) == 1 else ()
+            return (self._once(self._fetch(row, column)),) if extent(sweep.batch) == 1 else ()
         assert isinstance(load, Load)
         points = (sweep.row_axes, row + sweep.row), (self._run.axes, sweep.run_number(column))
-        exists = scalars.conditions([*load.when, *(volume(x) - 1 - point for x, point in points)])
+        inside = (volume(axes) - 1 - point for axes, point in points)
+        exists = scalars.holds(scalars.conditions([*when, *load.when, *inside]))
         places = sweep.in_tile(stage), self._run.start_of(load)
-        copy = sweep.each(
-            *threads.clamped("%last_row", *points[0]),
-            *threads.clamped("%last_run", *points[1]),
-            Instruction("copy_async", places, (scalars.holds(exists),)),
-        )
-        return (unrolled(sweep.batch, copy),)
+        copy = sweep.nearest(row, column, Instruction("copy_async", places, (exists,)))
+        return (unrolled(sweep.batch, sweep.each(*copy)),)
 
     def finish(self, row: Size, column: Size, stage: Size = 0) -> Body:
         if self.is_async:
@@ -219,7 +229,12 @@ class Feed:
         )
         if extent(sweep.batch) == 1:
             return (self._once(stash),)
-        return (Loop(sweep.batch, (sweep.fetch(row, column), stash)),)
+        return (Loop(sweep.batch, (self._fetch(row, column), stash)),)
+
+    def _fetch(self, row: Size, column: Size) -> Statement:
+        sweep = self._sweep
+        has_any = [volume(axes) - 1 for axes in (sweep.row_axes, self._run.axes)]
+        return threads.when(has_any, sweep.each(*sweep.nearest(row, column, *sweep.fetch())))
 
     def _once(self, statement: Statement) -> Loop:
         return unrolled(self._sweep.batch, statement)
@@ -258,7 +273,7 @@ def drain(
     read = threads.copy(Load(products, 0, ()), sweep.in_tile(), run.length)
     compute = unrolled(run.element, threads.Assign(tuple(finished)))
     write = sweep.each(read, sweep.inside(*corner, compute, *moves))
-    return Loop(sweep.batch, (sweep.fetch(*corner), write))
+    return Loop(sweep.batch, (sweep.each(sweep.inside(*corner, *sweep.fetch())), write))
 
 
 def commit(context: Context) -> Body:

@@ -3,8 +3,8 @@
     start the copies for the first steps
     for each step:
         wait for its copies; barrier
-        start the copies for a later step, into the stage that the last one has freed
         sums += left tile × right tile
+        start the copies for a later step, into the stage that the last one has freed
     for each band of rows:
         sums -> shared memory; barrier
         epilogue, along the rows
@@ -44,7 +44,8 @@ _MULTIPLYING, _FINISHING = 1, 2
 # The unit of time is a cycle of one processor, which in each can take so many bytes:
 _FACTOR_BYTES = 2048  # of left factors, one for each multiply-add
 _SHARED_BYTES = 128
-_GLOBAL_BYTES = 32
+_GLOBAL_BYTES = 32  # from the cache that all share
+_PASS_BYTES = 16  # of what is only partly in that cache
 _MEMORY_LATENCY = 600
 _LAUNCH_TIME = 4000
 # How much longer than an asynchronous copy each load of a hook takes.
@@ -76,7 +77,21 @@ def is_thick(matrices: Matrices, context: Context) -> bool:
 
 
 def choose_tile(matrices: Matrices, mma: Mma, context: Context) -> WarpTiles:
-    """Of the tiles that fit, the one that a simple model of the GPU finishes first."""
+    times = _times(matrices, mma, context)
+    return min(times, key=times.__getitem__)
+
+
+def least_time(matrices: Matrices, mma: Mma, context: Context) -> float:
+    return min(_times(matrices, mma, context).values())
+
+
+def pass_time(traffic: int, context: Context) -> float:
+    """Of a launch that only moves so many bytes."""
+    return _LAUNCH_TIME + traffic / (_PASS_BYTES * context.gpu.processors)
+
+
+def _times(matrices: Matrices, mma: Mma, context: Context) -> dict[WarpTiles, float]:
+    """Each tile that fits, and when a simple model of the GPU has finished with it."""
     gpu, itemsize, sides = context.gpu, mma.dtype.itemsize, (matrices.rows, matrices.columns)
     warps, (batch, m, n, k) = context.threads // gpu.warp, matrices.volumes(context)
     efforts = [_effort(side, matrices.summed, mma, context) for side in sides]
@@ -110,12 +125,11 @@ def choose_tile(matrices: Matrices, mma: Mma, context: Context) -> WarpTiles:
         latency = steps * _MEMORY_LATENCY / (t.stages - 1 if is_async else 1)
         product = max(waves * steps * step, latency) + waves * epilogue
         partial_sums = 2 * t.parts * batch * m * n * FLOAT32.itemsize
-        second_kernel = _LAUNCH_TIME + partial_sums / (_GLOBAL_BYTES * gpu.processors)
-        return product + second_kernel if t.parts > 1 else product
+        return product + pass_time(partial_sums, context) if t.parts > 1 else product
 
     arrangements = [1 << i for i in range(warps.bit_length())]
     choices = itertools.product(arrangements, _WARP_SIDES, _WARP_SIDES, tiling.PARTS)
-    return min(filter(fits, itertools.starmap(candidate, choices)), key=time)
+    return {t: time(t) for t in itertools.starmap(candidate, choices) if fits(t)}
 
 
 def _effort(side: Side, summed: Sequence[Name], mma: Mma, context: Context) -> int:
@@ -170,30 +184,33 @@ def product(
     sums = TensorSums("sums", tile.mma, tile.rows, tile.columns, context, tile.across)
     step = Name("%step", sizes.ceil_divide(volume(summed), tile.terms * tile.parts))
     ahead, early = Name("%ahead", extent(step)), Name("%early", tile.stages - 1)
-    places = {x: x.place(ahead.size, part.size * extent(step)) for x in (rows, columns)}
-    starts = {x: x.feed.start(*place) for x, place in places.items()}
-    copied = [x for x in places if x.feed.is_async]
-    finishes = [s for x, place in places.items() for s in x.feed.finish(*place)]
+    first, copied = part.size * extent(step), [x for x in (rows, columns) if x.feed.is_async]
+    hooked = {x.feed: x.place(ahead.size, first) for x in (rows, columns) if x not in copied}
+    fetches = [s for feed, place in hooked.items() for s in feed.start(*place)]
+    finishes = [s for feed, place in hooked.items() for s in feed.finish(*place)]
 
     def copy(number: Size) -> Body:
-        copies = at([ahead], number, *(s for x in copied for s in starts[x]))
-        return (copies, *staging.commit(context)) if copied else ()
+        """With a mask and not a branch, so that the assembler can spread it among the products."""
+        exists = [extent(step) - 1 - number]
+        copies = [s for x in copied for s in x.feed.start(*x.place(number, first), exists)]
+        return (*copies, *staging.commit(context)) if copied else ()
 
-    fetches = [s for x in places if x not in copied for s in starts[x]]
+    def wait(pending: int) -> Body:
+        return staging.wait(context, pending) if copied else ()
+
     pipeline = (
-        *(staging.wait(context, tile.stages - 2) if copied else ()),
+        *wait(tile.stages - 2),
         Barrier(),
-        *copy(step.size + tile.stages - 1),
         at([ahead], step.size + 1, *fetches),
         *sums.add_product(rows.tile(step.size), columns.tile(step.size).T),
+        *copy(step.size + tile.stages - 1),
         at([ahead], step.size + 1, *finishes),
     )
+    prologue = unrolled(early, *copy(early.size)), at([ahead], 0, *fetches, *finishes)
     room = rows.feed.tile.nbytes + columns.feed.tile.nbytes
     body = (
         sums.update(scalars.literal(0, FLOAT32)),
-        unrolled(early, *copy(early.size)),
-        at([ahead], 0, *fetches, *finishes),
-        Loop(step, pipeline),
+        threads.when([volume(summed) - 1], *prologue, Loop(step, pipeline), *wait(0)),
         _epilogue(sums, stores, matrices, (rows.first, columns.first), room, context),
     )
     # Blocks that run together share the larger operand, and find the smaller one in the cache.

@@ -80,13 +80,18 @@ class BlockTile:
         return f"tiles of {tile}, {self.rows}×{self.columns} in registers{split}"
 
 
+def read_stride(value: Scalar, axis: Name, context: Context) -> float:
+    """In the largest buffer that the value reads. Infinite if that does not move."""
+    loads = scalars.loads_in([value])
+    largest = max(loads, key=lambda load: context.size(load.buffer.count), default=None)
+    return (largest and abs(context.stride(largest.index, axis))) or math.inf
+
+
 def as_matrices(kernel: Contraction, context: Context) -> Matrices:
     left, right = kernel.left.expanded, kernel.right.expanded
 
-    def read_stride(value: Scalar, axis: Name) -> float:
-        loads = scalars.loads_in([value])
-        largest = max(loads, key=lambda load: context.size(load.buffer.count), default=None)
-        return (largest and abs(context.stride(largest.index, axis))) or math.inf
+    def read(value: Scalar, axis: Name) -> float:
+        return read_stride(value, axis, context)
 
     def written_stride(axis: Name) -> float:
         return abs(context.stride(kernel.stores[0].index, axis)) or math.inf
@@ -96,16 +101,14 @@ def as_matrices(kernel: Contraction, context: Context) -> Matrices:
 
     def side(value: Scalar, axes: Iterable[Name]) -> Side:
         def strides(axis: Name) -> list[float]:
-            return sorted([read_stride(value, axis), written_stride(axis)])
+            return sorted([read(value, axis), written_stride(axis)])
 
         own = sorted(axes, key=strides, reverse=True)
-        nearest = [read_stride(value, g[-1]) if g else math.inf for g in (summed, own)]
+        nearest = [read(value, g[-1]) if g else math.inf for g in (summed, own)]
         return Side(value, tuple(own), nearest[0] < nearest[1])
 
     large, small = sorted((left, right), key=reach, reverse=True)
-    summed = sorted(
-        kernel.summed, key=lambda a: (read_stride(large, a), read_stride(small, a)), reverse=True
-    )
+    summed = sorted(kernel.summed, key=lambda a: (read(large, a), read(small, a)), reverse=True)
     batch = [axis for axis in kernel.axes if (axis in left.names) == (axis in right.names)]
     rows, columns = sorted(
         (

@@ -11,6 +11,8 @@ from pullback.backends.cuda import nvrtc
 from pullback.compiler.driver import compile_graph
 from pullback.conformance.operators import OPERATOR_CASES
 from pullback.ir import primitives as p
+from pullback.ir.stage import Options
+from pullback.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
 
 def cubins_of(program):
@@ -43,6 +45,19 @@ def test_every_scalar_function_and_reduction_assembles(dtype):
 
     program = program_for(everything, [ir.TensorType((5, 999), np.dtype(dtype))], "cuda:sm_80")
     assert {cubin.image[:4] for cubin in cubins_of(program)} == {b"\x7fELF"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture"),
+    [(BFLOAT16, "sm_80"), (FLOAT16, "sm_90"), (FLOAT32, "sm_80"), (BFLOAT16, "sm_75")],
+    ids=str,
+)
+def test_a_product_assembles_for_tensor_cores_where_there_are_any(dtype, architecture):
+    types = {name: ir.TensorType((64, 64), dtype) for name in "ab"}
+    graph, options = ir.trace(lambda a, b: a @ b, types), Options(tf32_matmul=True)
+    program = compile_graph(graph, f"cuda:{architecture}", options=options)
+    assert ("on tensor cores" in program.explain()) == (architecture != "sm_75")
+    assert {cubin.spilled_bytes for cubin in cubins_of(program)} == {0}
 
 
 def test_spills_and_shared_memory_are_read_from_the_assembler():

@@ -2,6 +2,7 @@
 
 import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ import pullback as pb
 from pullback import ir, ops
 from pullback.backends import backend_for
 from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc, queue
+from pullback.backends.gpu.schedule import tensor_cores
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.compiler.driver import compile_graph
 from pullback.conformance import CHECKS
+from pullback.ir.stage import Options
 
 TARGET = "cuda:sm_80"
 COPIES = ("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuStreamSynchronize")
@@ -263,6 +266,26 @@ def test_without_a_driver_cuda_compiles_but_does_not_run(monkeypatch):
     assert "CUDA for sm_90" in program.explain()
     with pytest.raises(pb.UnsupportedError, match=expected):
         program(np.ones(3))
+
+
+@pytest.mark.parametrize("is_saved", [False, True], ids=["compiled", "saved"])
+def test_tensor_cores_get_their_shared_memory_and_aligned_tensors(gpu, is_saved):
+    types = {name: ir.TensorType((128, 128), np.dtype("float32")) for name in "wab"}
+    graph = ir.trace(lambda w, a, b: w - a @ b, types)
+    options = Options(tf32_matmul=True)
+    with mock.patch.object(tensor_cores, "_WARP_SIDES", (64,)):
+        stage = compile_graph(graph, TARGET, updates={0: 0}, options=options).executable
+    if is_saved:
+        stage = launcher.RestoredStage(stage.stored())
+    numbers = np.random.default_rng(0).integers(-4, 5, 128 * 128 + 4).astype("float32")
+    w, a, b = (gpu.to_device(numbers)[i:][: 128 * 128].reshape(128, 128) for i in (1, 2, 4))
+    expected = w - a @ b
+    stage.run([x.ctypes.data for x in (w, a, b)], [])
+    gpu.finish()
+    np.testing.assert_array_equal(w, expected)
+    calls = gpu.take("cuFuncSetAttribute", "cuMemcpyDtoDAsync")
+    assert calls[0][3] > 48 << 10
+    assert [call[2] for call in calls[1:3]] == [w.ctypes.data, a.ctypes.data] and len(calls) == 4
 
 
 def test_a_saved_step_needs_only_the_driver(gpu, tmp_path, monkeypatch):

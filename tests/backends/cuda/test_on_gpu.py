@@ -47,6 +47,31 @@ def test_a_layer_follows_its_tensors_to_the_gpu_and_its_stream():
         assert_close(*results)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shapes"),
+    [
+        (pb.ops.matmul, torch.matmul, [(2048, 512), (512, 4096)]),
+        (pb.ops.matmul, torch.matmul, [(131, 75), (75, 37)]),
+        (pb.ops.conv, torch.conv2d, [(16, 64, 30, 30), (128, 64, 3, 3)]),
+    ],
+    ids=["aligned", "odd", "conv"],
+)
+def test_tensor_cores_multiply_small_integers_exactly(monkeypatch, dtype, ours, theirs, shapes):
+    for switch in (torch.backends.cuda.matmul, torch.backends.cudnn):
+        monkeypatch.setattr(switch, "allow_tf32", True)
+    inputs = [torch.randint(-2, 3, shape).double().requires_grad_() for shape in shapes]
+    y = theirs(*inputs)
+    cotangent = torch.randint(-2, 3, y.shape).double()
+    expected = y, *torch.autograd.grad(y, inputs, cotangent)
+    inputs = [x.detach().to("cuda", dtype).requires_grad_() for x in inputs]
+    y = pb.compile(ours)(*inputs)
+    for got, exact in zip(
+        (y, *torch.autograd.grad(y, inputs, cotangent.to(y))), expected, strict=True
+    ):
+        assert torch.equal(got.cpu(), exact.to(dtype))
+
+
 def test_deterministic_algorithms_give_the_same_bits():
     x, grid = normal(4, 8, 3, 3).float(), normal(4, 64, 64, 2).float()
     torch.use_deterministic_algorithms(True)

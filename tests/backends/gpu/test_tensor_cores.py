@@ -157,16 +157,24 @@ def assert_like_torch(ours, theirs, dtype, *arrays):
     return program
 
 
-@pytest.mark.parametrize(("dtype", "channels"), [(BFLOAT16, 16), (FLOAT32, 9)], ids=str)
-def test_a_convolution_and_its_gradients(dtype, channels):
+@pytest.fixture(params=[False, True], ids=["hooks", "packed"])
+def is_packed(request, monkeypatch):
+    """At these sizes, a copy is worth its launch only if that is free."""
+    monkeypatch.setattr(tensor_cores, "pass_time", lambda *_: 0 if request.param else 1e9)
+    return request.param
+
+
+@pytest.mark.parametrize(("dtype", "channels", "stride"), [(BFLOAT16, 16, 1), (FLOAT32, 9, 2)])
+def test_a_convolution_and_its_gradients(is_packed, dtype, channels, stride):
     program = assert_like_torch(
-        lambda x, w: ops.conv(x, w, padding=1),
-        lambda x, w: torch.conv2d(x, w, padding=1),
+        lambda x, w: ops.conv(x, w, stride=stride, padding=1),
+        lambda x, w: torch.conv2d(x, w, stride=stride, padding=1),
         dtype,
         integers((2, channels, 7, 6), dtype),
         integers((24, channels, 3, 3), dtype),
     )
-    assert len(products_of(program)) == 3
+    assert len(products_of(program)) >= 3
+    assert ("packing" in program.explain()) == is_packed
 
 
 def test_a_deformable_convolution_and_its_gradients():
@@ -179,6 +187,19 @@ def test_a_deformable_convolution_and_its_gradients():
         integers((16, 8, 3, 3)),
     )
     assert len(products_of(program)) == 3
+
+
+def test_bfloat16_times_float32_keeps_every_bit_and_every_infinity(is_packed):
+    program = compiled(
+        lambda a, b: a.astype(BFLOAT16).widened() @ b, FLOAT32, (8, 8), (8, 64), options=Options()
+    )
+    a, b = np.zeros((8, 8), FLOAT32), np.zeros((8, 64), FLOAT32)
+    a[:, 3] = [1, -0.5, 0, np.inf, -np.inf, np.nan, 2**-20, -1]
+    b[3] = np.random.default_rng(0).normal(size=64)
+    b[3, :7] = [1, 0, np.inf, -np.inf, np.nan, 3.4e38, -1e30]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(program(a, b)[0], np.outer(a[:, 3], b[3]))
+    assert products_of(program)
 
 
 def test_tf32_rounds_to_the_nearest_and_away_from_zero():
@@ -215,7 +236,7 @@ def test_which_products_stay_off_tensor_cores():
     assert uses_them(product, BFLOAT16)
     assert not uses_them(product, BFLOAT16, gpu=TURING)
     assert not uses_them(product, BFLOAT16, columns=7)
-    assert not uses_them(lambda a, b: (a.widened() / 3) @ b.widened(), BFLOAT16)
+    assert not uses_them(lambda a, b: (a.widened() / 3) @ b.widened(), FLOAT16)
     assert not uses_them(lambda a, b: product(a, b.astype(FLOAT16)), BFLOAT16)
 
 
