@@ -178,7 +178,9 @@ class Materialization:
             # Its round trip through memory costs as much as one exp.
             is_cheap = cost.operations <= CHEAP_OPERATIONS + COSTLY_FUNCTION
         large = [x for x in cost.reads if 2 * self.estimate.size(x.type.count) >= count]
-        large_reads = sum(0.5 if is_half(x.dtype) > is_half(node.dtype) else 1 for x in large)
+        # Beside float32, one 16-bit read is free: it is then kept in place of a wider sum.
+        is_mixed = not all(is_half(x.dtype) for x in (node, *large))
+        large_reads = int(sum(0.5 if is_mixed and is_half(x.dtype) else 1 for x in large))
         return (len(demand.users) > 1 or demand.packed) and (large_reads > 1 or not is_cheap)
 
     def _ends_an_epilogue(self, node: Node, cost: _Cost, demand: _Demand, graph: Graph) -> bool:
