@@ -16,6 +16,7 @@ import pullback as pb
 from pullback import ir, ops
 from pullback.backends import backend_for
 from pullback.backends.cuda import CudaBackend, driver, launcher, nvrtc, queue
+from pullback.backends.cuda.language import NVIDIA
 from pullback.backends.gpu.schedule import tensor_cores
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.compiler.driver import compile_graph
@@ -273,10 +274,11 @@ def test_tensor_cores_get_their_shared_memory_and_aligned_tensors(gpu, is_saved)
     types = {name: ir.TensorType((128, 128), np.dtype("float32")) for name in "wab"}
     graph = ir.trace(lambda w, a, b: w - a @ b, types)
     options = Options(tf32_matmul=True)
-    with mock.patch.object(tensor_cores, "_WARP_SIDES", (64,)):
+    largest = tensor_cores.WarpTiles(NVIDIA.mmas[-1], 128, 256, 16, 4, 4, 1)
+    with mock.patch.object(tensor_cores, "choose_tile", return_value=largest):
         stage = compile_graph(graph, TARGET, updates={0: 0}, options=options).executable
-    if is_saved:
-        stage = launcher.RestoredStage(stage.stored())
+        if is_saved:
+            stage = launcher.RestoredStage(stage.stored())
     numbers = np.random.default_rng(0).integers(-4, 5, 128 * 128 + 4).astype("float32")
     w, a, b = (gpu.to_device(numbers)[i:][: 128 * 128].reshape(128, 128) for i in (1, 2, 4))
     expected = w - a @ b
