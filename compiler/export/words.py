@@ -15,8 +15,9 @@ from typing import TypeAlias
 import numpy as np
 
 from pullback import ops
+from pullback.compiler.export.standard import standard
 from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Graph, Node, Tensor, as_tensor, full
+from pullback.ir import Graph, Node, Tensor, as_tensor, full, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
 from pullback.ir.loops import everywhere
@@ -125,7 +126,10 @@ def _split(x: Tensor) -> Words:
     low = x.astype(INT32)
     if x.dtype == UINT32:
         return [low]
-    carry = (x.astype(INT64) - low.astype(INT64) >> 32).astype(INT32)
+    if isinstance(x.node.op, p.Iota) and sizes.at_most(x.size, 2**31):
+        return [low, ops.zeros_like(low)]
+    # The division is exact, so it needs none of a shift's care.
+    carry = standard("Div", x.astype(INT64) - low.astype(INT64), as_tensor(2**32)).astype(INT32)
     if isinstance(x.node.op, p.Input):
         # Only a cast straight from the input still sees all of it.
         is_whole = (carry != 0) | (x.astype(FLOAT32) == low.astype(FLOAT32))
