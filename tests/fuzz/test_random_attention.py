@@ -12,13 +12,16 @@ from differential import with_gradients
 from pullback import ir, ops
 from pullback.backends.cpu import machine
 from pullback.backends.cpu.guard_pages import GuardPageBackend
+from pullback.backends.cuda.language import NVIDIA
+from pullback.backends.cuda.sim import SimulatedBackend
 from pullback.compiler import driver, pipeline
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import sizes
 from pullback.ir.kernels import Strips, Target
 from pullback.ops.attention import masked_softmax
 
-QUICK = 12
+QUICK, QUICK_ON_A_GPU = 12, 5
+SMALL_GPU = dataclasses.replace(NVIDIA, cache_bytes=1 << 16)
 FILLS = -math.inf, -math.inf, -1e9, -1e30, -7.0
 
 
@@ -176,14 +179,15 @@ def arrays_for(graph, named, generator):
             yield np.sort(generator.integers(3, size=shape), -2 if shape[-1] == 1 else -1)
 
 
-def check(number):
+def check(number, is_for_a_gpu=False):
     choices, generator = random.Random(number), np.random.default_rng(number)
     graph = random_graph(choices)
     like = choices.choice([machine.AVX512, machine.AVX2, machine.NEON])
     shaped = dataclasses.replace(
         machine.this_machine(), vector_bytes=like.vector_bytes, registers=like.registers
     )
-    with mock.patch.object(driver, "backend_for", return_value=GuardPageBackend(shaped)):
+    backend = SimulatedBackend(gpu=SMALL_GPU) if is_for_a_gpu else GuardPageBackend(shaped)
+    with mock.patch.object(driver, "backend_for", return_value=backend):
         program = driver.compile_graph(graph)
     reference = driver.compile_graph(graph, "reference")
     for lengths in ([70, 131, 200], [0, 1, 9, 64]):
@@ -206,6 +210,14 @@ def test_random_chains(shard, request):
     first = random.SystemRandom().randrange(1 << 30) if asked else 0
     for number in range(shard, asked // 20 if asked else QUICK, 2):
         check(first + number)
+
+
+@pytest.mark.slow
+def test_random_chains_in_a_gpus_walks_and_strips(request):
+    asked = request.config.getoption("--graphs")
+    first = random.SystemRandom().randrange(1 << 30) if asked else 0
+    for number in range(asked // 100 if asked else QUICK_ON_A_GPU):
+        check(first + number, is_for_a_gpu=True)
 
 
 @pytest.mark.slow

@@ -254,11 +254,10 @@ def deformable(target):
         return self.deformable(x, self.offsets(x))
 
     def batch(size):
-        return normal(size, 16, 11, 11), normal(size, 4, 11, 11)
+        return normal(size, 32, 9, 9), normal(size, 8, 9, 9)
 
-    members = {"deformable": DeformConv2d(16, 4, 3, padding=1), "offsets": nn.Conv2d(16, 18, 1)}
+    members = {"deformable": DeformConv2d(32, 8, 3, padding=1), "offsets": nn.Conv2d(32, 18, 1)}
     stages = _trained(
         Formula(forward, **members), F.mse_loss, map(batch, (9, 5)), target, processors=1
     )
-    assert stages.has_strips
-    return stages
+    assert stages.largest(batch=900) < 900 * 9 * 9 * 9 * 32 / 2

@@ -21,7 +21,7 @@ from pullback.ir.sizes import Name
 _SIDE = 16
 _ROWS, _COLUMNS = (128, 64, 32, 16), (64, 32, 16)
 # Of a thread's 255, the rest go to addresses and to the pointwise work.
-_REGISTERS = 176
+_REGISTERS = 172
 _LARGEST_UNROLLED = 4096
 # For a value of each column and the like.
 _SPARE_SHARED_BYTES = 2048
@@ -125,8 +125,9 @@ def _fits(operands: Operands, tile: WalkTile, context: Context) -> bool:
 
     held = (tile.rows * sum(widths) + points * (len(walk.scores) + 1)) * itemsize
     for x in operands.walked:
-        if not staging.reading(x.value, x.dtype, [x.depth], context).is_chunk:
-            held += 3 * x.row_bytes * tile.columns
+        # An asynchronous copy takes an address, and any other also holds what it has fetched.
+        is_async = staging.reading(x.value, x.dtype, [x.depth], context).is_chunk
+        held += x.row_bytes * tile.columns * (1 if is_async else 6) // 2
     registers = held / 4 / tile.threads
     own_rows = tile.rows * (_SIDE if operands.is_plain else 4) / tile.threads
     registers += own_rows * len(walk.totals) * 2 * itemsize / 4
