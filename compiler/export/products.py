@@ -9,60 +9,11 @@ others are the rows of one operand or the columns of the other.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from pullback.compiler.export.standard import standard, widened
-from pullback.ir import Graph, Node, Size, Tensor, sizes
+from pullback.ir import Graph, Node
 from pullback.ir import primitives as p
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """A tensor with one letter an axis."""
-
-    tensor: Tensor
-    labels: str
-
-    @classmethod
-    def beneath_transposes(cls, node: Node, labels: str) -> Labelled:
-        while isinstance(node.op, p.Transpose):
-            labels = "".join(labels[axis] for axis in node.op.inverse)
-            (node,) = node.inputs
-        return cls(Tensor(node), labels)
-
-    @classmethod
-    def split(cls, x: Tensor, groups: Sequence[str], extents: Mapping[str, Size]) -> Labelled:
-        """The inverse of `merged`."""
-        labels = "".join(groups)
-        return cls(x.reshape(extents[label] for label in labels), labels)
-
-    @property
-    def extents(self) -> dict[str, Size]:
-        return dict(zip(self.labels, self.tensor.shape, strict=True))
-
-    def merged(self, groups: Sequence[str]) -> Tensor:
-        """One axis for each group of labels. An empty group is an axis of size 1."""
-        order = [self.labels.index(label) for label in "".join(groups)]
-        return self.tensor.transpose(order).reshape(merged_shape(groups, self.extents))
-
-
-def merged_shape(groups: Sequence[str], extents: Mapping[str, Size]) -> list[Size]:
-    return [sizes.product(extents[label] for label in group) for group in groups]
-
-
-def factors(contraction: Node) -> tuple[Labelled, Labelled]:
-    assert isinstance(contraction.op, p.Contract)
-    left, right = contraction.inputs
-    return (
-        Labelled.beneath_transposes(left, contraction.op.left),
-        Labelled.beneath_transposes(right, contraction.op.right),
-    )
-
-
-def among(labels: str, *present: str, absent: str = "") -> str:
-    """Those of `labels` that are in each of `present`, and not in `absent`."""
-    return "".join(x for x in labels if x not in absent and all(x in group for group in present))
+from pullback.ir.contractions import Labelled, among, factors
 
 
 def absorb_transposes(graph: Graph) -> Graph:
