@@ -3,8 +3,8 @@
     cast(1 − beta, float32)   ->   high(pair(1) − pair(bits of beta))
 
 Python's numbers, such as an optimizer's settings, are float64 scalars. Without that type they come
-and go as the int64 of the same bits, and are pairs of float32 in between. A tensor of float64, or a
-result that was computed in it, is asked for by the program, and is refused.
+and go as the int64 of the same bits, and are pairs of float32 in between. So are positions, as in
+`arange` and `linspace`. Data in float64, or a result that was computed in it, is refused.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from pullback.compiler.passes.float_pairs import Pair
 from pullback.ir import DType, Graph, Node, Tensor, as_tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import attributed_to
-from pullback.ir.loops import all_nodes, everywhere
+from pullback.ir.graph import attributed_to, dependents
+from pullback.ir.loops import all_nodes
 from pullback.ir.types import BOOL, FLOAT32, FLOAT64, INT64
 
 _MOVEMENT = p.Reshape | p.Transpose | p.Broadcast | p.Flip | p.Slice | p.Gather
@@ -29,7 +29,7 @@ def keep_to_types(
     """`results` are the outputs that the caller gets, as opposed to state and error reports."""
     try:
         if FLOAT64 not in dtypes:
-            graph = _InPairs().graph(graph.rewrite(everywhere(_folded)), results)
+            graph = _InPairs().graph(graph, results)
         for node in (*graph.inputs, *all_nodes(graph)):
             if node.dtype not in dtypes:
                 raise _Missing(node.dtype, node)
@@ -44,14 +44,6 @@ def keep_to_types(
     return graph
 
 
-def _folded(node: Node) -> Node:
-    """A table from numpy may be float64 for no reason."""
-    match node.op, node.inputs:
-        case p.Cast(dtype), [Node(op=p.Const() as const)] if dtype == FLOAT32:
-            return Node(p.Const.of(const.value, dtype))
-    return node
-
-
 class _Missing(Exception):
     """A type, and a node that needs it."""
 
@@ -61,12 +53,14 @@ class _InPairs:
         self._plain: dict[Node, Tensor] = {}
         """What stands for a node of another type, and the bits of a float64 input."""
         self._pairs: dict[Node, Pair] = {}
+        self._data: set[Node] = set()
 
     def graph(self, graph: Graph, results: Sequence[int]) -> Graph:
         for x in graph.inputs:
             assert isinstance(x.op, p.Input)
             is_number = x.dtype == FLOAT64 and x.type.count == 1
             self._plain[x] = placeholder(x.op.label, x.shape, INT64) if is_number else Tensor(x)
+        self._data = dependents(graph.nodes, graph.inputs)
         for node in graph.nodes:
             with attributed_to(node.origin):
                 if node.dtype == FLOAT64:
@@ -88,14 +82,15 @@ class _InPairs:
         match node.op:
             case p.Input() if node.type.count == 1:
                 return Pair.from_bits(self._plain[node])
-            case p.Const() as const if node.type.count == 1:
+            case p.Const() as const:
                 return Pair.constant(const.value)
-            case p.Cast() if pairs or node.type.count == 1:
+            case p.Cast() if pairs or node.type.count == 1 or node not in self._data:
                 return pairs[0] if pairs else Pair.of(*others)
             case p.Elementwise("select"):
                 return float_pairs.chosen(others[0], *pairs)
-            case p.Elementwise(function) if result := float_pairs.applied(function, pairs):
-                return result
+            case p.Elementwise(function) if node.type.count == 1 or function in float_pairs.PRECISE:
+                if result := float_pairs.applied(function, pairs):
+                    return result
             case op if isinstance(op, _MOVEMENT):
                 return Pair(pairs[0].high.apply(op, *others), pairs[0].low.apply(op, *others))
         raise _Missing(FLOAT64, node)

@@ -148,7 +148,7 @@ def _power(x: Pair, y: Pair) -> Pair:
     return _near_one(y * _log(x), x.high.map("power", y.high) * missed.map("exp"))
 
 
-_RULES: dict[str, Callable[..., Pair]] = {
+PRECISE: dict[str, Callable[..., Pair]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -161,6 +161,10 @@ _RULES: dict[str, Callable[..., Pair]] = {
     "minimum": lambda a, b: chosen(compared("less", b, a) | b.high.map("isnan"), b, a),
     "stop_gradient": lambda x: x,
     "sqrt": _sqrt,
+}
+"""The functions that keep all of a pair's bits."""
+
+_RULES = PRECISE | {
     "log": _log,
     "exp": lambda x: _near_one(x, x.high.map("exp") * (1 + x.low)),
     "power": _power,

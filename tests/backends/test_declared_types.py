@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from eager_training import eager_step
+from eager_training import Formula, eager_step, weight
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, l1_loss
 
 import pullback as pb
 from pullback import ir, ops
@@ -135,6 +135,20 @@ def test_a_float32_step_is_as_accurate_as_in_torch(name, target):
     kind = getattr(torch.optim, name)
     ours, eager = trained(lambda weights: kind(weights, lr=0.03, **OPTIMIZERS[name]), target)
     assert ours < 2 * eager + 2e-7
+
+
+def test_positions_need_no_float64():
+    def positions(x):
+        return x + torch.arange(0.5, 50, 0.7)[:9] + torch.linspace(-1, 1e4, 9)
+
+    model, batch = (
+        Formula(lambda self, x: positions(x * self.w), w=weight(9)).float(),
+        torch.ones(2, 9),
+    )
+    expected = l1_loss(model(batch), batch).detach()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    step = pb.train_step(model, l1_loss, optimizer, (batch, batch), target="narrow")
+    torch.testing.assert_close(step(batch, batch), expected)
 
 
 def test_a_private_step_with_dropout_compiles():
