@@ -103,7 +103,7 @@ class _Target:
     device_type: ClassVar[str] = "cpu"
     """torch's name for the device whose tensors it takes, besides those of the CPU."""
     dtypes: Collection[DTypeLike] = tuple(x for x in DTYPES if not is_half(x))
-    """The types that it has. No stage holds any other. bool, int64 and float32 are in most."""
+    """The types that it has. No stage holds any other."""
     runs_tallies: ClassVar[bool] = False
     """Whether it walks a row quickly, element by element. If not, tallies come as parallel sums."""
     runs_chacha20: ClassVar[bool] = False

@@ -96,7 +96,7 @@ class Cutter:
         for node in stage.graph.nodes:
             if isinstance(op := node.op, Claimed) and not runs_calls:
                 yield _Cut(node.inputs, [node], self.callees[op.callee][1])
-            elif isinstance(op, p.Scan) and pending.pop((op.loop, node.inputs), None):
+            elif isinstance(op, p.Scan) and pending.pop((op.loop, node.inputs), {}):
                 yield _Cut(node.inputs, op.loop.results(node.inputs), self._stepped(op.loop, stage))
 
     def _stepped(self, loop: p.Loop, whole: Stage) -> SteppedLoop:

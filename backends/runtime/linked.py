@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from ctypes import POINTER, c_uint, c_void_p
 from typing import Any, Self
 
-from pullback.backends.contract import Executable, StoredCode
+from pullback.backends.contract import Executable, NativeCall, StoredCode
 from pullback.backends.runtime import threads
 from pullback.backends.runtime.calls import Memo
 from pullback.backends.runtime.interrupts import Uninterrupted
@@ -90,11 +90,10 @@ class _Links:
         self._natives = natives = [callee.native(sizes, count) for callee in callees]
         self.scratch_bytes = max((x.scratch_bytes for x in natives if x), default=0)
         for i, (callee, arity, native) in enumerate(zip(callees, arities, natives, strict=True)):
-            self.words[CALLEES + 2 * i : CALLEES + 2 * i + 2] = (
-                (native.function, native.context)
-                if native
-                else (self._callback(_Callee, _in_python(callee, arity, sizes)), 0)
-            )
+            if native is None:
+                native = NativeCall(self._callback(_Callee, _in_python(callee, arity, sizes)), 0)
+            self.words[CALLEES + 2 * i] = native.function
+            self.words[CALLEES + 2 * i + 1] = native.context
         if count > 1:
             # Idle workers spin, so a second pool beside the library's would take its cores.
             pool = next((x.parallel for x in natives if x and x.parallel), None) or threads.openmp()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from pullback.backends.contract import Executable, StoredCode, allocate_on_host
 from pullback.backends.runtime.encoding import decode_size, encode_size
@@ -108,5 +108,5 @@ class SteppedLoop(Executable):
         return cls(restored_parts(code), length, details["reverse"], details["sizes"], lengths)
 
 
-def _evaluated(lengths: Sequence[Size], bound: Mapping[str, Any]) -> list[int]:
+def _evaluated(lengths: Sequence[Size], bound: Mapping[str, int]) -> list[int]:
     return [sizes.evaluate(length, bound) for length in lengths]

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pullback.backends.contract import Executable, StoredCode
@@ -29,10 +29,10 @@ _BUILT_IN = {
 
 def restore(code: StoredCode) -> Executable:
     name = code.target.partition(":")[0]
-    executable: Executable
+    loader: Callable[[StoredCode], Executable]
     if name in _BUILT_IN:
-        executable = pkgutil.resolve_name(_BUILT_IN[name])(code)
-        return executable
+        loader = pkgutil.resolve_name(_BUILT_IN[name])
+        return loader(code)
     found = next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=name)), None)
     if found is None:
         raise UnsupportedError(
@@ -40,7 +40,8 @@ def restore(code: StoredCode) -> Executable:
             f"{ENTRY_POINTS}, got none; install the one that saved this"
         )
     try:
-        executable = found.load()(code)
+        loader = found.load()
+        return loader(code)
     except PullbackError:
         raise
     except Exception as error:  # Another release of a plug-in may raise anything.
@@ -49,7 +50,6 @@ def restore(code: StoredCode) -> Executable:
             f"built for {code.target}: {release} cannot load it: {error!r}; "
             "install the release that saved this"
         ) from error
-    return executable
 
 
 def stored_parts(
