@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pullback.backends import Claim, Executable, KernelBackend
+from pullback.backends import Claim, Executable, GraphBackend, KernelBackend
 from pullback.ir import Graph, Node, Stage, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import VerificationError
 from pullback.ir.graph import attributed_to, postorder, replace
 from pullback.ir.kernels.calls import Claimed
 from pullback.ir.stage import row_major
+from pullback.ir.types import as_dtype
 
 
 def claim_subgraphs(
@@ -29,19 +30,22 @@ def claim_subgraphs(
     enters_loops = backend.runs_calls or not backend.runs_loops
 
     def rewritten(graph: Graph) -> Graph:
-        claims: dict[Node, Claim] = {}
+        claims: dict[Node, tuple[Claim, Stage]] = {}
 
         def sources(node: Node) -> Sequence[Node]:
             if node.inputs and not isinstance(node.op, p.Scan) and (claim := backend.claim(node)):
-                claims[node] = claim
-                return claim.operands
+                own, dtypes = _stage_of(node, claim, stage), {*map(as_dtype, claim.library.dtypes)}
+                if all(x.dtype in dtypes for x in own.graph.numbers):
+                    claims[node] = claim, own
+                    return claim.operands
             return node.inputs
 
         done: dict[Node, Node] = {}
         for node in postorder(graph.outputs, sources):
             with attributed_to(node.origin):
-                if claim := claims.get(node):
-                    done[node] = called(node, claim, [done[x] for x in claim.operands])
+                if node in claims:
+                    claim, own = claims[node]
+                    done[node] = called(own, claim.library, [done[x] for x in claim.operands])
                     continue
                 op = node.op
                 if isinstance(op, p.Scan) and enters_loops:
@@ -53,14 +57,13 @@ def claim_subgraphs(
     def within(loop: p.Loop) -> p.Loop:
         return loop.with_body(rewritten(loop.body))
 
-    def called(node: Node, claim: Claim, operands: Sequence[Node]) -> Node:
+    def called(own: Stage, library: GraphBackend, operands: Sequence[Node]) -> Node:
         """A tensor in any layout is its transpose, row-major."""
-        own = _stage_of(node, claim, stage)
-        callees.append((own, callee := claim.library.compile(own)))
+        callees.append((own, callee := library.compile(own)))
         pairs = zip(operands, own.input_layouts, strict=True)
         given = [Tensor(x).transpose(layout).node for x, layout in pairs]
         (layout,), summary = own.output_layouts, callee.explain().partition("\n")[0]
-        op = Claimed(len(callees) - 1, summary, Tensor(node).transpose(layout).type)
+        op = Claimed(len(callees) - 1, summary, Tensor(*own.graph.outputs).transpose(layout).type)
         return Tensor(Node(op, *given)).transpose(np.argsort(layout).tolist()).node
 
     return dataclasses.replace(stage, graph=rewritten(stage.graph)), callees

@@ -231,6 +231,14 @@ def test_a_library_that_cannot_be_saved_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_library_gets_only_its_own_types():
+    backend, graph = Claiming(products), graph_of(pb.ops.matmul, x=(2, 2), w=(2, 2))
+    backend.library.dtypes = ["float32"]
+    with backend.installed():
+        assert_as_reference(driver.compile_graph(graph), graph, (2, 2), (2, 2))
+    assert not backend.library.compiled
+
+
 def test_a_claim_that_forgets_an_operand_is_refused():
     backend = Claiming(lambda node: node.inputs[:1])
     with backend.installed(), pytest.raises(pb.VerificationError, match="leave out the input w"):
