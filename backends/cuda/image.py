@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from pullback.backends.cuda.nvrtc import Cubin
 from pullback.backends.gpu import Code, LaunchList
 from pullback.backends.gpu.stored import decode_launches, encode_launches
 from pullback.backends.runtime.tensor_files import packed, unpacked
+from pullback.ir import Array
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,20 @@ class Image:
     cubins: Mapping[Code, Cubin]
 
 
-def store(image: Image) -> StoredCode:
-    """The cubins and constants are a safetensors file."""
+def store(images: Sequence[Image]) -> list[StoredCode]:
+    """Their cubins and constants are one safetensors file, in which equal ones appear once."""
+    described, names, pool = [], dict[object, str](), {}
+    for details, tensors in map(_described, images):
+        own = {}
+        for label, x in tensors.items():
+            own[label] = names.setdefault((x.dtype, x.shape, x.tobytes()), str(len(names)))
+            pool[own[label]] = x
+        described.append({**details, "tensors": own})
+    content = packed(pool)
+    return [StoredCode(f"cuda:{x['architecture']}", x, content) for x in described]
+
+
+def _described(image: Image) -> tuple[dict[str, Any], dict[str, Array]]:
     details, tensors = encode_launches(image.launches, image.cubins)
     details |= {"architecture": image.architecture, "nvrtc": image.nvrtc}
     details["kernels"] = [
@@ -33,11 +47,12 @@ def store(image: Image) -> StoredCode:
     ]
     for i, cubin in enumerate(image.cubins.values()):
         tensors[f"cubin {i}"] = np.frombuffer(cubin.image, np.uint8)
-    return StoredCode(f"cuda:{image.architecture}", details, packed(tensors))
+    return details, tensors
 
 
 def restore(code: StoredCode) -> Image:
     details, tensors = code.details, unpacked(code.content)
+    tensors |= {label: tensors[name] for label, name in details.get("tensors", {}).items()}
     # Sources are not stored, but they are what tells kernels apart.
     # In older files, kernels declare their shared memory, and launches provide none.
     cubins = {

@@ -76,7 +76,13 @@ class CudaStage(Executable):
         )
 
     def stored(self) -> StoredCode:
-        return store(self.image)
+        return store([self.image])[0]
+
+    @classmethod
+    def stored_together(
+        cls, stages: Sequence[CudaStage], arguments: Sequence[Sequence[str]]
+    ) -> list[StoredCode]:
+        return store([stage.image for stage in stages])
 
 
 class RestoredStage(CudaStage):

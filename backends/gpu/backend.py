@@ -105,3 +105,10 @@ class GpuStage(Executable):
 
     def stored(self) -> StoredCode:
         return self._labelled.stored()
+
+    @classmethod
+    def stored_together(
+        cls, stages: Sequence[GpuStage], arguments: Sequence[Sequence[str]]
+    ) -> list[StoredCode]:
+        loaded = [stage._labelled for stage in stages]
+        return loaded[0].stored_together(loaded, arguments)

@@ -305,6 +305,15 @@ def test_a_saved_step_needs_only_the_driver(gpu, tmp_path, monkeypatch):
         assert_close(step(x.numpy(), y.numpy()), expected.numpy())
         step.save(path)
     assert gpu.take("cuGraphLaunch")
+    step.accumulate(x[:2].numpy(), y[:2].numpy())
+    expected = eager_step(twins.eager_model, loss_fn, twins.eager_optimizer, (x, y))
+    assert_close(step(x[2:].numpy(), y[2:].numpy()), expected.numpy())
+    output = twins.eager_model(x).detach()
+    assert_close(step.predict(x.numpy()), output.numpy())
+    assert_close(step.evaluate(x.numpy(), y.numpy()), loss_fn(output, y).numpy())
+    step.save(path)
+    own = [list(x.code.details["tensors"].values()) for x in read_bundle(path).stages.values()]
+    assert len(set().union(*own)) < sum(map(len, own))
     model.load_state_dict(pb.load(path).state_dict())
     assert_close(model.state_dict(), twins.eager_model.state_dict())
 
