@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
@@ -14,11 +15,11 @@ from pullback.backends.runtime.calls import read_sizes
 from pullback.backends.runtime.files import AnyPath
 from pullback.compiler.jit.arguments import Arguments, is_torch
 from pullback.compiler.jit.dynamic_axes import DynamicAxes
-from pullback.compiler.jit.function import Specialization
+from pullback.compiler.jit.function import Specialization, Types
 from pullback.compiler.training.model import Model
 from pullback.function import JitFunction, torch_adapter, type_of
 from pullback.ir import Array, Composite, Tensor
-from pullback.ir.errors import ArgumentError
+from pullback.ir.errors import ArgumentError, PullbackError, TracingError
 from pullback.ir.stage import DEFAULTS, Options, Precision
 from pullback.onnx import DEFAULT_OPSET, export_graph
 from pullback.onnx.examples import make_up_inputs
@@ -31,6 +32,20 @@ class CompiledFunction(JitFunction):
     """What `compile` returns. Call it as you would the function."""
 
     follows_python = True
+
+    def trace(self, given: Arguments, signature: Types) -> Specialization:
+        try:
+            return super().trace(given, signature)
+        except (TypeError, AttributeError) as error:
+            module = sys.modules["torch"].nn.Module if "torch" in sys.modules else ()
+            owner = getattr(self.function, "__self__", self.function)
+            if isinstance(error, PullbackError) or not isinstance(owner, module):
+                raise
+            raise TracingError(
+                f"compile: expected a function of pullback.ops, got a {type(owner).__name__} that "
+                'calls torch; for a module, use torch.compile(module, backend="pullback"), '
+                "pullback.train_step, or `pullback compile` on its .pt2 file"
+            ) from error
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The graph, kernels, schedules and memory, for these arguments or the latest call's."""

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from compilations import compilations
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -224,3 +225,9 @@ def test_the_collectors_callbacks_are_no_part_of_a_function():
         gc.callbacks.remove(timed)
     np.testing.assert_array_equal(results, np.full((3, 2), 1000))
     assert traces == [False]
+
+
+def test_a_torch_module_is_sent_elsewhere():
+    for function in (torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(4).forward):
+        with pytest.raises(pb.TracingError, match=r"for a module, use torch\.compile"):
+            pb.compile(function)(torch.ones(2, 4))
