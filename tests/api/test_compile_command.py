@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from eager_training import Formula, assert_close, eager_step, normal
+from onnx_models import model_of
 from private_training import assert_standard_normal, clipped_sum, each_gradient, flat
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
@@ -80,7 +81,8 @@ def test_inference_and_gradients_from_onnx():
 def test_training_from_onnx_one_run_at_a_time(name):
     model = linear_onnx()
     optimizer = OPTIMIZERS[name](model.parameters(), lr=0.1)
-    pullback(f"compile model.onnx -o step.pbk --loss cross_entropy --optimizer {name} --lr 0.1")
+    options = f"--loss cross_entropy --optimizer {name} --lr 0.1 --entry-points run"
+    pullback(f"compile model.onnx -o step.pbk {options}")
     for rows in (4, 1, 6):
         x, y = normal(rows, 5), torch.randint(3, (rows,))
         np.savez("in.npz", x=x.numpy(), target=y.numpy())
@@ -227,3 +229,50 @@ def test_an_error_is_one_line_and_writes_nothing(line, message, capsys, tmp_path
     (printed,) = capsys.readouterr().err.splitlines()
     assert message in printed
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_entry_points_of_an_onnx_step(capsys):
+    text = """(double[N, 5] x) => (double[N, 3] y) {
+        kept = Dropout(x, ratio, training) y = Gemm<transB = 1>(kept, weight, bias) }"""
+    model, x, y = linear_onnx(), normal(7, 5), torch.tensor([0, 1, -100, 2, 1, -100, 0])
+    pullback("compile model.onnx -o step.pbk --loss cross_entropy --lr 0.1")
+    step = pb.load("step.pbk")
+    step.accumulate(x[:3], y[:3])
+    expected = eager_step(model, cross_entropy, torch.optim.SGD(model.parameters(), 0.1), (x, y))
+    assert_close(step(x[3:], y[3:]), expected.numpy())
+    assert_close(step.predict(x), model(x).detach().numpy())
+
+    weights = {name: x.numpy() for name, x in model.state_dict().items()}
+    onnx.save(model_of(text, ratio=0.5, training=True, **weights), "model.onnx")
+    pullback("compile model.onnx -o step.pbk --loss cross_entropy --size N=7")
+    assert "no accumulate: cannot join" in capsys.readouterr().out
+    pullback("inspect step.pbk")
+    assert "predict(x) -> y: float64[7, 3]" in capsys.readouterr().out
+    for name, inputs, expected in [
+        ("predict", {"x": x}, {"y": model(x)}),
+        ("evaluate", {"x": x, "target": y}, {"loss": cross_entropy(model(x), y)}),
+    ]:
+        np.savez("in.npz", **inputs)
+        pullback(f"run step.pbk in.npz -o out.npz --entry-point {name}")
+        assert_close(dict(np.load("out.npz")), {k: v.detach().numpy() for k, v in expected.items()})
+
+
+@pytest.mark.slow
+def test_a_pt2_file_from_training_mode_predicts_in_eval_mode():
+    norms = nn.BatchNorm1d(2), nn.InstanceNorm1d(2, track_running_stats=True), nn.InstanceNorm1d(2)
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout(), *norms).double(), normal(4, 2, 3)
+    export(copy.deepcopy(model), x)
+    pullback("compile model.pt2 -o step.pbk --loss mse --entry-points predict")
+    step = pb.load("step.pbk")
+    step(x, x)
+    model.load_state_dict(step.state_dict())
+    assert_close(step.predict(x), model.eval()(x).detach().numpy())
+
+
+@pytest.mark.slow
+def test_a_file_that_hides_its_mode_does_not_predict():
+    model = Formula(lambda self, x: self.f(x) * torch.rand_like(x), f=nn.Linear(3, 3)).double()
+    export(model, normal(4, 3))
+    pullback("compile model.pt2 -o step.pbk --loss mse")
+    with pytest.raises(pb.UnsupportedError, match=r"draws random numbers.*export it in eval mode"):
+        pb.load("step.pbk").predict(np.ones((2, 3)))

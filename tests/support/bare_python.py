@@ -1,12 +1,10 @@
 """A Python that has numpy, safetensors and pullback, no other package, and no compiler."""
 
+import importlib
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import numpy as np
-import safetensors
 
 import pullback as pb
 from pullback import backends, compiler
@@ -20,10 +18,14 @@ class BarePython:
             link = self._site.joinpath(*package.__name__.split("."))
             if not link.exists():
                 link.symlink_to(package.__path__[0])
-        for home in (Path(package.__file__).parent for package in (np, safetensors)):
-            # A wheel's own shared libraries lie beside it.
-            for path in (home, home.with_suffix(".libs")):
-                (self._site / path.name).symlink_to(path)
+        self.install("numpy")
+        self.install("safetensors")
+
+    def install(self, package):
+        home = Path(importlib.import_module(package).__file__).parent
+        # A wheel's own shared libraries lie beside it.
+        for path in (home, home.with_suffix(".libs")):
+            (self._site / path.name).symlink_to(path)
 
     def __call__(self, *arguments, through=(), **options):
         command = [*through, sys.executable, "-S", *map(str, arguments)]

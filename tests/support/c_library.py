@@ -33,6 +33,11 @@ class Library:
         arguments = bytes(self.folder / file), ctypes.byref(ctypes.c_int64(largest)), threads
         return self._library.model_open(ctypes.byref(self._model), *arguments, self._error)
 
+    def open_bytes(self, content, largest):
+        self.close()
+        arguments = content, ctypes.c_size_t(len(content)), ctypes.byref(ctypes.c_int64(largest)), 1
+        return self._library.model_open_bytes(ctypes.byref(self._model), *arguments, self._error)
+
     def run(self, **arrays):
         return self.call("run", **arrays)
 

@@ -26,6 +26,7 @@ from pullback.backends.runtime.bundle import (
     write_sections,
 )
 from pullback.backends.runtime.encoding import decode_size, encode_size
+from pullback.backends.runtime.settings import range_of
 from pullback.ir import sizes
 
 # Each was written by the first release, and must never be written again. See README.md there.
@@ -76,6 +77,35 @@ def test_a_version_1_file_still_trains(path):
     np.testing.assert_allclose(step.state_dict()["weight"], weight, 1e-12)
     with pytest.raises(pb.OutOfRangeError, match=r"got 2 at position \[0\]"):
         step(x[:1], np.array([2]))
+
+
+def test_an_earlier_step_says_to_save_it_again(path):
+    x, y = np.ones((2, 3)), np.array([0, 1])
+    for _ in range(2):
+        step = pb.load(path)
+        for call, batch in (step.accumulate, (x, y)), (step.evaluate, (x, y)), (step.predict, [x]):
+            with pytest.raises(pb.UnsupportedError, match="save the step again"):
+                call(*batch)
+        step.save(path)
+
+
+def test_a_version_3_file_still_has_its_entry_points(path):
+    step, whole = pb.load(FROZEN.with_name("version-3") / OWN.name), pb.load(path)
+    x, y = np.linspace(0, 1, 15).reshape(5, 3), np.array([0, 1, 1, 0, 1])
+    for _ in range(2):
+        np.testing.assert_allclose(step.predict(x), x @ whole.state_dict()["weight"].T, 1e-12)
+        step.accumulate(x[:2], y[:2])
+        np.testing.assert_allclose([step.evaluate(x, y), step(x[2:], y[2:])], whole(x, y), 1e-12)
+
+
+def test_bad_settings_are_refused(path):
+    step = pb.load(path)
+    before = step.hyperparameters
+    for key, value in [("lr", -1), ("lr", np.inf), ("momentum", np.nan), ("dampening", np.nan)]:
+        with pytest.raises(pb.ArgumentError, match=f"{key}: expected a finite number.*got {value}"):
+            step.set_hyperparameters(weight_decay=1, **{key: value})
+    assert step.hyperparameters == before
+    assert not range_of("beta2", 0.9).admits(1) and range_of("lr", -0.1).admits(-0.2)
 
 
 def test_loading_needs_no_more_of_os_than_conda_forge_builds(path, monkeypatch):

@@ -55,11 +55,16 @@ struct search {
     char fault[sizeof(pullback_error)];
 };
 
-static int fits(const struct entry *entry, struct piece bytes, const pullback_tensor *x) {
-    if (!text_is(entry->dtype, dtypes[x->dtype].code) || entry->rank != x->rank) return 0;
+static int fits(const struct entry *entry, struct piece bytes, const struct port *port) {
+    const pullback_tensor *x = &port->tensor;
+    if (!text_is(entry->dtype, dtypes[x->dtype].code) || (uint64_t)bytes_of(x) != bytes.length)
+        return 0;
+    // The first release kept a private step's seed in a scalar.
+    if (!entry->rank && !strcmp(x->name, "privacy/key")) return 1;
+    if (entry->rank != x->rank) return 0;
     for (int axis = 0; axis < x->rank; axis++)
         if (entry->shape[axis] != (uint64_t)x->shape[axis]) return 0;
-    return (uint64_t)bytes_of(x) == bytes.length;
+    return 1;
 }
 
 static int is_wanted(const struct search *search, int port) {
@@ -75,7 +80,7 @@ static void note_tensor(void *context, const struct entry *entry, struct piece b
     const struct port *port = &ports[keys[i].port];
     if (search->found[i]) {
         snprintf(search->fault, sizeof search->fault, "expected one %s, got two", keys[i].text);
-    } else if (!fits(entry, bytes, &port->tensor)) {
+    } else if (!fits(entry, bytes, port)) {
         const char *dtype = "unknown";
         for (int code = 1; code < DTYPES; code++)
             if (text_is(entry->dtype, dtypes[code].code)) dtype = dtypes[code].name;
