@@ -7,12 +7,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.backends.runtime.runner import Runner
+from pullback.backends.runtime.runner import Runner, as_array
 from pullback.draws import Given, History, Source
 from pullback.ir import Array
 from pullback.ir.errors import PullbackError
@@ -40,7 +38,7 @@ class LoadedAccount:
         with Uninterrupted(), self._lock:
             outputs = self._runner(entry_point, inputs)
             if self.privacy.sample_rate is not None:
-                self._given.add([np.asarray(inputs[name]) for name in self._inputs])
+                self._given.add([as_array(name, inputs[name]) for name in self._inputs])
             if entry_point == "run":
                 given, self._given = self._given, Given()
                 self._count(self._check(given))

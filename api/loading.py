@@ -14,6 +14,7 @@ from pullback.backends.runtime.interface import ENTRY_POINTS, READ_ONLY, Role
 from pullback.backends.runtime.runner import Runner, require_names
 from pullback.backends.runtime.settings import range_of
 from pullback.compiler.jit.arguments import is_tensor
+from pullback.compiler.training.scaling import SCALE
 from pullback.ir import Array, trees
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.loaded_account import LoadedAccount, note_discarded
@@ -210,6 +211,12 @@ class LoadedStep(LoadedFunction):
                     raise ArgumentError(f"{key}: expected {valid.text}, got {value}")
                 values[ports[key]] = np.array(float(value), present.dtype)
         self._runner.assign(values)
+
+    @property
+    def loss_scale(self) -> float | None:
+        """None unless it scales its loss, as a step with gradients in float16 does."""
+        state = self._runner.bundle.state
+        return float(self._runner.copies([SCALE])[0]) if SCALE in state else None
 
     @property
     def privacy(self) -> Privacy | None:

@@ -203,15 +203,17 @@ def _entry_point_of(stage: str) -> str:
 
 @contextlib.contextmanager
 def _noting_absence(name: str, absent: dict[str, str], required: Collection[str]) -> Iterator[None]:
-    """A model that cannot give one entry point still has the others."""
+    """A model that cannot give one entry point still has the others. A checkpoint must not be lost
+    to one that nobody has asked for, whatever the cause.
+    """
     try:
         yield
     except (OSError, MemoryError):
         raise
-    except PullbackError as error:
+    except Exception as error:
+        absent[name] = str(error) if isinstance(error, PullbackError) else repr(error)
         if name in required:
-            raise UnsupportedError(f"cannot save {name}: {error}") from error
-        absent[name] = str(error)
+            raise UnsupportedError(f"cannot save {name}: {absent[name]}") from error
 
 
 def _require_plain_keys(structure: trees.Structure) -> None:

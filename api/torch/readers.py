@@ -26,7 +26,7 @@ from pullback.compiler.jit.python.places import Whole
 from pullback.compiler.training.accumulating import after
 from pullback.compiler.training.model import RANDOM_KEY, Model
 from pullback.compiler.training.step import differentiated
-from pullback.ir.errors import PullbackError, UnsupportedError
+from pullback.ir.errors import UnsupportedError
 from pullback.saving import Module
 from pullback.torch.forward import Compiler, Forward, Request
 from pullback.torch.step import Setup, Variant
@@ -57,18 +57,13 @@ class Readers:
         self, name: str, loss_fn: LossFunction, by_example: bool, batch: Sequence[Any], axes: Axes
     ) -> _Reader:
         model, known = self._setup.objective.model, self._known.get(name)
-        try:
-            with _in_eval_mode(model):
-                tensors, form = flatten_batch(batch, may_be_empty=True)
-                if known is None or known.axes != axes or not known.suits(tensors, form):
-                    objective = Objective(model, loss_fn, has_backward=False)
-                    request = Request(batch, None, axes, {})
-                    known = _Reader(objective, self._setup.compile, by_example, request)
-                    self._known[name] = known
-        except (PullbackError, OSError, MemoryError):
-            raise
-        except Exception as error:  # It is the model's own.
-            raise UnsupportedError(f"in eval mode, the model raises {error!r}") from error
+        with _in_eval_mode(model):
+            tensors, form = flatten_batch(batch, may_be_empty=True)
+            if known is None or known.axes != axes or not known.suits(tensors, form):
+                objective = Objective(model, loss_fn, has_backward=False)
+                request = Request(batch, None, axes, {})
+                known = _Reader(objective, self._setup.compile, by_example, request)
+                self._known[name] = known
         return known
 
     def _public(self, batch: Sequence[Any]) -> Sequence[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from pullback.backends.runtime.workspace import aligned_bytes
 from pullback.ir import Array
 from pullback.ir.calls import concrete_shape
 from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.types import BFLOAT16
 
 
 class _LoadedStage:
@@ -67,7 +69,7 @@ class Runner:
         """The outputs. If it raises, no state has changed."""
         stage = self._stages[entry_point]
         require_names("the inputs", stage.inputs, given)
-        inputs = [_as_array(f"input {name}", given[name]) for name in stage.inputs]
+        inputs = [as_array(f"input {name}", given[name]) for name in stage.inputs]
         if not stage.addresses:
             # Calls that change nothing need not wait for each other.
             return stage.callee.call_for(inputs)(inputs)
@@ -94,7 +96,7 @@ class Runner:
 
     def assign(self, values: Mapping[str, Any]) -> None:
         """Overwrite some of the state: all that is given or, if any does not fit, none."""
-        arrays = {name: _as_array(name, value) for name, value in values.items()}
+        arrays = {name: as_array(name, value) for name, value in values.items()}
         for name, x in arrays.items():
             if x.dtype != (dtype := self._state[name].dtype):
                 raise DTypeError(f"{name}: expected dtype {dtype}, got {x.dtype}")
@@ -146,10 +148,12 @@ def _allocated(port: Port) -> Array:
     return flat.reshape([shape[axis] for axis in port.layout]).transpose(np.argsort(port.layout))
 
 
-def _as_array(label: str, value: Any) -> Array:
+def as_array(label: str, value: Any) -> Array:
     try:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # torch gives numpy none.
+            return as_array(label, value.view(sys.modules["torch"].int16)).view(BFLOAT16)
         raise DTypeError(
             f"{label}: expected an array, got a {type(value).__name__}: {error}"
         ) from None

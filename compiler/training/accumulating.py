@@ -75,8 +75,8 @@ def accumulating(
 
 def require_dynamic_batch(model: Model) -> None:
     """A file cannot find out what the model would do to a batch of the whole size."""
-    first, *_, last = model.inputs.values()
-    for n in (x.shape[0] for x in (first, last) if x.ndim):
+    batch = list(model.inputs.values())
+    for n in (x.shape[0] for x in (batch[0], batch[-1]) if x.ndim):
         if isinstance(n, int):
             refuse("a saved step", f"a model that takes no other number of examples than {n}")
 

@@ -1,4 +1,4 @@
-"""Write a C library that trains a small CNN on handwritten digits, and the data for it.
+"""Write a C library that trains a small CNN to read handwritten digits, and the data for it.
 
 python export.py build [cpu:aarch64]
 """

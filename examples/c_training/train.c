@@ -1,4 +1,4 @@
-// Train on handwritten digits, with nothing but libc and the library that export.py wrote.
+// Train on handwritten digits and then read some, with only libc and the library from export.py.
 //
 //     cc train.c -Ibuild -Lbuild -ldigits -Wl,-rpath,'$ORIGIN' -o build/train
 //     build/train build/digits.data build/digits.safetensors build/trained.safetensors
@@ -8,7 +8,7 @@
 
 #include "digits.h"
 
-enum { EXAMPLES = 1797, BATCH = 32, EPOCHS = 3 };
+enum { EXAMPLES = 1797, TRAINED = 1500, CLASSES = 10, BATCH = 32, EPOCHS = 3 };
 
 static float images[EXAMPLES][8 * 8];
 static int64_t labels[EXAMPLES];
@@ -18,6 +18,19 @@ static void require(pullback_status status) {
     if (status == PULLBACK_OK) return;
     fprintf(stderr, "train: %s\n", error.message);
     exit(1);
+}
+
+static int read_digit(digits_model *model, float *image) {
+    float scores[CLASSES];
+    pullback_tensor tensors[] = {
+        {"input", PULLBACK_FLOAT32, 4, {1, 1, 8, 8}, image},
+        {"output", PULLBACK_FLOAT32, 2, {1, CLASSES}, scores},
+    };
+    require(digits_predict(model, tensors, 2, &error));
+    int best = 0;
+    for (int digit = 1; digit < CLASSES; digit++)
+        if (scores[digit] > scores[best]) best = digit;
+    return best;
 }
 
 int main(int count, char **arguments) {
@@ -35,8 +48,8 @@ int main(int count, char **arguments) {
 
     for (int epoch = 1; epoch <= EPOCHS; epoch++) {
         double total = 0;
-        for (int first = 0; first < EXAMPLES; first += BATCH) {
-            int batch = EXAMPLES - first < BATCH ? EXAMPLES - first : BATCH;
+        for (int first = 0; first < TRAINED; first += BATCH) {
+            int batch = TRAINED - first < BATCH ? TRAINED - first : BATCH;
             float loss;
             pullback_tensor tensors[] = {
                 {"input", PULLBACK_FLOAT32, 4, {batch, 1, 8, 8}, images[first]},
@@ -46,9 +59,13 @@ int main(int count, char **arguments) {
             require(digits_run(model, tensors, 3, &error));
             total += loss * batch;
         }
-        printf("epoch %d: loss %.6f\n", epoch, total / EXAMPLES);
+        printf("epoch %d: loss %.6f\n", epoch, total / TRAINED);
         *(double *)rate.data /= 2;
     }
+
+    int right = 0;
+    for (int i = TRAINED; i < EXAMPLES; i++) right += read_digit(model, images[i]) == labels[i];
+    printf("read %d of %d new digits\n", right, EXAMPLES - TRAINED);
 
     require(digits_save(model, arguments[3], &error));
     digits_close(model);

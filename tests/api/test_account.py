@@ -156,7 +156,7 @@ def test_a_saved_step_keeps_the_account(tmp_path):
     run.step().private_steps = 200
     step = run.step(SECOND, sizes=[11])
     step.private_steps = 0
-    step.save(path, "cpu")
+    step.save(path, "cpu", entry_points=[])
     loaded = pb.load(path)
     for size in (14, 9):
         loaded(*(x.numpy() for x in batch(size)))

@@ -189,7 +189,9 @@ def test_a_private_step_does_not_choose_its_program_by_the_data():
 def test_files_keep_the_check(tmp_path):
     model = Formula(two_ways, layer=nn.Linear(3, 2)).double()
     pb.export_gradient(model, F.mse_loss, rows(4, 2), tmp_path / "grad.onnx")
-    pb.train_step(model, F.mse_loss, sgd(model), rows(4, 2)).save(tmp_path / "step.pbk")
+    pb.train_step(model, F.mse_loss, sgd(model), rows(4, 2)).save(
+        tmp_path / "step.pbk", entry_points=[]
+    )
     exported, saved = OnnxFile(tmp_path / "grad.onnx").session, pb.load(tmp_path / "step.pbk")
     (x, t), other = rows(3, 2), rows(3, -2)[0].numpy()
     expected = F.mse_loss(model(x), t).item()

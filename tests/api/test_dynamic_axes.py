@@ -108,7 +108,7 @@ def test_a_loop_over_the_axis_compiles_for_each_length(tmp_path):
     for length in (3, 2, 4, 2):
         twins.check_step(normal(3, length, 3), normal(3, 2))
     with pytest.raises(pb.UnsupportedError, match="axis 1 of input, got one that fixes it at 2"):
-        twins.step.save(tmp_path / "step.pbk", "cpu")
+        twins.step.save(tmp_path / "step.pbk", "cpu", entry_points=[])
 
 
 @pytest.mark.parametrize("axes", [None, TEXT])
@@ -209,7 +209,7 @@ def test_a_saved_step_keeps_the_axes_that_have_changed(tmp_path):
     twins = Twins(Decoder(), next_word, text(3, 5))
     twins.check_step(*text(2, 7))
     twins.check_step(*text(3, 5))
-    twins.step.save(tmp_path / "step.pbk", "cpu")
+    twins.step.save(tmp_path / "step.pbk", "cpu", entry_points=[])
     x, t = text(4, 11)
     loss = pb.load(tmp_path / "step.pbk")(x.numpy(), t.numpy())
     np.testing.assert_allclose(loss, next_word(twins.eager_model(x), t).item())

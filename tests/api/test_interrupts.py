@@ -175,7 +175,7 @@ def test_a_private_step_that_fails_discards_its_micro_batches(method, cause):
 
 def test_a_loaded_step_is_taken_whole_or_not_at_all(tmp_path):
     model, path = nn.Sequential(nn.Linear(3, 2), nn.Dropout()).double(), tmp_path / "step.pbk"
-    pb.train_step(model, F.mse_loss, sgd(model), batch()).save(path)
+    pb.train_step(model, F.mse_loss, sgd(model), batch()).save(path, entry_points=[])
     data = [x.numpy() for x in batch()]
     step = pb.load(path)
     start, courses = step.state_dict(), []
@@ -247,7 +247,7 @@ def test_a_handler_may_save_while_the_step_is_saving(is_loaded, tmp_path, monkey
     model = nn.Linear(3, 2).double()
     step = pb.train_step(model, F.mse_loss, sgd(model), batch())
     if is_loaded:
-        step.save(tmp_path / "start.pbk")
+        step.save(tmp_path / "start.pbk", entry_points=[])
         step = pb.load(tmp_path / "start.pbk")
 
     def flush(descriptor):

@@ -156,7 +156,9 @@ def test_in_files(tmp_path):
     np.testing.assert_allclose(np.concatenate(grads, None), truth, atol=1e-12)
 
     optimizer = torch.optim.SGD(model.parameters(), 1)
-    pb.train_step(model, F.cross_entropy, optimizer, example, QUIET).save(tmp_path / "bags.pbk")
+    pb.train_step(model, F.cross_entropy, optimizer, example, QUIET).save(
+        tmp_path / "bags.pbk", entry_points=[]
+    )
     (loaded := pb.load(tmp_path / "bags.pbk"))(*batch)
     weights = np.concatenate([*loaded.state_dict().values()], None)
     np.testing.assert_allclose(start - weights, truth, atol=1e-12)

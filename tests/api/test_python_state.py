@@ -425,7 +425,7 @@ def test_files_take_numbers_as_they_are_and_write_nothing(tmp_path):
     loop, batch = Loop([closure, metrics]), (normal(4, 3), normal(4, 3))
     loop.run(step := loop.compiled(), [4, 4])
     before = loop.state()
-    step.save(tmp_path / "step.pbk", target="cpu")
+    step.save(tmp_path / "step.pbk", target="cpu", entry_points=[])
     pb.export_gradient(loop.model, loop.loss_fn, batch, tmp_path / "gradient.onnx")
     assert_close(loop.state(), before)
     x, target = normal(6, 3), normal(6, 3)

@@ -240,7 +240,7 @@ def test_one_saved_step_trains_at_lengths_5_and_2000(tmp_path):
     model = Formula(lambda m, x: m.rnn(x)[0].mean(1), rnn=nn.LSTM(3, 4, batch_first=True)).double()
     twin = copy.deepcopy(model)
     step = pb.train_step(model, F.mse_loss, sgd(model), sequences(2, 5), dynamic_axes=AXES)
-    step.save(tmp_path / "step.pbk")
+    step.save(tmp_path / "step.pbk", entry_points=[])
     saved, optimizer = pb.load(tmp_path / "step.pbk"), sgd(twin)
     for batch in (sequences(2, 5), sequences(3, 2000), sequences(1, 1), sequences(2, 5)):
         loss = saved(*(x.numpy() for x in batch))

@@ -57,7 +57,7 @@ def step_of(model, loss_fn, example, make_optimizer=sgd, **options):
 
 
 def reloaded(step, path):
-    step.save(path, target="cpu")
+    step.save(path, target="cpu", entry_points=[])
     return pb.load(path)
 
 
@@ -74,7 +74,7 @@ step.save("saved.pbk")
 @pytest.mark.parametrize("make", [cnn, spatial_transformer, deformable, embedding, transformer])
 def test_a_saved_step_follows_eager_torch_with_only_numpy_and_safetensors(make, path, tmp_path):
     model, draw = make()
-    step_of(model, cross_entropy, batch_of(draw, 4)).save(path, target="cpu")
+    step_of(model, cross_entropy, batch_of(draw, 4)).save(path, target="cpu", entry_points=[])
     batches = [batch_of(draw, n) for n in (4, 7, 2, 4, 33)]
     np.savez(tmp_path / "batches.npz", *[x for batch in batches for x in arrays(batch)])
     done = BarePython(tmp_path)("-c", TRAIN, cwd=tmp_path)
@@ -96,7 +96,7 @@ def test_it_resumes_to_the_bit_in_any_layout(path):
     batches = [(x.contiguous(memory_format=torch.channels_last), torch.randn(5, 2)) for x in images]
     step = pb.train_step(model, mse_loss, optimizer, batches[0], clip_grad_norm=0.5)
     step(*batches[0])
-    step.save(path)
+    step.save(path, entry_points=[])
     for number, batch in enumerate(batches):
         loaded = pb.load(path)
         optimizer.param_groups[1]["lr"] = 0.1 / (1 + number)
@@ -224,7 +224,7 @@ def test_a_private_step_clips_adds_fresh_noise_and_keeps_its_count(path):
         model, mse_loss, batch, lambda m: torch.optim.SGD(m.parameters(), 1), privacy=privacy
     )
     step(*batch)
-    step.save(path, target="cpu")
+    step.save(path, target="cpu", entry_points=[])
     assert "privacy/key" not in read_bundle(path).state
     assert not any(word.tobytes() in path.read_bytes() for word in step._noise.key.numpy())
     exact = clipped_sum(each_gradient(model, mse_loss, batch)[1], 0.5)

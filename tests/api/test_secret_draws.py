@@ -50,7 +50,7 @@ def test_examples_and_micro_batches_have_masks_of_their_own():
 def test_a_saved_step_stores_no_key_and_draws_256_bits(tmp_path):
     model, optimizer = dropping()
     step = pb.train_step(model, total, optimizer, BATCH, pb.Privacy(1e3, 1e-6, 1))
-    step.save(path := tmp_path / "step.pbk")
+    step.save(path := tmp_path / "step.pbk", entry_points=[])
     bundle = read_bundle(path)
     secrets = {x.name: str(x.type) for x in bundle.interface.having(Role.SECRET)}
     assert secrets == {"random/key": "int64[4]", "privacy/key": "int64[4]"}

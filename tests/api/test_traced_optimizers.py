@@ -318,7 +318,7 @@ def test_noise_from_torch_is_new_at_each_step_and_follows_the_seed():
 @pytest.mark.parametrize("kind", [optim.RAdam, own.Lookahead])
 def test_a_saved_step_takes_every_way_from_its_first_call(kind, tmp_path):
     twins = twins_of(kind, "cpu")
-    twins.step.save(tmp_path / "step.pbk")
+    twins.step.save(tmp_path / "step.pbk", entry_points=[])
     assert not twins.optimizer.state
     loaded = pb.load(tmp_path / "step.pbk")
     for count in range(8):

@@ -204,7 +204,7 @@ def test_a_bad_option_is_refused_at_the_call():
 @pytest.mark.slow
 def test_a_loaded_step_knows_its_draws_and_hands_its_account_back(tmp_path):
     train(step := compiled_step(), 2)
-    step.save(path := tmp_path / "step.pbk", "cpu")
+    step.save(path := tmp_path / "step.pbk", "cpu", entry_points=[])
     loaded = pb.load(path)
     for x, y in step.batches(DATA, 3):
         loaded(x.numpy(), y.numpy())

@@ -121,7 +121,7 @@ def test_a_library_for_c_trains_a_recurrent_layer(tmp_path):
     model.layer = torch.nn.GRU(5, 160, batch_first=True).double()
     batches = [(torch.randn(n, 40, 5).double(), torch.randn(n, 160).double()) for n in (33, 1, 9)]
     step = pb.train_step(model, mse_loss, sgd(model), batches[0], target="reference")
-    step.emit_c(tmp_path, target="cpu")
+    step.emit_c(tmp_path, target="cpu", entry_points=[])
     library, optimizer = Library(tmp_path), sgd(model)
     assert library.open(33, 3) == OK
     for batch in batches:

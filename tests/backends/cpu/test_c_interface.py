@@ -51,16 +51,19 @@ def built_example(folder, target, compiler):
 
 
 def check_example(command):
-    printed = [float(loss) for loss in re.findall(r"loss (\S+)", output_of(*command))]
+    text = output_of(*command)
+    printed = [float(loss) for loss in re.findall(r"loss (\S+)", text)]
     example = runpy.run_path(EXAMPLE / "export.py")
     (model, optimizer), (x, y) = example["network"](), example["digits"]()
-    batches, expected = list(zip(x.double().split(32), y.split(32), strict=True)), []
+    (x, new), (y, answers) = x.double().split(1500), y.split(1500)
+    batches, expected = list(zip(x.split(32), y.split(32), strict=True)), []
     before = copy.deepcopy(model.double().state_dict())
     for _ in range(3):
         losses = [len(b[1]) * eager_step(model, cross_entropy, optimizer, b) for b in batches]
         expected.append(sum(losses) / len(y))
         optimizer.param_groups[0]["lr"] /= 2
     np.testing.assert_allclose(printed, expected, rtol=1e-4)
+    assert f"read {(model(new).argmax(1) == answers).sum()} of 297 new digits" in text
     trained = safetensors.torch.load_file(command[-1])
     for name, exact in model.state_dict().items():
         assert (trained[name] - exact).norm() < 1e-4 * (exact - before[name]).norm()
@@ -117,7 +120,7 @@ def classifier(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("c"), nn.Linear(300, 20).double()
     example = normal(64, 300), torch.randint(20, (64,))
     pb.train_step(model, cross_entropy, sgd(model), example, target="reference").emit_c(
-        folder, target="cpu"
+        folder, target="cpu", entry_points=[]
     )
     library = Library(folder)
     yield model, library
@@ -163,7 +166,7 @@ def test_a_size_at_which_the_model_differs_is_refused(tmp_path):
     model = Formula(lambda self, x: x * self.w * (2 if x.shape[0] % 7 == 0 else 1), w=weight(3))
     example = normal(100, 3), normal(100, 3)
     step = pb.train_step(model, mse_loss, sgd(model), example, target="reference")
-    step.emit_c(tmp_path, target="cpu")
+    step.emit_c(tmp_path, target="cpu", entry_points=[])
     library, x, y = Library(tmp_path), normal(701, 3), normal(701, 3)
     assert library.open(701) == OK
     assert library.run(input=x[1:].numpy(), target=y[1:].numpy(), loss=np.empty(())) == DATA
@@ -246,7 +249,7 @@ def test_dropout_and_privacy_draw_anew_for_each_run(tmp_path, privacy):
     model = Formula(lambda self, x: nn.functional.dropout(x) * self.w, w=weight(40))
     batch, optimizer = (normal(3, 40), normal(3, 40)), torch.optim.SGD(model.parameters(), 1e-12)
     pb.train_step(model, mse_loss, optimizer, batch, privacy, "reference").emit_c(
-        tmp_path, target="cpu"
+        tmp_path, target="cpu", entry_points=[]
     )
     library, losses, states = Library(tmp_path), [], []
     for file in ("a", "b"):

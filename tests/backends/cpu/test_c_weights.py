@@ -227,6 +227,8 @@ def test_16_bits_stay_16_bits(dtype, tmp_path):
         loss = np.empty_like(expected := loaded(**arrays))
         assert library.run(**arrays, loss=loss) == OK
         assert float(loss) == float(expected) == step(*batch).item()
+    assert loaded.loss_scale == step.loss_scale
+    loaded.load_state_dict(model.state_dict())
     assert library.run(**arrays | {"input": 9 * x.numpy()}, loss=loss) == DATA
     state = safetensors.torch.load(saved(library))
     assert_same({key: state[key] for key in model.state_dict()}, dict(model.state_dict()))

@@ -86,7 +86,7 @@ def test_a_saved_step_gives_the_same_bits_on_any_number_of_threads(tmp_path, mon
     model = Layer(fused_padded).double()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     step = pb.train_step(model, F.mse_loss, optimizer, batch_of(9), dynamic_axes=ANY_LENGTH)
-    step.save(tmp_path / "step.pbk")
+    step.save(tmp_path / "step.pbk", entry_points=[])
     batch = batch_of(203, 3)
     expected = [step(*batch).item() for _ in range(2)]
     for threads in (1, 3, 7):
