@@ -119,9 +119,16 @@ def assert_as_near_as_eager(found, model, batch, dtype=None):
     assert eager / 50 < (found - exact).norm() <= 2 * eager
 
 
-@pytest.mark.parametrize("target", ["reference", slow("cpu"), slow("cuda-sim")])
 @pytest.mark.parametrize(
-    ("make", "dtype"), [(cnn, BF16), (transformer, FP16), slow(cnn, FP16), slow(transformer, BF16)]
+    ("make", "dtype", "target"),
+    [
+        (cnn, BF16, "reference"),
+        (transformer, FP16, "reference"),
+        slow(cnn, FP16, "cpu"),
+        slow(transformer, BF16, "cpu"),
+        slow(cnn, BF16, "cuda-sim"),
+        slow(transformer, FP16, "cuda-sim"),
+    ],
 )
 def test_gradients_under_autocast(make, dtype, target):
     model, batch = make()

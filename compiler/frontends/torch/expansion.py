@@ -23,10 +23,13 @@ from pullback.ir.errors import UnsupportedError
 _CPU = torch.device("cpu")
 
 
-def expand(op: OpOverload, node: Node, known: dict[str, GraphModule]) -> GraphModule:
+def expand(
+    op: OpOverload, node: Node, known: dict[str, GraphModule], autocast: torch.dtype | None
+) -> GraphModule:
     """The composition that defines `op`, as a function of the node's input nodes.
 
     `known` holds the earlier ones of this trace, so that a repeated block is expanded once.
+    `autocast` is the dtype of the block around it, in a saved program.
     """
 
     def describe(source: Node) -> tuple[Any, ...]:
@@ -37,13 +40,13 @@ def expand(op: OpOverload, node: Node, known: dict[str, GraphModule]) -> GraphMo
         identity = None if getattr(x, "constant", None) is None else id(x)
         return position, x.shape, x.stride(), x.dtype, x.is_conj(), x.device, identity
 
-    key = repr((op, map_arg((node.args, node.kwargs), describe)))
+    key = repr((op, autocast, map_arg((node.args, node.kwargs), describe)))
     if key not in known:
-        known[key] = _traced(op, node)
+        known[key] = _traced(op, node, autocast)
     return known[key]
 
 
-def _traced(op: OpOverload, node: Node) -> GraphModule:
+def _traced(op: OpOverload, node: Node, autocast: torch.dtype | None) -> GraphModule:
     sources = node.all_input_nodes
     fakes = [source.meta["val"] for source in sources]
     results = pytree.tree_leaves(node.meta.get("val"))
@@ -70,7 +73,8 @@ def _traced(op: OpOverload, node: Node) -> GraphModule:
 
     with tracer_lock(), without_vendor_kernels(), mode, torch.no_grad():
         try:
-            with enable_python_dispatcher(), torch._C._DisableAutocast():
+            casts = torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False)
+            with enable_python_dispatcher(), torch._C._DisableAutocast(), casts:
                 expansion: GraphModule = make_fx(composition)(*map(argument, fakes))
         except RuntimeError as error:
             raise UnsupportedError from error

@@ -70,7 +70,7 @@ class Translator:
         self._expansions: dict[str, GraphModule] = {}
         self._given: set[Storage] = set()
         self._reassigned = Reassigned()
-        self._is_autocast = False
+        self._autocast: torch.dtype | None = None
         self.key = placeholder("random_key", (), "int64")
         """All random numbers follow from it."""
 
@@ -128,7 +128,7 @@ class Translator:
         if op is MARK:
             return self._mark(*args)
         if op is torch.ops.higher_order.wrap_with_autocast:
-            return self._with_autocast(*args[2:])
+            return self._with_autocast(args[1] if args[2] else None, *args[4:])
         if node.meta.get("unbacked_bindings"):
             # Of `x[mask]`, only the mask decides the size.
             deciding = args[1:] if op is torch.ops.aten.index.Tensor else args
@@ -160,7 +160,7 @@ class Translator:
                 raise UnsupportedError(reasons[0])
             return self._stand_in(node)
         if rule is None:
-            expansion = expand(op, node, self._expansions)
+            expansion = expand(op, node, self._expansions, self._autocast)
             sources = [values[source] for source in node.all_input_nodes]
             return self.data.expanding(lambda: self._run(expansion, sources, at), fake, at)
         given = _by_name(twin, args, kwargs)
@@ -170,7 +170,7 @@ class Translator:
         if is_complex:
             rule = on_pairs(rule, list(map(examples.get, given)), fake)
         if not (op.is_view or torch.Tag.inplace_view in op.tags):
-            rule = in_float32(_pure_name(twin), rule, self._is_autocast)
+            rule = in_float32(_pure_name(twin), rule, self._autocast is not None)
         if twin is op:
             return self._apply(op, rule, given, self._types(fake))
         destination, type = kwargs["out"], self._types(fake)
@@ -250,11 +250,11 @@ class Translator:
         self._autograd.is_enabled = outer
         return results
 
-    def _with_autocast(self, enabled: bool, _: object, body: GraphModule, *arguments: Any) -> Any:
+    def _with_autocast(self, dtype: torch.dtype | None, body: GraphModule, *arguments: Any) -> Any:
         """Only a saved program has such blocks."""
-        outer, self._is_autocast = self._is_autocast, enabled
+        outer, self._autocast = self._autocast, dtype
         results = self._run(body, arguments)
-        self._is_autocast = outer
+        self._autocast = outer
         return results
 
     def _item(self, node: Node, results: Any, position: int) -> Any:

@@ -1,5 +1,6 @@
 """Autocast and TF32 for tensors on `cuda`, whose lists and switches are not the CPU's."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -62,22 +63,38 @@ def attending(m, x):
     return F.scaled_dot_product_attention(query, key, value, dropout_p=0.1, is_causal=True)
 
 
-def deforming(m, x):
+def deforming(m, x, deform=torchvision.ops.deform_conv2d):
     images = m.layer(x).view(-1, 3, 5, 4)
     offset = m.layer.bias[:2, None, None].expand(images.shape[0], 2, 5, 4)
-    return torchvision.ops.deform_conv2d(images, offset, m.layer.weight[:, :3, None, None])
+    return deform(images, offset, m.layer.weight[:, :3, None, None])
 
 
-@pytest.mark.parametrize("forward", [attending, deforming])
-def test_inner_products_have_operands_for_tensor_cores(forward):
-    model, x = Formula(forward, layer=nn.Linear(8, 12)).bfloat16(), torch.randn(3, 5, 8).bfloat16()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def counts_of_products(forward, dtype, device="cpu"):
+    """In a step: how many have 16-bit operands, and how many there are. Two are the layer's."""
+    model = Formula(forward, layer=nn.Linear(8, 12)).to(device, dtype)
+    batch = torch.randn(3, 5, 8).to(device, dtype), None
+    optimizer, train_step = torch.optim.SGD(model.parameters(), 0.1), pb.train_step
     with compilations() as programs:
-        pb.train_step(model, lambda y, _: y.square().sum(), optimizer, (x, None), None, "reference")
+        train_step(model, lambda y, _: y.square().sum(), optimizer, batch, None, "reference")
     products = [x for x in all_nodes(inline_calls(programs[-1].graph)) if type(x.op) is p.Contract]
-    narrow = [x for x in products if all(map(has_16_bits, x.inputs))]
-    # Two are the layer's. The sampler's weighted sums stay in float32.
-    assert (len(narrow), len(products)) == ((8, 8) if forward is attending else (5, 8))
+    return sum(all(map(has_16_bits, x.inputs)) for x in products), len(products)
+
+
+def test_inner_products_have_operands_for_tensor_cores():
+    assert counts_of_products(attending, torch.bfloat16) == (8, 8)
+    # The sampler's weighted sums stay in float32.
+    assert counts_of_products(deforming, torch.bfloat16) == (5, 8)
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_layers_products_do_too(autocast):
+    def convolving(m, x):
+        return pb.nn.functional.conv2d(m.layer(x)[:, None], m.layer.weight[:2, :4].view(2, 1, 2, 2))
+
+    deforming_here = functools.partial(deforming, deform=pb.nn.functional.deform_conv2d)
+    with autocast:
+        assert counts_of_products(convolving, torch.float32, "cuda") == (5, 5)
+        assert counts_of_products(deforming_here, torch.float32, "cuda") == (5, 8)
 
 
 def trained(target, privacy=None):
