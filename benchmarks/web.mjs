@@ -1,4 +1,5 @@
-// `node web.mjs NAME` races one of web.py's models, and prints the median milliseconds as JSON.
+// `node web.mjs NAME` races one of web.py's models, and prints JSON: for each contestant, the median
+// milliseconds, and whether its results were wrong.
 
 import assert from "node:assert";
 import { readFileSync } from "node:fs";
@@ -9,40 +10,42 @@ import * as ort from "onnxruntime-web";
 const name = process.argv[2];
 const read = (suffix) => readFileSync(new URL(`${name}.${suffix}`, import.meta.url));
 const { load } = await import(`./${name}.mjs`);
-const { layers, dims, x, y } = JSON.parse(read("json"));
+const { layers, dims, x, y, output, losses } = JSON.parse(read("json"));
 const input = { data: Float32Array.from(x), dims };
 const target = { data: BigInt64Array.from(y, BigInt), dims: [y.length] };
-const ROUNDS = 5, TURN_MS = 100, WARM_UP_MS = 400;
+const ROUNDS = 5, TURN_MS = 100, WARM_UP_MS = 400, LONG_MS = 2000;
 
 tf.enableProdMode();
 ort.env.wasm.numThreads = 1;
 
-// Each call is compared `count` times with the first's, and only then timed, in turns.
-async function race(contestants, count) {
-  const running = Object.entries(contestants).filter(([, contestant]) => contestant);
-  const expected = [];
-  for (const [label, { enter, call }] of running) {
-    await enter?.();
-    for (let i = 0; i < count; i++) {
-      const found = await call();
-      expected[i] ??= found;
-      assert.equal(found.length, expected[i].length);
-      found.forEach((value, j) => assert(Math.abs(value - expected[i][j]) < 1e-3, label));
-    }
-  }
+// Two calls of each are compared with torch's results. Only then are they timed, in turns.
+async function race(contestants, expected) {
   const samples = Object.fromEntries(Object.keys(contestants).map((label) => [label, []]));
+  const quick = [], wrong = new Set();
+  for (const [label, { enter, call }] of Object.entries(contestants).filter(([, x]) => x)) {
+    await enter?.();
+    for (const i of [0, 1]) {
+      const start = performance.now(), found = await call(), time = performance.now() - start;
+      assert.equal(found.length, expected[i].length);
+      if (!found.every((value, j) => Math.abs(value - expected[i][j]) < 2e-5)) wrong.add(label);
+      // A call of several seconds is not worth repeating.
+      if (i && time > LONG_MS) samples[label].push(time);
+    }
+    if (!samples[label].length) quick.push([label, enter, call]);
+  }
+  assert(!wrong.has("pullback"));
   for (let round = -1; round < ROUNDS; round++) {
-    for (const [label, { enter, call }] of running) {
+    for (const [label, enter, call] of quick) {
       await enter?.();
-      for (const end = performance.now() + (round < 0 ? WARM_UP_MS : TURN_MS); performance.now() < end; ) {
-        const start = performance.now();
+      const end = performance.now() + (round < 0 ? WARM_UP_MS : TURN_MS);
+      for (let start; (start = performance.now()) < end; ) {
         await call();
         if (round >= 0) samples[label].push(performance.now() - start);
       }
     }
   }
   const median = (times) => times.sort((a, b) => a - b)[times.length >> 1] ?? null;
-  return Object.fromEntries(Object.entries(samples).map(([label, times]) => [label, median(times)]));
+  return Object.entries(samples).map(([label, times]) => [median(times), wrong.has(label)]);
 }
 
 // The same model in TensorFlow.js's core, with channels last and its fused operators.
@@ -130,7 +133,7 @@ async function tensorFlowStep(backend, isCompleted) {
   const labels = tf.oneHot(tf.tensor(y, [y.length], "int32"), variables.at(-1).size);
   const loss = () => tf.losses.softmaxCrossEntropy(labels, forward(images));
   try {
-    tf.tidy(() => void tf.variableGrads(loss, variables));
+    if (backend !== "cpu") tf.tidy(() => void tf.variableGrads(loss, variables));
   } catch (error) {
     assert.match(error.message, /not registered for backend/);
     return null;
@@ -149,7 +152,8 @@ for (const count of [1, dims[0]]) {
     pullback: { call: () => net.predict({ input: part }).output.data },
     onnxruntime: { call: async () => (await session.run(feeds)).output.data },
   };
-  predict[count] = await race(contestants, 1);
+  const expected = output.slice(0, count).flat();
+  predict[count] = await race(contestants, [expected, expected]);
 }
 const contestants = {
   pullback: { call: () => net.step({ input, target }).loss.data },
@@ -157,4 +161,4 @@ const contestants = {
   wasm: await tensorFlowStep("wasm", false),
   completed: await tensorFlowStep("wasm", true),
 };
-console.log(JSON.stringify({ step: await race(contestants, 3), predict }));
+console.log(JSON.stringify({ step: await race(contestants, losses), predict }));

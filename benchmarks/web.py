@@ -76,6 +76,8 @@ def prepare() -> None:
             "dims": x.shape,
             "x": x.flatten().tolist(),
             "y": y.tolist(),
+            "output": model(x).tolist(),
+            "losses": [[_eager_step(model, optimizer, x, y)] for _ in range(2)],
         }
         Path(FOLDER, f"{name}.json").write_text(json.dumps(task))
 
@@ -112,7 +114,17 @@ def _geometry(layer: nn.Module) -> dict[str, int]:
     return {"heads": layer.self_attn.num_heads} if is_encoder else {}
 
 
-def _row(name: str, times: dict[str, float | None]) -> list[str]:
-    ours, *peers = times.values()
-    cells = ["cannot" if x is None else f"{x:#.3g}".rstrip(".") for x in times.values()]
+def _eager_step(model, optimizer, x: torch.Tensor, y: torch.Tensor) -> float:
+    optimizer.zero_grad()
+    (loss := nn.functional.cross_entropy(model.train()(x), y)).backward()
+    optimizer.step()
+    return loss.item()
+
+
+def _row(name: str, results: list[tuple[float | None, bool]]) -> list[str]:
+    ours, *peers = (time for time, _ in results)
+    cells = [
+        "cannot" if time is None else f"{time:,.{0 if time > 100 else 2}f}" + " (wrong)" * is_wrong
+        for time, is_wrong in results
+    ]
     return [name, *cells, f"{min(filter(None, peers)) / ours:.1f}"]

@@ -38,7 +38,7 @@ export interface Model {
   /** A copy of a weight, a buffer or any other tensor of the weights file. */
   tensor(name: string): Tensor;
   /** The weights and any optimizer's state, as the content of a safetensors file. */
-  save(): Uint8Array;
+  save(): ReturnType<Uint8Array["slice"]>;
   /** Take the parameters and buffers from a safetensors file. An optimizer's state stays. */
   loadStateDict(weights: Bytes): void;
 }
