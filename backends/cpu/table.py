@@ -156,7 +156,9 @@ class Table:
     def _outermost(self, launches: Launches, layout: Frame) -> _Scope:
         addresses: dict[Buffer, int] = {}
         names = {name: self._word(i) for i, name in enumerate(layout.size_names, frame.SIZES)}
-        scope, arena = _Scope(names, addresses), self._add(_FRAME, self._word(frame.ARENA))
+        # Without threads there is no team, which halves the table.
+        scope = _Scope(names, addresses, is_alone=not launches.context.machine.has_threads)
+        arena = self._add(_FRAME, self._word(frame.ARENA))
         for i, buffer in enumerate(launches.external, layout.first_address):
             addresses[buffer] = given = self._word(i)
             if not sizes.at_most(1, buffer.count):
@@ -173,7 +175,7 @@ class Table:
         start = self._add(memory, self._constant(CACHE_LINE))
         addresses = {**at.addresses, **self._placed(preparation.arena.offsets, start, at)}
         with self._if_less(self._computed(_Operation.LOAD, memory), self._constant(1)):
-            self._steps(preparation.steps, _Scope(at.names, addresses))
+            self._steps(preparation.steps, _Scope(at.names, addresses, at.is_alone))
         return dataclasses.replace(at, addresses=addresses)
 
     def _placed(self, offsets: Mapping[Buffer, Size], start: int, at: _Scope) -> dict[Buffer, int]:
