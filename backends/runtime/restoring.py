@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from pullback.backends.contract import Executable, StoredCode
 from pullback.ir.errors import PullbackError, UnsupportedError
@@ -29,10 +29,8 @@ _BUILT_IN = {
 
 def restore(code: StoredCode) -> Executable:
     name = code.target.partition(":")[0]
-    loader: Callable[[StoredCode], Executable]
     if name in _BUILT_IN:
-        loader = pkgutil.resolve_name(_BUILT_IN[name])
-        return loader(code)
+        return cast(Executable, pkgutil.resolve_name(_BUILT_IN[name])(code))
     found = next(iter(importlib.metadata.entry_points(group=ENTRY_POINTS, name=name)), None)
     if found is None:
         raise UnsupportedError(
@@ -40,8 +38,7 @@ def restore(code: StoredCode) -> Executable:
             f"{ENTRY_POINTS}, got none; install the one that saved this"
         )
     try:
-        loader = found.load()
-        return loader(code)
+        return cast(Executable, found.load()(code))
     except PullbackError:
         raise
     except Exception as error:  # Another release of a plug-in may raise anything.

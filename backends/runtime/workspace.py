@@ -30,6 +30,9 @@ def aligned_bytes(length: int) -> Array:
 
 
 class Workspace(threading.local):
+    view: memoryview
+    _start: int
+
     def __init__(self) -> None:
         self._allocate(0)
         self._outer: list[tuple[memoryview, int]] = []

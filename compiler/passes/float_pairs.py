@@ -164,7 +164,8 @@ PRECISE: dict[str, Callable[..., Pair]] = {
 }
 """The functions that keep all of a pair's bits."""
 
-_RULES = PRECISE | {
+_RULES: dict[str, Callable[..., Pair]] = {
+    **PRECISE,
     "log": _log,
     "exp": lambda x: _near_one(x, x.high.map("exp") * (1 + x.low)),
     "power": _power,
