@@ -245,7 +245,7 @@ def emit_c(module: Module, folder: AnyPath, name: str, target: str) -> Mapping[s
     from pullback.backends.cpu.aot.c_folder import CFolder
     from pullback.backends.cpu.aot.c_interface import c_files
 
-    destination = CFolder(folder, name)
+    destination = CFolder(folder, name, target)
     destination.require_writable()
     program = compiled_for_c(module, target)
     destination.write(c_files(name, program))

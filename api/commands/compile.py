@@ -11,6 +11,7 @@ from pathlib import Path
 from pullback import saving
 from pullback.backends import backend_for
 from pullback.backends.runtime.files import require_writable
+from pullback.backends.runtime.folders import Folder
 from pullback.backends.runtime.interface import ENTRY_POINTS
 from pullback.choosing import add_choice_options, print_choice
 from pullback.commands import (
@@ -126,7 +127,11 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
     from pullback.backends.cpu.aot.c_folder import CFolder
     from pullback.backends.cpu.wasm.javascript import JsFolder
 
-    folder = (CFolder if options.emit == "c" else JsFolder)(options.output, options.name)
+    folder: Folder
+    if options.emit == "c":
+        folder = CFolder(options.output, options.name, options.target)
+    else:
+        folder = JsFolder(options.output, options.name)
     for path in folder.paths:
         require_apart(path, [options.model])
     folder.require_writable()

@@ -22,6 +22,7 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 # The rest of LLVM's triple, which settles the format of objects and the calling convention.
 _SYSTEMS = {
     "linux": "linux-gnu",
+    "static": "linux-musl",
     "android": "linux-android24",
     "macos": "apple-macosx11.0",
     "windows": "w64-windows-gnu",
@@ -72,7 +73,7 @@ class Machine:
     def mismatch(self) -> str | None:
         """Why this process cannot run its code, if it cannot."""
         if self.system != "linux":
-            return f"it is for {self.system}, and this process runs only code for Linux"
+            return "it is for another system, or for a static library"
         return processor.mismatch(self.architecture, self.features)
 
     @property
@@ -123,6 +124,7 @@ NEON = Machine("aarch64", "generic", 16, 32, 1024 * KIB)
 # An engine maps its values to the registers of its host, of which x86-64 has the fewest.
 WASM = Machine("wasm32", "generic", 16, 16, 256 * KIB, "web")
 _ELSEWHERE = (
+    *(dataclasses.replace(x, system="static") for x in (AVX512, AVX2, SSE, NEON)),
     *(dataclasses.replace(x, system="windows") for x in (AVX512, AVX2, SSE)),
     dataclasses.replace(NEON, system="macos"),
     # A phone's small cores have less cache. Android's emulator runs code for x86-64.

@@ -199,7 +199,7 @@ def test_external_data_replaces_only_its_own_unchanged_file(refusal, monkeypatch
     ],
 )
 def test_several_files_are_written_all_or_not_at_all(line, is_again, renames, failure, monkeypatch):
-    monkeypatch.setattr(c_interface, "link", lambda *_: b"linking takes a while")
+    monkeypatch.setattr(c_interface, "link", lambda *_: [b"linking takes a while"])
     if is_again:
         succeeds(line)
     (2 * WEIGHT).tofile("weight.bin")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pullback.backends.cpu.aot.c_tables import CProgram, callers_of, tables
 from pullback.backends.cpu.aot.c_text import literal
-from pullback.backends.cpu.aot.library import source, stage_files
+from pullback.backends.cpu.aot.library import source, stage_files, stage_symbols
 from pullback.backends.cpu.aot.linking import link
 from pullback.backends.runtime.interface import ENTRY_POINTS, Interface
 from pullback.backends.runtime.tensor_files import header_length, sealed
@@ -16,7 +16,7 @@ from pullback.ir import limits
 from pullback.ir.errors import ArgumentError
 
 _SOURCES = ("library.c", "model.h", "running.h", "safetensors.h", "weights.h")
-_SYSTEM = ("system.h", "cores.h", "pool.h")
+_SYSTEM = ("system.h", "posix_system.h", "windows_system.h", "cores.h", "pool.h")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class CSources:
 
 @dataclass(frozen=True)
 class CFiles:
-    library: bytes
+    libraries: Sequence[bytes]
     header: bytes
     weights: bytes
 
@@ -71,8 +71,11 @@ def c_sources(name: str, program: CProgram) -> CSources:
 def c_files(name: str, program: CProgram) -> CFiles:
     sources = c_sources(name, program)
     files = {**sources.files, **{file: source(file).encode() for file in _SYSTEM}}
-    library = link(program.machine, files, sources.exports, f"lib{name}.so")
-    return CFiles(library, sources.header, sources.weights)
+    # One program may link several archives. Their kernels are named by their content.
+    own = "".join(f"#define {x} {name}_{x}\n" for x in stage_symbols(len(program.stages)))
+    files["stage.h"] = own.encode() + files["stage.h"]
+    libraries = link(program.machine, files, sources.exports, name)
+    return CFiles(libraries, sources.header, sources.weights)
 
 
 def _summary(program: CProgram) -> Iterator[str]:

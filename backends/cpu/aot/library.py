@@ -13,6 +13,7 @@ from pullback.backends.cpu.aot.linking import link
 from pullback.backends.cpu.frame import Frame
 from pullback.backends.cpu.machine import Machine
 from pullback.ir import Array
+from pullback.ir.errors import UnsupportedError
 
 _EXPORTS = ("workspace_bytes", "prepare", "stage")
 _FUNCTIONS = string.Template("""
@@ -61,6 +62,11 @@ def stage_files(stages: Sequence[Linkable]) -> dict[str, bytes]:
     }
 
 
+def stage_symbols(count: int) -> list[str]:
+    each = (f"pullback_{name}_{i}" for i in range(count) for name in _EXPORTS)
+    return [*each, "pullback_missing_feature"]
+
+
 def _definitions(stages: Sequence[Linkable]) -> Iterator[str]:
     yield f"#define LEVEL {stages[0].machine.level}"
     contents = dict.fromkeys(x.tobytes() for stage in stages for x in stage.constants)
@@ -103,9 +109,14 @@ def stored_codes(
     stages: Sequence[Linkable], preparations: Sequence[int | None]
 ) -> list[StoredCode]:
     machine = stages[0].machine
-    exports = [f"pullback_{name}_{i}" for i in range(len(stages)) for name in _EXPORTS]
-    exports.append("pullback_missing_feature")
-    library = link(machine, stage_files(stages), exports, "libpullback-stage.so")
+    if machine.system != "linux":
+        kind = "js" if machine.is_wasm else "c"
+        raise UnsupportedError(
+            f"a .pbk file: expected a target for Linux, got cpu:{machine.name}; "
+            f"use emit_{kind}, or --emit {kind}"
+        )
+    exports = stage_symbols(len(stages))
+    (library,) = link(machine, stage_files(stages), exports, "pullback-stage")
     codes = []
     for i, (stage, preparation) in enumerate(zip(stages, preparations, strict=True)):
         details = {

@@ -15,7 +15,9 @@ from importlib import resources
 from pullback.backends.cpu.aot.c_interface import c_sources
 from pullback.backends.cpu.aot.c_tables import CProgram
 from pullback.backends.cpu.aot.c_text import literal
-from pullback.backends.cpu.wasm.linking import link, require_linker
+from pullback.backends.cpu.aot.linking import require_linker
+from pullback.backends.cpu.machine import WASM
+from pullback.backends.cpu.wasm.linking import link
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.folders import Folder
 from pullback.backends.runtime.interface import ENTRY_POINTS, STAGES, Port, Role
@@ -53,7 +55,7 @@ class JsFolder(Folder):
         # It stands in URLs and in strings, as it is.
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
             raise ArgumentError(f"name: expected letters, digits, _ and -, got {name!r}")
-        require_linker()
+        require_linker(WASM)
         self._name = name
         names = [f"{name}.{suffix}" for suffix in ("mjs", "d.ts", "d.mts", "wasm", "safetensors")]
         super().__init__(folder, names, unstamped=names[-2:])

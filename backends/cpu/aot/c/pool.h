@@ -3,12 +3,11 @@
 // Any one thread can run a whole stage, and the others merely join in. So the caller starts at
 // once, and a helper that has not woken by the end is not waited for.
 
-#include <pthread.h>
-
 #define MOST_THREADS 256
 
 struct pool {
     pthread_mutex_t lock;
+    char spare[8];  // on aarch64, glibc's mutex is that much longer than musl's
     pthread_cond_t has_work, is_idle;
     pthread_t helpers[MOST_THREADS - 1];
     int count, openings, busy, is_closing;
