@@ -78,7 +78,7 @@ def in_strips(
     for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
         if weights[seed] < (_LARGE if level == 0 else 1) * budget:
             break
-        for axes in flow.groups_around(seed, generous):
+        for axes in flow.groups_around(seed, generous, may_be_least=bool(busy)):
             if (strips := _cut(flow, axes, generous, estimate, budget, level, busy)) is not None:
                 flow = _Flow(flow.with_group(axes, strips), kept)
                 break
@@ -105,8 +105,13 @@ class _Flow:
         step = self.steps[position]
         return step if isinstance(step, Kernel) else None
 
-    def groups_around(self, seed: Buffer, estimate: Estimator) -> Iterator[Axes]:
-        """For each axis of `seed`, outermost first, as many kernels as can be cut along it."""
+    def groups_around(
+        self, seed: Buffer, estimate: Estimator, may_be_least: bool
+    ) -> Iterator[Axes]:
+        """For each axis of `seed`, outermost first, as many kernels as can be cut along it.
+
+        If allowed, then also as few: a small neighbour's strip may not keep a device busy.
+        """
         users = self.users[seed]
         if len(users) < 2 or (writer := self.kernel(users[0])) is None:
             return
@@ -114,12 +119,12 @@ class _Flow:
         for axis in sorted(writer.axes, key=lambda axis: -estimate.stride(index, axis)):
             if (axes := self._joined({users[0]: axis}, users)) is None:
                 continue
-            tried = {seed}
+            least, tried = axes, {seed}
             while pending := [b for b in self.touched(axes) if b not in tried]:
                 tried.update(pending)
                 for buffer in (b for b in pending if b not in self.kept):
                     axes = self._grown(axes, self.users[buffer])
-            yield axes
+            yield from (axes, least) if may_be_least else (axes,)
 
     def _grown(self, axes: Axes, newcomers: Sequence[int]) -> Axes:
         """With the newcomers, unless they are far away or would make strips wait for each other."""

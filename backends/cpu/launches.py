@@ -264,7 +264,7 @@ class _Scheduler:
 
     def __init__(self, choose: Chooser, on_scheduled: Callable[[Code], None]) -> None:
         self._choose, self._on_scheduled = choose, on_scheduled
-        self._done: dict[str, tuple[Canonical, list[Code]]] = {}
+        self._done: dict[str, tuple[Canonical[Kernel], list[Code]]] = {}
 
     def stage(
         self,
@@ -290,9 +290,7 @@ class _Scheduler:
         arena = _arena(steps, outside, context)
         return Launches(tuple(steps), context, tuple(external), arena, preparation)
 
-    def _launches(
-        self, step: Kernel | Strips | Repeat | LibraryCall, context: Context
-    ) -> Iterator[Work]:
+    def _launches(self, step: Step, context: Context) -> Iterator[Work]:
         if isinstance(step, LibraryCall):
             yield step
             return
@@ -311,7 +309,8 @@ class _Scheduler:
         if isinstance(step, Strips):
             yield self._strip_loop(step, context)
             return
-        canonical = canonicalize(step)
+        assert isinstance(step, Kernel)
+        canonical: Canonical[Kernel] = canonicalize(step)
         subject = cache.cache_key(canonical.signature, context.machine, context.typical_sizes)
         if subject not in self._done:
             self._done[subject] = canonical, list(self._codes(canonical.kernel, subject, context))

@@ -30,6 +30,7 @@ from pullback.ir.kernels import (
     Step,
     Store,
     Strips,
+    Walk,
     scalars,
 )
 from pullback.ir.kernels.repeats import COUNTER
@@ -89,9 +90,9 @@ def with_strips(plan: Plan, gpu: Gpu) -> Plan:
     return plan.with_steps(in_strips(plan.steps, kept, estimate, gpu.cache_bytes, busy=busy))
 
 
-def flattened(steps: Sequence[Step], scope: Scope) -> Iterator[tuple[Kernel | Guard, Scope]]:
+def flattened(steps: Sequence[Step], scope: Scope) -> Iterator[tuple[Kernel | Walk | Guard, Scope]]:
     for step in steps:
-        if isinstance(step, Guard):
+        if isinstance(step, Guard | Walk):
             yield step, scope
         elif isinstance(step, Repeat | Strips):
             count = Buffer("count", INT64, 1)
@@ -104,6 +105,7 @@ def flattened(steps: Sequence[Step], scope: Scope) -> Iterator[tuple[Kernel | Gu
             yield _setting({count: done + 1, **values}), replace(scope, loops=inner.loops)
             yield from flattened(step.steps, inner)
         else:
+            assert isinstance(step, Kernel)
             yield _in_strip(step, scope) if scope.known else step, scope
 
 

@@ -23,7 +23,18 @@ from pullback.backends.gpu.schedule import schedule
 from pullback.backends.gpu.threads import BLOCK, CHUNK, Define, ThreadProgram, when
 from pullback.backends.gpu.widths import Widths
 from pullback.ir import Size, dump, sizes
-from pullback.ir.kernels import Buffer, Guard, Kernel, Load, MapReduce, Plan, Step, Store, scalars
+from pullback.ir.kernels import (
+    Buffer,
+    Guard,
+    Kernel,
+    Load,
+    MapReduce,
+    Plan,
+    Step,
+    Store,
+    Walk,
+    scalars,
+)
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.sizes import Name
 from pullback.ir.types import INT64
@@ -61,7 +72,7 @@ def sequence(plan: Plan, gpu: Gpu, has_ceilings: bool = True) -> LaunchList:
 
 
 def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
-    distinct: dict[tuple[object, ...], tuple[Canonical, list[ThreadProgram]]] = {}
+    distinct: dict[tuple[object, ...], tuple[Canonical[Kernel | Walk], list[ThreadProgram]]] = {}
     guarded = functools.cache(_guarded)
     viewing = functools.cache(_viewing)
     in_strip = functools.cache(_in_strip)
@@ -94,7 +105,9 @@ def _scheduled(plan: Plan, context: Context) -> list[_Scheduled]:
     return kernels
 
 
-def _with_error_flags(steps: Sequence[Step]) -> Iterator[tuple[Kernel, Scope, Buffer | None]]:
+def _with_error_flags(
+    steps: Sequence[Step],
+) -> Iterator[tuple[Kernel | Walk, Scope, Buffer | None]]:
     """Each kernel, and the scalar that must be negative for it to run."""
     flags: list[Buffer] = []
     for step, scope in flattened(steps, Scope()):

@@ -5,22 +5,25 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from pullback.ir.interning import memoized
 from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, Walk, scalars
 from pullback.ir.sizes import Name, Size
 from pullback.ir.types import DType
 
+K = TypeVar("K", bound=Kernel | Walk)
+
 
 @dataclass(frozen=True)
-class Canonical:
-    kernel: Kernel | Walk
+class Canonical(Generic[K]):
+    kernel: K
     originals: dict[Buffer, Buffer]
     """The buffer that each renamed one stands for."""
     signature: str
     """Equal exactly when the kernels are, in any process. It holds none of the user's labels."""
 
-    def places(self, first: Canonical, used: Iterable[Buffer]) -> dict[Buffer, Buffer]:
+    def places(self, first: Canonical[K], used: Iterable[Buffer]) -> dict[Buffer, Buffer]:
         """What the buffers in a schedule of an equal kernel stand for here.
 
         Each use of a schedule gets temporaries of its own.
@@ -29,7 +32,7 @@ class Canonical:
         return fresh | dict(zip(first.originals, self.originals.values(), strict=True))
 
 
-def canonicalize(kernel: Kernel | Walk) -> Canonical:
+def canonicalize(kernel: K) -> Canonical[K]:
     buffers = {old: _numbered(i, old.dtype, old.count) for i, old in enumerate(kernel.buffers)}
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
     kernel = kernel.rewritten(_Renaming({old: new.size for old, new in axes.items()}, buffers))

@@ -27,7 +27,7 @@ _MOST_WIDENED = 1 << 14
 def hoist(steps: Sequence[Step], plan: Plan) -> tuple[list[Kernel], list[Step]]:
     """The preparation, and the steps that remain."""
     frozen = frozen_buffers(steps, plan)
-    once = {i: x for i, x in enumerate(steps) if isinstance(x, Loops) and frozen & {*x.writes}}
+    once = {i: x for i, x in enumerate(steps) if isinstance(x, Kernel) and frozen & {*x.writes}}
     return list(once.values()), [x for i, x in enumerate(steps) if i not in once]
 
 

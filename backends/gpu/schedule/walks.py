@@ -85,7 +85,7 @@ class _Walker:
         self.sums = {x.held: sums(x.held, tile.columns) for x in walk.scores}
         self.square = self.sums[walk.scores[0].held]
         self.sums |= {x.held: sums(x.held, padded(x.width)) for x in walk.totals if x.width}
-        self.held = {x: own.own for x, own in self.sums.items()}
+        self.held: dict[Scalar, Load] = {x: own.own for x, own in self.sums.items()}
         self.held |= {
             x.held: self._per_row(x.held.name, x.held) for x in walk.totals if not x.width
         }
@@ -183,7 +183,7 @@ class _Walker:
             yield from sums.add_product(tile_of(left), tile_of(right).T)
 
         slot = stage * self.tile.columns + square.position[1]
-        known: dict[Scalar, Scalar] = {**self.held, **self.of_rows}
+        known = self.held | self.of_rows
         known |= {x: Load(shared, slot, ()) for x, shared in self.of_columns.items()}
         for total in (x for x in walk.totals if x.held in self.peaks):
             yield from self._raised(total, known)
@@ -200,11 +200,11 @@ class _Walker:
             )
         yield square.each(*self._at_point(), Assign(tuple(stores)))
         for total, term in terms.items():
-            staged, left = square.as_left(f"{total.held.name}_left", term)
+            staged, weights = square.as_left(f"{total.held.name}_left", term)
             yield from staged
-            yield from self.sums[total.held].add_product(left, tile_of(*operands.of[total.held]))
+            yield from self.sums[total.held].add_product(weights, tile_of(*operands.of[total.held]))
 
-    def _raised(self, total: Total, known: dict[Scalar, Scalar]) -> Iterator[Statement]:
+    def _raised(self, total: Total, known: dict[Scalar, Load]) -> Iterator[Statement]:
         """Take the tile into a maximum, and scale what has been summed under the old one."""
         row, name, peak = self.square.row, total.held.name, self.held[total.held]
         old, base, factor = (self._per_row(f"{name}_{x}", peak) for x in ("old", "shift", "factor"))
@@ -226,7 +226,7 @@ class _Walker:
         for total in self.walk.totals:
             if not total.vector and total.held not in self.peaks:
                 yield from self._joined(total)
-        reading, square = scalars.Replacement(dict(self.held.items())), self.square
+        reading, square = scalars.Replacement(self.held), self.square
         share = sizes.substitute(square.position[1], {square.column: 0})
         for store in self.walk.stores:
             parts = scalars.subexpressions([store.value])
