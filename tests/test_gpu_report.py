@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
+from benchmarks.attention import Biased, Capped, Windowed
 from benchmarks.report import checks, pages, parts, supervisor
 from benchmarks.report.supervisor import Case
 from benchmarks.report.worker import Skip, Status
@@ -143,3 +145,14 @@ def test_each_launch_of_a_trace_is_matched_with_its_kernel():
     # The forward pass, and the gradients of the input and of the weight.
     assert sum("tiles of" in kernel.description for kernel in kernels) == 3
     assert all(kernel.launches == 1 and kernel.seconds > 0 for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "variant",
+    [Windowed(1, 2, 131, 16, window=9), Capped(1, 2, 131, 16), Biased(1, 2, 131, 16, reach=9)],
+)
+def test_flex_attention_gets_the_same_variant(variant):
+    inputs = [9 * x.detach().double() for x in variant.inputs()]
+    torch.testing.assert_close(variant.flexible()(*inputs), variant.attend(*inputs))

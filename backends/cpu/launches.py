@@ -20,6 +20,7 @@ from pullback.backends.cpu.sharing import generalized
 from pullback.backends.runtime.workspace import CACHE_LINE, round_up
 from pullback.ir import Size, dump, sizes
 from pullback.ir.kernels import Buffer, Guard, Kernel, LibraryCall, Plan, Repeat, Strips
+from pullback.ir.kernels import Step as PlanStep
 from pullback.ir.kernels.canonical import Canonical, canonicalize
 from pullback.ir.kernels.strips import LEVELS
 from pullback.ir.lazy import cached_property
@@ -290,7 +291,7 @@ class _Scheduler:
         arena = _arena(steps, outside, context)
         return Launches(tuple(steps), context, tuple(external), arena, preparation)
 
-    def _launches(self, step: Step, context: Context) -> Iterator[Work]:
+    def _launches(self, step: PlanStep, context: Context) -> Iterator[Work]:
         if isinstance(step, LibraryCall):
             yield step
             return
