@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+import pullback as pb
 from benchmarks.contest import Peers, Workload
 from pullback.backends import Executable, KernelBackend
 from pullback.backends.cuda import CudaBackend, nvrtc
@@ -101,9 +102,15 @@ def _kernels_of(workload: Workload, mode: str) -> dict[Code, str]:
 @contextlib.contextmanager
 def _computing_in(mode: str) -> Iterator[None]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = mode == "tf32"
-    for_target = tf32.for_target
+    for_target, conv2d = tf32.for_target, pb.nn.functional.conv2d
+
+    def as_on_a_gpu(*tensors: torch.Tensor, **geometry: int) -> torch.Tensor:
+        """Under autocast, the layer narrows only a GPU's tensors."""
+        return conv2d(*(x.bfloat16() if mode == "bfloat16" else x for x in tensors), **geometry)
+
     with (
         mock.patch.object(tf32, "for_target", lambda _, options: for_target("cuda", options)),
+        mock.patch.object(pb.nn.functional, "conv2d", as_on_a_gpu),
         torch.autocast("cpu", torch.bfloat16, enabled=mode == "bfloat16"),
     ):
         yield

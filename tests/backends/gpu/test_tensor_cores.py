@@ -177,7 +177,7 @@ def test_a_convolution_and_its_gradients(is_packed, dtype, channels, stride):
     assert ("packing" in program.explain()) == is_packed
 
 
-def test_a_deformable_convolution_and_its_gradients():
+def test_a_deformable_convolution_and_its_gradients(is_packed):
     program = assert_like_torch(
         lambda *inputs: ops.deform_conv2d(*inputs, padding=1),
         lambda *inputs: torchvision.ops.deform_conv2d(*inputs, padding=1),
@@ -187,6 +187,29 @@ def test_a_deformable_convolution_and_its_gradients():
         integers((16, 8, 3, 3)),
     )
     assert len(products_of(program)) == 3
+    columns, temporaries = 2 * 5 * 6 * 9 * 8, program.executable.launches.arena.offsets
+    assert not any("packed" in x.name and x.count == columns for x in temporaries)
+
+
+@pytest.mark.parametrize("equation", ["mk,nk->mn", "km,kn->mn"])
+def test_odd_and_named_sizes_are_padded(monkeypatch, equation):
+    monkeypatch.setattr(tensor_cores, "pass_time", lambda *_: 0)
+
+    def function(a, b, bias):
+        """Past the ends, neither hook gives zero by itself."""
+        a, b = ((1 / x.widened()).astype(BFLOAT16).widened() for x in (a, b))
+        return ops.einsum(equation, a, b) + bias
+
+    def shapes(k):
+        return [(37, k), (21, k)] if equation[0] == "m" else [(k, 37), (k, 21)]
+
+    program = compiled(function, BFLOAT16, *shapes(N), (21,))
+    assert program.explain().count("packing") == 2
+    for k in (0, 1, 67):
+        a, b = (2.0 ** (integers(shape) // 2) for shape in shapes(k))
+        bias, expected = integers((21,), BFLOAT16), np.einsum(equation, 1 / a, 1 / b)
+        (got,) = program(a.astype(BFLOAT16), b.astype(BFLOAT16), bias)
+        np.testing.assert_array_equal(got, expected + bias.astype(FLOAT32))
 
 
 def test_bfloat16_times_float32_keeps_every_bit_and_every_infinity(is_packed):
