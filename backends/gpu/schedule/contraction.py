@@ -23,7 +23,7 @@ from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context, Mma
 from pullback.backends.gpu.schedule import grid, operands, products, tensor_cores, tiling
 from pullback.backends.gpu.schedule.maps import schedule_map
-from pullback.backends.gpu.schedule.tiling import VECTOR, BlockTile, Matrices, Side
+from pullback.backends.gpu.schedule.tiling import BlockTile, Matrices, Side
 from pullback.backends.gpu.threads import Body, Loop, Registers, ThreadProgram, assign, at, unrolled
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Contraction, Load, Scalar, Store, scalars
@@ -87,11 +87,17 @@ class _Operand:
     coalesce, but next to each other in the tile, so that one instruction reads several.
     """
 
-    def __init__(self, name: str, side: Side, count: int, tile: BlockTile, thread: Size) -> None:
-        self.side, self._width, self._pitch = side, tile.side, tile.pitch(count)
+    def __init__(
+        self, name: str, side: Side, count: int, tile: BlockTile, context: Context
+    ) -> None:
+        self.side, self._width, dtype, thread = side, tile.side, side.value.dtype, context.thread
+        self._run = min(threads.CHUNK // dtype.itemsize, count)
+        self._at_once = self._run if context.gpu.mmas else 1
+        # Threads that write down a column would otherwise share a few banks.
+        padding = max(self._run, 8 // dtype.itemsize) if side.is_sum_contiguous else 0
+        self._pitch = tile.side * count + padding
         self.element = Name(f"%{name}", count)
         self.tile = Name(f"%{name}_tile", sizes.ceil_divide(volume(side.axes), count * tile.side))
-        dtype = side.value.dtype
         self.shared = threads.Shared(f"{name}_tiles", dtype, 2 * tile.side * self._pitch)
         self.fetched = Registers(f"{name}_fetched", dtype, count)
         self.factors = Registers(f"{name}_factors", dtype, count)
@@ -117,26 +123,28 @@ class _Operand:
         )
 
     def stash(self, half: Size) -> Loop:
-        slot = self._slot(half, self._term, self._lane)
-        value = Load(self.fetched, self.element.size, ())
-        return unrolled(self.element, assign(self.shared, slot, value))
+        move, own, shared = self._moves(self.fetched, half, self._term, self._lane)
+        return unrolled(move, threads.copy(shared, own, self._at_once))
 
     def read(self, half: Size, term: Size, lane: Size) -> Loop:
-        value = Load(self.shared, self._slot(half, term, lane), ())
-        return unrolled(self.element, assign(self.factors, self.element.size, value))
+        move, own, shared = self._moves(self.factors, half, term, lane)
+        return unrolled(move, threads.copy(own, shared, self._at_once))
 
-    def _slot(self, half: Size, term: Size, lane: Size) -> Size:
-        run = min(VECTOR, int(extent(self.element)))
-        column = (self.element.size // run * self._width + lane) * run + self.element.size % run
-        return (half * self._width + term) * self._pitch + column
+    def _moves(self, own: Registers, half: Size, term: Size, lane: Size) -> tuple[Name, Load, Load]:
+        """An axis, and where each of its moves starts in the registers and in the tile."""
+        move = Name(self.element.text, own.count // self._at_once)
+        element, run = move.size * self._at_once, self._run
+        column = (element // run * self._width + lane) * run + element % run
+        slot = (half * self._width + term) * self._pitch + column
+        return move, Load(own, element, ()), Load(self.shared, slot, ())
 
 
 def _product(
     matrices: Matrices, tile: BlockTile, part: Name, stores: Sequence[Store], context: Context
 ) -> ThreadProgram:
     thread, summed = context.thread, matrices.summed
-    rows = _Operand("row", matrices.rows, tile.rows, tile, thread)
-    columns = _Operand("column", matrices.columns, tile.columns, tile, thread)
+    rows = _Operand("row", matrices.rows, tile.rows, tile, context)
+    columns = _Operand("column", matrices.columns, tile.columns, tile, context)
     y, x = thread // tile.side, thread % tile.side
     sums = Registers("sums", matrices.rows.value.dtype, tile.rows * tile.columns)
     own = Load(sums, rows.element.size * tile.columns + columns.element.size, ())

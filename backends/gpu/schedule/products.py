@@ -157,12 +157,16 @@ class PlainSums(Sums):
         outer = Name("%outer", right.rows // extent(inner))
         term, (row, column) = outer.size * extent(inner) + inner.size, self.position
         reads, factors = [], []
-        for axis, load in (self.row, left.at(row, term)), (self.column, right.at(term, column)):
-            count = extent(axis) * extent(inner)
-            held = Registers(f"{self.name}_{axis.text[1:]}s", self.registers.dtype, count)
-            factors.append(Load(held, axis.size * extent(inner) + inner.size, ()))
-            read = assign(held, factors[-1].index, stored_as(load, held.dtype))
-            reads.append(unrolled(axis, unrolled(inner, read)))
+        for axis, tile, point in (self.row, left, row), (self.column, right.T, column):
+            count, first = extent(axis) * extent(inner), axis.size * extent(inner)
+            held = Registers(f"{self.name}_{axis.text[1:]}s", tile.dtype, count)
+            factors.append(scalars.widened(Load(held, first + inner.size, ())))
+            if self._context.gpu.mmas and not tile.is_transposed:
+                chunk = tile.at(point, term - inner.size)
+                read = threads.copy(Load(held, first, ()), chunk, int(extent(inner)))
+            else:
+                read = unrolled(inner, assign(held, first + inner.size, tile.at(point, term)))
+            reads.append(unrolled(axis, read))
         multiply = unrolled(inner, self.update(scalars.apply("fma", *factors, self.own)))
         return (Loop(outer, (*reads, multiply)),)
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
+from pullback.backends.gpu.threads import CHUNK
 from pullback.ir.kernels import Contraction, Scalar, scalars
 from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
-VECTOR = 4
-"""Floats that one instruction reads from shared memory."""
 PARTS = tuple(1 << i for i in range(8))
 
 _COUNTS = (8, 4, 2, 1)
@@ -69,10 +68,6 @@ class BlockTile:
     columns: int
     parts: int
     """The blocks that share one sum."""
-
-    def pitch(self, count: int) -> int:
-        """Of an operand's tile. The padding keeps a column of it out of a single memory bank."""
-        return self.side * count + VECTOR
 
     def __str__(self) -> str:
         tile = f"{self.side * self.rows}×{self.side * self.columns}"
@@ -139,7 +134,7 @@ def choose_tile(matrices: Matrices, epilogue: Sequence[Scalar], context: Context
         return batch * math.ceil(m / (side * t.rows)) * math.ceil(n / (side * t.columns))
 
     def fits(t: BlockTile) -> bool:
-        shared = 2 * side * (t.pitch(t.rows) + t.pitch(t.columns)) * itemsize
+        shared = 2 * side * (side * (t.rows + t.columns) * itemsize + 2 * CHUNK)
         is_lean = may_split(matrices, tiles(t), t.parts, context)
         return is_lean and t.rows * t.columns <= most and shared <= context.gpu.shared_bytes
 

@@ -1,6 +1,7 @@
 """Each shape that a schedule can take, under the checking simulator and against numpy."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import numpy as np
@@ -75,6 +76,19 @@ def test_a_contraction_in_any_tile(monkeypatch, equation, tile):
         a.flat[-1:] = np.inf
         expected = np.maximum(np.einsum(equation, a, b), 0)
         np.testing.assert_allclose(program(a, b)[0], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("equation", "rows", "columns"), [("mk,nk", 8, 1), ("km,kn", 1, 2), ("mk,kn", 2, 4)]
+)
+def test_a_contraction_has_no_bank_conflict(monkeypatch, dtype, equation, rows, columns):
+    monkeypatch.setattr(tiling, "choose_tile", lambda *_: BlockTile(16, rows, columns, 1))
+    function = functools.partial(ops.einsum, f"{equation}->mn")
+    program, x = compiled(function, (40, 40), (40, 40), dtype=dtype), uniform(40, 40, dtype=dtype)
+    np.testing.assert_allclose(program(x, x)[0], np.einsum(equation, x, x), atol=1e-5)
+    (counts,) = program.executable.narrow.counts.values()
+    assert counts.shared_accesses > 0 == counts.bank_conflicts
 
 
 def test_a_weight_gradient_splits_its_sum_and_a_large_product_does_not():

@@ -193,7 +193,8 @@ def test_a_deformable_convolution_and_its_gradients(is_packed):
 
 @pytest.mark.parametrize("equation", ["mk,nk->mn", "km,kn->mn"])
 def test_odd_and_named_sizes_are_padded(monkeypatch, equation):
-    monkeypatch.setattr(tensor_cores, "pass_time", lambda *_: 0)
+    for name in "_SCALAR_LOAD", "_WIDE_LOAD":
+        monkeypatch.setattr(tensor_cores, name, 1000)
 
     def function(a, b, bias):
         """Past the ends, neither hook gives zero by itself."""
