@@ -143,9 +143,7 @@ class Materialization:
                 )
                 if not isinstance(terms, int) or terms > limit or self.is_matrix_product(node):
                     return None
-                # A GPU's strips are in no cache, so there an outer product is not worth storing.
-                is_spared = terms == 1 and self.target.has_serial_strips
-                if _sums_along_rows(node) or (node.inputs[0] in self._squares and not is_spared):
+                if _sums_along_rows(node) or (terms > 1 and node.inputs[0] in self._squares):
                     return None
                 if terms > 1 and terms * (operations + 1) > LARGEST_EXPRESSION:
                     return None
