@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from pullback.backends.cpu.aot.c_interface import c_sources
-from pullback.backends.cpu.aot.c_tables import CProgram
+from pullback.backends.cpu.aot.c_tables import CProgram, callers_of
 from pullback.backends.cpu.aot.c_text import literal
 from pullback.backends.cpu.aot.linking import require_linker
 from pullback.backends.cpu.machine import WASM
@@ -101,6 +101,10 @@ def _description(program: CProgram) -> dict[str, object]:
         inputs, outputs = (described(own.having(role)) for role in (Role.INPUT, Role.OUTPUT))
         entries[entry] = {"number": STAGES.index(entry), "inputs": inputs, "outputs": outputs}
     interface = program.interface
+    if "finish" in program.stages:
+        # It stands in for `run`, and module.mjs knows tensors by their places.
+        both = (callers_of(program.stages[name][0]) for name in ("run", "finish"))
+        assert all(x.name == y.name for x, y in zip(*both, strict=True))
     return {
         "kind": interface.kind,
         "isPrivate": interface.privacy is not None,

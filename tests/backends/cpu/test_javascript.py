@@ -7,10 +7,11 @@ import pytest
 import safetensors.torch
 import small_models
 import torch
+from eager_training import Formula
 from javascript import browser_on, decoded, in_node, program
 from small_models import batch_of
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import pullback as pb
 from pullback.cli import main
@@ -82,6 +83,36 @@ def test_node_and_a_browser_train_and_predict_as_the_cpu_target_does(make, tmp_p
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
 
 
+def test_loops_blocks_and_16_bit_weights_run_at_any_length(tmp_path):
+    def forward(self, tokens):
+        x = self.gru(self.table(tokens).float())[0]
+        return scaled_dot_product_attention(x, x, x, is_causal=True).mean(1)
+
+    def loss_fn(logits, target):
+        return cross_entropy(logits, target), {"hits": (logits.argmax(1) == target).sum()}
+
+    torch.manual_seed(0)
+    table, gru = nn.Embedding(11, 6, dtype=torch.bfloat16), nn.GRU(6, 8, batch_first=True)
+    model = Formula(forward, table=table.requires_grad_(False), gru=gru)
+    batches = [(torch.randint(11, (n, m)), torch.randint(8, (n,))) for n, m in [(3, 300), (2, 7)]]
+    axes = {"input": {0: "batch", 1: "length"}, "target": {0: "batch"}}
+    optimizer = torch.optim.SGD(gru.parameters(), lr=0.5)
+    step = pb.train_step(model, loss_fn, optimizer, batches[0], dynamic_axes=axes)
+    step.emit_js(tmp_path, entry_points=["run"])
+    body = """
+        const net = await load(), results = given.batches.map((batch) => net.step(batch));
+        const weights = ["gru.weight_hh_l0", "table.weight"].map((name) => net.tensor(name));
+        return [results, ...weights, await failure(() => net.evaluate(given.batches[0]))];
+    """
+    names = [dict(zip(axes, batch, strict=True)) for batch in batches]
+    results, weight, bits, refusal = in_node(tmp_path, body, batches=names)
+    for found, (loss, extras) in zip(results, (step(*batch) for batch in batches), strict=True):
+        np.testing.assert_allclose(list(found.values()), [loss, extras["hits"]], rtol=1e-5)
+    np.testing.assert_allclose(weight, gru.weight_hh_l0.detach(), atol=1e-6)
+    np.testing.assert_array_equal(bits, table.weight.view(torch.uint16))
+    assert refusal.startswith("unsupported: the step has no evaluate")
+
+
 def test_bad_calls_throw_and_change_nothing(mlp):
     refusals = {
         "net.step()": "argument: expected an object with input, target; got undefined",
@@ -97,6 +128,7 @@ def test_bad_calls_throw_and_change_nothing(mlp):
         "given1({ data: Float64Array.from(input.data) })": "class Float32Array",
         "given2({ data: BigInt64Array.of(0n), dims: [1] })": "got int64[1]",
         "given2({ data: BigInt64Array.of(0n, 1n, 3n, 0n) })": "data: ",
+        "given2({ data: BigInt64Array.of(0n, 1n, 2n ** 32n, 0n) })": "got 4294967296 at element 2",
         "net.setHyperparameters({ eps: 0.5, lr: -1 })": "lr: expected a finite number",
         "net.setHyperparameters({ lr: NaN })": "lr: expected a finite number",
         "net.setHyperparameters({ lr: '1' })": 'got lr: "1"',
