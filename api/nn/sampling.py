@@ -135,7 +135,7 @@ def _grid_of(theta: Tensor, size: tuple[int, ...], align_corners: bool) -> Tenso
 def _deformed(
     x: Tensor, offset: Tensor, weight: Tensor, bias: Any, geometry: Any, mask: Any, is_on_gpu: bool
 ) -> Any:
-    arguments = x, offset, weight, bias, *geometry, mask
+    arguments: Any = x, offset, weight, bias, *geometry, mask
     if is_on_gpu and types.is_half(x.dtype):  # Tensor cores take nothing wider.
         return with_narrow_products(ops.deform_conv2d, arguments, x.dtype)
     return ops.deform_conv2d(*arguments)

@@ -39,11 +39,12 @@ class BoundState:
         self.tensors: list[torch.Tensor] = []
         """Of `slots`. Those that the optimizer has yet to make are zeros."""
         self.found: dict[Input, Any] = {}
-        self._is_bound = False
+        self._is_bound = self._was_first = False
 
     def find(self) -> bool:
         """False if the graph is not for the state's present form."""
         self._is_bound = (self._is_bound and self._follow()) or self._bind()
+        self.is_first[...] = self._was_first  # Under a loss scale, even a dry run clears it.
         return self._is_bound
 
     def commit(self) -> None:
@@ -103,8 +104,7 @@ class BoundState:
             return False
         if any(Leaf.of(x.value) != x.leaf for x in held):
             return False
-        self._holders, self._forms, self.is_first[...] = holders, forms, is_first
-        self._was_first = is_first  # A step under a loss scale clears `is_first` itself.
+        self._holders, self._forms, self._was_first = holders, forms, is_first
         self.found, leaves = {x: x.value for x in held}, iter(reading.leaves)
         self._written: list[tuple[Callable[[Any], None], type, int]] = []
         self._selected: list[tuple[int, int]] = []

@@ -77,7 +77,7 @@ class Variant(Forward):
             self._refuse_counted_lengths(flatten_batch(request.batch, may_be_empty=True)[0])
         self._noise_state = [] if self._noise is None else self._noise.state
 
-        own = own_updates(objective, model)
+        self._own = own = own_updates(objective, model)
         # One way through a branch may train nothing, as for a batch without labels.
         written, may_be_idle = self.python.written, bool(self.outcomes)
         self._optimizer = optimizer_for(setup.optimizer, model, written, own, may_be_idle)
@@ -105,7 +105,7 @@ class Variant(Forward):
     def compile_whole(self, batch: Sequence[torch.Tensor]) -> InPlace:
         self._optimizer.load()
         if self._whole is None:
-            self._step = updated(self._gradients, self._optimizer, self._setup.config)
+            self._step = updated(self._gradients, self._optimizer, self._setup.config, self._own)
             step = self._step.replace(outputs={**self._step.outputs, **self._results})
             self._whole = self._compile(step, batch, self._whole_state())
         self.latest = [self._whole]

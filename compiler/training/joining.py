@@ -99,7 +99,7 @@ def joined(
     """`outputs` are the loss and the gradients of a batch whose sizes `examples` count those."""
     graph = inline_calls(Graph((), tuple(y.node for y in outputs.values())), stays_in_its_batch)
     lengths, forward = {n for x in graph.nodes for n in x.shape}, set(ancestry(graph.outputs[:1]))
-    joiner = _Joiner(lengths, ExampleAxes(examples), forward, loss_scale)
+    joiner = _Joiner(lengths, ExampleAxes(examples), forward)
     for node in postorder(graph.outputs, operands):
         with attributed_to(node.origin):
             joiner.visit(node)
@@ -107,6 +107,8 @@ def joined(
         name: Tensor(joiner.result(name, node))
         for name, node in zip(outputs, graph.outputs, strict=True)
     }
+    if loss_scale is not None:
+        joiner.keep_in_range(loss_scale)
     statistics = {x.total.node: x for x in (*joiner.statistics.values(), *joiner.sums.values())}
 
     def sources(node: Node) -> Sequence[Node]:
@@ -142,14 +144,10 @@ _PLAIN = _Kind()
 
 class _Joiner:
     def __init__(
-        self,
-        lengths: Collection[Size],
-        axes: ExampleAxes,
-        forward: Collection[Node],
-        loss_scale: Tensor | None,
+        self, lengths: Collection[Size], axes: ExampleAxes, forward: Collection[Node]
     ) -> None:
-        self._lengths, self._axes = lengths, axes
-        self._forward, self._loss_scale = forward, loss_scale
+        self._lengths, self._axes, self._forward = lengths, axes, forward
+        self._sums_by_kind: dict[_Kind, list[str]] = {}
         self.statistics: dict[Node, Statistic] = {}
         self.sums: dict[str, Statistic] = {}
         self.ratios: list[float] = []
@@ -170,25 +168,26 @@ class _Joiner:
         if name == "loss" or kind is None:
             return self._evaluated(terms, keeps_zeros=name != "loss")
         part, total = terms.pop(kind), placeholder(name, node.shape, node.dtype)
-        part = self._within_range(part, kind)
+        self._sums_by_kind.setdefault(kind, []).append(name)
         self.sums[name] = Statistic(total, Tensor(part), self._wait_for_part(part))
         bulk = self._scaled(total, kind, keeps_zeros=True)
         return (bulk + Tensor(self._evaluated(terms, keeps_zeros=True)) if terms else bulk).node
 
-    def _within_range(self, part: Node, kind: _Kind) -> Node:
+    def keep_in_range(self, loss_scale: Tensor) -> None:
         """Until a mean's count is applied, cotangents are that much larger than the one batch's.
 
-        So the loss scale, which cancels in the part, takes the micro-batch's own count instead.
+        So the loss scale, which cancels in each part, takes the micro-batch's own count meanwhile.
         """
-        if self._loss_scale is None or self._wait(part):
-            return part
-        own = self._scaled(self._loss_scale, kind, keeps_zeros=False)
         parts = {x.total.node: x.part.node for x in self.statistics.values()}
-        own = Tensor(*replace([own.node], parts))
-        if self._wait(own.node) or self._loss_scale.node in ancestry(x for x, _ in kind.scale):
-            return part
-        own = ((own != 0) & (abs(own) < math.inf)).select(own, self._loss_scale)
-        return replace([part], {self._loss_scale.node: own.node})[0]
+        for kind, names in self._sums_by_kind.items():
+            own = Tensor(*replace([self._scaled(loss_scale, kind, keeps_zeros=False).node], parts))
+            if self._wait(own.node) or loss_scale.node in ancestry(x for x, _ in kind.scale):
+                continue
+            own = ((own != 0) & (abs(own) < math.inf)).select(own, loss_scale)
+            sums = {name: self.sums[name] for name in names if not self.sums[name].wait}
+            nodes = replace([x.part.node for x in sums.values()], {loss_scale.node: own.node})
+            for (name, x), node in zip(sums.items(), nodes, strict=True):
+                self.sums[name] = x._replace(part=Tensor(node))
 
     def _rebuilt(self, node: Node) -> _Terms:
         op, reduces = node.op, self._axes.reduces(node)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -51,40 +51,43 @@ def _inside(node: Node) -> Sequence[Node]:
 
 
 def are_finite(grads: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(
-        operator.and_, (ops.all(abs(x) < math.inf) for x in grads), as_tensor(True)
-    )
+    each = (ops.all(abs(x) < math.inf) for x in grads)
+    return functools.reduce(operator.and_, each, as_tensor(True))
 
 
 def updated_if(
-    is_taken: Tensor, model: Model, optimizer: Optimizer, grads: Sequence[Tensor]
+    is_taken: Tensor,
+    model: Model,
+    optimizer: Optimizer,
+    grads: Sequence[Tensor],
+    own: Collection[str],
 ) -> Model:
-    """With the optimizer's step or without, and with the next scale."""
-    stand_ins = [placeholder("gradient", x.shape, x.dtype) for x in grads]
+    """With the next scale. A skip leaves out the optimizer's step, and the layers' `own`."""
+    updates = _raising_only_if(is_taken, optimizer, grads) | {x: model.updates[x] for x in own}
+    state = dict(optimizer.state)
+    for name, x in optimizer.state.items():
+        if x.role is Role.FIRST:  # Only the graph knows whether the first step is still to come.
+            state[name], updates[name] = x._replace(role=Role.STATE), as_tensor(False)
+    model = model.holding(state)
+    updates = {n: ops.where(is_taken, y, model.state[n].tensor) for n, y in updates.items()}
+    return model.holding({}, updates | _rescaled(model, is_taken))
+
+
+def _raising_only_if(
+    is_taken: Tensor, optimizer: Optimizer, grads: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The optimizer's updates. It gets stand-ins, so that the model's checks stay as they are."""
+    given = {placeholder("given", x.shape, x.dtype).node: x.node for x in (is_taken, *grads)}
+    flag, *stand_ins = map(Tensor, given)
     updates = optimizer.updates(stand_ins)
 
     def excused(node: Node) -> Node:
-        """What the optimizer would raise does not matter if it is never called."""
         if not isinstance(node.op, p.Check):
             return node
         return Node(node.op, node.inputs[0], (Tensor(node.inputs[1]) | ~flag).node)
 
-    flag = placeholder("is_taken", (), bool)
-    given = {x.node: y.node for x, y in zip([flag, *stand_ins], [is_taken, *grads], strict=True)}
     nodes = replace(rewrite([y.node for y in updates.values()], excused), given)
-    updates = dict(zip(updates, map(Tensor, nodes), strict=True))
-    # A layer that updates itself does so in the forward model.
-    updates |= {name: y for name, y in model.updates.items() if name in model.weights}
-    # Whoever runs a step cannot tell that the first one is still to come.
-    firsts = {name: x for name, x in optimizer.state.items() if x.role is Role.FIRST}
-    updates |= dict.fromkeys(firsts, as_tensor(False))
-    model = model.holding(
-        optimizer.state | {n: x._replace(role=Role.STATE) for n, x in firsts.items()}
-    )
-    updates = {
-        name: ops.where(is_taken, y, model.state[name].tensor) for name, y in updates.items()
-    }
-    return model.holding({}, updates | _rescaled(model, is_taken))
+    return dict(zip(updates, map(Tensor, nodes), strict=True))
 
 
 def _rescaled(model: Model, is_taken: Tensor) -> dict[str, Tensor]:

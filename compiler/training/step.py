@@ -175,8 +175,13 @@ def noised(model: Model, privacy: Privacy | None) -> Model:
     return model.holding({NOISE_KEY: key, PRIVATE_STEPS: steps}, {PRIVATE_STEPS: steps.tensor + 1})
 
 
-def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
-    """The rest of a step, after `step_gradients`. Of the outputs, only the loss remains."""
+def updated(
+    model: Model, optimizer: Optimizer, config: StepConfig, own: Collection[str] = ()
+) -> Model:
+    """The rest of a step, after `step_gradients`. Of the outputs, only the loss remains.
+
+    `own` names the updates that layers with an optimizer of their own have made.
+    """
     model = noised(model, config.privacy)
     grads = clipped = [x.widened() for x in _gradients_of(model).values()]
     if config.clip_grad_norm is not None and grads:
@@ -184,7 +189,7 @@ def updated(model: Model, optimizer: Optimizer, config: StepConfig) -> Model:
     loss = {name: y for name, y in model.outputs.items() if name == "loss"}
     model = model.replace(outputs=loss, hyperparameters=optimizer.hyperparameters)
     if SCALE in model.state:
-        return updated_if(are_finite(grads), model, optimizer, clipped)
+        return updated_if(are_finite(grads), model, optimizer, clipped, own)
     return model.holding(optimizer.state, optimizer.updates(clipped))
 
 

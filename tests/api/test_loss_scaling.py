@@ -78,15 +78,11 @@ def test_steps_are_skipped_as_by_torchs_scaler(name):
         scaled_step(eager, theirs, scaler, x, y, limit=0.5)
         assert step.loss_scale == scaler.get_scale()
         after, expected = state_of(model, ours), state_of(eager, theirs)
-        if size > 1:
-            assert_same(
-                after if before["state"] else after["model"],
-                before if before["state"] else before["model"],
-            )
-        assert_near(
-            after if expected["state"] else after["model"],
-            expected if expected["state"] else expected["model"],
-        )
+        # A first step that is skipped may leave zeros, where torch has no state yet.
+        for part in ["model", "state"] if expected["state"] else ["model"]:
+            assert_near(after[part], expected[part])
+            if size > 1:
+                assert_same(after[part], before[part])
     assert step.loss_scale == 2**14
 
 
@@ -163,6 +159,7 @@ def test_a_saved_step_goes_on_scaling(name, tmp_path):
     step.loss_scale = 1024
     step.save(tmp_path / "step.pbk")
     loaded = pb.load(tmp_path / "step.pbk")
+    step.profile(runs=1)  # The first step is still to come.
     for x, y in map(batch, (1e6, 1, 1)):
         loaded(x, y)
         with autocast():
@@ -170,6 +167,20 @@ def test_a_saved_step_goes_on_scaling(name, tmp_path):
     assert step.loss_scale == 512
     found = {name: torch.as_tensor(x) for name, x in loaded.state_dict().items()}
     torch.testing.assert_close(found, dict(model.state_dict()))
+
+
+@pytest.mark.slow
+def test_a_layer_that_updates_itself_is_skipped_too():
+    bag = pb.nn.TTEmbeddingBag(12, 4, [2], optimizer=pb.nn.OptimType.EXACT_ADAGRAD, use_cache=False)
+    model, (_, y), x = nn.Sequential(bag, network()), batch(), torch.randint(12, (6, 2))
+    optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
+    before = state_of(model, optimizer)
+    with autocast():
+        step = pb.train_step(model, F.mse_loss, optimizer, (x, y), target="reference")
+        step(x, y * 1e6)
+        assert_same(state_of(model, optimizer), before)
+        step(x, y * 0.1)
+    assert bag.optimizer_state[0].any()
 
 
 def test_torchs_scaler_through_torch_compile():
