@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pullback.backends import Executable
+from pullback.backends import Executable, backend_for
 from pullback.backends.runtime.bundle import Bundle, Stage, write_bundle
 from pullback.backends.runtime.files import AnyPath, require_writable
 from pullback.backends.runtime.interface import (
@@ -29,6 +29,7 @@ from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import DEFAULTS, Options, row_major
 
 if TYPE_CHECKING:
+    from pullback.backends.cpu.aot.c_folder import CFolder
     from pullback.backends.cpu.aot.c_tables import CProgram
 
 EntryPoints: TypeAlias = Collection[str] | None
@@ -240,12 +241,23 @@ def save(module: Module, path: AnyPath, target: str) -> Mapping[str, str]:
     return absent
 
 
+def c_folder(folder: AnyPath, name: str, target: str) -> CFolder:
+    from pullback.backends.cpu import CpuBackend
+    from pullback.backends.cpu.aot.c_folder import CFolder
+
+    backend = backend_for(target)
+    if not isinstance(backend, CpuBackend):
+        raise UnsupportedError(f"a library for C: expected a cpu target, got {target}")
+    if backend.machine.is_wasm:
+        raise UnsupportedError(f"{target}: expected emit_js, or --emit js; got a library for C")
+    return CFolder(folder, name, backend.machine)
+
+
 def emit_c(module: Module, folder: AnyPath, name: str, target: str) -> Mapping[str, str]:
     """Returns why any entry point is absent."""
-    from pullback.backends.cpu.aot.c_folder import CFolder
     from pullback.backends.cpu.aot.c_interface import c_files
 
-    destination = CFolder(folder, name, target)
+    destination = c_folder(folder, name, target)
     destination.require_writable()
     program = compiled_for_c(module, target)
     destination.write(c_files(name, program))

@@ -124,12 +124,11 @@ def _outputs(options: argparse.Namespace) -> list[Path]:
     if options.emit == "pbk":
         require_writable(options.output)
         return [options.output]
-    from pullback.backends.cpu.aot.c_folder import CFolder
     from pullback.backends.cpu.wasm.javascript import JsFolder
 
     folder: Folder
     if options.emit == "c":
-        folder = CFolder(options.output, options.name, options.target)
+        folder = saving.c_folder(options.output, options.name, options.target)
     else:
         folder = JsFolder(options.output, options.name)
     for path in folder.paths:
