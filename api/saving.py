@@ -232,7 +232,7 @@ def save(module: Module, path: AnyPath, target: str) -> Mapping[str, str]:
     compiled, absent = module.compile(target)
     interfaces = [interface for interface, _ in compiled.values()]
     executables = [executable for _, executable in compiled.values()]
-    kinds = set(map(type, executables))
+    kinds = {type(executable) for executable in executables}
     codes = (kinds.pop() if len(kinds) == 1 else Executable).stored_together(
         executables, [[port.name for port in interface.ports] for interface in interfaces]
     )

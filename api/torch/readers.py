@@ -173,7 +173,7 @@ def _plain(x: Any) -> Any:
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     """A module's own `train` may do more than set a flag. All of that is undone."""
-    kinds = set(map(type, model.modules()))
+    kinds = {type(module) for module in model.modules()}
     is_plain = all(x.train is nn.Module.train and x.eval is nn.Module.eval for x in kinds)
     tensors = [] if is_plain else [*model.named_parameters(), *model.named_buffers()]
     saved = [(x.requires_grad, x.detach(), x.detach().clone()) for _, x in tensors]

@@ -26,7 +26,7 @@ def unpacked(content: bytes) -> dict[str, Array]:
     """`safetensors.numpy.load` knows no bfloat16."""
     return {
         name: np.frombuffer(x["data"], _DTYPES[x["dtype"]]).reshape(x["shape"])
-        for name, x in safetensors.deserialize(content)  # type: ignore[attr-defined]
+        for name, x in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     }
 
 

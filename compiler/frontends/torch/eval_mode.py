@@ -17,7 +17,7 @@ def set_eval_mode(program: ExportedProgram) -> bool:
             continue
         names = [x.name for x in node.target._schema.arguments]
         given = dict(zip(names, node.args, strict=False)) | node.kwargs
-        if "norm" in node.target.name() and given.get("running_mean") is None:
+        if "norm" in node.target._schema.name and given.get("running_mean") is None:
             continue
         for name in filter(given.get, _IN_EVAL_MODE):
             has_changed = True
