@@ -53,7 +53,8 @@ def micro_kernel(
     rows, width, height = ax.inner_axes(blocks, roles.rows), blocking.width, blocking.tile_rows
     row = Name("%row", sizes.ceil_divide(volume(rows), height) * height)
     column = Name("%column", sizes.ceil_divide(blocks[roles.column].length, width) * width)
-    last, hidden = volume(rows) - 1, {}
+    last = volume(rows) - 1
+    hidden: dict[Name, Size] = {}
     if rows and any(len(c.steps) > 1 for c in roles.broadcast.coordinates):
         # Under a window, rows share scalars. LLVM would keep those, and spill sums to make room.
         name = Name("%last", volume(rows))
