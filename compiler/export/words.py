@@ -8,7 +8,6 @@ something else does need 64 bits: a long sort, random integers, a private step's
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -69,12 +68,12 @@ def require_64_bits(node: Node) -> Node:
 
 
 def _operands(node: Node) -> Sequence[Node]:
-    """Those from whose words the node's follow. None, if it must be computed whole and split."""
+    """Those from whose words the node's follow. There are none if it must be split as a whole."""
     if node.dtype not in (*_WIDE, UINT32):
         return ()
     match node.op:
         case p.Random():
-            return [_spelled_out(node)]
+            return [p.Random.spelled_out(*map(Tensor, node.inputs)).node]
         case p.Reshape() | p.Broadcast() | p.Transpose():
             return node.inputs
         case p.Cast() if node.inputs[0].dtype in (*_WIDE, UINT32):
@@ -87,11 +86,6 @@ def _operands(node: Node) -> Sequence[Node]:
             count = splat_value(node.inputs[1])
             return node.inputs[:1] if count is not None and 0 < count <= 32 else ()
     return ()
-
-
-@functools.lru_cache(16)
-def _spelled_out(random: Node) -> Node:
-    return p.Random.spelled_out(*map(Tensor, random.inputs)).node
 
 
 def _words(node: Node, operands: Sequence[Words]) -> Words:

@@ -32,7 +32,7 @@ def test_every_node_test_passes_or_is_refused_by_name():
         assert refusal is None or not operators <= PROMISED, refusal
         assert refusal is None or re.search("|".join([*operators, "input"]), refusal), refusal
         passed += refusal is None
-    assert passed >= 1000
+    assert passed >= (1850 if len(node_cases()) >= 2228 else 1000)  # as many as onnx 1.24 has
 
 
 @pytest.mark.slow

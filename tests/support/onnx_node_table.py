@@ -19,7 +19,8 @@ Of the {total:,} node tests of onnx {version}, **{passed:,} pass** through
 `pullback.onnx_backend` on the `{target}` target, at ONNX's own tolerances. The other {refused:,}
 are refused, for the reasons below. None is answered wrongly. A test of an operator's expansion into
 others counts for that operator. The two tests of the inverse DFT are held to numpy's float64
-result, since their own has a float32 rounding error of 1.9e-7 where 0 is exact.
+result, since their own has a float32 rounding error of 1.9e-7 where 0 is exact. As in ONNX's own
+runner, bfloat16 results may be two roundings off.
 
 This page is written by `python tests/support/onnx_node_table.py docs/onnx-operators.md`.
 
