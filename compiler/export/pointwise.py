@@ -167,9 +167,10 @@ def _shift(function: str, x: Tensor, count: Tensor) -> Tensor:
 
 def _shifted_right(x: Tensor, count: int) -> Tensor:
     """OpenVINO divides integers in float32, so no quotient of an int32 has more than 24 bits."""
+    step = 1 << count
     if x.dtype == INT32 and 0 < count < 8:
-        return _shifted_right(x, 16) * 2 ** (16 - count) + (x & 2**16 - 2**count) // 2**count
-    return (x & -(2**count)) // 2**count if count else x
+        return _shifted_right(x, 16) * (2**16 // step) + (x & 2**16 - step) // step
+    return (x & -step) // step if count else x
 
 
 def _arctan(x: Tensor) -> Tensor:
