@@ -73,9 +73,11 @@ class EagerOracle(Oracle):
                 norms = torch.cat([g.reshape(len(g), -1) for g in results], 1).norm(dim=1)
                 shares = (privacy.max_grad_norm / norms).clamp(max=1) / privacy.expected_batch_size
                 kept = norms.isfinite()
-                results = [torch.tensordot(shares[kept], grad[kept], 1) for grad in results]
+                with torch.autocast("cpu", enabled=False):
+                    results = [torch.tensordot(shares[kept], grad[kept], 1) for grad in results]
             if self.optimizer is not None:
-                self._descend(self.optimizer, values, results, precision)
+                with torch.autocast("cpu", enabled=False):
+                    self._descend(self.optimizer, values, results, precision)
                 results = [values[name] for name in self.updated]
             extras = [x for name, x in values.items() if name.startswith("extras/")]
             return [array_of(y) for y in (loss, *results, *extras)]
@@ -121,7 +123,10 @@ class EagerOracle(Oracle):
         try:
             if loss.requires_grad:
                 seeds = (torch.ones_like(loss),)
-                _engine_run_backward((loss,), seeds, False, False, (), True, accumulate_grad=True)
+                with torch.autocast("cpu", enabled=False):
+                    _engine_run_backward(
+                        (loss,), seeds, False, False, (), True, accumulate_grad=True
+                    )
             with torch._C.DisableTorchFunction():
                 grads = [torch.zeros_like(values[name]) for name in self.wrt]
                 for name, total in zip(self.wrt, grads, strict=True):

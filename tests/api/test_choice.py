@@ -7,6 +7,7 @@ import torch
 from onnx_models import model_of
 from onnx_running import random_array
 
+import pullback as pb
 from pullback.cli import main
 from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import read
@@ -149,3 +150,16 @@ def test_an_exported_program_tells_by_itself():
     assert chosen(["*"], ["[12].*"]) == ["0.bias"]
     with pytest.raises(ArgumentError, match="name those in full"):
         chosen(["*.running_*"])
+
+
+@pytest.mark.slow
+def test_a_compiled_step_changes_only_what_was_chosen(grad, tmp_path, capsys):
+    command = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "s.pbk"), "--freeze", "*1"]
+    assert main(command) and "--freeze: expected a --loss too" in capsys.readouterr().err
+    assert not main([*command, "--loss", "mse"])
+    assert "trained: fc.0, bias[0]\n" in capsys.readouterr().out
+    step = pb.load(tmp_path / "s.pbk")
+    before = {name: x.copy() for name, x in step.state_dict().items()}
+    step(random_array(2, 4), random_array(2, 4, seed=1))
+    changed = {name for name, x in step.state_dict().items() if (x != before[name]).any()}
+    assert changed == {"fc.0", "bias[0]"}

@@ -104,7 +104,9 @@ def _by_role(names: Mapping[Node, str], roots: list[Node]) -> set[str]:
 def _is_mask(x: Array) -> bool:
     """Of zeros and −∞ to be added, or a triangle of ones to multiply by."""
     if float(x.flat[0]) == 1:
-        return min(x.shape[-2:]) > 1 and bool((x == np.tri(*x.shape[-2:], dtype=bool)).all())
+        return min(x.shape[-2:]) > 1 and bool(
+            (x == np.tri(x.shape[-2], x.shape[-1], dtype=np.bool_)).all()
+        )
     if _MASKING < float(x.flat[0]) != 0:
         return False
     is_hidden = x <= _MASKING

@@ -178,3 +178,14 @@ def test_a_step_in_float16_scales_its_loss(tmp_path):
     taken = file(*batch, loss_scale=np.array(1024, "float32"))
     F.cross_entropy(model(batch[0]), batch[1]).backward()
     assert distance((bias - taken["4.bias_next"]) / 0.1, model[4].bias.grad.numpy()) < 0.01
+
+
+@pytest.mark.slow
+def test_private_gradients_under_autocast_are_clipped_in_float32(tmp_path):
+    model, batch = small_cnn()
+    with torch.autocast("cpu", torch.bfloat16):
+        privacy = pb.Privacy(1e-3, 0.0)
+        pb.export_gradient(model, F.cross_entropy, batch, tmp_path / "g.onnx", privacy=privacy)
+    _, *grads = OnnxFile(tmp_path / "g.onnx")(*(x[:1] for x in batch)).values()
+    norm = np.linalg.norm(np.concatenate([x.ravel() for x in grads]).astype(float))
+    assert 5 * norm == pytest.approx(1e-3, rel=1e-3)
