@@ -135,3 +135,16 @@ def test_experts_are_still_multiplied_by_runs():
     experts = pb.compile(lambda x, w, ends: ops.grouped_matmul(x, w.transpose(0, 2, 1), ends))
     expected = np.concatenate([x[:30].astype("f") @ w[0].T, x[30:].astype("f") @ w[2].T])
     assert (experts(x, w, ends) == expected).all() and "by runs" in experts.explain()
+
+
+def test_attention_written_by_hand_still_skips_what_its_mask_hides():
+    def attention(q, k, v):
+        is_seen = ops.arange(203)[:, None] >= ops.arange(203)
+        return ops.softmax(ops.where(is_seen, q @ k.transpose(0, 2, 1) * 0.25, -np.inf)) @ v
+
+    inputs = np.random.default_rng(0).standard_normal((3, 2, 203, 16)).astype(BFLOAT16)
+    native, reference = (pb.compile(attention, target=x) for x in ("cpu", "reference"))
+    found, expected = (f(*inputs).astype("f") for f in (native, reference))
+    # Sums in another order round a few elements the other way. One rounding more would move all.
+    assert np.linalg.norm(found - expected) < 3e-4 * np.linalg.norm(expected)
+    assert "%columns" in native.explain()
