@@ -14,7 +14,7 @@ import functools
 from collections.abc import Sequence
 
 from pullback.compiler.passes.simplify import splat_value
-from pullback.ir import Graph, Node, Primitive, Tensor, as_tensor, placeholder
+from pullback.ir import Graph, Node, Primitive, Tensor, full, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.graph import attributed_to, postorder
 from pullback.ir.loops import everywhere, rewrite_loops
@@ -109,6 +109,8 @@ def _widened(node: Node) -> Node:
         return node
     if isinstance(node.op, p.Cast):
         wide = _in_float32(node.inputs[0]).astype(FLOAT32)
+        if is_half(node.dtype) and (number := splat_value(wide.node)) is not None:
+            return full(node.shape, number, node.dtype).node
         if is_widening(wide.node) and wide.node.inputs[0].dtype == node.dtype:
             return wide.node.inputs[0]
         return wide.astype(node.dtype).node
@@ -121,13 +123,10 @@ def _widened(node: Node) -> Node:
 def _in_float32(node: Node) -> Tensor:
     if not is_half(node.dtype):
         return Tensor(node)
-    match node.op:
-        case p.Const() as const if node.type.count == 1:
-            return as_tensor(const.value, FLOAT32)
-        case p.Broadcast() | p.Reshape() if splat_value(node) is not None:
-            return _in_float32(node.inputs[0]).apply(node.op)
-        case p.Window(slides, fill):
-            # Products know their windows by standing right on them.
-            rounded = p.Const.of(fill, node.dtype).value.item()
-            return _in_float32(node.inputs[0]).apply(p.Window(slides, rounded))
+    if (number := splat_value(node)) is not None:
+        return full(node.shape, number, FLOAT32)
+    if isinstance(node.op, p.Window):
+        # Products know their windows by standing right on them.
+        fill = p.Const.of(node.op.fill, node.dtype).value.item()
+        return _in_float32(node.inputs[0]).apply(p.Window(node.op.slides, fill))
     return Tensor(node).widened()
