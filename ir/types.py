@@ -63,7 +63,8 @@ def widened(dtype: DType) -> DType:
 
 
 def finfo(dtype: DType) -> np.finfo[Any]:
-    limits: np.finfo[Any] = ml_dtypes.finfo(dtype) if dtype == BFLOAT16 else np.finfo(dtype)
+    library: Any = ml_dtypes if dtype == BFLOAT16 else np
+    limits: np.finfo[Any] = library.finfo(dtype)
     return limits
 
 

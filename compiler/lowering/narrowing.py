@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from pullback.ir import DType
 from pullback.ir.kernels import Buffer, Kernel, Load, Plan, Scalar, Step, Store, Walk, scalars
@@ -69,5 +69,5 @@ def _with_buffers(step: S, narrow: Mapping[Buffer, Buffer]) -> S:
         return dataclasses.replace(step, steps=steps, private=private)
     if isinstance(step, Kernel | Walk) and not narrow.keys().isdisjoint(step.buffers):
         kernel = step.rewritten(scalars.Rewriter(on_scalar=reading))
-        return dataclasses.replace(kernel, stores=tuple(map(writing, kernel.stores)))
+        return cast(S, dataclasses.replace(kernel, stores=tuple(map(writing, kernel.stores))))
     return step
