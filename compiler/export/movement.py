@@ -35,10 +35,6 @@ def lower_movement(node: Node) -> Node:
             fixed = [size if isinstance(size, int) else 1 for size in shape]
             empty = Tensor(Node(p.Const(b"", TensorType(tuple(fixed), node.dtype))))
             return (empty if empty.shape == shape else _expand(empty, shape)).node
-        case p.Broadcast(), [x] if node.dtype == types.BFLOAT16:
-            # An output may be one, and onnxruntime's Expand has no such kernel.
-            wide = _expand(standard("Cast", x, dtype=types.FLOAT32), shape)
-            return standard("Cast", wide, dtype=x.dtype).node
         case p.Broadcast(), [x]:
             return _expand(x, shape).node
         case p.Concat(axis), pieces:
@@ -52,6 +48,10 @@ def lower_movement(node: Node) -> Node:
 
 
 def _expand(x: Tensor, shape: Shape) -> Tensor:
+    if x.dtype == types.BFLOAT16:
+        # An output may be one, and onnxruntime's Expand has no such kernel.
+        wide = _expand(standard("Cast", x, dtype=types.FLOAT32), shape)
+        return standard("Cast", wide, dtype=x.dtype)
     # Expand broadcasts both ways, so an axis that stays as it is can be asked for as 1.
     factors = (1 if old == new else new for old, new in zip(x.shape, shape, strict=True))
     return standard("Expand", x, vector(factors), shape=shape)

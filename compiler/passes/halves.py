@@ -109,8 +109,6 @@ def _widened(node: Node) -> Node:
         return node
     if isinstance(node.op, p.Cast):
         wide = _in_float32(node.inputs[0]).astype(FLOAT32)
-        if is_half(node.dtype) and (number := splat_value(wide.node)) is not None:
-            return full(node.shape, number, node.dtype).node
         if is_widening(wide.node) and wide.node.inputs[0].dtype == node.dtype:
             return wide.node.inputs[0]
         return wide.astype(node.dtype).node
@@ -123,10 +121,13 @@ def _widened(node: Node) -> Node:
 def _in_float32(node: Node) -> Tensor:
     if not is_half(node.dtype):
         return Tensor(node)
-    if (number := splat_value(node)) is not None:
-        return full(node.shape, number, FLOAT32)
+
+    def rounded(number: float) -> float:
+        return float(p.Const.of(number, node.dtype).value.item())
+
+    if (number := splat_value(node.inputs[0] if is_rounding(node) else node)) is not None:
+        return full(node.shape, rounded(number), FLOAT32)
     if isinstance(node.op, p.Window):
         # Products know their windows by standing right on them.
-        fill = p.Const.of(node.op.fill, node.dtype).value.item()
-        return _in_float32(node.inputs[0]).apply(p.Window(node.op.slides, fill))
+        return _in_float32(node.inputs[0]).apply(p.Window(node.op.slides, rounded(node.op.fill)))
     return Tensor(node).widened()
