@@ -137,6 +137,7 @@ PATHS: dict[str, dict[str, Check]] = {
         "strips.fused_padded": _check(gpu_checks.attention, forms.fused_padded, walks=False),
         "strips.learned_bias": _check(gpu_checks.attention, forms.learned_bias, walks=False),
         "strips.logits": _check(gpu_checks.logits),
+        "strips.bfloat16": _check(gpu_checks.narrow_strips),
         "strips.deformable": _check(gpu_checks.deformable),
     },
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pullback.ir.interning import memoized
 from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, Walk, scalars
@@ -37,9 +37,10 @@ def canonicalize(kernel: K) -> Canonical[K]:
     axes = {old: Name(f"%a{i}", old.extent) for i, old in enumerate(kernel.axes)}
     kernel = kernel.rewritten(_Renaming({old: new.size for old, new in axes.items()}, buffers))
     stores = tuple(dataclasses.replace(s, buffer=buffers[s.buffer]) for s in kernel.stores)
-    kernel = dataclasses.replace(kernel, axes=tuple(axes.values()), stores=stores)
+    changes: dict[str, Any] = {"axes": tuple(axes.values()), "stores": stores}
     if isinstance(kernel, Scatter):
-        kernel = dataclasses.replace(kernel, colliding=tuple(axes[x] for x in kernel.colliding))
+        changes["colliding"] = tuple(axes[x] for x in kernel.colliding)
+    kernel = dataclasses.replace(kernel, **changes)
     types = [(buffer.dtype.name, buffer.count) for buffer in buffers.values()]
     return Canonical(kernel, {new: old for old, new in buffers.items()}, repr((kernel, types)))
 

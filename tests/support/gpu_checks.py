@@ -249,6 +249,27 @@ def logits(target, walks=False):
     assert stages.largest(batch=40) < 40 * length * classes / 4
 
 
+def narrow_strips(target):
+    """Rows of odd lengths in bfloat16, with and without a mask's ranges."""
+
+    def head(x, weight, y):
+        return F.cross_entropy(F.linear(x, weight).float(), y, reduction="none")
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    torch.manual_seed(0)
+    cases = [(head, [normal(150, 16), normal(203, 16) / 4, torch.randint(203, (150,))])]
+    cases += [(attend, [normal(1, 2, LENGTH, 16) for _ in range(3)])]
+    for function, tensors in cases:
+        arguments = like(tensors, device_of(target), torch.bfloat16)
+        with compiling(target, walks=False, cache_bytes=1 << 13) as stages:
+            got = derivatives(through_pullback(function, target), arguments)
+        exact = derivatives(function, like(arguments, device_of(target), torch.float64))
+        assert max(map(distance, got, exact)) <= 3 * ROUNDING["bfloat16"]
+        assert stages.has_strips and stages.having("tensor cores")
+
+
 def deformable(target):
     def forward(self, x):
         return self.deformable(x, self.offsets(x))

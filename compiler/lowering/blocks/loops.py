@@ -166,7 +166,10 @@ class _Loops:
         if self.has_panels:
             body = passes.computed_once(body, self.square, self.square_count)
         fused = fuse(Plan(self.sweep.writes, {}, tuple(body), {})).steps
-        return passes.in_place([x for x in fused if isinstance(x, Kernel)], self.square)
+        body = passes.in_place([x for x in fused if isinstance(x, Kernel)], self.square)
+        if self.spans_outer:
+            return passes.with_whole_chunks(body, self.square, self.column, _ALIGNED)
+        return body
 
     def _strips(
         self, steps: Sequence[Step], level: int, axes: Sequence[Name], length: int = 1

@@ -5,12 +5,24 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from pullback.ir import Size
+from pullback.ir import Size, sizes
 from pullback.ir.graph import postorder
-from pullback.ir.kernels import Buffer, Kernel, Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.axes import accesses, redirected
-from pullback.ir.kernels.indexing import axes_in
+from pullback.ir.kernels import (
+    Buffer,
+    Contraction,
+    Kernel,
+    Load,
+    MapReduce,
+    Operand,
+    Scalar,
+    Store,
+    scalars,
+)
+from pullback.ir.kernels.axes import accesses, redirected, replaced
+from pullback.ir.kernels.indexing import axes_in, extent
 from pullback.ir.primitives.pointwise import SCALAR_FUNCTIONS
+from pullback.ir.sizes import Name
+from pullback.ir.types import is_half
 
 # Fewer operations than this are cheaper than a store and a load.
 _WORTH_STORING = 5
@@ -69,3 +81,43 @@ def in_place(kernels: Sequence[Kernel], index: Size) -> list[Kernel]:
         moved = {x: (homes[x.buffer], x.index) for x in accesses(kernel) if x.buffer in homes}
         result.append(redirected(kernel, moved))
     return result
+
+
+def with_whole_chunks(
+    kernels: Sequence[Kernel], index: Size, column: Name, chunk: int
+) -> list[Kernel]:
+    """Products read a 16-bit block to the end of its last chunk, which is cleared first.
+
+    A GPU can copy only whole chunks asynchronously, and would otherwise pack the block again.
+    """
+    width = extent(column)
+    if width % chunk == 0:
+        return list(kernels)
+    wide, spare = Name("%wide", sizes.ceil_divide(width, chunk) * chunk), Name("%spare", chunk - 1)
+    is_real = scalars.conditions([width - 1 - wide.size])
+    masking = scalars.MaskedSubstitution({column: wide.size}, {column: is_real})
+    blocks: dict[Buffer, None] = {}
+
+    def is_block(side: Operand) -> bool:
+        value = scalars.narrow(side.value)
+        return isinstance(value, Load) and value.index == index and is_half(value.dtype)
+
+    def widened(kernel: Kernel) -> Kernel:
+        if not isinstance(kernel, Contraction):
+            return kernel
+        block, other = sorted((kernel.left, kernel.right), key=is_block, reverse=True)
+        if not is_block(block) or not isinstance(scalars.narrow(other.value), Load):
+            return kernel
+        blocks.update((x.buffer, None) for x in scalars.loads_in([block.value]))
+        stores = [store.rewritten(masking) for store in kernel.stores]
+        if column in kernel.axes:
+            stores = [dataclasses.replace(x, when=(*x.when, *is_real)) for x in stores]
+        other = other.rewritten(masking)
+        kernel = dataclasses.replace(kernel, left=block, right=other, stores=tuple(stores))
+        return replaced(kernel, column, [wide], wide.size)
+
+    result = list(map(widened, kernels))
+    place = sizes.substitute(index, {column: width + spare.size})
+    is_spare = scalars.conditions([extent(wide) - 1 - width - spare.size])
+    zeros = tuple(Store(x, place, scalars.literal(0, x.dtype), None, is_spare) for x in blocks)
+    return [MapReduce(tuple(sorted(axes_in(place), key=str)), zeros), *result] if zeros else result

@@ -190,7 +190,7 @@ class _Parts:
             taken: dict[_Sum, Total] = {}
             values: dict[Scalar, Scalar] = {}
             for x in waiting:
-                total, value = x.total, self._finished(x.total.held)
+                total, scale = x.total, None
                 if not factoring.needs(total.term):
                     if total.combine == "maximum":
                         peaks[total.term] = x.place, total.held
@@ -198,17 +198,15 @@ class _Parts:
                     if not factoring.needs(found.scale) <= values.keys():
                         continue
                     total = replace(total, term=found.term, peak=found.peak)
-                    value = self._finished(
-                        total.held, scalars.Replacement(values).scalar(found.scale)
-                    )
+                    scale = scalars.Replacement(values).scalar(found.scale)
                 else:
                     continue
-                taken[x], values[x.place] = total, value
+                taken[x], values[x.place] = total, self._finished(total.held, scale)
             walks.append(self.walk([replace(x, total=y) for x, y in taken.items()], values))
             waiting = [x for x in waiting if x not in taken]
         return walks
 
-    def _finished(self, held: Held, scale: Scalar | None = None) -> Scalar:
+    def _finished(self, held: Held, scale: Scalar | None) -> Scalar:
         """A sum of no terms is zero, though its scale is not a number."""
         if scale is None:
             return held
@@ -241,7 +239,7 @@ class _Parts:
 
 def _merged(axes: Sequence[Name]) -> tuple[Name, scalars.Substitution]:
     """One axis for all. Its name goes by its length, so that equal operands are one value."""
-    if not isinstance(length := volume(axes), int):
+    if not isinstance(length := volume(axes), int) or not length:
         raise _Unfit
     merged = Name(f"%d{length}", length)
     digits = unflatten(merged.size, list(map(extent, axes)))

@@ -61,6 +61,11 @@ def test_walks_on_tensor_cores(name, target):
 
 
 @slow
+def test_strips_on_tensor_cores():
+    gpu_checks.narrow_strips(CHECKED)
+
+
+@slow
 def test_a_tile_that_spans_two_ranges(monkeypatch):
     monkeypatch.setattr(walks, "choose_tile", lambda *_: WalkTile(256, 128, 32))
     gpu_checks.attention(forms.documents, SIMULATED)
