@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pullback.ir.interning import memoized
-from pullback.ir.kernels import Buffer, Kernel, Load, Scalar, Scatter, Walk, scalars
+from pullback.ir.kernels import Buffer, Load, Loops, Scalar, Scatter, scalars
 from pullback.ir.sizes import Name, Size
 from pullback.ir.types import DType
 
-K = TypeVar("K", bound=Kernel | Walk)
+K = TypeVar("K", bound=Loops)
 
 
 @dataclass(frozen=True)
