@@ -11,7 +11,7 @@ from pullback.compiler.training.example_axis import refuse
 from pullback.compiler.training.joining import by_examples, joined
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.optimizers import Optimizer
-from pullback.compiler.training.scaling import scaling_state
+from pullback.compiler.training.scaling import scale_of
 from pullback.compiler.training.step import StepConfig, differentiated, step_gradients, updated
 from pullback.ir import Tensor, sizes
 from pullback.ir.errors import UnsupportedError
@@ -35,7 +35,7 @@ class FileStep:
     ) -> Module:
         """`typical` has the sizes to schedule `evaluate` and `predict` for."""
         model, weights, privacy = self.model, self.optimizer.weights, self.config.privacy
-        model = model.holding({} if privacy else scaling_state(model, weights))
+        model = model.holding(self.config.scaling(model, weights))
         gradients = step_gradients(model, weights, privacy)
         step = Module(updated(gradients, self.optimizer, self.config), options)
         inference = dataclasses.replace(step, typical_sizes=typical)
@@ -56,7 +56,8 @@ class FileStep:
             require_dynamic_batch(model)
             firsts = (x.shape[0] for x in model.inputs.values() if x.ndim)
             examples = {name for size in firsts for name in sizes.names_in(size)}
-            found = joined(model.outputs, self.optimizer.weights.values(), examples)
+            weights = self.optimizer.weights.values()
+            found = joined(model.outputs, weights, examples, scale_of(model))
             for name in _read_by(found.outputs, model):
                 refuse("", f"sums that meet {name}, which may or may not hold examples")
         return accumulating(model, found, self.optimizer, config, {}, examples)

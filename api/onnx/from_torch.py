@@ -23,7 +23,7 @@ from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.jit.dynamic_axes import DynamicAxes, parse
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.privacy import Privacy
-from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, scaling_state
+from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE
 from pullback.compiler.training.step import (
     StepConfig,
     differentiated,
@@ -87,8 +87,7 @@ def export_torch(
         optimizer = optimizer_for(original, model, trace.python.written)
         optimizer.load()
         variables = dict(optimizer.weights)
-    is_scaled = optimizer is not None and config.loss_scaling and privacy is None
-    scaling = scaling_state(model, variables) if is_scaled else {}
+    scaling = {} if optimizer is None else config.scaling(model, variables)
     derive = differentiated if optimizer is None else step_gradients
     gradients = derive(model.holding(scaling), variables, privacy)
     idle = _idle_buffers(gradients.replace(outputs={**gradients.outputs, **extras}))

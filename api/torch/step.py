@@ -25,7 +25,6 @@ from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.training.accumulating import accumulating, require_dynamic_batch
 from pullback.compiler.training.joining import by_examples
-from pullback.compiler.training.scaling import scaling_state
 from pullback.compiler.training.step import StepConfig, step_gradients, updated
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.sizes import Name
@@ -82,9 +81,7 @@ class Variant(Forward):
         written, may_be_idle = self.python.written, bool(self.outcomes)
         self._optimizer = optimizer_for(setup.optimizer, model, written, own, may_be_idle)
         self.trained = [model.state[name].value for name in self._optimizer.weights]
-        # In a private step, a skip or a change of scale would give the examples away.
-        is_scaled = setup.config.loss_scaling and self._noise is None
-        self._scaling = scaling_state(model, self._optimizer.weights) if is_scaled else {}
+        self._scaling = setup.config.scaling(model, self._optimizer.weights)
         model = model.holding(self._scaling, own)
         self._gradients = step_gradients(model, self._optimizer.weights, setup.config.privacy)
         self._key = RandomKey(self._gradients)

@@ -46,6 +46,10 @@ def scaling_state(model: Model, weights: Mapping[str, Tensor]) -> dict[str, Vari
     return {name: Variable.of(name.removeprefix("optimizer/"), x) for name, x in first.items()}
 
 
+def scale_of(model: Model) -> Tensor | None:
+    return model.state[SCALE].tensor if SCALE in model.state else None
+
+
 def _inside(node: Node) -> Sequence[Node]:
     return list(all_nodes(inline_calls(node.op.loop.body))) if isinstance(node.op, p.Scan) else ()
 

@@ -26,7 +26,14 @@ from pullback.compiler.training.model import RANDOM_KEY, Model, Variable
 from pullback.compiler.training.noise import KEY_WORDS, example_keys, with_noise
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number
-from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, are_finite, updated_if
+from pullback.compiler.training.scaling import (
+    GROWTH_TRACKER,
+    SCALE,
+    are_finite,
+    scale_of,
+    scaling_state,
+    updated_if,
+)
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.compiler.transforms.per_example import Examples, clipped_sums, require_apart
 from pullback.compiler.transforms.vmap import Vmap
@@ -59,6 +66,11 @@ class StepConfig:
             raise ArgumentError(f"micro_batches: expected 'exact' or 'mean', got {how!r}")
         if not isinstance(scales := self.loss_scaling, bool):
             raise ArgumentError(f"loss_scaling: expected True or False, got {scales!r}")
+
+    def scaling(self, model: Model, weights: Mapping[str, Tensor]) -> dict[str, Variable]:
+        """The variables of a loss scale for the model to hold, if the step is to have one."""
+        # In a private step, a skip or a change of scale would give the examples away.
+        return scaling_state(model, weights) if self.loss_scaling and self.privacy is None else {}
 
 
 def require_independent_examples(model: Model, bags: Bags = NO_BAGS) -> None:
@@ -112,12 +124,8 @@ def differentiated(
     Per example, the loss is the mean of the examples' own, and 0 for a batch of none. The gradients
     are stacked, or with `privacy` clipped and summed.
     """
-    loss = model.outputs["loss"]
-    seed = (
-        model.state[SCALE].tensor.astype(loss.dtype)
-        if SCALE in model.state
-        else ops.ones_like(loss)
-    )
+    loss, scale = model.outputs["loss"], scale_of(model)
+    seed = ops.ones_like(loss) if scale is None else scale.astype(loss.dtype)
     grads = gradients([loss], [seed], list(variables.values()))
     if (examples := model.examples) is not None:
         # Inlined, the loss and the gradients share one forward pass.
@@ -142,8 +150,8 @@ def step_gradients(
     """As `differentiated`, but at least in float32, and free of the loss scale if it holds one."""
     model = differentiated(model, weights, privacy)
     grads = {name: x.widened() for name, x in _gradients_of(model).items()}
-    if SCALE in model.state:
-        grads = {name: x * (1 / model.state[SCALE].tensor) for name, x in grads.items()}
+    if (scale := scale_of(model)) is not None:
+        grads = {name: x * (1 / scale) for name, x in grads.items()}
     return model.replace(outputs={**model.outputs, **grads})
 
 

@@ -276,3 +276,13 @@ def test_a_file_that_hides_its_mode_does_not_predict():
     pullback("compile model.pt2 -o step.pbk --loss mse")
     with pytest.raises(pb.UnsupportedError, match=r"draws random numbers.*export it in eval mode"):
         pb.load("step.pbk").predict(np.ones((2, 3)))
+
+
+def test_micro_batches_in_float16_overflow_no_sooner_than_the_one_batch():
+    text = "(float16[N, 1] x) => (float16[N, 1] y) { y = MatMul(x, weight) }"
+    onnx.save(model_of(text, weight=np.zeros((1, 1), "float16")), "model.onnx")
+    pullback("compile model.onnx -o step.pbk --loss mse --lr 1 --entry-points accumulate")
+    step, x, y = pb.load("step.pbk"), np.full((8, 1), 0.125, "float16"), np.ones((8, 1), "float16")
+    step.accumulate(x, y)
+    step(x, y)
+    assert step.loss_scale == 2**16 and step.state_dict()["weight"] == 0.25
