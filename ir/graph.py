@@ -193,6 +193,13 @@ def ancestry(roots: Iterable[Node]) -> list[Node]:
     return nodes
 
 
+def beneath(node: Node, *kinds: type[Primitive]) -> Node:
+    """Where a chain of such primitives starts, each of which has one input."""
+    while isinstance(node.op, kinds):
+        (node,) = node.inputs
+    return node
+
+
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
     """Rebuild from the leaves up. `rule` sees each node once its inputs are rewritten."""
     return _rebuild(roots, ancestry(roots), {}, rule)

@@ -9,7 +9,16 @@ from typing import TypeAlias
 
 from pullback.ir import primitives as p
 from pullback.ir import sizes
-from pullback.ir.graph import Graph, Node, ancestry, attributed_to, dependents, postorder, replace
+from pullback.ir.graph import (
+    Graph,
+    Node,
+    ancestry,
+    attributed_to,
+    beneath,
+    dependents,
+    postorder,
+    replace,
+)
 from pullback.ir.sizes import Size
 from pullback.ir.tensor import Tensor, placeholder
 
@@ -70,8 +79,7 @@ class OpenLoop:
 
 def _is_plain(node: Node) -> bool:
     """Whether it is one number repeated, or an iota."""
-    while isinstance(node.op, p.Broadcast | p.Reshape | p.Cast):
-        (node,) = node.inputs
+    node = beneath(node, p.Broadcast, p.Reshape, p.Cast)
     if isinstance(node.op, p.Const):
         return node.type.count == 1
     return isinstance(node.op, p.Iota | p.SizeValue)

@@ -7,6 +7,7 @@ from pullback.compiler.export.named_sizes import vector
 from pullback.compiler.export.standard import standard, widened
 from pullback.ir import Node, Tensor, as_tensor, sizes, types
 from pullback.ir import primitives as p
+from pullback.ir.graph import beneath
 from pullback.ir.types import BOOL, INT32, INT64, UINT32, UINT64
 
 
@@ -40,9 +41,7 @@ def lower_reduction(node: Node, opset: int) -> Node:
 
 
 def _is_count(node: Node) -> bool:
-    while isinstance(node.op, p.Cast | p.Reshape | p.Transpose | p.Broadcast):
-        (node,) = node.inputs
-    return node.dtype == BOOL
+    return beneath(node, p.Cast, p.Reshape, p.Transpose, p.Broadcast).dtype == BOOL
 
 
 def _integer_sum(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from pullback.ir import Node, Shape, Tensor, full
 from pullback.ir import primitives as p
+from pullback.ir.graph import beneath
 
 
 def drop_empty(node: Node) -> Node:
@@ -20,17 +21,12 @@ def shorten_chain(node: Node) -> Node:
     if not isinstance(node.op, p.Reshape | p.Transpose):
         return node
     # Whatever a reshape starts from, only the order of the elements matters to it.
-    top = node
-    while isinstance(top.op, p.Reshape):
-        (top,) = top.inputs
-    source, order = _permutation(top)
+    source, order = _permutation(beneath(node, p.Reshape))
     if isinstance(source.op, p.Broadcast) and source.inputs[0].type.count == 1:
         scalar = shorten_chain(Node(p.Reshape((1,) * node.type.rank), *source.inputs))
         return Tensor(scalar).broadcast_to(node.shape).node
     if order == sorted(order):
-        while isinstance(source.op, p.Reshape):
-            (source,) = source.inputs
-        return Tensor(source).reshape(node.shape).node
+        return Tensor(beneath(source, p.Reshape)).reshape(node.shape).node
     # Put the axes of size 1 where the result has them, if it has as many.
     fits = node.type.rank == source.type.rank and len(_wide_axes(node.shape)) == len(order)
     wide, units = iter(order), (a for a, size in enumerate(source.shape) if size == 1)

@@ -19,7 +19,7 @@ from pullback.compiler.passes.halves import is_rounding, is_widening, rounding_a
 from pullback.compiler.passes.simplify import beneath_views
 from pullback.ir import Graph, Node, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import postorder
+from pullback.ir.graph import beneath, postorder
 from pullback.ir.kernels import Estimator, Target
 from pullback.ir.kernels.calls import Claimed
 from pullback.ir.types import is_half, widened
@@ -285,9 +285,7 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 def _is_gathered(node: Node) -> bool:
-    while isinstance(node.op, p.Reshape):
-        (node,) = node.inputs
-    return isinstance(node.op, p.Gather)
+    return isinstance(beneath(node, p.Reshape).op, p.Gather)
 
 
 def _sums_along_rows(node: Node) -> bool:

@@ -37,7 +37,7 @@ class Pair:
             high = x.map("isnan").select(math.nan, x.astype(FLOAT32))
             return cls(high, full(x.shape, 0, FLOAT32))
         whole = x if x.dtype.itemsize == 8 else x.astype(INT64)
-        return _sum((whole >> 24 << 24).astype(FLOAT32), (whole & 2**24 - 1).astype(FLOAT32))
+        return exact_sum((whole >> 24 << 24).astype(FLOAT32), (whole & 2**24 - 1).astype(FLOAT32))
 
     @classmethod
     def constant(cls, value: Array) -> Pair:
@@ -53,7 +53,7 @@ class Pair:
         row = (exponent - int(_EXPONENTS[0])).map("maximum", 0).map("minimum", len(_EXPONENTS) - 1)
         scale = _table(_EXPONENTS).apply(p.Gather(0), row)
         scale = ((exponent > _BIAS) & (fraction != 0)).select(math.nan, _signed(scale, bits < 0))
-        mantissa = _sum(
+        mantissa = exact_sum(
             1 + (fraction >> 29).astype(FLOAT32) * 2.0**-23,
             (fraction & 2**29 - 1).astype(FLOAT32) * 2.0**-_FRACTION,
         )
@@ -81,21 +81,21 @@ class Pair:
         return Pair(-self.high, -self.low)
 
     def __add__(self, other: Pair) -> Pair:
-        total = _sum(self.high, other.high)
-        return _sum(total.high, total.low + (self.low + other.low))
+        total = exact_sum(self.high, other.high)
+        return exact_sum(total.high, total.low + (self.low + other.low))
 
     def __sub__(self, other: Pair) -> Pair:
         return self + -other
 
     def __mul__(self, other: Pair) -> Pair:
         (a, b), (c, d) = _halves(self.high), _halves(other.high)
-        product = _sum(a * c, a * d + b * c)
+        product = exact_sum(a * c, a * d + b * c)
         rest = self.high * other.low + self.low * other.high
-        return _sum(product.high, product.low + b * d + rest)
+        return exact_sum(product.high, product.low + b * d + rest)
 
     def __truediv__(self, other: Pair) -> Pair:
         guess = self.high / other.high
-        return _sum(guess, (self - other * Pair.of(guess)).high / other.high)
+        return exact_sum(guess, (self - other * Pair.of(guess)).high / other.high)
 
 
 def chosen(condition: Tensor, a: Pair, b: Pair) -> Pair:
@@ -117,7 +117,7 @@ def applied(function: str, operands: Sequence[Pair]) -> Pair | None:
     elif definition.is_costly and definition.arity == 1 and definition.derivative:
         (change,) = definition.derivative(x.low, plain, x.high)
         assert change is not None
-        result = _sum(plain, change)
+        result = exact_sum(plain, change)
     else:
         return None
     return chosen(_is_finite(result.low) & _is_finite(result.high), result, Pair.of(plain))
@@ -125,14 +125,14 @@ def applied(function: str, operands: Sequence[Pair]) -> Pair | None:
 
 def _sqrt(x: Pair) -> Pair:
     guess = Pair.of(x.high.map("sqrt"))
-    return _sum(guess.high, (x - guess * guess).high / (2 * guess.high))
+    return exact_sum(guess.high, (x - guess * guess).high / (2 * guess.high))
 
 
 def _log(x: Pair) -> Pair:
     """Near 1, only the terms beyond the first are in float32."""
     gap = x - _one(x)
     rest = _series(gap.high, [(-1) ** (k + 1) / k for k in range(2, 9)])
-    far = _sum(x.high.map("log"), x.low / x.high)
+    far = exact_sum(x.high.map("log"), x.low / x.high)
     return chosen(abs(gap.high) < 1 / 8, gap + Pair.of(rest), far)
 
 
@@ -172,8 +172,8 @@ _RULES: dict[str, Callable[..., Pair]] = {
 }
 
 
-def _sum(a: Tensor, b: Tensor) -> Pair:
-    """Exactly, by Knuth's method."""
+def exact_sum(a: Tensor, b: Tensor) -> Pair:
+    """Knuth's two-sum: the rounded sum, and what that has lost."""
     total = a + b
     taken = total - a
     return Pair(total, (a - (total - taken)) + (b - taken))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pullback.compiler.passes.simplify import addends
 from pullback.ir import Graph, Node
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
@@ -22,9 +23,6 @@ def join_pieces(graph: Graph) -> Graph:
 
 
 def _joined(total: Node) -> Node:
-    def addends(node: Node) -> Sequence[Node]:
-        return node.inputs if node.op == p.Elementwise("add") else ()
-
     nodes = postorder([total], addends)
     terms = [x for node in nodes for x in addends(node)]
     places = {

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from pullback.ir import Graph, Node, Primitive, types
 from pullback.ir import primitives as p
-from pullback.ir.graph import postorder
+from pullback.ir.graph import beneath, postorder
 from pullback.ir.loops import everywhere
 
 
@@ -33,9 +33,12 @@ def splat_value(node: Node) -> float | None:
 
 
 def beneath_views(node: Node) -> Node:
-    while isinstance(node.op, p.Broadcast | p.Reshape | p.Transpose):
-        (node,) = node.inputs
-    return node
+    return beneath(node, p.Broadcast, p.Reshape, p.Transpose)
+
+
+def addends(node: Node) -> tuple[Node, ...]:
+    """Nothing, unless it is a sum."""
+    return node.inputs if node.op == p.Elementwise("add") else ()
 
 
 def _build(op: Primitive, *inputs: Node) -> Node:
@@ -83,10 +86,6 @@ def _before_broadcasting(node: Node) -> Node:
 
 def _term_by_term(unwindow: Node) -> Node:
     """Two convolutions of one input share its window, so their cotangents meet before unwindow."""
-
-    def addends(node: Node) -> tuple[Node, ...]:
-        return node.inputs if node.op == p.Elementwise("add") else ()
-
     terms = postorder(unwindow.inputs, addends)
     if not any(isinstance(term.op, p.Contract) for term in terms):
         return unwindow

@@ -8,8 +8,6 @@ The totals are state. A count of the micro-batches that wait tells whether they 
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -22,6 +20,7 @@ from pullback.compiler.training.joining import Joined, Statistic
 from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.step import StepConfig, updated
+from pullback.compiler.transforms.size_values import size_value
 from pullback.ir import Size, Tensor, as_tensor, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
@@ -97,7 +96,7 @@ def _added(x: Statistic, is_first: Tensor) -> Tensor:
     return ops.where(is_first, 0, x.total) + x.part
 
 
-def _within_domain(loss: Tensor, model: Model, totals: Mapping[sizes.Name, Tensor]) -> Tensor:
+def _within_domain(loss: Tensor, model: Model, totals: Mapping[sizes.Atom, Tensor]) -> Tensor:
     """The model's Python may do other things to a batch of the whole size."""
     if not totals or (condition := model.domain.condition) is None:
         return loss
@@ -113,19 +112,5 @@ def _within_domain(loss: Tensor, model: Model, totals: Mapping[sizes.Name, Tenso
     return after(ops.check(next(iter(totals.values())), Tensor(ok), message, ShapeError), loss)
 
 
-def _value_of(size: Size, values: Mapping[sizes.Name, Tensor]) -> Tensor:
-    def of(atom: sizes.Atom) -> Tensor:
-        if isinstance(atom, sizes.Name):
-            return values[atom] if atom in values else as_tensor(atom.size)
-        left, right = (_value_of(part, values) for part in atom.parts)
-        return (
-            left.map(f"{atom.kind}imum", right)
-            if isinstance(atom, sizes.Extremum)
-            else left // right
-        )
-
-    terms = (
-        functools.reduce(operator.mul, map(of, atoms), as_tensor(factor))
-        for atoms, factor in sizes.terms_of(size).items()
-    )
-    return functools.reduce(operator.add, terms, as_tensor(0))
+def _value_of(size: Size, values: Mapping[sizes.Atom, Tensor]) -> Tensor:
+    return size_value(size, values.get, lambda part: _value_of(part, values))

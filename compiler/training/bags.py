@@ -16,7 +16,7 @@ from pullback.compiler.training.model import Model
 from pullback.ir import Node, Size, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError, UnsupportedError
-from pullback.ir.graph import postorder, replace
+from pullback.ir.graph import beneath, postorder, replace
 from pullback.ops.embedding import bag_of_each, first_in_bag
 
 _ADVICE = "give such a bag a padded [batch, bag] index"
@@ -131,9 +131,7 @@ def _bag_numbers(model: Model) -> dict[Node, int]:
     positions = {x.node: i for i, x in enumerate(model.inputs.values())}
     found = {}
     for call in (x for x in model.graph.nodes if _is_call(x, bag_of_each.name)):
-        (offsets,) = call.inputs
-        while isinstance(offsets.op, p.Cast):
-            (offsets,) = offsets.inputs
+        offsets = beneath(call.inputs[0], p.Cast)
         if offsets in positions:
             found[call] = positions[offsets]
     return found

@@ -18,7 +18,7 @@ from pullback.compiler.training.linearity import is_among, linear_nodes
 from pullback.ir import Node, Size, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import postorder
+from pullback.ir.graph import beneath, postorder
 from pullback.ir.loops import Run
 from pullback.ops.ctc import places_in_list
 from pullback.ops.embedding import bag_of_each, first_in_bag
@@ -284,8 +284,7 @@ class ExampleAxes:
 
     def _constant(self, x: Node) -> Any:
         """The one number that an integer tensor is full of, if it is the same for any examples."""
-        while isinstance(x.op, p.Broadcast | p.Reshape):
-            x = x.inputs[0]
+        x = beneath(x, p.Broadcast, p.Reshape)
         if isinstance(x.op, p.SizeValue):
             return None if self.names_in(x.op.size) else x.op.size
         value = splat_value(x)

@@ -31,6 +31,7 @@ from pullback.compiler.training.example_axis import (
 from pullback.compiler.training.linearity import is_among, linear_in, linear_nodes
 from pullback.compiler.training.model import Model
 from pullback.compiler.transforms.autodiff import gradient_sources, gradients
+from pullback.compiler.transforms.size_values import size_value
 from pullback.ir import Graph, Node, Size, Tensor, as_tensor, full, named, placeholder, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, attributed_to, dependents, postorder, replace
@@ -357,20 +358,13 @@ class _Joiner:
         # The micro-batches may differ in length, so k·n is summed whole.
         if self._axes.per_example(size) not in (None, 1):
             return self._total(as_tensor(size).node)
-        terms = [
-            functools.reduce(operator.mul, map(self._atom, atoms), as_tensor(factor))
-            for atoms, factor in sizes.terms_of(size).items()
-        ]
-        return functools.reduce(operator.add, terms)
+        return size_value(size, self._atom, self._size)
 
-    def _atom(self, atom: sizes.Atom) -> Tensor:
-        match atom:
-            case _ if not self._axes.names_in(atom.size):
-                return as_tensor(atom.size)
-            case sizes.Quotient(dividend, divisor):
-                return self._size(dividend) // self._size(divisor)
-            case sizes.Extremum(kind, left, right):
-                return self._size(left).map(f"{kind}imum", self._size(right))
+    def _atom(self, atom: sizes.Atom) -> Tensor | None:
+        if not self._axes.names_in(atom.size):
+            return as_tensor(atom.size)
+        if atom.parts:
+            return None
         # Offsets may include the last, of which the one batch has only one.
         spare = int(atom.size - 1 in self._lengths)
         return self._total(as_tensor(atom.size - spare).node) + spare

@@ -20,6 +20,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback import ops
+from pullback.compiler.passes.float_pairs import exact_sum
 from pullback.ir import Array, Composite, DType, Operand, Size, Tensor, as_tensor, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT64
@@ -83,11 +84,8 @@ def _plus_units(x: Tensor, noise: Tensor, deviation: float) -> Tensor:
         return ((ops.round(x.astype(FLOAT64) * (1 / unit)) + noise) * unit).astype(x.dtype)
     # Not every device has float64. n is cut into two parts that float32 holds, and Knuth's two-sum
     # finds what the first addition loses. Up to 2⁴⁷ units, only the last one then rounds.
-    units, upper = ops.round(x * (1 / unit)), (noise & -256).astype(FLOAT32)
-    total = units + upper
-    taken = total - units
-    lost = (units - (total - taken)) + (upper - taken)
-    return (total + (lost + (noise & 255).astype(FLOAT32))) * unit
+    total = exact_sum(ops.round(x * (1 / unit)), (noise & -256).astype(FLOAT32))
+    return (total.high + (total.low + (noise & 255).astype(FLOAT32))) * unit
 
 
 @_plus_units.backward

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pullback import ops
 from pullback.ir import Node, Shape, Size, Tensor, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import ancestry, postorder
+from pullback.ir.graph import ancestry, beneath, postorder
 
 _EXP, _LOG, _LOG1P, _SELECT = map(p.Elementwise, ("exp", "log", "log1p", "select"))
 
@@ -105,14 +105,8 @@ def _source(node: Node) -> Node | None:
 
 def _is_checked_size(condition: Node) -> bool:
     """As the importer writes it where it cannot prove two sizes equal. It is true in any run."""
-    test = _beneath(condition, p.Broadcast, p.Reshape)
+    test = beneath(condition, p.Broadcast, p.Reshape)
     return test.op == p.Elementwise("equal") and isinstance(test.inputs[0].op, p.Check)
-
-
-def _beneath(node: Node, *kinds: type) -> Node:
-    while isinstance(node.op, kinds):
-        (node,) = node.inputs
-    return node
 
 
 def _place_after(step: Node, shape: Shape, place: _Place) -> _Place | None:
@@ -139,8 +133,8 @@ def _as_softmax(node: Node) -> tuple[Tensor, tuple[int, ...]] | None:
     """The logits and the axes, if the node is exp(z) / Σ exp(z)."""
     if node.op != p.Elementwise("divide") or (weights := node.inputs[0]).op != _EXP:
         return None
-    divisor = _beneath(node.inputs[1], p.Broadcast)
-    total = _beneath(divisor, p.Reshape)
+    divisor = beneath(node.inputs[1], p.Broadcast)
+    total = beneath(divisor, p.Reshape)
     if not isinstance(total.op, p.Sum) or (total.inputs, total.type) != ((weights,), divisor.type):
         return None
     logits, axes = Tensor(weights.inputs[0]), total.op.axes
@@ -156,7 +150,7 @@ def _as_log_softmax(node: Node) -> tuple[Tensor, tuple[int, ...]] | None:
     """The same for z − log Σ exp(z), where a log1p may take the sum less its greatest term."""
     if node.op != p.Elementwise("subtract"):
         return None
-    logits, partition = Tensor(node.inputs[0]), _beneath(node.inputs[1], p.Broadcast)
+    logits, partition = Tensor(node.inputs[0]), beneath(node.inputs[1], p.Broadcast)
     if partition.op not in (_LOG, _LOG1P):
         return None
     inside = set(ancestry([partition])) - set(ancestry([logits.node]))

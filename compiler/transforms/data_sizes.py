@@ -17,6 +17,7 @@ from pullback import ops
 from pullback.ir import Node, Primitive, Size, Tensor, TensorType, as_tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
+from pullback.ir.graph import beneath
 from pullback.ir.types import BOOL, INT64
 
 _serials = itertools.count()
@@ -75,9 +76,7 @@ def positions(mask: Tensor) -> Tensor:
 
 def flattened(mask: Tensor) -> Tensor:
     """As a bool vector. A mask and its views give the same node."""
-    while isinstance(mask.node.op, p.Reshape):
-        mask = Tensor(mask.node.inputs[0])
-    return mask.reshape(mask.size).astype(BOOL)
+    return Tensor(beneath(mask.node, p.Reshape)).reshape(mask.size).astype(BOOL)
 
 
 def resized(x: Tensor, shape: Sequence[Size]) -> Tensor:

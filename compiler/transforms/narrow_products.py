@@ -15,7 +15,7 @@ from typing import Any
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Composite, DType, Graph, Node, Tensor, placeholder, trees
 from pullback.ir import primitives as p
-from pullback.ir.graph import replace
+from pullback.ir.graph import beneath, replace
 from pullback.ir.loops import everywhere
 
 
@@ -67,9 +67,7 @@ def _widens(node: Node, dtype: DType) -> bool:
 
 def _fits(node: Node, dtype: DType) -> bool:
     """Whether rounding would change nothing."""
-    while isinstance(node.op, p.Reshape | p.Transpose | p.Broadcast | p.Slice):
-        (node,) = node.inputs
-    return _widens(node, dtype)
+    return _widens(beneath(node, p.Reshape, p.Transpose, p.Broadcast, p.Slice), dtype)
 
 
 def _rounded(x: Tensor, dtype: DType, fits: bool = False) -> Tensor:

@@ -6,7 +6,8 @@ import enum
 
 from pullback import ops
 from pullback.compiler.passes.inline import inline_calls
-from pullback.ir import Graph, Node, Tensor
+from pullback.compiler.passes.simplify import addends
+from pullback.ir import Graph, Tensor
 from pullback.ir import primitives as p
 from pullback.ir.graph import postorder
 from pullback.ops.row_cache import adagrad_by_hit
@@ -52,10 +53,6 @@ def stepped(state: list[Tensor], grad: Tensor, settings: Tensor) -> list[Tensor]
 
 def _hits_in(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The rows that a table's gradient is a sum of, and where each goes."""
-
-    def addends(node: Node) -> tuple[Node, ...]:
-        return node.inputs if node.op == p.Elementwise("add") else ()
-
     rows, slots = [], []
     (root,) = inline_calls(Graph((), (grad.node,))).outputs
     for term in (node for node in postorder([root], addends) if not addends(node)):

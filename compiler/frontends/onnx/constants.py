@@ -18,7 +18,7 @@ import onnx
 
 from pullback.ir import Array, Node
 from pullback.ir import primitives as p
-from pullback.ir.graph import ancestry
+from pullback.ir.graph import ancestry, beneath
 from pullback.ir.types import FLOAT32
 
 _SUBTRACT, _MULTIPLY, _DIVIDE, _SIN, _COS = map(
@@ -71,8 +71,7 @@ def _by_role(names: Mapping[Node, str], roots: list[Node]) -> set[str]:
         return is_data(node) and not origins[node].weights
 
     def mean_in(node: Node) -> frozenset[str]:
-        while isinstance(node.op, p.Cast):
-            (node,) = node.inputs
+        node = beneath(node, p.Cast)
         is_centred = node.op == _SUBTRACT and is_data(node.inputs[0])
         return sole(node.inputs[1]) if is_centred else frozenset()
 

@@ -32,6 +32,7 @@ from pullback.ir.errors import (
     TracingError,
     UnsupportedError,
 )
+from pullback.ir.graph import beneath
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
@@ -144,7 +145,7 @@ class Translator(Translation):
         bound = rule.signature.bind(*inputs, **options)
         for name, x in bound.arguments.items():
             if isinstance(x, Tensor) and name in rule.settings + rule.known:
-                self.settings.add(_beneath_casts(x.node))
+                self.settings.add(beneath(x.node, p.Cast))
                 bound.arguments[name] = site.known(x, name) if name in rule.known else x
         results = rule.function(*bound.args, **bound.kwargs)
         return [results] if isinstance(results, Tensor) else results
@@ -178,9 +179,3 @@ class Translator(Translation):
             case AttributeProto.GRAPH:
                 return Subgraph(site, value)
         return value
-
-
-def _beneath_casts(node: Node) -> Node:
-    while isinstance(node.op, p.Cast):
-        (node,) = node.inputs
-    return node

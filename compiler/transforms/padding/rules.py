@@ -22,7 +22,7 @@ from pullback.compiler.transforms.padding.scope import (
 from pullback.ir import Node, Size, Tensor, as_tensor, full, iota, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import ancestry
+from pullback.ir.graph import ancestry, beneath
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import Shape
 from pullback.ops.indexing import gather_across
@@ -126,11 +126,8 @@ def _rebuilt(scope: Scope, node: Node) -> Padded:
 
 
 def _random(scope: Scope, node: Node, key: Padded, counter: Padded) -> Padded:
-    source = node.inputs[1]
-    while isinstance(source.op, p.Cast | p.Reshape):
-        (source,) = source.inputs
     counter = scope.spread(counter)
-    if isinstance(source.op, p.Iota):
+    if isinstance(beneath(node.inputs[1], p.Cast, p.Reshape).op, p.Iota):
         # Any distinct counters will do, and these do not depend on the other examples.
         numbers = iota(counter.cells.size).reshape(counter.cells.shape)
         counter = counter._replace(cells=numbers.astype(node.dtype))

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from pullback import ops
 from pullback.compiler.passes.simplify import splat_value
 from pullback.compiler.transforms.data_sizes import Datum, data_in, upper_bound
+from pullback.compiler.transforms.size_values import size_value
 from pullback.ir import Node, Size, Tensor, as_tensor, full, iota, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import attributed_to, postorder
@@ -103,25 +104,14 @@ class Scope:
         return list(map(self.pattern, shape))
 
     def value(self, size: Size) -> Tensor:
-        def atom_value(atom: sizes.Atom) -> Tensor:
-            match atom:
-                case Datum() if atom.is_count:
-                    return marks(self.pattern(atom.size), atom.size).sum()
-                case Datum(source=source):
-                    return self._items[atom] if atom in self._items else self.visit(source).cells
-                case sizes.Quotient(dividend, divisor):
-                    return self.value(dividend) // self.value(divisor)
-                case sizes.Extremum(kind, left, right):
-                    return self.value(left).map(f"{kind}imum", self.value(right))
-            return as_tensor(atom.size)
+        return size_value(size, self._datum, self.value) if data_in(size) else as_tensor(size)
 
-        if not data_in(size):
-            return as_tensor(size)
-        terms = [
-            functools.reduce(operator.mul, map(atom_value, atoms), as_tensor(factor))
-            for atoms, factor in sizes.terms_of(size).items()
-        ]
-        return functools.reduce(operator.add, terms)
+    def _datum(self, atom: sizes.Atom) -> Tensor | None:
+        if not isinstance(atom, Datum):
+            return None
+        if atom.is_count:
+            return marks(self.pattern(atom.size), atom.size).sum()
+        return self._items[atom] if atom in self._items else self.visit(atom.source).cells
 
     def bound(self, size: Size) -> Size:
         bound = upper_bound(size)
