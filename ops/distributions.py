@@ -17,6 +17,7 @@ from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather_along
 from pullback.ops.movement import arange
 from pullback.ops.pointwise import (
+    as_float64,
     clip,
     exp,
     expm1,
@@ -27,7 +28,6 @@ from pullback.ops.pointwise import (
     sqrt,
     stop_gradient,
     where,
-    widened,
 )
 from pullback.ops.random import derive_key, random_normal, random_uniform
 from pullback.ops.reduction import argmax, softmax
@@ -93,14 +93,14 @@ def _beta_tail(a: Tensor, b: Tensor, x: Tensor) -> _Tail:
 def gammainc(a: Operand, x: Operand) -> Tensor:
     """The gamma distribution's function at x: the regularised lower incomplete gamma function."""
     a, x = broadcast(*promote(a, x, to_float=True))
-    return _gamma_mass(widened(a), widened(x), False).astype(x.dtype)
+    return _gamma_mass(as_float64(a), as_float64(x), False).astype(x.dtype)
 
 
 @in_float32
 def gammaincc(a: Operand, x: Operand) -> Tensor:
     """`1 - gammainc(a, x)`, accurate where that is tiny."""
     a, x = broadcast(*promote(a, x, to_float=True))
-    return _gamma_mass(widened(a), widened(x), True).astype(x.dtype)
+    return _gamma_mass(as_float64(a), as_float64(x), True).astype(x.dtype)
 
 
 @Composite
@@ -121,13 +121,13 @@ def _by_density(grad: Tensor, a: Tensor, x: Tensor, is_above: bool) -> tuple[Ten
 
 def gamma_slope(a: Tensor, x: Tensor) -> Tensor:
     """dx/da for a draw x from Gamma(a)."""
-    score = log(widened(x)) - digamma(widened(a))
+    score = log(as_float64(x)) - digamma(as_float64(a))
     return where(x == 0, 0, x * _gamma_tail(a, x).slope(score))
 
 
 def dirichlet_slope(x: Tensor, a: Tensor, total: Tensor) -> Tensor:
     """dx/da / (1 − x) for a draw x from Beta(a, total − a)."""
-    score = log(widened(x)) - digamma(widened(a)) + digamma(widened(total))
+    score = log(as_float64(x)) - digamma(as_float64(a)) + digamma(as_float64(total))
     # Beside a large a, the others may have been lost in the total's rounding.
     b = maximum(total - a, total * float(finfo(a.dtype).eps / 4))
     return where(x == 0, 0, x * _beta_tail(a, b, x).slope(score))
@@ -171,7 +171,7 @@ def _log_gamma_draws(key: Operand, a: Tensor) -> Tensor:
 
 
 def random_poisson(key: Operand, rate: Tensor) -> Tensor:
-    mean = stop_gradient(widened(rate))
+    mean = stop_gradient(as_float64(rate))
     chance, counts = _candidates(key, mean, mean)
     masses = exp(counts * log(mean)[..., None] - mean[..., None] - lgamma(counts + 1))
     found = _inverted(chance, counts, gammaincc(counts[..., 0], mean), masses)
@@ -179,7 +179,7 @@ def random_poisson(key: Operand, rate: Tensor) -> Tensor:
 
 
 def random_binomial(key: Operand, trials: Tensor, success: Tensor) -> Tensor:
-    n, p = broadcast(*(stop_gradient(widened(x)) for x in (trials, success)))
+    n, p = broadcast(*(stop_gradient(as_float64(x)) for x in (trials, success)))
     chance, counts = _candidates(key, n * p, n * p * (1 - p))
     rest, least = n[..., None] - counts, counts[..., 0]
     choices = lgamma(n + 1)[..., None] - lgamma(counts + 1) - lgamma(rest + 1)

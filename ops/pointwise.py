@@ -116,7 +116,7 @@ def cast(x: Operand, dtype: DTypeLike) -> Tensor:
     return as_tensor(x, dtype)
 
 
-def widened(x: Tensor) -> Tensor:
+def as_float64(x: Tensor) -> Tensor:
     """For a formula whose steps leave float32's range or digits where its result does not."""
     return x.astype("float64") if x.type.is_float else x
 

@@ -14,7 +14,7 @@ from pullback.ir.tensor import promote
 from pullback.ir.types import is_float
 from pullback.ops.indexing import gather_along
 from pullback.ops.movement import moveaxis
-from pullback.ops.pointwise import exp, isnan, log, maximum, stop_gradient, where, widened
+from pullback.ops.pointwise import as_float64, exp, isnan, log, maximum, stop_gradient, where
 from pullback.ops.scan import scan
 
 __all__ = ["cummax", "cumprod", "logcumsumexp"]
@@ -63,9 +63,9 @@ def _running(combine: Callable[..., Tensor], identity: float, x: Tensor, axis: i
     """The total is kept in float64, so that a long row's roundings do not add up."""
 
     def step(total: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
-        total = combine(total, widened(row))
+        total = combine(total, as_float64(row))
         return total, total.astype(x.dtype)
 
     rows = moveaxis(x, axis, 0)
-    _, totals = scan(step, full(rows.shape[1:], identity, widened(x).dtype), rows)
+    _, totals = scan(step, full(rows.shape[1:], identity, as_float64(x).dtype), rows)
     return moveaxis(totals, 0, axis)

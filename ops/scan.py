@@ -29,7 +29,7 @@ from pullback.ir.unstacking import step_of
 from pullback.ops.halves import in_float32
 from pullback.ops.indexing import gather, scatter_add
 from pullback.ops.movement import concat, flip, in_blocks, on_last_axis, pad
-from pullback.ops.pointwise import where, widened
+from pullback.ops.pointwise import as_float64, where
 
 __all__ = ["cumsum", "scan"]
 
@@ -147,7 +147,7 @@ def _from_the_end(grad: Tensor, x: Tensor) -> Tensor:
 
 def whole_product(x: Tensor) -> Tensor:
     """Of the last axis, which stays with size 1. By halving: no division spoils it at zeros."""
-    rows = widened(x)
+    rows = as_float64(x)
     while (length := int(rows.shape[-1])) != 1:
         half = max(-(-length // 2), 1)
         if length < 2 * half:

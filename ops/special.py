@@ -19,6 +19,7 @@ from pullback.ir.tensor import promote
 from pullback.ops.halves import in_float32
 from pullback.ops.pointwise import (
     Unary,
+    as_float64,
     clip,
     cos,
     erf,
@@ -31,7 +32,6 @@ from pullback.ops.pointwise import (
     sin,
     sqrt,
     where,
-    widened,
     with_slope,
 )
 
@@ -140,7 +140,7 @@ def i1e(x: Operand) -> Tensor:
 
 def _in_float64(function: Unary, x: Operand) -> Tensor:
     (x,) = promote(x, to_float=True)
-    return function(widened(x)).astype(x.dtype)
+    return function(as_float64(x)).astype(x.dtype)
 
 
 def _polynomial(coefficients: Iterable[float], x: Tensor) -> Tensor:
@@ -216,7 +216,7 @@ def zeta(s: Tensor, q: Tensor) -> Tensor:
             factor = factor * ((s + m - 1) / z) * ((s + m) / z)
         return sum(((a + k) ** -s for k in range(_SHIFT)), where(z == math.inf, 0, tail * z**-s))
 
-    dtype, s, q = s.dtype, widened(s), widened(q)
+    dtype, s, q = s.dtype, as_float64(s), as_float64(q)
     # A negative q needs a whole s. Its negative bases run from part − 1 down to q.
     part, below = where(q < 0, q - floor(q), q), where(q < 0, q, -0.5)
     negative = of_positive(floor(below) + 1 - below) - of_positive(1 - below)

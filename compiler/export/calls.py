@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from pullback import ops
-from pullback.compiler.export.standard import standard, widened
+from pullback.compiler.export.standard import computable, standard
 from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Composite, Graph, Node, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
@@ -61,7 +61,7 @@ def _defines(composite: Composite[..., Tensor], function: p.Function) -> bool:
 
 
 def _running_sum(x: Tensor) -> Tensor:
-    return standard("CumSum", widened(x), as_tensor(x.ndim - 1)).astype(x.dtype)
+    return standard("CumSum", computable(x), as_tensor(x.ndim - 1)).astype(x.dtype)
 
 
 def _softmax(x: Tensor) -> Tensor:

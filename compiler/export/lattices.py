@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pullback.compiler.export.named_sizes import vector
-from pullback.compiler.export.standard import standard, widened
+from pullback.compiler.export.standard import computable, standard
 from pullback.ir import Node, Shape, Size, Tensor, as_tensor, sizes
 from pullback.ir import primitives as p
 
@@ -61,7 +61,7 @@ def _extend(x: Tensor, befores: Sequence[Size], shape: Shape, fill: float) -> Te
     if x.shape == shape:
         return x
     afters = [new - old - before for new, old, before in zip(shape, x.shape, befores, strict=True)]
-    wide = widened(x)
+    wide = computable(x)
     value = as_tensor(fill, x.dtype).astype(wide.dtype)
     return standard("Pad", wide, vector([*befores, *afters]), value, shape=shape).astype(x.dtype)
 

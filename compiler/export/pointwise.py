@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from pullback import ops
-from pullback.compiler.export.standard import standard, widened
+from pullback.compiler.export.standard import computable, standard
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import DType, Node, Tensor, as_tensor, types
 from pullback.ir import primitives as p
@@ -104,7 +104,7 @@ def _unstretched(node: Node) -> Tensor:
 def _apply(op: p.Elementwise, operands: list[Tensor]) -> Tensor:
     shape = types.broadcast_shapes(*(x.shape for x in operands))
     if op.function == "select":
-        condition, a, b = operands[0], *map(widened, operands[1:])
+        condition, a, b = operands[0], *map(computable, operands[1:])
         if condition.node.op.name == "Not":
             condition, a, b = Tensor(*condition.node.inputs), b, a
         return standard("Where", condition, a, b, shape=shape, dtype=a.dtype)
@@ -117,7 +117,7 @@ def _apply(op: p.Elementwise, operands: list[Tensor]) -> Tensor:
         return standard("BitShift", *operands, shape=shape, direction=op.function[:-6].upper())
     # int64 would misorder a large uint64. That and uint32 have the kernels that they need anyway.
     if op.definition.accepts != "b" and operands[0].dtype not in (UINT32, UINT64):
-        operands = list(map(widened, operands))
+        operands = list(map(computable, operands))
     dtype: DType = BOOL if op.definition.is_predicate else operands[0].dtype
     op_type = _OPERATORS.get(op.function, op.function.capitalize())
     return standard(op_type, *operands, shape=shape, dtype=dtype)

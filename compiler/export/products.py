@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 
-from pullback.compiler.export.standard import standard, widened
+from pullback.compiler.export.standard import computable, standard
 from pullback.ir import Graph, Node
 from pullback.ir import primitives as p
 from pullback.ir.contractions import Labelled, among, factors
@@ -46,7 +46,10 @@ def lower_product(node: Node) -> Node:
     batch, rows, summed, columns = _roles(left.labels, right.labels, result)
     # MatMul broadcasts a plain matrix over any leading axes, so rows need not always be merged.
     lead = [*batch, rows] if batch or not rows else [*rows]
-    a, b = widened(left.merged([*lead, summed])), widened(right.merged([*batch, summed, columns]))
+    a, b = (
+        computable(left.merged([*lead, summed])),
+        computable(right.merged([*batch, summed, columns])),
+    )
     product = standard("MatMul", a, b, shape=(*a.shape[:-1], b.shape[-1])).astype(node.dtype)
     extents = left.extents | right.extents
     return Labelled.split(product, [*lead, columns], extents).merged(result).node

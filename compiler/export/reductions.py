@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pullback import ops
 from pullback.compiler.export.named_sizes import vector
-from pullback.compiler.export.standard import standard, widened
+from pullback.compiler.export.standard import computable, standard
 from pullback.ir import Node, Tensor, as_tensor, sizes, types
 from pullback.ir import primitives as p
 from pullback.ir.graph import beneath
@@ -23,7 +23,7 @@ def lower_reduction(node: Node, opset: int) -> Node:
 
     if isinstance(node.op, p.Sum):
         if x.type.is_float or _is_count(x.node):
-            return reduce("ReduceSum", widened(x)).astype(x.dtype).node
+            return reduce("ReduceSum", computable(x)).astype(x.dtype).node
         return _integer_sum(x, axes).reshape(node.shape).node
     if x.type.is_float:
         # ReduceMax may skip a NaN. Σ|x| is NaN exactly when some element is.
@@ -54,5 +54,5 @@ def _integer_sum(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     rows = x.transpose([*axes, *kept]).reshape(length, sizes.product(x.shape[a] for a in kept))
     if not sizes.at_most(1, length):
         rows = ops.pad(rows, [(1, 0), (0, 0)])
-    sums = standard("CumSum", widened(rows), as_tensor(0))
+    sums = standard("CumSum", computable(rows), as_tensor(0))
     return standard("Gather", sums, as_tensor(-1), shape=sums.shape[1:]).astype(x.dtype)

@@ -61,7 +61,7 @@ def standard(
     return first.apply(Standard(op_type, type, tuple(attributes.items()), title, output), *rest)
 
 
-def widened(x: Tensor) -> Tensor:
+def computable(x: Tensor) -> Tensor:
     """x in a dtype that has every kernel. Many are missing for bools, small and unsigned integers.
 
     Casting a result back wraps around just as the narrow arithmetic would have.

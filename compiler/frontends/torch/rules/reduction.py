@@ -14,7 +14,7 @@ from pullback.ir import primitives as p
 from pullback.ir.tensor import Axes, promote
 from pullback.ops.attention import masked_softmax
 from pullback.ops.movement import on_last_axis
-from pullback.ops.pointwise import flat_power, root, widened
+from pullback.ops.pointwise import as_float64, flat_power, root
 from pullback.ops.reduction import reverse_order
 from pullback.ops.scan import whole_product
 
@@ -82,7 +82,7 @@ def _spread(name: str, degree: int) -> None:
 
     @rule(f"{name}.correction")
     def alone(out: TensorType, x: Tensor, dim: Axes, correction: float | None, _: bool) -> Tensor:
-        x, axes = widened(x), _axes(x, dim)
+        x, axes = as_float64(x), _axes(x, dim)
         count = ops.as_tensor(sizes.product(x.shape[axis] for axis in axes), x.dtype)
         squares = ((x - x.mean(axes, keepdims=True)) ** 2).sum(axes)
         freedom = ops.maximum(count - (1 if correction is None else correction), 0)
@@ -90,7 +90,7 @@ def _spread(name: str, degree: int) -> None:
 
     @rule(f"{name}_mean.correction")
     def _(outs: Sequence[TensorType], x: Tensor, dim: Axes, *options: Any) -> list[Tensor]:
-        mean = widened(x).mean(_axes(x, dim)).astype(outs[1].dtype)
+        mean = as_float64(x).mean(_axes(x, dim)).astype(outs[1].dtype)
         return [alone(outs[0], x, dim, *options), mean.reshape(outs[1].shape)]
 
 
