@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 
-from pullback.backends.cpu import calls, frame
+from pullback.backends.cpu import calls, frame, table_source
 from pullback.backends.cpu.frame import WORD, Frame
 from pullback.backends.cpu.launches import (
     Launch,
@@ -133,25 +133,12 @@ class Table:
 
     def source(self) -> str:
         """In LLVM's language: the table, and `symbol(frame)`, which runs it."""
-        symbols = [x for x in self._initial if isinstance(x, str)]
         lengths = len(self._initial) * WORD, self._padded_bytes, self.frame.thread_bytes
-        return "\n".join(
-            [
-                *(f"declare i32 @{x}()" for x in symbols if x.startswith("pullback_")),
-                "declare i64 @pullback_run(ptr, ptr, ptr, i64, i64, i64)",
-                _array("table", "i32", self._code),
-                _registers(self._initial),
-                *(_trampoline(*arity) for arity in sorted(self._arities)),
-                calls.entry_source(self.symbol, self._launches, self.frame, lengths)
-                if self._launches.calls
-                else _entry(self.symbol, lengths),
-                # The loader in this process hands out only functions with TVM's calling convention.
-                # This one returns the other's address, as an integer (type code 1).
-                f"define i32 @__tvm_ffi_{self.symbol}(ptr, ptr, i32, ptr %result) {{",
-                f"  store {{ i64, ptr }} {{ i64 1, ptr @{self.symbol} }}, ptr %result",
-                "  ret i32 0\n}",
-            ]
-        )
+        if self._launches.calls:
+            entry = calls.entry_source(self.symbol, self._launches, self.frame, lengths)
+        else:
+            entry = table_source.entry(self.symbol, lengths)
+        return table_source.module(self.symbol, self._code, self._initial, self._arities, entry)
 
     def _outermost(self, launches: Launches, layout: Frame) -> _Scope:
         addresses: dict[Buffer, int] = {}
@@ -206,7 +193,7 @@ class Table:
             *(self._scratch[offset] for offset in code.scratch_offsets[:-1]),
         ]
         self._arities.add(arity := (len(code.parameters), len(arguments) - len(code.parameters)))
-        functions = self._constant("call_{}_{}".format(*arity)), self._constant(code.symbol)
+        functions = map(self._constant, (table_source.trampoline_name(*arity), code.symbol))
         tasks, timer = self._size(code.scheduled.tasks, at), self._constant(self._timers[launch])
         shares = _ZERO if at.is_alone else self._size(_SHARES, at)
         self._emit(_Operation.LAUNCH, tasks, self._queue, shares, timer, *functions, *arguments)
@@ -400,46 +387,3 @@ def _queue_count(steps: Sequence[Step]) -> Size:
         else 1
         for step in steps
     )
-
-
-def _array(name: str, type: str, values: Sequence[int | str]) -> str:
-    listed = ", ".join([f"{type} {value}" for value in values])
-    return f"@{name} = internal constant [{len(values)} x {type}] [{listed}]"
-
-
-def _entry(symbol: str, lengths: Sequence[int]) -> str:
-    return (
-        f"define i64 @{symbol}(ptr %frame) {{\n"
-        "  %done = tail call i64 @pullback_run(ptr %frame, ptr @table, ptr @initial, "
-        f"{', '.join(f'i64 {length}' for length in lengths)})\n"
-        "  ret i64 %done\n}"
-    )
-
-
-def _registers(initial: Sequence[int | str]) -> str:
-    """The empty array pads an address to a word, where it is shorter."""
-    padded = "{ ptr, [0 x i64] }"
-    types = ["i64" if isinstance(x, int) else padded for x in initial]
-    words = [
-        f"i64 {x}" if isinstance(x, int) else f"{padded} {{ ptr @{x}, [0 x i64] poison }}"
-        for x in initial
-    ]
-    return f"@initial = internal constant {{ {', '.join(types)} }} {{ {', '.join(words)} }}"
-
-
-def _trampoline(size_count: int, pointer_count: int) -> str:
-    """Kernels take their buffers as parameters, which tells LLVM that they do not overlap."""
-    name, types = (
-        f"call_{size_count}_{pointer_count}",
-        ["i64"] * size_count + ["ptr"] * pointer_count,
-    )
-    lines = [f"define internal void @{name}(i64 %task, ptr %registers, ptr %call) nounwind {{"]
-    for i, type in enumerate(["ptr", *types]):
-        lines += [
-            f"  %operand{i} = getelementptr i32, ptr %call, i64 {1 + i}",
-            f"  %number{i} = load i32, ptr %operand{i}",
-            f"  %place{i} = getelementptr i64, ptr %registers, i32 %number{i}",
-            f"  %x{i} = load {type}, ptr %place{i}",
-        ]
-    arguments = "".join(f", {type} %x{i}" for i, type in enumerate(types, 1))
-    return "\n".join([*lines, f"  call i32 %x0(i64 %task{arguments})", "  ret void\n}"])
