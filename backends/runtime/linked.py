@@ -88,6 +88,7 @@ class _Links:
         self.callbacks: list[object] = []
         self.errors: list[BaseException] = []
         self._natives = natives = [callee.native(sizes, count) for callee in callees]
+        """They keep their contexts alive."""
         self.scratch_bytes = max((x.scratch_bytes for x in natives if x), default=0)
         for i, (callee, arity, native) in enumerate(zip(callees, arities, natives, strict=True)):
             if native is None:

@@ -38,9 +38,9 @@ class Root:
         return Place(owner, self.key, self.label)
 
 
-def optimizers_in(optimizer: Any, prefix: str = "") -> dict[str, Any]:
+def optimizers_in(optimizer: Any) -> dict[str, Any]:
     """Itself and all that it wraps, each with what precedes the labels of its attributes."""
-    found = {prefix: optimizer}
+    found = {"": optimizer}
     for prefix, outer in (waiting := list(found.items())):
         for key, value in vars(outer).items():
             many = value if type(value) in (list, tuple) else ()
