@@ -46,10 +46,8 @@ def lower_product(node: Node) -> Node:
     batch, rows, summed, columns = _roles(left.labels, right.labels, result)
     # MatMul broadcasts a plain matrix over any leading axes, so rows need not always be merged.
     lead = [*batch, rows] if batch or not rows else [*rows]
-    a, b = (
-        computable(left.merged([*lead, summed])),
-        computable(right.merged([*batch, summed, columns])),
-    )
+    a = computable(left.merged([*lead, summed]))
+    b = computable(right.merged([*batch, summed, columns]))
     product = standard("MatMul", a, b, shape=(*a.shape[:-1], b.shape[-1])).astype(node.dtype)
     extents = left.extents | right.extents
     return Labelled.split(product, [*lead, columns], extents).merged(result).node

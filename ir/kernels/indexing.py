@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pullback.ir import sizes
 from pullback.ir.interning import memoized
-from pullback.ir.kernels.scalars import Data
+from pullback.ir.kernels.scalars import Buffer, Data, Load
 from pullback.ir.sizes import Atom, Name, Size
+from pullback.ir.types import DType
 
 _FAR = 1e4
 _TINY_AXIS = 4
@@ -39,6 +40,16 @@ def flat_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     for position, length in zip(index, shape, strict=True):
         flat = flat * length + position
     return flat
+
+
+def dense_index(axes: Sequence[Name]) -> Size:
+    """The number of the present point of the axes, counted row-major."""
+    return flat_index([axis.size for axis in axes], list(map(extent, axes)))
+
+
+def temporary(name: str, dtype: DType, axes: Sequence[Name]) -> Load:
+    """This point's element of a new buffer that has one for each point of the axes."""
+    return Load(Buffer(name, dtype, volume(axes)), dense_index(axes), ())
 
 
 def unflatten(flat: Size, shape: Sequence[Size]) -> tuple[Size, ...]:

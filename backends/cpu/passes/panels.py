@@ -30,7 +30,7 @@ from pullback.ir.kernels import (
     Store,
     scalars,
 )
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
+from pullback.ir.kernels.indexing import axes_in, dense_index, temporary
 from pullback.ir.sizes import Name
 
 # So many are spread over several tasks, each of which would evaluate the other operand again.
@@ -91,7 +91,7 @@ def _packed(
     lane = Name("%lane", width := panel_width(count, value.dtype, context))
     panel = Name("%panel", -(-count // width))
     split = (panel, lane) if count > width else (lane,)
-    position = flat_index([axis.size for axis in split], list(map(extent, split)))
+    position = dense_index(split)
     inside = scalars.in_range(position, count)
     masked = scalars.MaskedSubstitution({column: position}, {column: inside})
 
@@ -133,10 +133,9 @@ def _packed(
 
 def _copy(name: str, axes: Sequence[Name], value: Scalar, user: Kernel) -> tuple[Kernel, Scalar]:
     value = scalars.narrow(value)
-    buffer = Buffer(name, value.dtype, volume(axes))
-    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
-    kernel = MapReduce(tuple(axes), (Store(buffer, index, value),), origin=user.origin)
-    return kernel, scalars.widened(Load(buffer, index, ()))
+    place = temporary(name, value.dtype, axes)
+    kernel = MapReduce(tuple(axes), (Store(place.buffer, place.index, value),), origin=user.origin)
+    return kernel, scalars.widened(place)
 
 
 def _is_strided(value: Scalar) -> bool:

@@ -17,7 +17,7 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.backends.cpu.schedule.prefetch import prefetching
 from pullback.backends.runtime.workspace import round_up
 from pullback.ir.kernels import Buffer, Load, MapReduce
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import dense_index, extent, volume
 from pullback.ir.sizes import Name
 
 # How many terms one accumulator takes before it is handed to the next level of the tree.
@@ -124,8 +124,8 @@ def _in_two_levels(
     kept += [axis for axis in tile.lanes if axis not in kernel.reduced]
     cuts = ax.outer_axes(blocks, kernel.reduced)
     part = Name("%part" + "".join(a.text[1:] for a in cuts), volume(cuts))
-    column = flat_index([axis.size for axis in kept], list(map(extent, kept)))
-    row = flat_index([axis.size for axis in cuts], list(map(extent, cuts)))
+    column = dense_index(kept)
+    row = dense_index(cuts)
     first, second = [], []
     for store in kernel.stores:
         if store.combine is None:

@@ -13,7 +13,7 @@ from pullback.backends.cpu.schedule.context import Context
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Store, scalars
 from pullback.ir.kernels.axes import redirected
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, volume
+from pullback.ir.kernels.indexing import axes_in, dense_index, volume
 from pullback.ir.sizes import Name
 
 # An operand is small if the kernel reads each of its elements this many times.
@@ -40,7 +40,7 @@ def laid_out(kernel: MapReduce, tile: Tile, context: Context) -> tuple[list[MapR
     places: dict[Load | Store, tuple[Buffer, Size]] = {}
     for (buffer, index), loads in groups.items():
         lanes = [axis for axis in tile.lanes if axis in axes_in(index)]
-        dense = flat_index([axis.size for axis in lanes], list(map(extent, lanes)))
+        dense = dense_index(lanes)
         if all(sizes.slope(index, axis) == sizes.slope(dense, axis) for axis in lanes):
             continue
         others = [axis for axis in kernel.axes if axis in axes_in(index) and axis not in lanes]
@@ -52,7 +52,7 @@ def laid_out(kernel: MapReduce, tile: Tile, context: Context) -> tuple[list[MapR
             step = Name("%offset", len(run))
             axes = (step, *others, *lanes)
             copy = Buffer(f"{buffer}.lanes{len(copies)}", buffer.dtype, volume(axes))
-            at = flat_index([axis.size for axis in axes], list(map(extent, axes)))
+            at = dense_index(axes)
             element = Load(buffer, index + run.start + step.size, ())
             copies.append(MapReduce(axes, (Store(copy, at, element),)))
             for offset in loads.keys() & run:

@@ -20,7 +20,7 @@ from pullback.compiler.lowering.blocks.regions import Coordinates
 from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import dense_index, extent, volume
 from pullback.ir.kernels.scalars import Holds, apply, as_index, index_value, literal
 from pullback.ir.sizes import Name
 from pullback.ir.types import BOOL, INT64, DType, as_dtype
@@ -160,7 +160,7 @@ class _Search:
         values: Sequence[Scalar],
         dtype: DType = INT64,
     ) -> tuple[Load, Load]:
-        index = flat_index([axis.size for axis in kept], list(map(extent, kept)))
+        index = dense_index(kept)
         a, b = (Buffer(f"{stem}{i}{self.suffix}", dtype, volume(kept)) for i in range(2))
         combine = "maximum" if reduced else None
         stores = Store(a, index, values[0], combine), Store(b, index, values[1], combine)
