@@ -18,8 +18,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 @pytest.fixture(autouse=True, scope="session")
 def without_tf32():
     """torch allows it for convolutions on a GPU by default, and tests compare with float32."""
-    if (torch := sys.modules.get("torch")) is not None:
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    # Importing torch's own samples, as some tests do, has frozen its switches.
+    with torch.backends.__allow_nonbracketed_mutation():
         torch.backends.cudnn.allow_tf32 = False
+        yield
 
 
 # Importing OpenVINO reports to Intel by default, in this process or in any that a test starts.
