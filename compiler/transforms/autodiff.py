@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.compiler.passes.halves import is_arithmetic
+from pullback.compiler.passes.halves import is_arithmetic, is_rounding
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.loops import prune_loops
 from pullback.compiler.passes.simplify import beneath_views
@@ -23,6 +23,10 @@ from pullback.ir.graph import Cotangents, ancestry, attributed_to, dependents, p
 from pullback.ir.interning import memoized
 from pullback.ir.loops import runs_in
 from pullback.ir.types import widened
+
+# Their slopes come from the result as it was rounded. Where that is 1, a loss may divide by a tiny
+# 1 − y, which the slope of the unrounded result would not cancel.
+_SATURATING = p.Elementwise("sigmoid"), p.Elementwise("tanh")
 
 
 def gradients(
@@ -56,6 +60,7 @@ def sparse_gradients(
     for y, grad in zip(outputs, cotangents, strict=True):
         contribute(y.node, grad)
     calls = _calls_by_first_output(nodes)
+    roundings = {x.inputs[0]: x for x in nodes if is_rounding(x) and x.inputs[0].op in _SATURATING}
     for node in reversed(nodes):
         # Going backwards, a call's first output comes after every use of any of them.
         known = {index: rounded(y) for index, y in calls.get(node, {}).items() if y in sums}
@@ -72,7 +77,8 @@ def sparse_gradients(
                     sources, known
                 )
             elif node in sums and not isinstance(node.op, p.Call | p.Scan | p.Leaf):
-                grads = _through_primitive(node, sums[node], sources)
+                result = Tensor(roundings.get(node, node)).astype(node.dtype)
+                grads = _through_primitive(node, sums[node], result, sources)
             else:
                 continue
             for source, grad in zip(node.inputs, grads, strict=True):
@@ -80,14 +86,16 @@ def sparse_gradients(
     return [rounded(x.node) if x.node in sums else None for x in inputs]
 
 
-def _through_primitive(node: Node, grad: Tensor, sources: Sequence[Tensor]) -> Cotangents:
+def _through_primitive(
+    node: Node, grad: Tensor, result: Tensor, sources: Sequence[Tensor]
+) -> Cotangents:
     if isinstance(node.op, p.Cast):
         # Rounding a float32 weight's gradient would lose digits, and spare no memory.
         is_weight = isinstance(beneath_views(node.inputs[0]).op, p.Input)
         grad = grad if is_weight else grad.astype(node.dtype)
         return [grad.astype(widened(sources[0].dtype))]
     grad = grad.astype(node.dtype) if is_arithmetic(node.op) else grad
-    return node.op.pullback(grad, Tensor(node), sources)
+    return node.op.pullback(grad, result, sources)
 
 
 def gradient_sources(y: Tensor) -> set[Node]:

@@ -329,3 +329,29 @@ def test_a_private_example_that_overflows_counts_as_zero():
         probe = Probe(model, F.mse_loss, (x, y), pb.Privacy(1, 0, expected_batch_size=1))
         y[-1] = 1e7
         torch.testing.assert_close(probe(x, y), probe(x[:-1], y[:-1]))
+
+
+SATURATING = {
+    "sigmoid": lambda x: F.binary_cross_entropy(x.sigmoid().float(), torch.zeros_like(x).float()),
+    "tanh": lambda x: (1 - x.tanh().float().square() + 1e-6).log().mean(),
+}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("name", SATURATING)
+def test_a_result_that_rounds_to_one_has_no_slope(name, dtype):
+    """The loss divides by 1 − y, which the slope must cancel."""
+    model, x = nn.Linear(1, 12, bias=False), torch.ones(1, 1)
+    model.weight.data[:, 0] = torch.arange(12)
+    optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.5)
+
+    def loss(y, _):
+        return SATURATING[name](y)
+
+    with torch.autocast("cpu", dtype):
+        (expected,) = torch.autograd.grad(loss(model(x), None), model.weight)
+        options = {"target": "reference", "loss_scaling": False}
+        pb.train_step(model, loss, optimizer, (x, None), **options)(x, None)
+    found = optimizer.state[model.weight]["momentum_buffer"]
+    # In float16, both overflow where the result is 1.
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-6, equal_nan=True)
