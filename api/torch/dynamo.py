@@ -13,12 +13,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import symbolic_convert
+from torch._dynamo.exc import SkipFrame
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import checkpoint
 
 from pullback.compiler.frontends.refusals import Refusals
-from pullback.compiler.frontends.torch.func import name_of
+from pullback.compiler.frontends.torch.func import dropped_backwards, name_of
 from pullback.compiler.frontends.torch.locations import place_of
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import Options
@@ -42,7 +43,9 @@ def compile_fx(
         if unknown := sorted(given.keys() - {"target", "precision", "tune"}):
             raise ArgumentError(f"options: expected 'target', 'precision' or 'tune', got {unknown}")
         target = given.pop("target", None)
-        return _Compilation(module, target, Options(**given)).program(example_inputs)
+        compilation = _Compilation(module, target, Options(**given))
+        compilation.require_custom_backwards()
+        return compilation.program(example_inputs)
     except PullbackError as error:
         if torch._dynamo.config.suppress_errors:
             raise  # The user has asked Dynamo to fall back to eager torch.
@@ -69,6 +72,18 @@ class _Compilation:
         # Only Dynamo's tracer knows of fullgraph=True.
         tracer = getattr(symbolic_convert.tls, "current_tx", None)
         self._is_strict = tracer is None or tracer.one_graph
+
+    def require_custom_backwards(self) -> None:
+        """A graph that lacks one is wrong in torch too, so the function's own Python must run."""
+        refusals = Refusals()
+        for code in dropped_backwards(self._module):
+            place = f"{code.co_qualname}, {code.co_filename}:{code.co_firstlineno}"
+            refusals.add("a function that uses both torch.func and an autograd.Function", place)
+        if self._is_strict:
+            refusals.raise_if_any()
+        if refusals.found:
+            fallbacks.report(refusals)
+            raise SkipFrame("Dynamo has dropped the backward of an autograd.Function")
 
     def program(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         cuts = Cuts(self._module, takes_sizes_from_data=self._is_strict)

@@ -12,10 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import TracingContext
 
 from pullback.compiler.frontends.torch.rules.table import direct, rule
 from pullback.compiler.passes.inline import inline_calls
@@ -24,6 +26,7 @@ from pullback.compiler.transforms.vmap import Vmap
 from pullback.ir import Graph, Size, Tensor, TensorType, as_tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ir.graph import postorder
 from pullback.ir.loops import all_nodes
 
 OPENING = {f"_{kind}_increment_nesting" for kind in ("grad", "jvp", "vmap")} | {"_enter_dual_level"}
@@ -39,6 +42,22 @@ CALLS = OPENING | CLOSING | _IDLE | _WRAPPING | _UNWRAPPING
 def name_of(node: fx.Node) -> str:
     """Of the function or the method that it calls."""
     return str(getattr(node.target, "__name__", node.target)) if "call" in node.op else ""
+
+
+def dropped_backwards(module: fx.GraphModule) -> list[CodeType]:
+    """The `forward`s of the `autograd.Function`s whose backward may be missing from Dynamo's graph.
+
+    Dynamo inlines a forward if no argument seems to need a gradient, and within a transform many
+    that do need one do not seem to. The graph keeps no mark of that, so the calls are counted.
+    """
+    graphs = (x.graph for x in module.modules() if isinstance(x, fx.GraphModule))
+    calls = [name_of(node) for graph in graphs for node in graph.nodes]
+    if OPENING.isdisjoint(calls):
+        return []
+    kinds = postorder([torch.autograd.Function], type.__subclasses__)
+    forwards = {getattr(kind.forward, "__code__", None) for kind in kinds}
+    traced = [code for code in TracingContext.get_traced_code() or () if code in forwards]
+    return traced if len(traced) > calls.count("autograd_function_apply") else []
 
 
 @dataclass

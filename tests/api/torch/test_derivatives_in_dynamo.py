@@ -163,6 +163,8 @@ def test_a_custom_backward_that_runs_in_torch_has_a_second_derivative():
 
 
 class Reversal(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(x):
         return x * 1
@@ -176,10 +178,28 @@ class Reversal(torch.autograd.Function):
         return -grad
 
 
-def test_a_custom_backward_holds_under_a_transform():
-    function, x = func.grad(lambda x: Reversal.apply(x * 2).sin().sum()), normal(3)
+REVERSED = {
+    "of a product": func.grad(lambda x: Reversal.apply(x * 2).sin().sum()),
+    "of the argument": func.grad(lambda x: Reversal.apply(x).sin().sum()),
+    "mapped": lambda x: func.vmap(lambda y: Reversal.apply(y * 2))(x).sin(),
+    "per example": func.vmap(func.grad(lambda x: Reversal.apply(x).sin())),
+    "one of two": func.grad(lambda x: (Reversal.apply(x) * Reversal.apply(x.sin())).sum()),
+}
+
+
+@pytest.mark.parametrize("name", REVERSED)
+def test_a_custom_backward_holds_under_a_transform(name):
+    def with_gradient(function):
+        return (y := function(x)), torch.autograd.grad(y.square().sum(), x)
+
+    function, x = REVERSED[name], normal(3).requires_grad_()
     with pytest.warns(match="autograd.Function"):
-        assert_close(compiled(function, fullgraph=False)(x), function(x))
+        assert_close(with_gradient(compiled(function, fullgraph=False)), with_gradient(function))
+
+
+def test_a_whole_graph_refuses_a_dropped_backward():
+    with pytest.raises(pb.UnsupportedError, match=r"Reversal\.forward"):
+        compiled(REVERSED["of the argument"])(normal(3))
 
 
 def test_transforms_of_tensors_that_need_no_gradient():
