@@ -12,9 +12,8 @@ import torch
 
 from pullback.compiler.frontends.torch.batches import Form
 from pullback.compiler.frontends.torch.trace import Trace
-from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.training.carried import is_same_update
 from pullback.compiler.training.model import Model
-from pullback.ir import Graph, Node
 from pullback.ir.errors import ArgumentError, UnsupportedError
 from pullback.torch.guards import StepGuards
 
@@ -63,18 +62,8 @@ class Snapshot:
 def require_same_updates(model: Model, other: Model) -> None:
     """Of two traces at different lengths, each of which may have taken its own for a constant."""
     for name in sorted(model.updates.keys() | other.updates.keys()):
-        if _update(model, name, model) is not _update(other, name, model):
+        if not is_same_update(name, model, other):
             raise UnsupportedError(
                 f"the buffer {name} would reveal the lengths of a batch: for a private step, "
                 "expected the same update at every length, got another than the example batch's"
             )
-
-
-def _update(model: Model, name: str, like: Model) -> Node | None:
-    """On the variables of `like`. Nodes are interned, so equal computations are one object."""
-    if name not in model.updates:
-        return None
-    pairs = ((n, x.tensor, model.state.get(n)) for n, x in like.state.items())
-    shared = {n: x for n, x, own in pairs if own and own.tensor.type == x.type}
-    holder = Model({}, {name: model.updates[name]}, model.state).substituting(shared)
-    return inline_calls(Graph((), (holder.outputs[name].node,))).outputs[0]

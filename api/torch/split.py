@@ -44,15 +44,13 @@ class Split:
         one_batch: OneBatch | None,
         optimizer: Optimizer,
         is_shared: bool,
-        is_private: bool,
+        once: Mapping[str, Tensor],
     ) -> None:
         """`is_shared` if there are other processes.
 
-        If it `is_private`, all micro-batches find the same buffers, which advance with the update.
+        All micro-batches find the same values of the buffers in `once`, which advance at the end.
         """
-        once: Mapping[str, Tensor] = {}
-        if is_private:
-            once, model = model.updates, model.replace(updates={})
+        model, self._once = model.without_updates(once), once
         self._model, self._joined, self.one_batch = model, joined, one_batch
         used = [*optimizer.weights, *optimizer.others]
         self._passes, self._closing = split_step(model, joined, used, once)
@@ -108,6 +106,7 @@ class Split:
     def keep(self, lengths: Lengths, values: Values) -> MicroBatch:
         """Before the first pass, which may write to buffers."""
         parameters = {name for name in self._replayed if is_parameter(values[name])}
+        parameters |= self._replayed & self._once.keys()  # The last update must write to these.
         copied = self._replayed - parameters | self._overwritten
         kept = {name: values[name] for name in parameters}
         versions = [(x, x._version) for x in kept.values()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,8 +24,10 @@ from pullback.compiler.frontends.torch.one_batch import OneBatch
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.training.accumulating import accumulating, require_dynamic_batch
+from pullback.compiler.training.carried import deferred, refuse_running_statistics
 from pullback.compiler.training.joining import by_examples
 from pullback.compiler.training.step import StepConfig, step_gradients, updated
+from pullback.ir import Tensor
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.sizes import Name
 from pullback.saving import Module
@@ -184,10 +186,11 @@ class Variant(Forward):
         joined, examples = by_examples(model, are_sums=self._noise is not None), set[Name]()
         if self._noise is None and config.micro_batches == "exact":
             require_dynamic_batch(model)
+            refuse_running_statistics(model, self._trace.successors)
             joined = self._one_batch(batch, joins_branches=bool(self.outcomes)).joined
             examples = self._trace.example_names([x.shape for x in model.inputs.values()])
         extras, _ = self._trace.extras_for_file()
-        stages = accumulating(model, joined, self._optimizer, config, extras, examples)
+        stages = accumulating(model, joined, self._optimizer, config, extras, examples, self._once())
         return {name: step.stage(own) for name, own in stages.items()}
 
     def compile_split(
@@ -231,6 +234,8 @@ class Variant(Forward):
         model, config = self._gradients, self._setup.config
         one_batch, joined = None, by_examples(model, are_sums=self._noise is not None)
         if self._noise is None and config.micro_batches == "exact":
+            if not is_alone:
+                refuse_running_statistics(model, self._trace.successors)
             found = None
             try:
                 found = self._one_batch(batch, joins_branches=bool(self.outcomes) and not is_alone)
@@ -245,12 +250,20 @@ class Variant(Forward):
             if known.one_batch is one_batch:
                 return known
         model = model.replace(outputs={**model.outputs, **self._results})
-        is_shared, is_private = sums.group is not None, self._noise is not None
-        split = Split(model, joined, one_batch, self._optimizer, is_shared, is_private)
+        is_shared = sums.group is not None
+        split = Split(model, joined, one_batch, self._optimizer, is_shared, self._once())
         values = {**self.arguments(split, batch), **sums.sums_for(split)}
         update = updated(split.gradients, self._optimizer, config)
         split.compile(self._compile, values, update, self._update_state())
         return split
+
+    def _once(self) -> Mapping[str, Tensor]:
+        """The updates that wait for the last micro-batch."""
+        model = self._gradients
+        if self._noise is not None:
+            return model.updates
+        updates = {name: model.updates[name] for name in self._trace.model.updates}
+        return deferred(model, updates) if self._setup.config.micro_batches == "exact" else {}
 
     def _one_batch(self, batch: Sequence[torch.Tensor], joins_branches: bool) -> OneBatch:
         if joins_branches not in self._one_batches:

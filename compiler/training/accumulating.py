@@ -35,10 +35,12 @@ def accumulating(
     config: StepConfig,
     extras: Mapping[str, Tensor],
     examples: Collection[sizes.Name] = (),
+    once: Collection[str] = (),
 ) -> dict[str, Model]:
     """The two stages, after `step_gradients`. Both also return their micro-batch's `extras`.
 
     The sizes in `examples` add up to those of one batch, which must lie in the model's domain.
+    The buffers in `once` advance only with the update.
     """
     counted = {
         name: Statistic(placeholder(name.text, (), INT64), as_tensor(name.size))
@@ -55,7 +57,7 @@ def accumulating(
     own_loss = model.outputs["loss"]
 
     # In a private step all micro-batches find the same buffers, which advance with the update.
-    first = model.replace(updates={}) if config.privacy else model
+    first = model.without_updates(model.updates if config.privacy else once)
     first = first.holding(state, {**totals, WAITING: waiting.tensor + 1})
     first = first.replace(outputs={"loss": own_loss, **extras})
 

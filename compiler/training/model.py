@@ -7,7 +7,7 @@ whose state includes the optimizer's. Running, saving and exporting all start fr
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -126,6 +126,9 @@ class Model:
             raise UnsupportedError(f"expected a name for each tensor, got {min(taken)!r} for two")
         updates = {**self.updates, **(updates or {})}
         return self.replace(state={**self.state, **variables}, updates=updates)
+
+    def without_updates(self, names: Collection[str]) -> Self:
+        return self.replace(updates={n: y for n, y in self.updates.items() if n not in names})
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         changed = {name: self.state[name]._replace(value=x) for name, x in values.items()}

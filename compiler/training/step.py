@@ -256,9 +256,8 @@ def averaged(closing: Model, weights: Collection[str]) -> tuple[Model, Model]:
     }
     state = {**sums, SHARE: share, **_for_the_update(closing, weights)}
     loss = {"loss": closing.outputs["loss"]}
-    return Model(closing.inputs, loss, sums | {**closing.state}, updates=grads), Model(
-        {}, means, state
-    )
+    first = Model(closing.inputs, loss, sums | {**closing.state}, updates=grads)
+    return first.holding({}, closing.updates), Model({}, means, state)
 
 
 def _for_the_update(model: Model, weights: Collection[str]) -> dict[str, Variable]:

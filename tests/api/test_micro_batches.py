@@ -180,6 +180,60 @@ def test_batch_norm_sees_each_micro_batch_once_and_alone(loss_fn):
     assert_close(model.state_dict(), twin.state_dict())
 
 
+def warming_up():
+    def forward(m, x):
+        return m.layer(x) * m.calls.add_(1).tanh()
+
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+    return Formula(forward, layer=layer, calls=nn.Buffer(torch.zeros(())))
+
+
+@pytest.mark.parametrize("loss_fn", [masked, dice])
+def test_buffers_that_the_loss_reads_advance_once(loss_fn):
+    twins = Twins(warming_up(), loss_fn, rows(4))
+    for _ in range(2):
+        twins.check_step(*rows(3), after=[rows(5), rows(2)])
+
+
+@pytest.mark.slow
+def test_they_do_so_in_a_saved_step(tmp_path):
+    twins, parts = Twins(warming_up(), masked, rows(4)), [rows(5), rows(3)]
+    twins.step.save(tmp_path / "step.pbk", "cpu", entry_points=["accumulate"])
+    loaded = pb.load(tmp_path / "step.pbk")
+    loaded.accumulate(*(x.numpy() for x in parts[0]))
+    loaded(*(x.numpy() for x in parts[1]))
+    twins.check_step(*parts[1], after=parts[:1])
+    twins.model.load_state_dict(loaded.state_dict())
+    assert_close(twins.model.state_dict(), twins.eager_model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "update"),
+    [
+        (nn.Buffer, lambda m, h: m.centre.lerp_(h.mean(0), 0.5)),
+        (nn.Buffer, lambda m, h: m.centre.add_(h.shape[0])),
+        (nn.Buffer, lambda m, h: m.centre.add_(len(h))),
+        (torch.clone, lambda m, h: setattr(m, "centre", m.centre.lerp(h.mean(0), 0.5))),
+    ],
+)
+def test_a_running_statistic_that_the_loss_reads(kind, update):
+    def forward(m, x):
+        y = (h := m.layer(x)) - m.centre
+        update(m, h.detach())
+        return y
+
+    def twins_with(**options):
+        model = Formula(forward, layer=nn.Linear(4, 3), centre=kind(normal(3)))
+        return Twins(model, CE, rows(4), **options)
+
+    with pytest.raises(pb.UnsupportedError, match="reads centre, which each micro-batch changes"):
+        twins_with().step.accumulate(*rows(4))
+    twins, parts = twins_with(micro_batches="mean"), [rows(4), rows(4)]
+    twins.step.accumulate(*parts[0])
+    expected = sum(CE(twins.eager_model(x), t) for x, t in parts) / 2
+    assert_close(twins(*parts[1]), expected.detach())
+
+
 def test_a_second_pass_drops_what_the_first_has():
     """The gradient of a weight of 1 that scales each kept element tells which those were."""
     model = Formula(lambda m, x: F.dropout(x * m.w), w=nn.Parameter(torch.ones(())))

@@ -17,6 +17,7 @@ from pullback.backends.runtime.calls import read_sizes
 from pullback.compiler.frontends.torch.axes import Lengths, first_lengths
 from pullback.compiler.frontends.torch.trace import MOST_VERDICTS, Trace
 from pullback.compiler.passes.inline import inline_calls
+from pullback.compiler.training.carried import deferred, is_same_update, refuse_reading
 from pullback.compiler.training.example_axis import refuse
 from pullback.compiler.training.fixed_sizes import EXAMPLES, generalized, specialized
 from pullback.compiler.training.joining import Joined, Statistic, joined
@@ -138,6 +139,9 @@ class OneBatch:
             refuse("", "a model that reads or writes other tensors at other numbers of examples")
         if trace.python.hidden_constants != self._own.python.hidden_constants:
             refuse("", "a changing Python number that is computed from the number of examples")
+        for name in deferred(own, own.updates):
+            if not is_same_update(name, own, model):
+                refuse_reading(name)
         if turns:
             model = model.replace(outputs={"loss": rerolled(model.outputs["loss"], turns)})
         weights = {name: model.state[name].tensor for name in self._weights}

@@ -98,6 +98,14 @@ class Trace:
         what = f"for {user}, Python state that each call reads and changes; make it a buffer"
         _refuse(what, [*self.python.carried, *sorted(started)])
 
+    @property
+    def successors(self) -> dict[str, Tensor]:
+        """The model's updates, and the new values of the plain attributes that it replaces."""
+        names = {id(x): name for name, x in self.model.values.items()}
+        kept = dict(zip(self.python.kept_by, self.kept.values(), strict=True))
+        olds = {id(x.read()): kept[x.label] for x in self.python.written if x.label in kept}
+        return {**self.model.updates, **{names[i]: y for i, y in olds.items() if i in names}}
+
     def refuse_kept_data(self) -> None:
         what = "for a private step, keeping what is computed from the examples"
         _refuse(what, self._kept_from(self._data))
