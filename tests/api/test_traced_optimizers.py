@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import random
 import time
 import types
@@ -392,6 +393,9 @@ def stepping(body):
         (stepping(lambda _, p: F.dropout(p.grad, p.mean().item())), "a number which"),
         pytest.param(stepping(shrink), "as a loop", marks=slow),
         (stepping(caught), "linalg_qr"),
+        (stepping(lambda _, p: p.grad.isnan().any() and print("NaN")), "print or logging"),
+        (stepping(lambda _, p: logging.getLogger("own").error("%s", p)), "print or logging"),
+        (stepping(lambda _, p: logging.error("%s", p)), "print or logging"),
         (stepping(lambda self, p: self.state[p].setdefault("log", []).append(1)), "every step"),
     ],
 )
@@ -402,6 +406,15 @@ def test_refusals_change_nothing(kind, message):
         pb.train_step(model, F.cross_entropy, optimizer, rows(), target="reference")
     assert_same(state_of(model, optimizer), before)
     assert vars(optimizer) == attributes
+
+
+def test_a_log_below_its_loggers_level_is_no_obstacle():
+    def descend(_, p):
+        logging.getLogger("own").debug("%s", p)
+        p.data.sub_(p.grad)
+
+    twins = Twins(network(), F.cross_entropy, rows(), lambda m: stepping(descend)(m.parameters()))
+    twins.check_step(*rows())
 
 
 @slow

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import threading
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from pullback.compiler.frontends.torch.optimizer.forms import NESTS, Reading
-from pullback.compiler.frontends.torch.optimizer.numbers import kind_of, stand_in
+from pullback.compiler.frontends.torch.optimizer.numbers import Refusal, kind_of, stand_in
 from pullback.compiler.frontends.torch.optimizer.overlap import ForwardWrites
 from pullback.compiler.frontends.torch.optimizer.roots import Roots, optimizers_in
+from pullback.compiler.frontends.torch.recording import patched
 from pullback.compiler.frontends.torch.watching import RANDOM, ModelHeap, ModelObserver
 from pullback.compiler.jit.python.frames import OneOf, ShadowFrame, receiver
 from pullback.compiler.jit.python.heap import ATOMS, is_library
@@ -100,16 +103,29 @@ class StepObserver(ModelObserver):
     def substitute(self, value: Any, name: str, frame: ShadowFrame) -> Any:
         if not (name and callable(value)):
             return value
-        # The step runs along ways that no call may ever take.
-        return _silent if value is print else stand_in(value)
+        return _refuse_showing if value is print else stand_in(value)
 
     def notice_call(self, callee: Any, arguments: Sequence[Any]) -> None:
-        if not is_a(receiver(callee), logging.Logger):  # Logs are silent too.
+        if not is_a(receiver(callee), logging.Logger):  # `refusing_logs` sees to those.
             super().notice_call(callee, arguments)
 
     def _is_helping(self, frame: types.FrameType, module: str) -> bool:
         return module.startswith("torch.optim.") or super()._is_helping(frame, module)
 
 
-def _silent(*_: object, **__: object) -> None:
-    return None
+def refusing_logs() -> contextlib.AbstractContextManager[None]:
+    """Those that eager torch would write. The tracer's own, and other threads', are not meant."""
+    own, thread = logging.Logger.isEnabledFor, threading.get_ident()
+
+    def is_enabled(logger: logging.Logger, level: int) -> bool:
+        is_steps = threading.get_ident() == thread and not logger.name.startswith("torch.")
+        if is_steps and not logger.disabled and level >= logger.getEffectiveLevel():
+            _refuse_showing()
+        return own(logger, level)
+
+    return patched(logging.Logger, "isEnabledFor", is_enabled)
+
+
+def _refuse_showing(*_: object, **__: object) -> NoReturn:
+    """The step is traced along all its ways, and none of its Python runs at a call."""
+    raise Refusal("print or logging (do that after the call)")

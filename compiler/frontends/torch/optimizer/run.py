@@ -23,7 +23,11 @@ from pullback.compiler.frontends.torch.optimizer.numbers import (
     ValueNeeded,
     scalar_of,
 )
-from pullback.compiler.frontends.torch.optimizer.observer import StepHeap, StepObserver
+from pullback.compiler.frontends.torch.optimizer.observer import (
+    StepHeap,
+    StepObserver,
+    refusing_logs,
+)
 from pullback.compiler.frontends.torch.optimizer.overlap import refuse_overlap
 from pullback.compiler.frontends.torch.optimizer.roots import Holders, Root
 from pullback.compiler.frontends.torch.optimizer.tensors import StandIn, Tracer
@@ -182,7 +186,7 @@ class Run:
         self._observer = observer = StepObserver(heap)
         optimizer = self._known.roots.optimizer
         try:
-            with _unfused(holders), tracer.tracing(), observer.watching():
+            with _unfused(holders), refusing_logs(), tracer.tracing(), observer.watching():
                 observer.attribute(optimizer, "step")
                 optimizer.step()
         except PullbackError:
