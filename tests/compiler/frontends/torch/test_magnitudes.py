@@ -125,6 +125,20 @@ def test_a_norm_whose_squares_overflow_does_not_erase_its_input():
     assert y.isnan().tolist() == [[True] * 4, [False] * 4]
 
 
+def test_hardsigmoid_passes_no_gradient_at_nan():
+    assert_like_torch(F.hardsigmoid, VALUES)
+
+
+def test_nearest_exact_breaks_ties_as_torch_does_for_channels_last():
+    """Row 20 of 41 lies between the two. torch's kernel for the default format takes the other."""
+
+    def resize(x):
+        return F.interpolate(x, (41, 141), mode="nearest-exact")
+
+    x = torch.randn(1, 4, 2, 6).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(outcome(compiled(resize), [x]), outcome(resize, [x]))
+
+
 def test_a_bag_is_not_spoiled_by_its_padding():
     def bags(table, weights):
         index, offsets = torch.tensor([0, 1, 2, 1]), torch.tensor([0, 2])
