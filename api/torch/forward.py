@@ -96,6 +96,7 @@ class Forward:
         returned, written = ({}, {}) if by_example else (self._trace.returned, self._trace.written)
         self.written = [int(name.removeprefix("written/")) for name in written]
         """The positions of the batch's tensors that the code changes in place."""
+        self.replaced = self._trace.replaced
         self._batch: Sequence[torch.Tensor] = ()
         self._first_kept = len(returned) + len(written)
         self._results = {**returned, **written, **self._trace.kept}
@@ -125,7 +126,9 @@ class Forward:
             self._trace.require_types(batch)
 
     def receive(self, batch: Sequence[torch.Tensor]) -> None:
-        """Before each call that may have `written` some."""
+        """Before each call that may have `written` some, or `replaced` some state."""
+        for name in self.replaced:
+            _part_from_views(self._trace.model.state[name].value)
         for i in self.written:
             x, others = batch[i], [*batch[:i], *batch[i + 1 :], *self._held]
             repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
@@ -180,6 +183,14 @@ class Forward:
         batch, lifted, axes, outcomes = request
         with autocast.restored(self.autocast):
             return import_loss(self._objective, batch, self._by_example, lifted, axes, outcomes)
+
+
+def _part_from_views(x: torch.Tensor) -> None:
+    """As in eager torch they keep the old value, such as those in an earlier `state_dict()`."""
+    storage = x.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) > 2:  # One is x, and one is `storage`.
+        with torch.inference_mode(x.is_inference()):
+            x.data = x.detach().clone()
 
 
 def _is_same(one: Graph, other: Graph) -> bool:

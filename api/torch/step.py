@@ -190,7 +190,9 @@ class Variant(Forward):
             joined = self._one_batch(batch, joins_branches=bool(self.outcomes)).joined
             examples = self._trace.example_names([x.shape for x in model.inputs.values()])
         extras, _ = self._trace.extras_for_file()
-        stages = accumulating(model, joined, self._optimizer, config, extras, examples, self._once())
+        stages = accumulating(
+            model, joined, self._optimizer, config, extras, examples, self._once()
+        )
         return {name: step.stage(own) for name, own in stages.items()}
 
     def compile_split(

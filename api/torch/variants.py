@@ -89,7 +89,7 @@ class Variants(Generic[Variant]):
         if self.known[:1] != [variant]:
             self.known = [variant, *(known for known in self.known if known is not variant)]
             self._evict()
-        is_as_given = not (form.variables or form.pairs or variant.written)
+        is_as_given = not (form.variables or form.pairs or variant.written or variant.replaced)
         self._like_latest = Likeness(batch) if is_as_given else None
         self.latest_batch = batch
         variant.receive(tensors)

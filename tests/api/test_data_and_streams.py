@@ -109,6 +109,22 @@ def test_assigning_to_data(use):
     torch.testing.assert_close(run(False), run(True))
 
 
+def rebind(self, h):
+    self.mean = self.mean + h.detach().mean(0)
+
+
+@pytest.mark.parametrize("use", [average, rebind])
+def test_views_from_before_a_step_keep_what_it_replaces(use):
+    def run(is_eager):
+        step, history = stepping(model := Model(use), is_eager=is_eager), []
+        for i in range(3):
+            history += [model.state_dict()["mean"], model.plain[1:]]
+            step(*batch(i))
+        return history
+
+    torch.testing.assert_close(run(False), run(True))
+
+
 def assign(x, value):
     x.data = value
 

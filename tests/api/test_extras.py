@@ -199,6 +199,16 @@ def test_writes_to_the_batch_reach_the_caller():
     assert_same(batch, own)
 
 
+def test_a_private_step_writes_to_a_copy_of_its_batch():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 2)).double()
+    twin, batch = copy.deepcopy(model), (normal(4, 3), normal(4, 2))
+    before, privacy = copy.deepcopy(batch), pb.Privacy(1e6, 0)
+    pb.train_step(model, F.mse_loss, sgd(model), batch, privacy, "reference")(*batch)
+    eager_step(twin, F.mse_loss, sgd(twin), before)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert_same(batch, before)
+
+
 def test_a_batch_that_the_optimizer_holds_is_refused():
     run, (x, t) = Run(with_metrics), rows(4)
     run.optimizer.add_param_group({"params": [trained := x.clone().requires_grad_()]})

@@ -70,6 +70,8 @@ class Capture:
     """The path and the live tensor of each parameter, buffer and other tensor that is read."""
     rebound: list[torch.Tensor]
     """The buffers that the forward pass assigns to, rather than writes into."""
+    replaced: set[int]
+    """The identities of those, and of the live tensors whose `.data` it assigns to."""
     refusals: Refusals
     python: PythonState
     branches: Branches
@@ -113,6 +115,7 @@ def capture(
         **dict(objective.named_buffers(remove_duplicate=False)),
     }
     rebound: list[torch.Tensor] = []
+    replaced: set[int] = set()
     extras: Extras | None = None
     read = {id(x): x for x in pytree.tree_leaves(containers_of(objective))}
 
@@ -140,6 +143,9 @@ def capture(
             new = {name: x for name, x in after.items() if before.get(name, x) is not x}
             assigned = [name for name in new if is_update(before[name], new[name])]
             rebound[:] = [live[name] for name in assigned]
+            originals = {id(fake): id(x) for fake, x in twins}
+            replaced.update(originals.get(i, i) for i in checks.backward.assignments.present)
+            replaced.update(map(id, rebound))
             results = [loss, *(after[name] for name in assigned), *returned, *kept]
             if any(map(is_sparse, results)):
                 what = "keeping or returning a sparse tensor"
@@ -175,7 +181,7 @@ def capture(
             raise UnsupportedError(f"expected the model to read only tensors, got {spec.target}")
         state.append((str(spec.target), _original(value, read)))
     python.guard()
-    return Capture(program, state, rebound, refusals, python, branches, extras)
+    return Capture(program, state, rebound, replaced, refusals, python, branches, extras)
 
 
 def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:

@@ -76,6 +76,9 @@ class Trace:
         results = zip([*self.returned, *self.kept], captured.results, strict=True)
         self.complex = {name for name, y in results if y.is_complex()}
         """Those of `returned` and `kept` that are pairs."""
+        live = self.model.values
+        self.replaced = [name for name, x in live.items() if id(x) in captured.replaced]
+        """The state to which eager torch gives other memory, where a step writes in place."""
         self._data = {x.node for x in (*whole.inputs.values(), whole.key) if x is not None}
         self.suits = functools.lru_cache(MOST_VERDICTS)(self._suits)
 
