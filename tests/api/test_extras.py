@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from eager_training import assert_close, assert_same, normal, sgd, state_of
+from eager_training import assert_close, assert_same, eager_step, normal, sgd, state_of
 from onnx_running import OnnxFile
 from torch import nn
 

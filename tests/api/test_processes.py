@@ -57,6 +57,9 @@ def check_means_are_joined_and_other_losses_averaged(rank):
 
     for loss_fn in (means, dice, total, contrastive):
         model, alone = network(seed=0), network(seed=0)
+        for side in (model, alone):  # Its vectors advance once, however the batch is cut.
+            torch.manual_seed(0)
+            nn.utils.parametrizations.spectral_norm(side[-1])
         step = pb.train_step(model, loss_fn, sgd(model), images(2), target="reference")
         x, y = images(9)
         # Only the first process has micro-batches.
