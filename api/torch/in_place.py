@@ -92,6 +92,8 @@ class InPlace:
         if addresses != self._addresses:
             self._edges = self.written_extents(state)
             self._addresses = addresses
+        # Until its block ends, autocast would give eager code its casts of the old weights.
+        torch.clear_autocast_cache()
         # Autograd must notice if it has saved any of these for a backward pass of its own.
         written = list(map(state.__getitem__, self._written))
         try:

@@ -233,6 +233,65 @@ def test_numbers_meet_a_tensor_as_in_torch(dtype):
     torch.testing.assert_close(compiled(function)(x), function(x), rtol=0, atol=0)
 
 
+class Numbered(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.weight, self.function, self.number = nn.Parameter(torch.ones(())), function, 0.5
+
+    def forward(self, x):
+        return self.function(x, self.number)
+
+    def step(self, x):
+        def loss(output, _):
+            return self.weight.sum(), output
+
+        optimizer = torch.optim.SGD(self.parameters(), 0)
+        return pb.train_step(self, loss, optimizer, (x, None), target="reference")
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_number_that_changes_is_rounded_no_more_than_a_constant(dtype):
+    def function(x, k):
+        wide, scaled = x.float(), x.clone()
+        scaled *= k
+        return (
+            *(x * k, x / k, k - x, x[0] * k, scaled, x.lerp(2 * x, k), x < k, x == k),
+            *(x.add(x, alpha=k), wide.add(x, alpha=k), x.clone().sub_(wide, alpha=k)),
+        )
+
+    x = torch.tensor([0.3, 0.11, -0.57, 0.013, 0.4], dtype=dtype)
+    model = Numbered(function)
+    step = model.step(x)
+    for model.number in (0.3, 1e5):
+        _, expected = copy.deepcopy(model).step(x)(x, None)
+        torch.testing.assert_close(step(x, None)[1], expected, rtol=0, atol=0)
+    torch.testing.assert_close(expected[:2], (x * 1e5, x / 1e5), rtol=0, atol=0)
+
+
+def test_random_numbers_keep_their_laws_in_bfloat16():
+    x = torch.ones(100_000, dtype=BF16)
+    model = Numbered(lambda x, rate: (F.dropout(x, rate), x.clone().uniform_(2, 3)))
+    step = model.step(x)
+    model.number = 0.001
+    _, (dropped, uniform) = step(x, None)
+    assert dropped.dtype == BF16
+    assert 60 < (dropped == 0).sum() < 140
+    assert uniform.unique().tolist() == [2 + i / 64 for i in range(64)]
+
+
+def test_eager_code_in_the_block_sees_each_update():
+    model, batch = nn.Linear(4, 2), (torch.randn(8, 4), torch.randn(8, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    with torch.autocast("cpu", BF16):
+        step = pb.train_step(model, F.mse_loss, optimizer, batch, target="reference")
+        before = model(batch[0])
+        step(*batch)
+        after = model(batch[0])
+    with torch.autocast("cpu", BF16):
+        assert torch.equal(after, model(batch[0]))
+    assert not torch.equal(after, before)
+
+
 OPTIMIZERS = {
     "adamw": lambda x: torch.optim.AdamW(x, 0.05, eps=1e-3),
     "momentum": lambda x: torch.optim.SGD(x, 0.3, 0.9),

@@ -17,12 +17,18 @@ from pullback.compiler.jit.python.lifted import Lifted, fixed, lifting, value_of
 from pullback.compiler.jit.python.places import is_a, is_number
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "pow")
-ELEMENTWISE = {
+_ARITHMETIC = {
     *(side + name for name in _OPERATORS for side in ("", "r", "i")),
-    *("lt", "le", "gt", "ge", "eq", "ne", "true_divide", "multiply", "divide", "subtract"),
-    *("clamp", "clip", "clamp_min", "clamp_max", "where", "lerp", "masked_fill", "fill"),
+    *("true_divide", "multiply", "divide", "subtract", "lerp"),
+}
+ELEMENTWISE = {
+    *_ARITHMETIC,
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "where", "masked_fill", "fill"),
 }
 """Each takes a tensor of no axes wherever it takes a number. Names are without underscores."""
+
+_HALVES = torch.float16, torch.bfloat16
 
 InputOf = Callable[[Lifted, torch.dtype], torch.Tensor]
 
@@ -35,10 +41,10 @@ def call_lifted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of
         return call_lifted(func, args, kwargs, input_of)
 
     if name in ("add", "sub") and "alpha" in kwargs and len(args) == 2:
-        scaled = again(torch.mul, args[1], kwargs.pop("alpha"))
-        return again(func, args[0], scaled, **kwargs)
+        scaled = again(torch.mul, _widened(args[1]), kwargs.pop("alpha"))
+        return _rounded(again(func, args[0], scaled, **kwargs), func, args, kwargs)
     if name in ELEMENTWISE and any(map(torch.is_tensor, args)):
-        return _elementwise(func, args, kwargs, input_of)
+        return _elementwise(func, args, kwargs, input_of, name in _ARITHMETIC)
     if name in ("tensor", "as_tensor", "new_tensor") and _are_numbers(args[-1]):
         return _from_numbers(args, kwargs, input_of)
     if name in ("full", "full_like", "new_full") and type(args[-1]) is Lifted:
@@ -50,7 +56,7 @@ def call_lifted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of
         if not kwargs["training"]:
             return args[0]
         if 0 <= p < 1:
-            is_kept = again(torch.ge, torch.rand_like(args[0]), p)
+            is_kept = again(torch.ge, torch.rand_like(_widened(args[0])), p)
             return again(torch.div, args[0] * is_kept, 1 - p)
     share: Any = kwargs.get("label_smoothing")
     if func is F.cross_entropy and is_a(share, Lifted) and 0 < share <= 1:
@@ -64,7 +70,27 @@ def _plain(x: Any) -> Any:
     return slice(*map(fixed, (x.start, x.stop, x.step))) if type(x) is slice else fixed(x)
 
 
-def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of: InputOf) -> Any:
+def _is_half(x: Any) -> bool:
+    return torch.is_tensor(x) and x.dtype in _HALVES
+
+
+def _widened(x: Any) -> Any:
+    return x.float() if _is_half(x) else x
+
+
+def _rounded(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """To the dtype that the call has with plain numbers. Autocast has a say, so torch is asked."""
+    given = *args, *kwargs.values()
+    if _is_half(result) or not any(map(_is_half, given)) or any(result is x for x in given):
+        return result
+    args, kwargs = pytree.tree_map(lambda x: 1 if type(x) is Lifted else x, (args, kwargs))
+    return result.to(func(*args, **kwargs).dtype)
+
+
+def _elementwise(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of: InputOf, is_arithmetic: bool
+) -> Any:
+    """In arithmetic, a number keeps float32 beside 16-bit tensors. Elsewhere it has their dtype."""
     tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
     floats = [x.dtype.to_real() for x in tensors if x.is_floating_point() or x.is_complex()]
     is_mixed = Lifted in map(type, (*args, *kwargs.values()))
@@ -73,12 +99,14 @@ def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_o
         if type(x) is Lifted and is_number(value_of(x)):
             is_float = floats or fixed(lifting(isinstance)(x, (float, np.floating)))
             dtype = floats[0] if floats else torch.get_default_dtype() if is_float else torch.int64
+            dtype = torch.float32 if is_arithmetic and dtype in _HALVES else dtype
             return input_of(x, dtype).to(tensors[0].device)
         # Its bounds are both tensors or both numbers.
         is_bound = is_mixed and is_number(x) and func.__name__.startswith(("clamp", "clip"))
         return tensors[0].new_full((), x) if is_bound else fixed(x)
 
-    return func(*map(operand, args), **{name: operand(x) for name, x in kwargs.items()})
+    result = func(*map(operand, args), **{name: operand(x) for name, x in kwargs.items()})
+    return _rounded(result, func, args, kwargs) if is_arithmetic else result
 
 
 def _are_numbers(data: Any) -> bool:

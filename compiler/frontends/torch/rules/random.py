@@ -8,6 +8,7 @@ from pullback import ops
 from pullback.compiler.frontends.torch.rules.table import direct, rule
 from pullback.ir import Operand, Size, Tensor, TensorType
 from pullback.ir.errors import ArgumentError
+from pullback.ir.types import widened
 from pullback.ops import distributions
 from pullback.ops.pointwise import with_gradient_of
 
@@ -27,7 +28,15 @@ def _randn(key: Tensor, out: TensorType, *_: object) -> Tensor:
     return ops.random_normal(key, out.shape, out.dtype)
 
 
-rule("uniform")(lambda key, out, x, low, high, _: low + (high - low) * _rand(key, out))
+@rule("uniform")
+def _uniform(
+    key: Tensor, out: TensorType, x: Tensor, low: Operand, high: Operand, _: None
+) -> Tensor:
+    y = low + (high - low) * ops.random_uniform(key, out.shape, widened(out.dtype))
+    y = y.astype(out.dtype)
+    return ops.where(y < high, y, low)  # As in torch, a draw that rounds to the bound wraps around.
+
+
 rule("normal")(lambda key, out, x, mean, std, _: mean + std * _randn(key, out))
 
 

@@ -52,6 +52,21 @@ def test_operators_get_the_dtypes_of_cudas_lists(autocast):
     assert step.loss_scale is not None
 
 
+def test_a_number_that_changes_leaves_the_dtype_to_autocast(autocast):
+    def forward(m, x):
+        y = m.layer(x).sum(dtype=torch.float16).abs()
+        return y**m.number, y * m.number
+
+    model, x = Formula(forward, layer=nn.Linear(8, 8)).cuda(), torch.randn(3, 8).cuda()
+    model.number, optimizer = 0.5, torch.optim.SGD(model.parameters(), 0)
+    with autocast:
+        step = pb.train_step(
+            model, lambda y, _: (y[0], y), optimizer, (x, None), target="reference"
+        )
+        model.number = 0.3
+        assert [y.dtype for y in step(x, None)[1]] == [torch.float32, torch.float16]
+
+
 def has_16_bits(node):
     while isinstance(node.op, p.Reshape | p.Transpose | p.Broadcast | p.Slice | p.Flip | p.Window):
         (node,) = node.inputs
