@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from pullback.compiler.training.scaling import FIRST_SCALE
 
 KEYS = "loss_scale", "loss_scale_growth_tracker"
 """Of the first parameter group, which every optimizer saves and loads as it is."""
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class LossScale:
@@ -25,13 +25,13 @@ class LossScale:
 
     @property
     def value(self) -> float | None:
-        found = self._group.get(KEYS[0])
+        latest = self._latest[0]
+        found = self._group.get(KEYS[0], latest if torch.is_tensor(latest) else None)
         return None if found is None else float(found)
 
     def set(self, value: float) -> None:
-        value = require_number(
-            "loss_scale", value, "a finite number above 0", lambda x: 0 < x < math.inf
-        )
+        expected = "a finite number above 0, within float32's range"
+        value = require_number("loss_scale", value, expected, lambda x: 0 < x <= _LARGEST)
         self._group.update(zip(KEYS, (value, 0), strict=True))
 
     def tensors(self, device: torch.device) -> list[torch.Tensor]:

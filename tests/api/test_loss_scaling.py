@@ -102,10 +102,12 @@ def test_the_scale_grows_and_travels_in_checkpoints():
         later(*batch())
         assert (later.loss_scale, step.loss_scale) == (16, 8)
         resumed.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
+        assert later.loss_scale == 16
         later(*batch())
     assert later.loss_scale == 16
-    with pytest.raises(pb.ArgumentError, match="loss_scale: expected a finite number above 0"):
-        step.loss_scale = 0
+    for scale in (0, 1e50):
+        with pytest.raises(pb.ArgumentError, match="loss_scale: expected a finite number above 0"):
+            step.loss_scale = scale
 
 
 def test_small_gradients_survive_only_with_it():

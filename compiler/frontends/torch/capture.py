@@ -204,6 +204,11 @@ def _explained(error: Exception, batch: Sequence[torch.Tensor], has_branched: bo
             f"cannot compile Python code that needs a tensor's exact value, in {where}; "
             "keep it a tensor"
         )
+    if type(error).__name__ == "UncapturedHigherOrderOpError":
+        return UnsupportedError(
+            f"cannot compile a higher-order operator such as torch.cond, in {where}; "
+            "use Python's own control flow, or torch.where"
+        )
     if isinstance(error, DynamicOutputShapeException):
         return UnsupportedError(f"cannot compile {cause}, whose size depends on data, in {where}")
     shapes = ", ".join(str(list(x.shape)) for x in batch)
