@@ -29,9 +29,7 @@ def _randn(key: Tensor, out: TensorType, *_: object) -> Tensor:
 
 
 @rule("uniform")
-def _uniform(
-    key: Tensor, out: TensorType, x: Tensor, low: Operand, high: Operand, _: None
-) -> Tensor:
+def _uniform(key: Tensor, out: TensorType, x: Tensor, low: float, high: float, _: None) -> Tensor:
     y = low + (high - low) * ops.random_uniform(key, out.shape, widened(out.dtype))
     y = y.astype(out.dtype)
     return ops.where(y < high, y, low)  # As in torch, a draw that rounds to the bound wraps around.
