@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from typing import TypeAlias
 
 from pullback.compiler.training.choice import stored_names
 from pullback.compiler.training.model import Model
+
+Names: TypeAlias = list[list[str]]
+"""Each is cut into text and numbers, in turn."""
 
 _MOST_GROUPS = 8
 
@@ -28,19 +32,40 @@ def print_choice(model: Model, trained: Collection[str]) -> None:
     """`model` is as it was imported."""
     floats = [name for name in stored_names(model) if model.state[name].tensor.type.is_float]
     frozen = [name for name in floats if name not in trained]
-    print(f"  trained: {_summary(trained)}")
+    print(f"  trained: {_summary(trained, floats)}")
     if weights := [name for name in frozen if name in model.weights]:
-        print(f"  frozen:  {_summary(weights)}")
+        print(f"  frozen:  {_summary(weights, floats)}")
     if constants := [name for name in frozen if name not in model.weights]:
-        print(f"  frozen by default: {_summary(constants)}")
+        print(f"  frozen by default: {_summary(constants, floats)}")
 
 
-def _summary(names: Iterable[str]) -> str:
+def _summary(names: Iterable[str], everything: Iterable[str]) -> str:
     """Those that differ only in numbers are one pattern. The rarest come first."""
+    own = [re.split(r"(\d+)", name) for name in names]
+    others = [re.split(r"(\d+)", name) for name in {*everything} - {*map("".join, own)}]
+    found = (x for group in _grouped(own, slice(None, None, 2)) for x in _patterns(group, others))
+    ranked = sorted(found, key=lambda x: x[1])
+    shown = [f"{text} ({count})" if count > 1 else text for text, count in ranked[:_MOST_GROUPS]]
+    more = sum(count for _, count in ranked[_MOST_GROUPS:])
+    return ", ".join(shown) + (f" and {more} more" if more else "")
+
+
+def _patterns(group: Names, others: Names) -> Iterator[tuple[str, int]]:
+    """Each with the number of names that it stands for. It fits none of the `others`."""
+    varying = [i for i, parts in enumerate(zip(*group, strict=True)) if len(set(parts)) > 1]
+
+    def starred(name: list[str]) -> list[str]:
+        return ["*" if i in varying else part for i, part in enumerate(name)]
+
+    if (pattern := starred(group[0])) not in map(starred, others):
+        yield "".join(pattern), len(group)
+        return
+    for part in _grouped(group, slice(varying[0] + 1)):
+        yield from _patterns(part, others)
+
+
+def _grouped(names: Names, by: slice) -> Iterable[Names]:
     groups = defaultdict(list)
     for name in names:
-        groups[re.sub(r"\d+", "*", name)].append(name)
-    ranked = sorted(groups.items(), key=lambda group: len(group[1]))
-    shown = [f"{key} ({len(x)})" if x[1:] else x[0] for key, x in ranked[:_MOST_GROUPS]]
-    more = sum(len(x) for _, x in ranked[_MOST_GROUPS:])
-    return ", ".join(shown) + (f" and {more} more" if more else "")
+        groups[tuple(name[by])].append(name)
+    return groups.values()

@@ -8,6 +8,7 @@ from onnx_models import model_of
 from onnx_running import random_array
 
 import pullback as pb
+from pullback.choosing import print_choice
 from pullback.cli import main
 from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import read
@@ -132,6 +133,15 @@ def test_names_and_patterns(grad, options, trained):
 )
 def test_messages(grad, options, message):
     assert message in grad("--no-check", *options.split())[1]
+
+
+def test_a_printed_pattern_fits_no_tensor_of_another_line(capsys):
+    blocks = (torch.nn.Sequential(*(torch.nn.Linear(2, 2, False) for _ in "ab")) for _ in "abc")
+    program = torch.export.export(torch.nn.Sequential(*blocks), (torch.randn(3, 2),))
+    model = exported_model(program, {}, ())
+    print_choice(model, choose_variables(model, (), ["0.*"]))
+    expected = "  trained: 1.*.weight (2), 2.*.weight (2)\n  frozen:  0.*.weight (2)\n"
+    assert capsys.readouterr().out == expected
 
 
 def test_an_exported_program_tells_by_itself():
