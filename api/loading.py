@@ -131,10 +131,15 @@ class LoadedFunction(EntryPoint):
         return {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the parameters and buffers. An optimizer's state stays as it is."""
-        ports = self._interface.state_dict
-        require_names("the keys", list(ports), state)
-        values = {name: state[key] for key, name in ports.items()}
+        """Replace the parameters and buffers. An optimizer's state stays as it is.
+
+        It also takes a library's weights, which have that state and one name of each tied weight.
+        """
+        ports, stored = self._interface.state_dict, self._runner.bundle.state
+        values = {name: state[key] for key, name in ports.items() if key in state}
+        needed = [key for key, name in ports.items() if key in state or name not in values]
+        given = {key: x for key, x in state.items() if key in ports or key not in stored}
+        require_names("the keys", needed, given)
         self._runner.assign(self._paired(values, Role.STATE))
 
     def save(self, path: AnyPath) -> None:

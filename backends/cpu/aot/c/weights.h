@@ -100,9 +100,10 @@ static const char *search_file(struct search *search, struct piece file) {
         return "damaged: it does not match its checksum. If you have edited it in place, write it "
                "again with a safetensors library";
     if (*search->fault) return search->fault;
-    // The further keys are those of tied weights, of which a file may have any one.
+    // The further keys are those of tied weights, of which a file may have any. As in torch, the
+    // last counts.
     for (int i = STORED; i < KEYS; i++)
-        if (!search->found[keys[i].port]) search->found[keys[i].port] = search->found[i];
+        if (search->found[i]) search->found[keys[i].port] = search->found[i];
     int missing = -1;
     for (int i = 0; i < STORED; i++)
         if (!search->found[i] && is_wanted(search, i) && (missing < 0 || ports[i].is_in_state_dict))
