@@ -21,6 +21,7 @@ from pullback.backends.runtime.interface import (
     Span,
 )
 from pullback.compiler import driver
+from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.jit.arguments import Template, is_tensor, split
 from pullback.compiler.training.accumulating import weight_of
 from pullback.compiler.training.model import RANDOM_KEY, Model
@@ -36,6 +37,8 @@ EntryPoints: TypeAlias = Collection[str] | None
 Stages: TypeAlias = dict[str, tuple[Interface, Executable]]
 Makers: TypeAlias = Mapping[str, Callable[[], Mapping[str, "Module"]]]
 """For each entry point but `run`, what makes its stages."""
+Programs: TypeAlias = dict[str, tuple[object, CompiledGraph]]
+"""Each stage as it was last compiled, and what for. The next checkpoint need only link them."""
 
 WASM_TARGET = "cpu:wasm32"
 _READERS_KEY = "random/eval_key"
@@ -68,6 +71,7 @@ class Module:
     """Why a step lacks each entry point that it does."""
     required: Collection[str] = ()
     """The entry points without which saving fails."""
+    programs: Programs = field(default_factory=dict)
 
     @property
     def state(self) -> dict[str, Array]:
@@ -166,7 +170,8 @@ class Module:
         """The stages, and why any entry point is absent."""
 
         def compiled(name: str, own: Module) -> tuple[Interface, Executable]:
-            return own._compile(target, () if name in READ_ONLY else self.changing)
+            changing = () if name in READ_ONLY else self.changing
+            return own._compile(name, target, changing, self.programs)
 
         stages, absent = {"run": compiled("run", self)}, dict(self.absent)
         for entry, group in itertools.groupby(self.others, _entry_point_of):
@@ -174,7 +179,9 @@ class Module:
                 stages |= {name: compiled(name, self.others[name]) for name in group}
         return stages, absent
 
-    def _compile(self, target: str, changing: Collection[str]) -> tuple[Interface, Executable]:
+    def _compile(
+        self, stage: str, target: str, changing: Collection[str], programs: Programs
+    ) -> tuple[Interface, Executable]:
         interface, model = self.interface, self.model
         guarded = {name: model.domain.guard(model.outputs[name]) for name in [*model.outputs][:1]}
         frozen = [
@@ -182,15 +189,20 @@ class Module:
             for i, (name, x) in enumerate(model.state.items(), len(model.inputs))
             if x.role is Role.STATE and name not in changing
         ]
-        program = driver.compile_graph(
-            model.replace(outputs={**model.outputs, **guarded}).graph,
-            target,
-            updates=model.aliases,
-            input_layouts=self.layouts,
-            typical_sizes=self.typical_sizes,
-            options=self.options,
-            frozen=frozen,
-        )
+        graph = model.replace(outputs={**model.outputs, **guarded}).graph
+        settings: dict[str, Any] = {
+            "target": target,
+            "updates": model.aliases,
+            "input_layouts": self.layouts,
+            "typical_sizes": self.typical_sizes,
+            "options": self.options,
+            "frozen": frozen,
+        }
+        purpose = settings, [(x.name, x.type) for x in interface.ports]
+        known, program = programs.get(stage, (None, None))
+        if program is None or known != purpose or not driver.is_same(program.graph, graph):
+            program = driver.compile_graph(graph, **settings)
+            programs[stage] = purpose, program
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
         interface = dataclasses.replace(
             interface, sizes=spans, assertions=program.assertions, counts=program.counts

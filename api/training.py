@@ -31,6 +31,7 @@ from pullback.torch.account import Account
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
 from pullback.torch.forward import Compiler, Forward
 from pullback.torch.loss_scale import LossScale
+from pullback.torch.modes import as_trained
 from pullback.torch.noise import Noise
 from pullback.torch.readers import Readers
 from pullback.torch.sampling import Batches
@@ -62,6 +63,7 @@ class TrainStep:
             witness = [x.detach().clone() for x in flatten_batch(example_batch, True)[0]]
         self._steps = Variants(partial(Variant, setup), history, witness, setup.optimizer)
         self._readers = Readers(setup, witness)
+        self._saved: saving.Programs = {}
         variant, tensors = self._steps.prepare(example_batch)
         alone = Objective(setup.objective.model, setup.objective.loss_fn, has_backward=False)
         forward, history = partial(Forward, alone, setup.compile), self._steps.history
@@ -150,7 +152,8 @@ class TrainStep:
         Beside `run`, it has those of `accumulate`, `evaluate` and `predict` that the model allows.
         With `entry_points` it has exactly those that are listed, or this raises.
         """
-        saving.save(self._module(entry_points), path, target or self.target)
+        with self._lock:
+            saving.save(self._module(entry_points), path, target or self.target)
 
     def emit_c(
         self,
@@ -161,13 +164,15 @@ class TrainStep:
         entry_points: EntryPoints = None,
     ) -> None:
         """Write the same as a C library, its header and a file of weights."""
-        saving.emit_c(self._module(entry_points), folder, name, target or self.target)
+        with self._lock:
+            saving.emit_c(self._module(entry_points), folder, name, target or self.target)
 
     def emit_js(
         self, folder: AnyPath, name: str = "model", *, entry_points: EntryPoints = None
     ) -> None:
         """Write the same as an ES module, with its types, WebAssembly and a file of weights."""
-        saving.emit_js(self._module(entry_points), folder, name)
+        with self._lock:
+            saving.emit_js(self._module(entry_points), folder, name)
 
     def batches(
         self, dataset: Any, steps: int, *, micro_batch_size: int | None = None, **options: Any
@@ -219,10 +224,11 @@ class TrainStep:
         """Of the next step, for batches like the latest."""
         if not self._sums.is_empty:
             raise ArgumentError("expected to save between steps, got micro-batches that wait")
-        with self._as_latest(), collector_paused():
+        model, modes = self._setup.objective.model, self._steps.known[0].modes
+        with self._as_latest(), as_trained(model, modes), collector_paused():
             variant, tensors = self._steps.prepare(batch := self._steps.latest_batch)
             variant = variant.for_a_file(batch)
-            step = variant.module(batch, tensors)
+            step = dataclasses.replace(variant.module(batch, tensors), programs=self._saved)
             makers = {
                 "accumulate": partial(variant.accumulation, step, tensors),
                 "evaluate": partial(self._readers.evaluate, step, variant, batch),

@@ -14,6 +14,7 @@ from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.cutting import Cutter
 from pullback.compiler.fingerprint import fingerprint
 from pullback.compiler.passes.declared_types import keep_to_types
+from pullback.compiler.passes.inline import inline_calls
 from pullback.ir import Graph, Layout, Node, Stage, dump
 from pullback.ir.errors import UnsupportedError, VerificationError
 from pullback.ir.kernels.calls import Claimed
@@ -80,6 +81,12 @@ def compile_graph(
         )
         _verify_updates(stage)
         return CompiledGraph(graph, stage, assertions, _compile_stage(stage, backend))
+
+
+def is_same(one: Graph, other: Graph) -> bool:
+    """Whether a program for one serves for the other. Their inputs must have the same types."""
+    one, other = inline_calls(one), inline_calls(other)
+    return one.outputs == other.apply(one.inputs)
 
 
 def _compile_stage(stage: Stage, backend: Backend) -> Executable:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pullback.backends.runtime.interrupts import Uninterrupted
+from pullback.compiler import driver
 from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.axes import Axes
 from pullback.compiler.frontends.torch.batches import Form, flatten_batch
@@ -21,11 +22,9 @@ from pullback.compiler.frontends.torch.domain import domain_of
 from pullback.compiler.frontends.torch.importer import import_loss
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
-from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.domain import Domain
 from pullback.compiler.training.model import Model
 from pullback.compiler.training.step import differentiated
-from pullback.ir import Graph
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.lazy import cached_property
 from pullback.ir.stage import Options
@@ -57,7 +56,7 @@ class Compiler:
         tensors = written, metadata_of(state), [x.device for x in batch], self.options
         purpose = tensors, model.aliases, list(model.state), [x.type for x in graph.inputs]
         for program, own in self._programs.items():
-            if own == purpose and _is_same(program.compiled.graph, graph):
+            if own == purpose and driver.is_same(program.compiled.graph, graph):
                 return program
         program = InPlace(graph, model.aliases, batch, state, self.target, self.options)
         self._programs[program] = purpose
@@ -191,8 +190,3 @@ def _part_from_views(x: torch.Tensor) -> None:
     if torch._C._storage_Use_Count(storage._cdata) > 2:  # One is x, and one is `storage`.
         with torch.inference_mode(x.is_inference()):
             x.data = x.detach().clone()
-
-
-def _is_same(one: Graph, other: Graph) -> bool:
-    one, other = inline_calls(one), inline_calls(other)
-    return one.outputs == other.apply(one.inputs)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from pullback.backends.runtime.interface import Role
 from pullback.compiler.frontends.torch.axes import Axes
@@ -19,7 +17,6 @@ from pullback.compiler.frontends.torch.batches import (
     tiled,
 )
 from pullback.compiler.frontends.torch.capture import LossFunction, Objective
-from pullback.compiler.frontends.torch.capture_checks import restoring_attributes
 from pullback.compiler.frontends.torch.metadata import array_of
 from pullback.compiler.jit.arguments import is_tensor, split
 from pullback.compiler.jit.python.places import Whole
@@ -29,6 +26,7 @@ from pullback.compiler.training.step import differentiated
 from pullback.ir.errors import UnsupportedError
 from pullback.saving import Module
 from pullback.torch.forward import Compiler, Forward, Request
+from pullback.torch.modes import in_modes
 from pullback.torch.step import Setup, Variant
 
 
@@ -57,7 +55,7 @@ class Readers:
         self, name: str, loss_fn: LossFunction, by_example: bool, batch: Sequence[Any], axes: Axes
     ) -> _Reader:
         model, known = self._setup.objective.model, self._known.get(name)
-        with _in_eval_mode(model):
+        with in_modes(model, {model: False}):
             tensors, form = flatten_batch(batch, may_be_empty=True)
             if known is None or known.axes != axes or not known.suits(tensors, form):
                 objective = Objective(model, loss_fn, has_backward=False)
@@ -168,29 +166,3 @@ def _plain(x: Any) -> Any:
         items = [_plain(item) for item in x]
         return items if isinstance(x, list) else tuple(items)
     return x if isinstance(x, torch.Tensor | str | int | float | torch.SymInt) else None
-
-
-@contextlib.contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """A module's own `train` may do more than set a flag. All of that is undone."""
-    kinds = {type(module) for module in model.modules()}
-    is_plain = all(x.train is nn.Module.train and x.eval is nn.Module.eval for x in kinds)
-    tensors = [] if is_plain else [*model.named_parameters(), *model.named_buffers()]
-    saved = [(x.requires_grad, x.detach(), x.detach().clone()) for _, x in tensors]
-    with restoring_attributes(model):
-        changed = []
-        try:
-            model.eval()
-        finally:
-            for (name, x), (requires_grad, memory, value) in zip(tensors, saved, strict=True):
-                if not torch.allclose(x, value, 0, 0, equal_nan=True):
-                    changed.append(name)
-                    x.data = memory.copy_(value)
-                x.requires_grad = requires_grad
-        now = dict([*model.named_parameters(), *model.named_buffers()])
-        changed += [name for name, x in tensors if now.get(name) is not x]
-        if changed:
-            raise UnsupportedError(
-                f"the model's eval() changes {changed[0]}, but all entry points share the weights"
-            )
-        yield

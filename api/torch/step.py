@@ -73,6 +73,7 @@ class Variant(Forward):
             refuse_own_updates(objective, "a private step")
         require_compilable(setup.optimizer)
         super().__init__(objective, setup.compile, self._noise is not None, request)
+        self.modes = {module: module.training for module in objective.model.modules()}
         model = self._trace.model
         if self._noise is not None and any(True for _ in objective.buffers()):
             self._refuse_counted_lengths(flatten_batch(request.batch, may_be_empty=True)[0])

@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from c_library import ARGUMENT, DATA, OK, UNSUPPORTED, Library
+from compilations import compilations
 from eager_training import Formula, assert_close, assert_same, eager_step, normal, sgd, weight
 from private_training import clipped_sum, each_gradient, flat
 from torch import nn
@@ -270,10 +272,86 @@ def test_draws_in_eval_mode_are_fresh_and_leave_no_trace(tmp_path):
     assert_same(saved.saved(), before)
 
 
+class Freezing(nn.BatchNorm1d):
+    def train(self, mode=True):
+        self.requires_grad_(mode)
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("is_root_training", [True, False])
+def test_a_checkpoint_after_validation_trains_as_the_latest_step_did(is_root_training, tmp_path):
+    model = nn.Sequential(Freezing(20), nn.Linear(20, 3), nn.Dropout().eval())
+    model.training = is_root_training
+    step, batch = step_of(model, cross_entropy, labelled(4)), labelled(5)
+    model.eval()
+    saved = InPython(step, tmp_path, entry_points=["predict"])
+    assert not any(x.training for x in model.modules()) and not model[0].weight.requires_grad
+    assert_close(saved.predict(batch[0]), model(batch[0]).detach().numpy())
+    model[0].train()
+    assert_close(saved.step(*batch), eager_step(model, cross_entropy, sgd(model), batch).item())
+    assert_state(saved, model)
+
+
+@pytest.mark.slow
+def test_a_later_checkpoint_compiles_only_what_has_changed(tmp_path):
+    model, loss_fn = nn.Linear(20, 3), nn.CrossEntropyLoss()
+    step, batch = step_of(model, loss_fn, labelled(4)), labelled(5)
+    InPython(step, tmp_path)
+    for smoothing, count in [(0.0, 0), (0.25, 4)]:
+        loss_fn.label_smoothing = smoothing
+        step(*batch)
+        with compilations() as programs:
+            saved = InPython(step, tmp_path)
+        assert sum(type(x.executable).__name__ == "NativeStage" for x in programs) == count
+        assert_close(saved.predict(batch[0]), model(batch[0]).detach().numpy())
+        assert_close(saved.step(*batch), step(*batch).item())
+        assert_state(saved, model)
+
+
+def test_a_checkpoint_from_another_thread_takes_turns_with_the_steps(tmp_path):
+    class Model(nn.Linear):
+        def train(self, mode=True):
+            if not mode:
+                other.start()
+                other.join(0.2)
+                was_waiting.append(other.is_alive())
+            return super().train(mode)
+
+    step, was_waiting = step_of(Model(20, 3), cross_entropy, labelled(4)), []
+    other = threading.Thread(target=step, args=labelled(4))
+    step.save(tmp_path / "step.pbk", "cpu", entry_points=["predict"])
+    other.join()
+    assert was_waiting == [True]
+
+
+@in_both
+def test_tied_weights_load_as_in_torch_and_so_do_a_librarys_own(load, tmp_path):
+    model = nn.Sequential(nn.Linear(20, 20), nn.Linear(20, 20))
+    model[1].weight = model[0].weight
+    step, batch = step_of(model, cross_entropy, labelled(4)), labelled(5)
+    saved = load(step, tmp_path, entry_points=[])
+    own, before = saved.saved(), cross_entropy(model(batch[0]), batch[1]).item()
+    state = {key: normal(*x.shape) for key, x in model.state_dict().items()}
+    model.load_state_dict(state)
+    saved.load_state_dict(state)
+    assert_close(saved.step(*batch), step(*batch).item())
+    saved.load_state_dict(own)
+    assert_close(saved.step(*batch), before)
+
+
 class Merging(nn.Linear):
     def train(self, mode=True):
         self.weight.data *= 0.5 if mode else 2
         return super().train(mode)
+
+
+class Fusing(nn.Linear):
+    def train(self, mode=True):
+        self.fused = None if mode else 2 * self.weight.detach()
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (2 * self.weight if self.training else self.fused)
 
 
 class Remembering(nn.Linear):
@@ -301,7 +379,8 @@ def dice(output, target):
 @pytest.mark.parametrize(
     ("kind", "loss_fn", "entry_point", "reason"),
     [
-        (Merging, mse_loss, "predict", r"eval\(\) changes weight"),
+        (Merging, mse_loss, "predict", r"eval\(\) changes or computes with weight"),
+        (Fusing, mse_loss, "predict", r"eval\(\) changes or computes with weight"),
         (Remembering, mse_loss, "evaluate", "reads .*last, which training changes"),
         (OnlyTraining, mse_loss, "predict", "not yet"),
         (Fixed, mse_loss, "accumulate", "no other number of examples than 4"),
