@@ -45,7 +45,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, replaced
-from pullback.ir.kernels.indexing import axes_in, extent, flat_index, unflatten, volume
+from pullback.ir.kernels.indexing import axes_in, dense_index, extent, flat_index, unflatten, volume
 from pullback.ir.kernels.strips import LEVELS, Lookup, Strips
 from pullback.ir.sizes import Name
 
@@ -108,7 +108,7 @@ class _Loops:
         self.panel = Name("%panel", sizes.ceil_divide(span, self.lanes))
         self.lane = Name("%lane", self.lanes)
         self.rows = [self.panel, self.lane] if self.has_panels else [self.panel]
-        self.offset = flat_index([x.size for x in self.rows], list(map(extent, self.rows)))
+        self.offset = dense_index(self.rows)
         self.row = start.size + self.offset
         self.is_real = () if total % self.lanes == 0 else (span - 1 - self.offset,)
 
@@ -138,7 +138,7 @@ class _Loops:
 
     def _in_panels(self, axes: Sequence[Name], count: Size) -> tuple[Size, Size]:
         """The index and the size of a block that has `count` values for each row."""
-        inner = flat_index([axis.size for axis in axes], list(map(extent, axes)))
+        inner = dense_index(axes)
         lane = self.lane.size if self.has_panels else 0
         return (self.panel.size * count + inner) * self.lanes + lane, self.height * count
 
@@ -248,7 +248,7 @@ class _Loops:
         """A place for one block's part of a result."""
         kept = sorted(axes_in(store.index) - {*self.rows}, key=str)
         count = sizes.substitute(volume(kept), {_COUNT: extent(self.at.column)})
-        index = flat_index([axis.size for axis in kept], list(map(extent, kept)))
+        index = dense_index(kept)
         if self.panel in axes_in(store.index):
             index, count = self._in_panels(kept, count)
         return Load(Buffer(f"{store.buffer}.part", store.buffer.dtype, count), index, ())
@@ -387,7 +387,7 @@ def _matrix(row: Size, rows: Size, own: Sequence[Name], like: Scalar) -> tuple[S
     pitch = volume(own)
     if pitch * like.dtype.itemsize % 512 == 0:
         pitch += 64 // like.dtype.itemsize
-    return row * pitch + flat_index([x.size for x in own], list(map(extent, own))), rows * pitch
+    return row * pitch + dense_index(own), rows * pitch
 
 
 def _identity(store: Store) -> Scalar:

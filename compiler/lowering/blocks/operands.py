@@ -8,13 +8,11 @@ Every tile reads them again, and only plain memory can be copied asynchronously.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from pullback.compiler.lowering.blocks.sweeps import Sweep
-from pullback.ir import DType, sizes
+from pullback.ir import sizes
 from pullback.ir.kernels import (
-    Buffer,
     Contraction,
     Load,
     MapReduce,
@@ -24,7 +22,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import all_axes
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import dense_index, temporary
 from pullback.ir.sizes import Name
 
 
@@ -46,10 +44,10 @@ def with_plain_operands(sweep: Sweep) -> tuple[list[MapReduce], Sweep]:
             value
         )
         if key not in copies:
-            place = dense(f"operand{len(copies)}", value.dtype, [*points, *common])
+            place = temporary(f"operand{len(copies)}", value.dtype, [*points, *common])
             store = Store(place.buffer, place.index, key)
             copies[key] = MapReduce((*points, *common), (store,), origin=kernel.origin)
-        index = dense("", value.dtype, [*points, *own]).index
+        index = dense_index([*points, *own])
         return Operand(scalars.widened(Load(copies[key].writes[0], index, ())))
 
     members = []
@@ -60,9 +58,3 @@ def with_plain_operands(sweep: Sweep) -> tuple[list[MapReduce], Sweep]:
             )
         members.append(member)
     return list(copies.values()), replace(sweep, members=tuple(members))
-
-
-def dense(name: str, dtype: DType, axes: Sequence[Name]) -> Load:
-    """This point's element of a new buffer that has one for each point of the axes."""
-    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
-    return Load(Buffer(name, dtype, volume(axes)), index, ())

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from pullback.compiler.lowering.blocks.online import Factoring
-from pullback.compiler.lowering.blocks.operands import dense
 from pullback.compiler.lowering.blocks.ranges import Ranges
 from pullback.compiler.lowering.blocks.regions import Member
 from pullback.compiler.lowering.blocks.sweeps import Sweep
@@ -32,7 +31,7 @@ from pullback.ir.kernels import (
     Walk,
     scalars,
 )
-from pullback.ir.kernels.indexing import extent, unflatten, volume
+from pullback.ir.kernels.indexing import extent, temporary, unflatten, volume
 from pullback.ir.kernels.scalars import Apply, apply
 from pullback.ir.kernels.walks import GRAIN, Held, Score, Total
 from pullback.ir.sizes import Name
@@ -155,7 +154,7 @@ class _Parts:
         place = Load(store.buffer, index, ())
         if len(member.summed) > 1:
             kept = (*at.outer, own, *filter(None, [total.width]))
-            place = dense(f"{store.buffer}.part", store.buffer.dtype, kept)
+            place = temporary(f"{store.buffer}.part", store.buffer.dtype, kept)
             whole = Store(store.buffer, index, place, total.combine)
             rest = MapReduce(kept, (whole,), origin=member.kernel.origin)
         elif store.buffer not in self.sweep.writes:
