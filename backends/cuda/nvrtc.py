@@ -12,7 +12,13 @@ from pullback.backends import cache
 from pullback.ir.errors import UnsupportedError, VerificationError
 
 # The plan fuses multiply-adds itself, so that a value has the same bits wherever it is recomputed.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=-v", "--diag-suppress=177,550")
+_OPTIONS = (
+    "--std=c++17",
+    "--minimal",
+    "--fmad=false",
+    "--ptxas-options=-v",
+    "--diag-suppress=177,550",
+)
 
 
 @dataclass(frozen=True)

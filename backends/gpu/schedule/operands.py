@@ -33,7 +33,10 @@ def in_pieces(kernel: Contraction) -> Contraction | None:
     """bfloat16 times float32, as a sum over the three bfloat16 that have 8 bits of it each."""
     narrow, wide = sorted(_SIDES, key=lambda side: exact_in(getattr(kernel, side).value) is None)
     a, b = getattr(kernel, narrow), getattr(kernel, wide)
-    if (half := exact_in(a.value)) is None or half.dtype != BFLOAT16 or exact_in(b.value):
+    # A mask of zeros and ones is exact too, but no reason to leave float32's own arithmetic.
+    is_half = any(x.dtype == BFLOAT16 for x in scalars.subexpressions([a.value]))
+    half = exact_in(a.value) if is_half and a.value.dtype == FLOAT32 else None
+    if half is None or half.dtype != BFLOAT16 or exact_in(b.value):
         return None
     piece, most = Name("%piece", 3), float(finfo(BFLOAT16).max)
     low, high = scalars.literal(-most, FLOAT32), scalars.literal(most, FLOAT32)

@@ -57,7 +57,7 @@ class Run:
         moving = [x for x in _outermost_loads(roots) if axes and axes[-1] in x.names]
         accesses: list[Load | Store] = [*moving, *stores]
         longest = CHUNK // max([dtype.itemsize, *(x.buffer.dtype.itemsize for x in accesses)])
-        largest = max(moving, key=lambda load: context.size(load.buffer.count), default=None)
+        largest = sorted(moving, key=lambda load: -context.size(load.buffer.count))[:1]
         self.length, self.element, self.axes = 1, Name("%element", 1), tuple(axes)
         self.values, self.stores = list(values), list(stores)
         if not (axes and context.gpu.mmas and extent(axes[-1]) % longest == 0):
@@ -66,7 +66,7 @@ class Run:
         runs = Name(f"{axes[-1].text}r", extent(axes[-1]) // longest)
         split = _Split(axes[-1], runs, element)
         written = [store.rewritten(split) for store in stores]
-        decisive = written or ([split.scalar(largest)] if largest else [])
+        decisive: Sequence[Scalar | Store] = written or [split.scalar(x) for x in largest]
         if all(self._is_one_access(x, element) for x in decisive):
             self.length, self.element, self.axes = longest, element, (*axes[:-1], runs)
             self.values, self.stores = list(map(split.scalar, values)), written

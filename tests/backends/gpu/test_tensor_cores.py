@@ -59,10 +59,10 @@ def product(a, b):
     ("dtype", "equation", "tile"),
     [
         (BFLOAT16, "bmk,bkn->bmn", (128, 256, 32, 4, 4, 1)),
-        (BFLOAT16, "bkm,bnk->bnm", (128, 128, 32, 4, 3, 2)),
-        (FLOAT16, "mbk,nbk->mbn", (32, 64, 64, 4, 2, 8)),
+        pytest.param(BFLOAT16, "bkm,bnk->bnm", (128, 128, 32, 4, 3, 2), marks=pytest.mark.slow),
+        pytest.param(FLOAT16, "mbk,nbk->mbn", (32, 64, 64, 4, 2, 8), marks=pytest.mark.slow),
         (FLOAT16, "kbm,kbn->nmb", (128, 16, 32, 1, 4, 1)),
-        (FLOAT32, "bmk,bkn->bmn", (128, 128, 16, 2, 4, 1)),
+        pytest.param(FLOAT32, "bmk,bkn->bmn", (128, 128, 16, 2, 4, 1), marks=pytest.mark.slow),
         (FLOAT32, "bkm,bnk->bmn", (16, 128, 32, 8, 3, 4)),
     ],
     ids=str,
@@ -164,7 +164,10 @@ def is_packed(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize(("dtype", "channels", "stride"), [(BFLOAT16, 16, 1), (FLOAT32, 9, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "channels", "stride"),
+    [(BFLOAT16, 16, 1), pytest.param(FLOAT32, 9, 2, marks=pytest.mark.slow)],
+)
 def test_a_convolution_and_its_gradients(is_packed, dtype, channels, stride):
     program = assert_like_torch(
         lambda x, w: ops.conv(x, w, stride=stride, padding=1),
@@ -177,6 +180,7 @@ def test_a_convolution_and_its_gradients(is_packed, dtype, channels, stride):
     assert ("packing" in program.explain()) == is_packed
 
 
+@pytest.mark.slow
 def test_a_deformable_convolution_and_its_gradients(is_packed):
     program = assert_like_torch(
         lambda *inputs: ops.deform_conv2d(*inputs, padding=1),
@@ -262,6 +266,17 @@ def test_which_products_stay_off_tensor_cores():
     assert not uses_them(product, BFLOAT16, columns=7)
     assert not uses_them(lambda a, b: (a.widened() / 3) @ b.widened(), FLOAT16)
     assert not uses_them(lambda a, b: product(a, b.astype(FLOAT16)), BFLOAT16)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, np.dtype("float64")], ids=str)
+def test_a_mask_does_not_make_a_product_narrow(dtype):
+    def running_sums(x):
+        one, zero = (ir.as_tensor(value, dtype) for value in (1, 0))
+        return ops.where(ir.iota(8)[:, None] >= ir.iota(8), one, zero) @ x
+
+    program, x = compiled(running_sums, dtype, (8, 8), options=Options()), integers((8, 8), dtype)
+    np.testing.assert_array_equal(program(x)[0], x.cumsum(0))
+    assert not products_of(program)
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
