@@ -14,6 +14,13 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
 def normal(*shape):
     return torch.randn(shape, dtype=torch.float64, device="cuda", requires_grad=True)
 
@@ -57,9 +64,7 @@ def test_a_layer_follows_its_tensors_to_the_gpu_and_its_stream():
     ],
     ids=["aligned", "odd", "conv"],
 )
-def test_tensor_cores_multiply_small_integers_exactly(monkeypatch, dtype, ours, theirs, shapes):
-    for switch in (torch.backends.cuda.matmul, torch.backends.cudnn):
-        monkeypatch.setattr(switch, "allow_tf32", True)
+def test_tensor_cores_multiply_small_integers_exactly(tf32, dtype, ours, theirs, shapes):
     inputs = [torch.randint(-2, 3, shape).double().requires_grad_() for shape in shapes]
     y = theirs(*inputs)
     cotangent = torch.randint(-2, 3, y.shape).double()

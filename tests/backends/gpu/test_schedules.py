@@ -164,7 +164,7 @@ def test_an_index_beyond_32_bits_is_exact():
 
 
 def test_too_many_blocks_are_refused():
-    launches = compiled(ops.exp, (N,)).executable.launches
+    launches = dataclasses.replace(compiled(ops.exp, (N,)).executable.launches, ceilings={})
     with pytest.raises(pb.ShapeError, match="at most 2147483647 blocks"):
         launches.call([1 << 42])
 
