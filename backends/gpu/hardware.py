@@ -17,6 +17,13 @@ LANE, ELEMENT = Name("%lane"), Name("%element")
 # Threads for each processor, enough that some are always ready while others wait for memory.
 _RESIDENT_THREADS = 1024
 
+# The model of a GPU with tensor cores. Its unit of time is a cycle of one processor, which in each
+# can take so many bytes:
+MMA_BYTES = 2048  # of left factors, one for each multiply-add
+SHARED_BYTES = 128
+CACHE_BYTES = 32  # from the cache that all share
+LAUNCH_TIME = 4000
+
 
 @dataclass(frozen=True)
 class Fragment:

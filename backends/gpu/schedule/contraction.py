@@ -27,7 +27,7 @@ from pullback.backends.gpu.schedule.tiling import BlockTile, Matrices, Side
 from pullback.backends.gpu.threads import Body, Loop, Registers, ThreadProgram, assign, at, unrolled
 from pullback.ir import Size, sizes
 from pullback.ir.kernels import Contraction, Load, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import extent, volume
+from pullback.ir.kernels.indexing import extent, temporary, volume
 from pullback.ir.sizes import Name
 from pullback.ir.types import BFLOAT16
 
@@ -67,7 +67,7 @@ def _in_parts(
         return [product(part, kernel.stores, context)]
 
     dtype, axes = matrices.rows.value.dtype, matrices.axes
-    partial, total = grid.temporary("partial", dtype, [part, *axes]), Registers("total", dtype, 1)
+    partial, total = temporary("partial", dtype, [part, *axes]), Registers("total", dtype, 1)
     store = Store(partial.buffer, partial.index, scalars.Product(dtype))
     body = (
         assign(total, 0, scalars.literal(0, dtype)),

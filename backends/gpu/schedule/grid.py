@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pullback.backends.common import axes as ax
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.threads import BLOCK, Statement, ThreadProgram, at, digits, unrolled
-from pullback.ir import DType, sizes
-from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, scalars
+from pullback.ir import sizes
+from pullback.ir.kernels import MapReduce, Scalar, scalars
 from pullback.ir.kernels.axes import refined
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import volume
 from pullback.ir.sizes import Name
 
 
@@ -33,12 +33,6 @@ def over_threads(
     turn = Name("%turn", each)
     point = (block.size * each + turn.size) * context.threads + context.thread
     return over_blocks(family, summary, [block], unrolled(turn, at(axes, point, *body)))
-
-
-def temporary(name: str, dtype: DType, axes: Sequence[Name]) -> Load:
-    """This point's element of a new buffer that has one for each point of the axes."""
-    index = flat_index([axis.size for axis in axes], list(map(extent, axes)))
-    return Load(Buffer(name, dtype, volume(axes)), index, ())
 
 
 def normalized(kernel: MapReduce, context: Context) -> MapReduce:

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from pullback.backends.gpu.hardware import Context, Mma
-from pullback.backends.gpu.schedule import grid, tensor_cores, tiling
+from pullback.backends.gpu.schedule import tensor_cores, tiling
 from pullback.backends.gpu.schedule.products import exact_in, stored_as
 from pullback.backends.gpu.threads import CHUNK
 from pullback.ir import sizes
 from pullback.ir.kernels import Contraction, MapReduce, Operand, Scalar, Store, scalars
 from pullback.ir.kernels.axes import all_axes, replaced
-from pullback.ir.kernels.indexing import extent
+from pullback.ir.kernels.indexing import extent, temporary
 from pullback.ir.kernels.scalars import apply
 from pullback.ir.sizes import Name
 from pullback.ir.types import BFLOAT16, BOOL, FLOAT32, finfo
@@ -115,7 +115,7 @@ def _packed(
         outer = [x for x in axes if x in operand.value.names and x != padded[inner]]
         outer.sort(key=functools.partial(tiling.read_stride, operand.value, context=context))
         order = *reversed(outer), padded[inner]
-        load = grid.temporary(f"packed_{side}", mma.dtype, order)
+        load = temporary(f"packed_{side}", mma.dtype, order)
         store = Store(load.buffer, load.index, stored_as(operand.value, mma.dtype))
         copies.append(MapReduce(order, (store,)))
         kernel = _with(kernel, side, Operand(scalars.widened(load), operand.positions))

@@ -16,7 +16,7 @@ from pullback.backends.gpu.schedule import grid
 from pullback.backends.gpu.threads import Assign, Loop, Registers, ThreadProgram, at, when
 from pullback.ir import Size, sizes, types
 from pullback.ir.kernels import Load, MapReduce, Scalar, Store, scalars
-from pullback.ir.kernels.indexing import extent, volume
+from pullback.ir.kernels.indexing import extent, temporary, volume
 from pullback.ir.sizes import Name
 
 # Threads that read neighbouring elements together.
@@ -74,7 +74,7 @@ def schedule_reduction(kernel: MapReduce, context: Context, level: int = 0) -> l
     first, second = [], []
     for i, store in enumerate(kernel.stores):
         if store.combine:
-            partial = grid.temporary(f"partial{level}_{i}", store.buffer.dtype, [part, *kept])
+            partial = temporary(f"partial{level}_{i}", store.buffer.dtype, [part, *kept])
             second.append(replace(store, value=partial, when=_free_of(store.when, reduced)))
             store = replace(store, buffer=partial.buffer, index=partial.index)
         first.append(store)

@@ -21,7 +21,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pullback.backends.gpu import threads
-from pullback.backends.gpu.hardware import Context, Mma
+from pullback.backends.gpu.hardware import (
+    CACHE_BYTES,
+    LAUNCH_TIME,
+    MMA_BYTES,
+    SHARED_BYTES,
+    Context,
+    Mma,
+)
 from pullback.backends.gpu.schedule import grid, staging, tiling
 from pullback.backends.gpu.schedule.products import TensorSums
 from pullback.backends.gpu.schedule.tiles import Tile
@@ -41,13 +48,9 @@ _STAGES = 4
 # The operands' tiles are of no more use when the results need theirs.
 _MULTIPLYING, _FINISHING = 1, 2
 
-# The unit of time is a cycle of one processor, which in each can take so many bytes:
-_FACTOR_BYTES = 2048  # of left factors, one for each multiply-add
-_SHARED_BYTES = 128
-_GLOBAL_BYTES = 32  # from the cache that all share
-_PASS_BYTES = 16  # of what is only partly in that cache
+# These add to the model in hardware.py.
+_PASS_BYTES = 16  # a cycle, of what is only partly in the cache
 _MEMORY_LATENCY = 600
-_LAUNCH_TIME = 4000
 # How much longer than an asynchronous copy each load of a hook takes.
 _WIDE_LOAD, _SCALAR_LOAD = 2, 6
 
@@ -87,7 +90,7 @@ def least_time(matrices: Matrices, mma: Mma, context: Context) -> float:
 
 def pass_time(traffic: int, context: Context) -> float:
     """Of a launch that only moves so many bytes."""
-    return _LAUNCH_TIME + traffic / (_PASS_BYTES * context.gpu.processors)
+    return LAUNCH_TIME + traffic / (_PASS_BYTES * context.gpu.processors)
 
 
 def _times(matrices: Matrices, mma: Mma, context: Context) -> dict[WarpTiles, float]:
@@ -117,10 +120,10 @@ def _times(matrices: Matrices, mma: Mma, context: Context) -> dict[WarpTiles, fl
     def time(t: WarpTiles) -> float:
         reads = t.rows * t.across + t.columns * warps // t.across
         fetches = t.rows * efforts[0] + t.columns * efforts[1]
-        per_byte = t.rows * t.columns / _FACTOR_BYTES
-        per_byte += (reads / _SHARED_BYTES + fetches / _GLOBAL_BYTES) / 2  # partly hidden
+        per_byte = t.rows * t.columns / MMA_BYTES
+        per_byte += (reads / SHARED_BYTES + fetches / CACHE_BYTES) / 2  # partly hidden
         step, steps = per_byte * t.terms * itemsize, math.ceil(k / (t.terms * t.parts))
-        epilogue = t.rows * t.columns * FLOAT32.itemsize / _GLOBAL_BYTES
+        epilogue = t.rows * t.columns * FLOAT32.itemsize / CACHE_BYTES
         waves = math.ceil(tiles(t) * t.parts / gpu.processors)
         latency = steps * _MEMORY_LATENCY / (t.stages - 1 if is_async else 1)
         product = max(waves * steps * step, latency) + waves * epilogue

@@ -9,7 +9,14 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from pullback.backends.gpu.hardware import Context, Mma
+from pullback.backends.gpu.hardware import (
+    CACHE_BYTES,
+    LAUNCH_TIME,
+    MMA_BYTES,
+    SHARED_BYTES,
+    Context,
+    Mma,
+)
 from pullback.backends.gpu.schedule import grid, staging
 from pullback.backends.gpu.schedule.products import choose_mma
 from pullback.ir import DType
@@ -26,13 +33,11 @@ _LARGEST_UNROLLED = 4096
 # For a value of each column and the like.
 _SPARE_SHARED_BYTES = 2048
 
-# In one cycle a processor takes so many bytes of left factors, one for each multiply-add,
-_MMA_BYTES, _FMA_BYTES = 2048, 256
-# so many bytes from each kind of memory, and so many other operations.
-_SHARED_BYTES, _CACHE_BYTES, _MEMORY_BYTES = 128, 32, 10
+# These add to the model in hardware.py. In one cycle a processor takes so many bytes of left
+# factors without tensor cores, so many from memory, and so many other operations.
+_FMA_BYTES, _MEMORY_BYTES = 256, 10
 _OPERATIONS = 64
 _STEP_TIME = 200
-_LAUNCH_TIME = 4000
 
 
 @dataclass(frozen=True)
@@ -104,7 +109,7 @@ def time_of(step: Kernel | Walk, context: Context) -> float:
         left, right = step.left.value, step.right.value
         each = _product_time(choose_mma([left, right], context), left.dtype)
     busy = max(context.volume(all_axes(step)) * each, sum(moved) / _MEMORY_BYTES)
-    return _LAUNCH_TIME + busy / context.gpu.processors
+    return LAUNCH_TIME + busy / context.gpu.processors
 
 
 def _fits(operands: Operands, tile: WalkTile, context: Context) -> bool:
@@ -144,19 +149,19 @@ def _walk_time(operands: Operands, tile: WalkTile, context: Context) -> float:
     for held, sides in operands.of.items():
         each += padded(sides[0].depth) * _product_time(operands.mmas[held], held.dtype)
     # A column comes from the cache once, and from shared memory for each warp.
-    column = sum(x.row_bytes for x in operands.walked) / _CACHE_BYTES
+    column = sum(x.row_bytes for x in operands.walked) / CACHE_BYTES
     column += (
         sum(x[-1].row_bytes for x in operands.of.values())
         * tile.threads
         / gpu.warp
-        / _SHARED_BYTES
+        / SHARED_BYTES
         / 2
     )
     step = _STEP_TIME + tile.columns * (tile.rows * each + column)
     steps = math.ceil(context.extent(walk.walked) / tile.columns) + 1
-    return _LAUNCH_TIME + math.ceil(blocks / gpu.processors) * steps * step
+    return LAUNCH_TIME + math.ceil(blocks / gpu.processors) * steps * step
 
 
 def _product_time(mma: Mma | None, dtype: DType) -> float:
     """Of one multiply-add."""
-    return mma.dtype.itemsize / _MMA_BYTES if mma else dtype.itemsize / _FMA_BYTES
+    return mma.dtype.itemsize / MMA_BYTES if mma else dtype.itemsize / _FMA_BYTES
