@@ -81,13 +81,13 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return total + shift.reshape(total.shape)
 
 
-@in_float32
 def softmax(x: Operand, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along one axis, without overflow."""
     return on_last_axis(softmax_rows, x, axis)
 
 
 @Composite
+@in_float32
 def softmax_rows(x: Tensor) -> Tensor:
     weights = exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
@@ -98,7 +98,9 @@ def _from_the_result(grad: Tensor, x: Tensor) -> Tensor:
     return softmax_cotangent(grad, softmax_rows(x))
 
 
+@in_float32
 def softmax_cotangent(grad: Tensor, y: Tensor) -> Tensor:
+    """From `y` as it was rounded. Where that is 1, a loss may divide by a tiny 1 − y."""
     return y * (grad - (grad * y).sum(-1, keepdims=True))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 from pullback.ir.errors import DTypeError
 
 _HALF_PRECISION = frozenset([torch.float16, torch.bfloat16])
-_dtype = operator.attrgetter("dtype")
 
 
 def are_among(tensors: Sequence[torch.Tensor]) -> bool:
-    return not _HALF_PRECISION.isdisjoint(map(_dtype, tensors))
+    return any(x.dtype in _HALF_PRECISION for x in tensors)
 
 
 def widened(x: Any) -> Any:

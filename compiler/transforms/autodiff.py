@@ -26,7 +26,7 @@ from pullback.ir.types import widened
 
 # Their slopes come from the result as it was rounded. Where that is 1, a loss may divide by a tiny
 # 1 − y, which the slope of the unrounded result would not cancel.
-_SATURATING = p.Elementwise("sigmoid"), p.Elementwise("tanh")
+_SATURATING = p.Elementwise("sigmoid"), p.Elementwise("tanh"), p.Elementwise("expm1")
 
 
 def gradients(
@@ -95,6 +95,8 @@ def _through_primitive(
         grad = grad if is_weight else grad.astype(node.dtype)
         return [grad.astype(widened(sources[0].dtype))]
     grad = grad.astype(node.dtype) if is_arithmetic(node.op) else grad
+    if node.op == p.Elementwise("expm1") and result.node is not node:
+        return [grad * (result + 1)]
     return node.op.pullback(grad, result, sources)
 
 

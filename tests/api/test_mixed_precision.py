@@ -393,6 +393,8 @@ def test_a_private_example_that_overflows_counts_as_zero():
 SATURATING = {
     "sigmoid": lambda x: F.binary_cross_entropy(x.sigmoid().float(), torch.zeros_like(x).float()),
     "tanh": lambda x: (1 - x.tanh().float().square() + 1e-6).log().mean(),
+    "expm1": lambda x: ((-x).expm1().float() + 1 + 1e-8).log().mean(),
+    "softmax": lambda x: -(1 - (x.view(2, 6) * 8).softmax(-1).float() + 1e-8).log()[:, -1].mean(),
 }
 
 

@@ -40,7 +40,7 @@ _AS_THEY_ARE = _overloads(
     "masked_fill.Tensor embedding index_select gather take index.Tensor masked_select "
     # What these do depends on the dtype.
     "nan_to_num rand rand_like uniform searchsorted.Tensor searchsorted.Scalar "
-    "isin.Tensor_Scalar isin.Scalar_Tensor "
+    "isin.Tensor_Scalar isin.Scalar_Tensor _softmax softmax.int "
     # These hold a graph, or tell a node by its identity.
     "pullback::call pullback::scan pullback::turn pullback::variable pullback::member "
     "pullback::vjp pullback::jvp pullback::vmap"
