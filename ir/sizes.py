@@ -284,6 +284,11 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
     return {(): size} if size else {}
 
 
+def addends(size: Size) -> list[Size]:
+    """Each term as a size of its own. The constant comes last."""
+    return [Symbolic({m: c}) if m else c for m, c in terms_of(size).items()]
+
+
 def atoms_in(size: Size) -> Iterator[Atom]:
     return itertools.chain.from_iterable(terms_of(size))
 

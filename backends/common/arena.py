@@ -56,7 +56,7 @@ def plan_arena(
             tenants.setdefault(buffer, _Tenant(buffer, step, step)).last = step
     regions: _Regions = defaultdict(list)
     for tenant in tenants.values():
-        length = tenant.buffer.count * tenant.buffer.dtype.itemsize
+        length = tenant.buffer.nbytes
         factor = math.gcd(*sizes.terms_of(length).values()) or 1
         # Padding is multiplied by the unit, so a few bytes per unit are only padded to a word.
         alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else word

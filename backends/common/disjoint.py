@@ -33,8 +33,7 @@ def disjoint_slice(index: Size, when: Conditions, axis: Name) -> Slice | None:
         return None
     period = stride * extent(axis)
     outer: Size = 0
-    for monomial, coefficient in sizes.terms_of(index - axis.size * stride).items():
-        term = sizes.Symbolic({monomial: coefficient}) if monomial else coefficient
+    for term in sizes.addends(index - axis.size * stride):
         if term % period == 0 or (isinstance(term, int) and isinstance(period, int)):
             outer += term // period
     inner = index - axis.size * stride - outer * period

@@ -18,8 +18,7 @@ def describe_kernel(kernel: Kernel | Walk) -> str:
     elif isinstance(kernel, Scatter):
         family = f"{type(kernel).__name__.lower()} {_extents(kernel.axes)}"
     elif kernel.reduced:
-        kept = [axis for axis in kernel.axes if axis not in kernel.reduced]
-        family = f"reduce {_extents(kept)} over {_extents(kernel.reduced)}"
+        family = f"reduce {_extents(kernel.kept)} over {_extents(kernel.reduced)}"
     else:
         family = f"map {_extents(kernel.axes)}"
     applied = (s for s in scalars.subexpressions(kernel.roots) if isinstance(s, scalars.Apply))

@@ -71,10 +71,10 @@ def in_strips(
     Where a strip has the whole device to itself, `busy` says how many results of a contraction
     keep that busy. Only groups that save memory are then cut.
     """
-    generous = Estimator({n: max(v, _NAMED_EXTENT) for n, v in estimate.typical_sizes.items()})
+    generous = estimate.at_least(_NAMED_EXTENT)
     flow = _Flow(steps, kept)
     seeds = [buffer for buffer in flow.users if flow.is_passed_on(buffer, level)]
-    weights = {b: generous.size(b.count) * b.dtype.itemsize for b in seeds}
+    weights = {b: generous.size(b.nbytes) for b in seeds}
     for seed in sorted(weights, key=lambda buffer: -weights[buffer]):
         if weights[seed] < (_LARGE if level == 0 else 1) * budget:
             break
@@ -178,9 +178,9 @@ class _Flow:
 
 def can_cut(kernel: Kernel, axis: Name) -> bool:
     if isinstance(kernel, Contraction):
-        slid = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
+        is_slid = any(axis in axes_in(index) for _, index in kernel.positions)
         is_running = all(store.combine for store in kernel.stores)
-        return (is_running or axis in kernel.axes) and not any(axis in axes_in(i) for i in slid)
+        return (is_running or axis in kernel.axes) and not is_slid
     # Each run of a large grouped product packs a matrix, and would round by the strip's length.
     if kernel.has_runs and not sizes.at_most(volume(set(kernel.axes) - {axis}), LARGE_MATRIX - 1):
         return False
@@ -226,11 +226,11 @@ def _cut(
         if set(users) <= set(axes)
     ]
     private = [buffer for buffer in passed if buffer not in flow.kept]
-    weight = sum(estimate.size(buffer.count) * buffer.dtype.itemsize for buffer in passed)
-    if busy and sum(estimate.size(x.count) * x.dtype.itemsize for x in private) < _LARGE * budget:
+    weight = sum(estimate.size(buffer.nbytes) for buffer in passed)
+    if busy and sum(estimate.size(x.nbytes) for x in private) < _LARGE * budget:
         return None
     # Tables that are gathered from, or scattered to, need the cache as well.
-    has_tables = any(scalars.data_in(a.index) for kernel, _ in members for a in accesses(kernel))
+    has_tables = any(kernel.is_indexed_by_data for kernel, _ in members)
     fitting = budget // (1 + has_tables) * count // weight
     length = max(fitting, 1, *(_shortest(*member, typical, budget) for member in members))
     for kernel, axis in (x for x in members if isinstance(x[0], Contraction)):

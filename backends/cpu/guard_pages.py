@@ -122,7 +122,7 @@ class _GuardedStage(Executable):
             for length in (
                 layout.scratch_start,
                 layout.thread_bytes,
-                *(buffer.count * buffer.dtype.itemsize for buffer in launches.external),
+                *(buffer.nbytes for buffer in launches.external),
             )
         )
         copies = dict(zip(launches.external, buffers, strict=True))

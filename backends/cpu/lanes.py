@@ -102,8 +102,7 @@ class Lanes(metaclass=Interned):
         base: list[Size] = []
         static: list[Size] = []
         varying: list[Size] = []
-        for monomial, coefficient in sizes.terms_of(index).items():
-            term = sizes.Symbolic({monomial: coefficient}) if monomial else coefficient
+        for term in sizes.addends(index):
             names = sizes.names_in(term)
             if names.isdisjoint(self.names):
                 base.append(term)

@@ -63,7 +63,7 @@ class Code:
     @cached_property
     def scratch_offsets(self) -> list[int]:
         """Where each scratch buffer starts in a thread's memory, and where the last one ends."""
-        lengths = (int(x.count) * x.dtype.itemsize for x in self.scheduled.scratch)
+        lengths = (int(x.nbytes) for x in self.scheduled.scratch)
         return list(itertools.accumulate((round_up(n, CACHE_LINE) for n in lengths), initial=0))
 
 
@@ -238,12 +238,11 @@ def sequence(
     choose: Chooser = untuned,
     on_scheduled: Callable[[Code], None] = lambda code: None,
 ) -> Launches:
-    external = (*plan.arguments, *plan.constants)
     context = Context(machine, {**plan.typical_sizes, str(THREADS): 1})
     once, kernels = rewritten(plan, context)
     room = machine.cache_bytes // 2
     steps = dump.run_pass(
-        "strips", in_strips, kernels, set(external), context, room, show=format_steps
+        "strips", in_strips, kernels, plan.external, context, room, show=format_steps
     )
     if any(isinstance(step, Repeat) for step in steps):
         steps = dump.run_pass("repeats", arrange_repeats, steps, plan, context, show=format_steps)

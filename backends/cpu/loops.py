@@ -14,7 +14,7 @@ from typing import TypeAlias
 from pullback.ir import Size
 from pullback.ir.kernels import Buffer, MapReduce, Scalar
 from pullback.ir.kernels.indexing import volume
-from pullback.ir.kernels.scalars import Conditions, Product, Rewriter, holds, loads_in
+from pullback.ir.kernels.scalars import Conditions, holds, loads_in
 from pullback.ir.lazy import cached_property
 from pullback.ir.sizes import Name
 
@@ -145,11 +145,6 @@ class ScheduledKernel:
         """The shared buffers that it touches."""
         touched = dict.fromkeys(_buffers_in(self.body))
         return [buffer for buffer in touched if buffer not in self.scratch]
-
-
-def product_as(value: Scalar) -> Rewriter:
-    """Puts `value` where an epilogue reads its sum."""
-    return Rewriter(on_scalar=lambda x: value if isinstance(x, Product) else x)
 
 
 def _buffers_in(body: tuple[Statement, ...]) -> Iterator[Buffer]:

@@ -164,8 +164,7 @@ class _Emitter:
         parts: list[Size]
         if len(size.terms) > 1:
             # The constant comes last, so that unrolled accesses differ only by a displacement.
-            terms = sorted(size.terms.items(), key=lambda term: not term[0])
-            node, parts = "Add", [sizes.Symbolic({m: c}) if m else c for m, c in terms]
+            node, parts = "Add", sizes.addends(size)
         else:
             ((monomial, scale),) = size.terms.items()
             node, parts = "Mul", [atom.size for atom in monomial]

@@ -160,7 +160,7 @@ class LaunchList:
         return Call(
             values,
             tuple(x for run in runs for x in run),
-            {b: sizes.evaluate(b.count, bound) * b.dtype.itemsize for b in self.buffers},
+            {b: sizes.evaluate(b.nbytes, bound) for b in self.buffers},
             {b: sizes.evaluate(offset, bound) for b, offset in self.arena.offsets.items()},
             sizes.evaluate(self.arena.size, bound),
         )

@@ -85,9 +85,9 @@ class Scope:
 
 def with_strips(plan: Plan, gpu: Gpu) -> Plan:
     """Temporaries that are many times the cache, and only pass between neighbours, are cut."""
-    kept, estimate = {*plan.arguments, *plan.constants}, Estimator(plan.typical_sizes)
-    busy = gpu.capacity * _RESULTS_PER_THREAD
-    return plan.with_steps(in_strips(plan.steps, kept, estimate, gpu.cache_bytes, busy=busy))
+    estimate, busy = Estimator(plan.typical_sizes), gpu.capacity * _RESULTS_PER_THREAD
+    steps = in_strips(plan.steps, plan.external, estimate, gpu.cache_bytes, busy=busy)
+    return plan.with_steps(steps)
 
 
 def flattened(steps: Sequence[Step], scope: Scope) -> Iterator[tuple[Kernel | Walk | Guard, Scope]]:

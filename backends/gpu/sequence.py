@@ -185,8 +185,7 @@ def _launch_list(
             choice = ", for determinism" if x.is_deterministic else ""
             lines.append(f"         schedule: {x.blocks} blocks, {x.summary}{choice}")
 
-    external = {*plan.arguments, *plan.constants}
-    uses = [[b for b in launch.buffers if b not in external] for launch in launches]
+    uses = [[b for b in launch.buffers if b not in plan.external] for launch in launches]
     for span in spans.values():
         # What a loop shares with the launches around it lasts through all of its passes.
         around = {b for i, used in enumerate(uses) if i not in span for b in used}

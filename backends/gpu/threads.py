@@ -136,7 +136,7 @@ class ThreadProgram:
         arrays = sorted((x for x in self.buffers if isinstance(x, Shared)), key=lambda x: x.phase)
         spans, ends = {}, {0: 0}
         for x in arrays:
-            start, length = ends.get(x.phase, ends[0]), int(x.count) * x.dtype.itemsize
+            start, length = ends.get(x.phase, ends[0]), int(x.nbytes)
             spans[x], ends[x.phase] = range(start, start + length), start + length + -length % CHUNK
         return spans
 

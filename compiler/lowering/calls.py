@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pullback.compiler.lowering.expressions import Home
+from pullback.compiler.lowering.expressions import Home, loop_index
 from pullback.compiler.lowering.loops import Writer
-from pullback.ir import Node, Size, sizes
+from pullback.ir import Node
 from pullback.ir.kernels import Buffer, LibraryCall, Load, Repeat, Step
 from pullback.ir.kernels.calls import Claimed
 from pullback.ir.stage import row_major
@@ -19,7 +19,7 @@ class CallWriter:
 
     def write(self, node: Node, op: Claimed) -> None:
         writer, operands = self._writer, tuple(map(self._operand, node.inputs))
-        wanted, index = writer.wanted.get(node), _index(node)
+        wanted, index = writer.wanted.get(node), loop_index("i", node.shape)
         home = writer.new_home(node, row_major(node.type.rank))
         if wanted and wanted.address(index) == home.address(index):
             home = wanted
@@ -33,7 +33,7 @@ class CallWriter:
 
     def _operand(self, node: Node) -> Buffer:
         if node not in self._copies:
-            writer, index = self._writer, _index(node)
+            writer, index = self._writer, loop_index("i", node.shape)
             found = writer.expressions.element(node, index)
             dense: Home = writer.new_home(node, row_major(node.type.rank))
             if isinstance(found, Load) and not found.when and found.index == dense.address(index):
@@ -49,7 +49,3 @@ def fallible_results(steps: Iterable[Step]) -> list[Buffer]:
 
 def _calls(step: Step) -> bool:
     return any(map(_calls, step.steps)) if isinstance(step, Repeat) else type(step) is LibraryCall
-
-
-def _index(node: Node) -> list[Size]:
-    return [0 if n == 1 else sizes.Name(f"%i{a}", n).size for a, n in enumerate(node.shape)]

@@ -10,8 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from pullback.compiler.lowering.materialization import Materialization, taps_over_an_element
-from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes, types
+from pullback.compiler.lowering.materialization import (
+    Materialization,
+    term_shape,
+)
+from pullback.ir import Layout, Node, Shape, Size, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Scalar, scalars
 from pullback.ir.kernels.indexing import axes_in, flat_index, unflatten
@@ -164,11 +167,9 @@ class Expressions:
                 return self.padded(node.inputs[0], at, when, in_range(row, shape[batch]), 0)
         assert node in self._unrolled
         terms = (self.term(node, index, inner, when) for inner in _points(term_shape(node)))
-        total: Scalar = next(terms, identity(node))
+        total: Scalar = next(terms, scalars.identity(combine_of(node), node.dtype))
         for term in terms:
-            total = scalars.combined(
-                "maximum" if isinstance(node.op, p.Max) else "add", total, term
-            )
+            total = scalars.combined(combine_of(node), total, term)
         return total
 
 
@@ -180,21 +181,14 @@ def read(home: Home, index: Sequence[Size], when: Conditions = ()) -> Scalar:
     return scalars.load(home.buffer, address, tuple(guards))
 
 
-def term_shape(node: Node) -> Shape:
-    """The extents of the axes that a reducing node sums over."""
-    match node.op:
-        case p.Reduction(axes):
-            return tuple(node.inputs[0].shape[axis] for axis in axes)
-        case p.Contract() as op:
-            extents = op.extents([source.type for source in node.inputs])
-            return tuple(extents[label] for label in op.summed)
-    assert isinstance(node.op, p.Unwindow)
-    return tuple(map(taps_over_an_element, node.op.slides))
+def combine_of(node: Node) -> str:
+    """The function that joins the terms of a reduction, a contraction or a scatter."""
+    return "maximum" if isinstance(node.op, p.Max | p.ScatterMax) else "add"
 
 
-def identity(node: Node) -> scalars.Literal:
-    is_maximum = isinstance(node.op, p.Max | p.ScatterMax)
-    return scalars.Literal(p.Const.of(types.lowest(node.dtype) if is_maximum else 0, node.dtype))
+def loop_index(stem: str, shape: Shape) -> Index:
+    """A loop axis for each size. The `%` keeps them apart from the names of sizes."""
+    return tuple(0 if n == 1 else sizes.Name(f"%{stem}{a}", n).size for a, n in enumerate(shape))
 
 
 def _before_reshape(index: Index, new: Shape, old: Shape) -> Index:

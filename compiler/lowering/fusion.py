@@ -156,7 +156,7 @@ def _aligned(
     """Both kernels over one set of axes, lined up by their accesses to `shared.buffer`."""
     if second.reduced and isinstance(first, Contraction):
         return
-    is_windowed = isinstance(first, Contraction) and (first.left.positions or first.right.positions)
+    is_windowed = isinstance(first, Contraction) and first.positions
     indices = [access.index for access in accesses(first) if access.buffer is shared.buffer]
     # Accesses that differ by a constant line up alike.
     for index in dict.fromkeys(i - sizes.terms_of(i).get((), 0) for i in indices):

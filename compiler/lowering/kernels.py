@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 
 from pullback.compiler.lowering import layout as layouts
 from pullback.compiler.lowering.calls import CallWriter, fallible_results
-from pullback.compiler.lowering.expressions import Expressions, Home, Index, identity, term_shape
+from pullback.compiler.lowering.expressions import Expressions, Home, Index, combine_of, loop_index
 from pullback.compiler.lowering.loops import LoopWriter
-from pullback.compiler.lowering.materialization import Materialization
+from pullback.compiler.lowering.materialization import Materialization, term_shape
 from pullback.compiler.lowering.phases import phases_of
 from pullback.compiler.lowering.rows import RowStager, Staged
 from pullback.compiler.lowering.sparse import is_mostly_untouched, row_updates
-from pullback.ir import Array, DType, Graph, Layout, Node, Shape, Size, Stage, Tensor, sizes
+from pullback.ir import Array, DType, Graph, Layout, Node, Size, Stage, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import (
     Buffer,
@@ -162,7 +162,7 @@ class _Writer:
 
     def copy(self, node: Node, home: Home) -> Home:
         self._origin = node.origin
-        index = _index("i", node.shape)
+        index = loop_index("i", node.shape)
         self._map(index, home, index, self.expressions.element(node, index))
         return home
 
@@ -186,15 +186,15 @@ class _Writer:
         self._add(MapReduce(_axes(loops), (Store(home.buffer, home.address(at), value),)))
 
     def _map_reduce(self, node: Node, layout: Layout | None = None) -> Home:
-        index = _index("i", node.shape)
+        index = loop_index("i", node.shape)
         inner: Index = ()
         combine = None
         if isinstance(node.op, p.Reduction | p.Contract | p.Unwindow) and (
             node not in self.storage.unrolled
         ):
-            inner = _index("k", term_shape(node))
+            inner = loop_index("k", term_shape(node))
             value = self.expressions.term(node, index, inner)
-            combine = "maximum" if isinstance(node.op, p.Max) else "add"
+            combine = combine_of(node)
         else:
             value = self.expressions.element(node, index)
         is_product = isinstance(node.op, p.Contract) and bool(_axes(inner))
@@ -212,7 +212,7 @@ class _Writer:
         return isinstance(large.op, p.Gather) and large.op.has_runs and large not in self.homes
 
     def _assemble(self, node: Node, places: Sequence[p.Slice]) -> Home:
-        indices = [_index("i", piece.shape) for piece in node.inputs]
+        indices = [loop_index("i", piece.shape) for piece in node.inputs]
         values = list(map(self.expressions.element, node.inputs, indices))
         pieces = list(zip(places, indices, values, strict=True))
         _, index, value = max(pieces, key=lambda piece: len(piece[2].names))
@@ -229,18 +229,19 @@ class _Writer:
     def _scatter(self, node: Node, batch: int) -> Home:
         values, rows = node.inputs
         home = self._home(node, row_major(node.type.rank))
-        combine = "add" if isinstance(node.op, p.ScatterAdd) else "maximum"
+        combine = combine_of(node)
+        identity = scalars.identity(combine, node.dtype)
         # If it is read back only where it is written, the rest may hold anything.
         is_read_back = node not in self.graph.outputs and all(
             isinstance(user.op, p.Gather) and user.op.batch == batch and user.inputs == (node, rows)
             for user in self.graph.users[node]
         )
         if is_read_back and is_mostly_untouched(node, self.estimate):
-            blank = Tensor(Node(identity(node).const)).broadcast_to(values.shape)
+            blank = Tensor(Node(identity.const)).broadcast_to(values.shape)
             self.scatter(blank.node, rows, batch, home)
             self.scatter(values, rows, batch, home, combine)
         else:
-            self.scatter(values, rows, batch, home, combine, identity(node))
+            self.scatter(values, rows, batch, home, combine, identity)
         return home
 
     def scatter(
@@ -252,12 +253,12 @@ class _Writer:
         combine: str | None = None,
         initial: Scalar | None = None,
     ) -> None:
-        index, picks = _index("i", values.shape), rows.type.rank
+        index, picks = loop_index("i", values.shape), rows.type.rank
         row = scalars.as_index(self.expressions.element(rows, index[:picks]))
         address = home.address([*index[:batch], row, *index[picks:]])
         inside = scalars.in_range(row, home.shape[batch])
         if values in self.storage.absorbed:
-            inner = _index("k", term_shape(values))
+            inner = loop_index("k", term_shape(values))
             value = self.expressions.term(values, index, inner)
         else:
             inner, value = (), self.expressions.element(values, index)
@@ -276,7 +277,7 @@ class _Writer:
         (values, picks), order = node.inputs, row_major(node.type.rank)
         shape, home = (*node.shape[:-1], rows), self._home(node, order)
         totals = Home(self.new_buffer("totals", node.dtype, sizes.product(shape)), shape, order)
-        cells, index = _index("i", shape), _index("i", node.shape)
+        cells, index = loop_index("i", shape), loop_index("i", node.shape)
         self._map(cells, totals, cells, scalars.literal(0, node.dtype))
         row = scalars.as_index(self.expressions.element(picks, index))
         address, inside = totals.address([*index[:-1], row]), scalars.in_range(row, rows)
@@ -291,7 +292,7 @@ class _Writer:
 
     def _chacha20(self, node: Node) -> Home:
         """A point stores all words of its block, since they are computed together."""
-        index = _index("i", node.shape[:-1])
+        index = loop_index("i", node.shape[:-1])
         home = self._home(node, (len(index), *range(len(index))))
         state = (self.expressions.element(x, index) for x in node.inputs)
         block = scalars.apply("chacha20", *state, dtype=node.dtype)
@@ -303,7 +304,7 @@ class _Writer:
         return home
 
     def _matrix_product(self, node: Node, op: p.Contract) -> Home:
-        index, inner = _index("i", node.shape), _index("k", term_shape(node))
+        index, inner = loop_index("i", node.shape), loop_index("k", term_shape(node))
         at = dict(zip(op.result + op.summed, index + inner, strict=True))
         left = self._operand("l", node.inputs[0], [at[label] for label in op.left])
         right = self._operand("r", node.inputs[1], [at[label] for label in op.right])
@@ -337,17 +338,12 @@ class _Writer:
         if not isinstance(large.op, p.Window) or not large.op.slides:
             return self._map_reduce(node)
         (image,) = large.inputs
-        index = _index("i", image.shape)
+        index = loop_index("i", image.shape)
         strides = layouts.strides_in(self.expressions.element(image, index), index, self.estimate)
         axis = min(range(len(index)), key=lambda a: strides[a] or float("inf"))
         is_channel = axis < len(index) - len(large.op.slides)
         order = layouts.channels_last(node) if is_channel else row_major(node.type.rank)
         return self._map_reduce(node, order)
-
-
-def _index(stem: str, shape: Shape) -> Index:
-    """A loop axis for each size. The `%` keeps them apart from the names of sizes."""
-    return tuple(0 if size == 1 else Name(f"%{stem}{a}", size).size for a, size in enumerate(shape))
 
 
 def _axes(index: Sequence[Size]) -> tuple[Name, ...]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from pullback.compiler.lowering.expressions import Expressions, Home
+from pullback.compiler.lowering.expressions import Expressions, Home, loop_index
 from pullback.ir import Array, DType, Graph, Layout, Node, Size, Stage, sizes
 from pullback.ir import primitives as p
 from pullback.ir.kernels import Buffer, Estimator, Load, Plan, Repeat, Step
@@ -135,7 +135,7 @@ class LoopWriter:
         """Of the node, or of its slice at `position`. It is copied unless that lies densely."""
         writer, is_sliced = self._writer, position is not None
         shape = node.shape[is_sliced:]
-        index = [0 if n == 1 else sizes.Name(f"%i{a}", n).size for a, n in enumerate(shape)]
+        index = loop_index("i", shape)
         step = sizes.Name("%step", node.shape[0] if is_sliced else 1)
         found = writer.expressions.element(node, (step.size, *index) if is_sliced else index)
         if isinstance(found, Load) and all(map(_holds, found.when)) and not data_in(found.index):

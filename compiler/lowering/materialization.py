@@ -17,7 +17,7 @@ from pullback.compiler.lowering.phases import barrier_of
 from pullback.compiler.lowering.squares import squares_in
 from pullback.compiler.passes.halves import is_rounding, is_widening, rounding_after
 from pullback.compiler.passes.simplify import beneath_views
-from pullback.ir import Graph, Node, sizes
+from pullback.ir import Graph, Node, Shape, sizes
 from pullback.ir import primitives as p
 from pullback.ir.graph import beneath, postorder
 from pullback.ir.kernels import Estimator, Target
@@ -103,7 +103,7 @@ class Materialization:
         op = node.op
         if not isinstance(op, p.Contract) or not node.type.is_float or node in self.absorbed:
             return False
-        extents = op.extents([source.type for source in node.inputs])
+        extents = op.extents(node.inputs)
 
         def reaches(labels: set[str], least: int) -> bool:
             total = sizes.product(extents[label] for label in labels)
@@ -137,7 +137,7 @@ class Materialization:
             case p.Cast() | p.Gather():
                 operations += 1
             case p.Reduction() | p.Contract() | p.Unwindow():
-                terms = _terms(node)
+                terms = sizes.product(term_shape(node))
                 limit = (
                     UNROLLED_TAPS if slides or isinstance(node.op, p.Unwindow) else UNROLLED_TERMS
                 )
@@ -244,7 +244,7 @@ class Materialization:
             case p.Contract() if self.is_matrix_product(user):
                 return _Demand(frozenset([user]), packed=True)
             case p.Contract() as op:
-                points = sizes.product(op.extents([x.type for x in user.inputs]).values())
+                points = sizes.product(op.extents(user.inputs).values())
                 return _Demand(frozenset([user]), repeated=points != node.type.count)
             case p.Gather() | p.Scatter():
                 is_table = isinstance(user.op, p.Gather) and node is user.inputs[0]
@@ -253,9 +253,17 @@ class Materialization:
         return _Demand(frozenset([user]))
 
 
-def taps_over_an_element(slide: p.Slide) -> int:
-    """How many taps an overlap-add has to try for one element."""
-    return -(-slide.size // slide.stride) if slide.dilation == 1 else slide.size
+def term_shape(node: Node) -> Shape:
+    """The extents of the axes that a reducing node sums over."""
+    match node.op:
+        case p.Reduction(axes):
+            return tuple(node.inputs[0].shape[axis] for axis in axes)
+        case p.Contract() as op:
+            extents = op.extents(node.inputs)
+            return tuple(extents[label] for label in op.summed)
+    assert isinstance(node.op, p.Unwindow)
+    # The taps that an overlap-add has to try for one element.
+    return tuple(-(-x.size // x.stride) if x.dilation == 1 else x.size for x in node.op.slides)
 
 
 def _is_summed_by_runs(node: Node, graph: Graph, estimate: Estimator) -> bool:
@@ -290,21 +298,9 @@ def _is_gathered(node: Node) -> bool:
 
 def _sums_along_rows(node: Node) -> bool:
     """Such a sum is one vector operation, where its terms written out would each be a gather."""
-    if not isinstance(op := node.op, p.Contract) or _terms(node) == 1:
+    if not isinstance(op := node.op, p.Contract) or sizes.product(term_shape(node)) == 1:
         return False
     return any(
         isinstance(x.op, p.Gather) and set(op.summed) == set(labels[x.inputs[1].type.rank :])
         for x, labels in zip(node.inputs, (op.left, op.right), strict=True)
     )
-
-
-def _terms(node: Node) -> sizes.Size:
-    match node.op:
-        case p.Reduction(axes):
-            return sizes.product(node.inputs[0].shape[axis] for axis in axes)
-        case p.Contract() as op:
-            extents = op.extents([source.type for source in node.inputs])
-            return sizes.product(extents[label] for label in op.summed)
-        case p.Unwindow(slides):
-            return math.prod(map(taps_over_an_element, slides))
-    return 1

@@ -43,12 +43,12 @@ _BRIEF = 4
 
 class Footprint:
     def __init__(self, plan: Plan) -> None:
-        self.external = {*plan.arguments, *plan.constants}
+        self.external = plan.external
         self.estimate = Estimator(plan.typical_sizes)
 
     def of(self, buffer: Buffer) -> int:
         is_own = buffer not in self.external
-        return is_own * self.estimate.size(buffer.count) * buffer.dtype.itemsize
+        return is_own * self.estimate.size(buffer.nbytes)
 
 
 def reorder(plan: Plan) -> Plan:

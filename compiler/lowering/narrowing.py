@@ -20,7 +20,7 @@ S = TypeVar("S", bound=Step)
 
 
 def narrow_stores(plan: Plan) -> Plan:
-    return plan.with_steps(narrowed(plan.steps, {*plan.arguments, *plan.constants}))
+    return plan.with_steps(narrowed(plan.steps, plan.external))
 
 
 def narrowed(steps: Sequence[S], external: Collection[Buffer]) -> list[S]:

@@ -19,7 +19,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from pullback.ir import DType, Size, sizes, types
+from pullback.ir import DType, Size, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
@@ -76,7 +76,7 @@ class RowStager:
         self._copies: dict[Hashable, Buffer] = {}
 
     def stage(self, kernel: Kernel) -> Staged:
-        if not any(scalars.data_in(access.index) for access in accesses(kernel)):
+        if not kernel.is_indexed_by_data:
             return Staged([], kernel, [])
         kernel = refined(kernel)
         regions = {access: _region(access) for access in accesses(kernel)}
@@ -244,11 +244,8 @@ def _widened(kernel: Kernel, lane: Name, wide: Name) -> Kernel:
         is_zero = factors and all(isinstance(x, Load) and wide in x.names for x in factors)
         if wide in axes_in(store.index) or (is_zero and store.combine == "add"):
             return store
-        dtype = store.buffer.dtype
-        nothing = scalars.literal(types.lowest(dtype) if store.combine == "maximum" else 0, dtype)
-        return dataclasses.replace(
-            store, value=scalars.apply("select", is_real, store.value, nothing)
-        )
+        value = scalars.apply("select", is_real, store.value, store.identity)
+        return dataclasses.replace(store, value=value)
 
     kernel = replaced(kernel, lane, [wide], wide.size)
     return dataclasses.replace(kernel, stores=tuple(map(masked, kernel.stores)))

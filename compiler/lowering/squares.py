@@ -23,7 +23,7 @@ _VIEWS = p.Reshape | p.Transpose
 
 
 def generous(estimate: Estimator) -> Estimator:
-    return Estimator({name: max(n, _NAMED_LENGTH) for name, n in estimate.typical_sizes.items()})
+    return estimate.at_least(_NAMED_LENGTH)
 
 
 def is_square(is_batched: bool, rows: Size, columns: Size, depth: Size) -> bool:
@@ -91,7 +91,7 @@ def _is_square_product(node: Node) -> bool:
 def _geometry(product: Node) -> tuple[bool, Size, Size, Size]:
     op = product.op
     assert isinstance(op, p.Contract)
-    extents = op.extents([x.type for x in product.inputs])
+    extents = op.extents(product.inputs)
 
     def volume(labels: Sequence[str]) -> Size:
         return sizes.product(extents[label] for label in labels)

@@ -276,7 +276,7 @@ def _work(node: Node) -> int:
     """The usual number of multiplications in its sums of products."""
     match node.op:
         case p.Contract() as op if op.summed:
-            return usual(sizes.product(op.extents([x.type for x in node.inputs]).values()))
+            return usual(sizes.product(op.extents(node.inputs).values()))
         case p.Call(function):
             return sum(map(_work, all_nodes(inline_calls(function.body))))
     return 0

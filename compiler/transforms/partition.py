@@ -120,7 +120,7 @@ def _is_worth_saving(node: Node) -> bool:
     if isinstance(node.op, p.Reduction):
         return not isinstance(node.inputs[0].op, p.Window)
     if isinstance(node.op, p.Contract) and any(isinstance(x.op, p.Gather) for x in node.inputs):
-        extents = node.op.extents([x.type for x in node.inputs])
+        extents = node.op.extents(node.inputs)
         return not sizes.at_most(sizes.product(extents[k] for k in node.op.summed), _ROUND_TRIP)
     return isinstance(node.op, p.Contract | p.Scatter | p.Tally | p.Unwindow)
 

@@ -85,6 +85,10 @@ class Estimator:
     def __init__(self, typical_sizes: Mapping[str, int]) -> None:
         self.typical_sizes = typical_sizes
 
+    def at_least(self, least: int) -> Estimator:
+        """For choices that must still hold when the named sizes have grown."""
+        return Estimator({name: max(n, least) for name, n in self.typical_sizes.items()})
+
     def size(self, size: Size) -> int:
         """The typical value, with every loop axis at zero."""
         values = {axis.text: 0 for axis in axes_in(size)}

@@ -19,11 +19,13 @@ from pullback.ir.kernels.repeats import Repeat
 from pullback.ir.kernels.scalars import (
     Buffer,
     Conditions,
+    Literal,
     Load,
     Rewriter,
     Scalar,
     Substitution,
     data_in,
+    identity,
     loads_in,
 )
 from pullback.ir.kernels.strips import Strips
@@ -46,6 +48,10 @@ class Store:
     @property
     def roots(self) -> list[Scalar]:
         return [self.value, *(v for index in (self.index, *self.when) for v in data_in(index))]
+
+    @property
+    def identity(self) -> Literal:
+        return identity(self.combine, self.buffer.dtype)
 
     def rewritten(self, rewriter: Rewriter) -> Store:
         index, value = rewriter.size(self.index), rewriter.scalar(self.value)
@@ -83,6 +89,12 @@ class Loops:
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys([*self.reads, *self.writes]))
 
+    @property
+    def is_indexed_by_data(self) -> bool:
+        return any(data_in(x.index) for x in self.stores) or any(
+            data_in(x.index) for x in self.loads
+        )
+
     def rewritten(self, rewriter: Rewriter) -> Self:
         stores = tuple(store.rewritten(rewriter) for store in self.stores)
         return dataclasses.replace(self, stores=stores)
@@ -106,6 +118,10 @@ class MapReduce(Loops):
     def reduced(self) -> tuple[Name, ...]:
         indices = [store.index for store in self.stores if store.combine]
         return tuple(a for a in self.axes if indices and a not in sizes.names_in(indices[0]))
+
+    @property
+    def kept(self) -> tuple[Name, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.reduced)
 
 
 @dataclass(frozen=True)
@@ -153,6 +169,11 @@ class Contraction(Loops):
     right: Operand
 
     @property
+    def positions(self) -> tuple[tuple[Name, Size], ...]:
+        """Of both operands. There are none without a window."""
+        return self.left.positions + self.right.positions
+
+    @property
     def roots(self) -> list[Scalar]:
         return [self.left.value, self.right.value, *super().roots]
 
@@ -172,6 +193,11 @@ class Scatter(Loops):
     """Points that differ in any other axis never share an index."""
     has_runs: bool = dataclasses.field(default=False, kw_only=True)
     """A hint that neighbours along the first colliding axis tend to add to the same row."""
+
+    @property
+    def free(self) -> tuple[Name, ...]:
+        """The axes that do not collide."""
+        return tuple(axis for axis in self.axes if axis not in self.colliding)
 
     @cached_property
     def run_key(self) -> Scalar | None:
@@ -257,11 +283,14 @@ class Plan:
     frozen: tuple[Buffer, ...] = ()
     """The arguments that stand for `Stage.frozen`."""
 
+    @cached_property
+    def external(self) -> frozenset[Buffer]:
+        return frozenset([*self.arguments, *self.constants])
+
     @property
     def temporaries(self) -> list[Buffer]:
         touched = dict.fromkeys(x for step in self.steps for x in step.buffers)
-        outside = {*self.arguments, *self.constants}
-        return [buffer for buffer in touched if buffer not in outside]
+        return [buffer for buffer in touched if buffer not in self.external]
 
     def with_steps(self, steps: Iterable[Step]) -> Plan:
         return dataclasses.replace(self, steps=tuple(steps))

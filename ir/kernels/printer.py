@@ -77,7 +77,7 @@ def format_step(step: Step) -> str:
     if isinstance(step, Walk):
         return format_block(_walk_header(step, body), _walk_lines(step, body), step.origin)
     if isinstance(step, Contraction):
-        for name, at in (*step.left.positions, *step.right.positions):
+        for name, at in step.positions:
             lines.append(f"{format_size(name.size)} = {format_size(at)}")
         lines.append(f"left = {body.value(step.left.value)}")
         lines.append(f"right = {body.value(step.right.value)}")

@@ -18,7 +18,7 @@ from pullback.ir.interning import Interned, memoized
 from pullback.ir.lazy import cached_property
 from pullback.ir.primitives import Const
 from pullback.ir.sizes import Atom, Name, Size
-from pullback.ir.types import BOOL, FLOAT32, INT64, DType, is_float, is_half
+from pullback.ir.types import BOOL, FLOAT32, INT64, DType, is_float, is_half, lowest
 
 Conditions: TypeAlias = tuple[Size, ...]
 """They hold where none of them is negative."""
@@ -33,6 +33,10 @@ class Buffer:
     name: str
     dtype: DType
     count: Size
+
+    @property
+    def nbytes(self) -> Size:
+        return self.count * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return self.name
@@ -184,6 +188,11 @@ class Data(Atom):
 
 def literal(value: float, dtype: DType) -> Scalar:
     return Literal(Const.of(value, dtype))
+
+
+def identity(combine: str | None, dtype: DType) -> Literal:
+    """What a sum or a maximum starts from."""
+    return Literal(Const.of(lowest(dtype) if combine == "maximum" else 0, dtype))
 
 
 def index_value(index: Size) -> Scalar:
@@ -406,3 +415,8 @@ def _without_quotient(condition: Size) -> Size:
     if sign not in (1, -1) or not isinstance(rest := condition - quotient.size * sign, int):
         return condition
     return rest * divisor + (quotient.dividend if sign == 1 else divisor - 1 - quotient.dividend)
+
+
+def product_as(value: Scalar) -> Rewriter:
+    """Puts `value` where an epilogue reads its sum."""
+    return Rewriter(on_scalar=lambda x: value if isinstance(x, Product) else x)

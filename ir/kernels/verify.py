@@ -28,7 +28,7 @@ from pullback.ir.types import INT64
 
 def verify_plan(plan: Plan) -> None:
     named = {Name(text) for text in plan.typical_sizes}
-    _verify_steps(plan.steps, named, {*plan.arguments, *plan.constants}, plan)
+    _verify_steps(plan.steps, named, set(plan.external), plan)
 
 
 def _verify_steps(steps: Iterable[Step], named: Set[Name], filled: set[Buffer], plan: Plan) -> None:

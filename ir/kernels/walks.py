@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from pullback.ir.kernels.scalars import Rewriter, Scalar, apply, literal
+from pullback.ir.kernels.scalars import Rewriter, Scalar, apply, identity, literal
 from pullback.ir.sizes import Name
 from pullback.ir.types import BOOL, DType
 
@@ -64,6 +64,10 @@ class Total:
 
     So the sum can be taken online: from the maximum so far, and scaled again when that rises.
     """
+
+    @property
+    def identity(self) -> Scalar:
+        return identity(self.combine, self.held.dtype)
 
     def rewritten(self, rewriter: Rewriter) -> Total:
         vector = self.vector and rewriter.scalar(self.vector)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pullback.ir.errors import DTypeError
-from pullback.ir.graph import Cotangents, Primitive
+from pullback.ir.graph import Cotangents, Node, Primitive
 from pullback.ir.sizes import Size
 from pullback.ir.text import Titles
 from pullback.ir.types import BOOL, TensorType
@@ -32,11 +32,11 @@ class Contract(Primitive):
     def summed(self) -> str:
         return "".join(label for label in self.left if label not in self.result)
 
-    def extents(self, inputs: Sequence[TensorType]) -> dict[str, Size]:
+    def extents(self, inputs: Sequence[TensorType | Node]) -> dict[str, Size]:
         """The size of each label."""
         found: dict[str, Size] = {}
         for labels, x in zip((self.left, self.right), inputs, strict=True):
-            if len(labels) != x.rank:
+            if len(labels) != len(x.shape):
                 self.refuse(f"{len(labels)} axes for '{labels}' in '{self}'", x)
             for label, size in zip(labels, x.shape, strict=True):
                 if found.setdefault(label, size) != size:

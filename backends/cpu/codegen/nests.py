@@ -22,10 +22,10 @@ from typing import TypeAlias
 from pullback.backends.cpu.codegen.tiling import Point, TiledAxes
 from pullback.backends.cpu.codegen.vectors import Scope, Vectorizer, Write
 from pullback.backends.cpu.lanes import Lanes, is_transposed
-from pullback.backends.cpu.loops import Nest, Tile, product_as
+from pullback.backends.cpu.loops import Nest, Tile
 from pullback.backends.tir import functions
 from pullback.backends.tir.builder import Value, Variable, constant
-from pullback.ir import Size, sizes, types
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import Buffer, Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent
 from pullback.ir.kernels.scalars import NEVER, Conditions, Substitution
@@ -41,7 +41,7 @@ _MOST_ADDRESSES = 24
 
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
-    if all(extent(axis) != 0 for axis in nest.kernel.axes if axis not in nest.kernel.reduced):
+    if all(extent(axis) != 0 for axis in nest.kernel.kept):
         scope = scope.hiding(nest.hidden)
         if nest.sweeps:
             _Emitter(_clearing(nest)).emit(scope)
@@ -49,13 +49,10 @@ def emit_nest(scope: Scope, nest: Nest) -> None:
 
 
 def _clearing(nest: Nest) -> Nest:
-    kept = tuple(axis for axis in nest.kernel.axes if axis not in nest.kernel.reduced)
     stores = tuple(
-        Store(x.buffer, x.index, scalars.literal(_identity(x), x.buffer.dtype), when=x.when)
-        for x in nest.kernel.stores
-        if x.combine
+        Store(x.buffer, x.index, x.identity, when=x.when) for x in nest.kernel.stores if x.combine
     )
-    return Nest(MapReduce(kept, stores), Tile(nest.tile.lanes))
+    return Nest(MapReduce(nest.kernel.kept, stores), Tile(nest.tile.lanes))
 
 
 class _Emitter(TiledAxes):
@@ -76,8 +73,7 @@ class _Emitter(TiledAxes):
         summed = self.reduced if store.combine else ()
         when = [c for axis, test in self.in_bounds.items() if axis not in summed for c in test]
         counts = scalars.conditions(c for axis in summed for c in self.in_bounds[axis])
-        identity = scalars.literal(_identity(store), store.buffer.dtype)
-        value = scalars.apply("select", scalars.holds(counts), store.value, identity)
+        value = scalars.apply("select", scalars.holds(counts), store.value, store.identity)
         return dataclasses.replace(
             store, value=value, when=scalars.conditions([*store.when, *when])
         )
@@ -141,7 +137,7 @@ class _Emitter(TiledAxes):
             held = scalars.load(store.buffer, store.index, store.when)
             return Vectorizer(scope, self.lanes).value(Substitution(dict(chain)).scalar(held))
         # LLVM can drop an addition to −0, but not one to +0. No terms must still give +0.
-        start = _identity(store) or (0 if self.summing else -0.0)
+        start = store.identity.value or (0 if self.summing else -0.0)
         return scope.builder.widened(constant(start, store.buffer.dtype), self.lanes.width)
 
     def _chain(self, point: Point) -> Point:
@@ -261,7 +257,7 @@ class _Emitter(TiledAxes):
                     v.known[own] = total
                     finish = here.scalar(self.tiled.scalar(self.nest.finish))
                     # Now, or its operands would wait in registers until all loads are done.
-                    total = b.evaluated(v.value(product_as(own).scalar(finish)))
+                    total = b.evaluated(v.value(scalars.product_as(own).scalar(finish)))
                 writes.append(Write(store.buffer, index, when, total))
         # Only now, since the repeated last row of a matrix tile shares its address.
         v.store_all(writes)
@@ -293,10 +289,6 @@ def _prefetch(scope: Scope, lines: Iterable[tuple[Buffer, Size]]) -> None:
     v = Vectorizer(scope)
     for buffer, index in lines:
         scope.builder.prefetch(scope.pointers[buffer], v.size(index))
-
-
-def _identity(store: Store) -> float:
-    return types.lowest(store.buffer.dtype) if store.combine == "maximum" else 0
 
 
 def _accumulate(v: Vectorizer, accumulator: Variable, function: str, term: Scalar) -> None:

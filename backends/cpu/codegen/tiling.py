@@ -29,7 +29,6 @@ class TiledAxes:
         self.nest = nest
         kernel, tile = nest.kernel, nest.tile
         self.reduced = kernel.reduced
-        self.kept = [axis for axis in kernel.axes if axis not in kernel.reduced]
         self.lane_names = {a: Name(a.text + "v", n) for a, n in tile.lanes.items() if n > 1}
         self.lanes = Lanes(tuple(self.lane_names.values()))
         self.copies = {a: Name(a.text + "u", n) for a, n in tile.unroll.items() if n > 1}

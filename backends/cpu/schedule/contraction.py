@@ -27,7 +27,6 @@ from pullback.backends.cpu.loops import (
     Loop,
     ScheduledKernel,
     Statement,
-    product_as,
 )
 from pullback.backends.cpu.schedule import operands, shares, tiles
 from pullback.backends.cpu.schedule.blocking import Blocking, Model
@@ -48,7 +47,7 @@ from pullback.ir.kernels import (
     scalars,
 )
 from pullback.ir.kernels.axes import accesses, sizes_in
-from pullback.ir.kernels.indexing import extent, flat_index, volume
+from pullback.ir.kernels.indexing import extent, temporary, volume
 from pullback.ir.kernels.scalars import Conditions
 from pullback.ir.sizes import Name
 
@@ -96,8 +95,7 @@ def _scheduled(kernel: Contraction, models: Sequence[Model]) -> list[ScheduledKe
 
 def _coalesced(kernel: Contraction) -> Contraction:
     """Merge axes that everything walks as one, such as the pixels of a 1×1 convolution."""
-    positions = [index for side in (kernel.left, kernel.right) for _, index in side.positions]
-    everything = sizes_in(kernel) + positions
+    everything = sizes_in(kernel) + [index for _, index in kernel.positions]
     for group in (kernel.axes, kernel.summed):
         for outer, inner in itertools.permutations(group, 2):
             if all(ax.moves_as_one(size, outer, inner) for size in everything):
@@ -224,7 +222,9 @@ class _Schedule:
         has_terms = scalars.conditions([steps.is_real - 1])
         block = (*_if(has_terms, *scalars_first), multiply)
         if sums is not None:
-            block += _if(steps.is_last, tiles.nest(with_product(epilogue, sums), context))
+            block += _if(
+                steps.is_last, tiles.nest(epilogue.rewritten(scalars.product_as(sums)), context)
+            )
         return steps.loop(*_if(has_terms, *vectors_first), *self.slots.loop(*block))
 
     def _packed(self) -> Iterator[tuple[str, operands.Packed]]:
@@ -310,20 +310,16 @@ class _Schedule:
 
     def _in_parts(self, part: Name) -> tuple[tuple[Store, ...], MapReduce]:
         """Stores that set each part's sums aside, and the kernel that finishes from there."""
-        partial = Buffer("parts", self.dtype, volume([part, *self.order]))
-        index = flat_index(
-            [a.size for a in (part, *self.order)], [extent(a) for a in (part, *self.order)]
-        )
+        partial = temporary("parts", self.dtype, [part, *self.order])
         terms: list[Scalar] = [
-            Load(partial, sizes.substitute(index, {part: i}), ())
+            Load(partial.buffer, sizes.substitute(partial.index, {part: i}), ())
             for i in range(self.blocking.parts)
         ]
         while len(terms) > 1:
             terms = [scalars.apply("add", *terms[i : i + 2]) for i in range(0, len(terms), 2)]
-        total = with_product(
-            MapReduce(self.kernel.axes, tuple(map(_spelled_out, self.kernel.stores))), terms[0]
-        )
-        return (Store(partial, index, scalars.Product(self.dtype)),), total
+        whole = MapReduce(self.kernel.axes, tuple(map(_spelled_out, self.kernel.stores)))
+        total = whole.rewritten(scalars.product_as(terms[0]))
+        return (Store(partial.buffer, partial.index, scalars.Product(self.dtype)),), total
 
 
 def _spelled_out(store: Store) -> Store:
@@ -332,10 +328,6 @@ def _spelled_out(store: Store) -> Store:
         return store
     total = scalars.apply(store.combine, Load(store.buffer, store.index, ()), store.value)
     return Store(store.buffer, store.index, total)
-
-
-def with_product(kernel: MapReduce, product: Scalar) -> MapReduce:
-    return kernel.rewritten(product_as(product))
 
 
 def _if(when: Conditions, *body: Statement) -> tuple[Statement, ...]:

@@ -77,7 +77,7 @@ def schedule_grouped_product(
     first_key = scalars.Substitution({axis: _FIRST.size}).scalar(key)
     shared = scalars.Rewriter(on_scalar=lambda x: first_key if x is key else x).scalar(matrix)
     product = Contraction(
-        tuple(kept for kept in kernel.axes if kept not in kernel.reduced),
+        kernel.kept,
         (Store(store.buffer, store.index, scalars.Product(store.buffer.dtype)),),
         kernel.reduced,
         Operand(other),
@@ -94,8 +94,7 @@ def schedule_grouped_product(
 def schedule_grouped_sums(kernel: Scatter, context: Context) -> list[ScheduledKernel]:
     (store,), axis = kernel.stores, kernel.colliding[0]
     at_first = scalars.Substitution({axis: _FIRST.size})
-    row = [other for other in kernel.axes if other not in kernel.colliding]
-    row.sort(key=lambda other: -abs(context.stride(store.index, other)))
+    row = sorted(kernel.free, key=lambda other: -abs(context.stride(store.index, other)))
     into = dataclasses.replace(store, index=at_first.size(store.index), when=())
     each = sum(context.volume(axes_in(x.index) - {axis}) * x.dtype.itemsize for x in kernel.loads)
     longest, factors = max(_PIECE_BYTES // each, 2), scalars.float_factors(store.value)

@@ -120,7 +120,7 @@ def _in_two_levels(
     kernel: MapReduce, tile: Tile, blocks: Mapping[Name, ax.Block]
 ) -> tuple[MapReduce, MapReduce]:
     """The kernel with its reductions redirected to one row per block, and the sum of the rows."""
-    kept = [a for a in kernel.axes if a not in kernel.reduced and a not in tile.lanes]
+    kept = [axis for axis in kernel.kept if axis not in tile.lanes]
     kept += [axis for axis in tile.lanes if axis not in kernel.reduced]
     cuts = ax.outer_axes(blocks, kernel.reduced)
     part = Name("%part" + "".join(a.text[1:] for a in cuts), volume(cuts))

@@ -24,7 +24,7 @@ _STEPS_AHEAD = 8
 
 
 def is_far(buffer: Buffer, context: Context) -> bool:
-    return context.size(buffer.count) * buffer.dtype.itemsize >= context.machine.cache_bytes
+    return context.size(buffer.nbytes) >= context.machine.cache_bytes
 
 
 def prefetching(nest: Nest, context: Context) -> Nest:

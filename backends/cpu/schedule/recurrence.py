@@ -10,9 +10,8 @@ from pullback.ir.kernels import MapReduce, Recurrence
 
 
 def schedule_recurrence(kernel: Recurrence, context: Context) -> list[ScheduledKernel]:
-    apart = [axis for axis in kernel.axes if axis not in kernel.colliding]
     chains = max(context.config.points_per_task // context.volume(kernel.colliding), 1)
-    blocks = blocks_of(apart, Tile(), chains, context)
+    blocks = blocks_of(kernel.free, Tile(), chains, context)
     blocks |= {axis: ax.cut(axis, None) for axis in kernel.colliding}
-    plain = MapReduce((*apart, *kernel.colliding), kernel.stores)
+    plain = MapReduce((*kernel.free, *kernel.colliding), kernel.stores)
     return [in_blocks(plain, Tile(), blocks, context)]

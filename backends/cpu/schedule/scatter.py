@@ -32,7 +32,7 @@ def schedule_scatter(kernel: Scatter, context: Context) -> list[ScheduledKernel]
     kernel = _with_long_rows(kernel, picks)
     (store,) = kernel.stores
     owned = sorted(
-        (axis for axis in kernel.axes if axis not in kernel.colliding),
+        kernel.free,
         key=lambda axis: (axis not in picks, -abs(context.stride(store.index, axis))),
     )
     row = [axis for axis in owned if axis not in picks]

@@ -155,7 +155,7 @@ def sweeps(kernel: MapReduce, tile: Tile, context: Context) -> bool:
         and sum(store.combine is not None for store in kernel.stores) <= rows_at_once
         and context.volume(reduced) >= _FEWEST_ROWS
         and context.volume(tile.lanes) >= _CHAINS * tile.width
-        and not any(scalars.data_in(access.index) for access in accesses(kernel))
+        and not kernel.is_indexed_by_data
         and not any(store.buffer in kernel.reads for store in kernel.stores if store.combine)
     )
 
@@ -190,7 +190,7 @@ def _unrolled(kernel: MapReduce, tile: Tile, serial: Sequence[Name], context: Co
     sums = sum(store.combine is not None for store in kernel.stores)
     work = operations(kernel) + len(kernel.loads) + len(kernel.stores)
     guarded = {axis for load in kernel.loads for c in load.when for axis in sizes.names_in(c)}
-    is_indexed = any(scalars.data_in(access.index) for access in accesses(kernel))
+    is_indexed = kernel.is_indexed_by_data
     padded = set() if is_indexed or serial else guarded
     unroll: dict[Name, int] = {}
 

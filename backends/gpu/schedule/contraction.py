@@ -48,7 +48,7 @@ def schedule_contraction(kernel: Contraction, context: Context) -> list[ThreadPr
 
 
 def _for_tensor_cores(kernel: Contraction, context: Context) -> tuple[Contraction, Mma] | None:
-    has_window = bool(kernel.left.positions or kernel.right.positions)
+    has_window = bool(kernel.positions)
     if mma := products.choose_mma([kernel.left.value, kernel.right.value], context, has_window):
         return kernel, mma
     mma, pieces = context.mma(BFLOAT16), operands.in_pieces(kernel)
@@ -179,7 +179,4 @@ def _product(
 
 
 def _epilogue(stores: Sequence[Store], product: Scalar) -> threads.Assign:
-    rewriter = scalars.Rewriter(
-        on_scalar=lambda s: product if isinstance(s, scalars.Product) else s
-    )
-    return threads.Assign(tuple(store.rewritten(rewriter) for store in stores))
+    return threads.Assign(tuple(x.rewritten(scalars.product_as(product)) for x in stores))

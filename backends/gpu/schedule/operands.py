@@ -74,7 +74,7 @@ def packed(kernel: Contraction, mma: Mma, context: Context) -> _Choice:
 
     def time(choice: _Choice) -> float:
         copies, product = choice
-        traffic = [(_read_bytes(x, context), _bytes(x.stores[0], context)) for x in copies]
+        traffic = [(_read_bytes(x, context), context.size(x.writes[0].nbytes)) for x in copies]
         if any(written > _MOST_GROWTH * read for read, written in traffic):
             return math.inf
         own = tensor_cores.least_time(tiling.as_matrices(product, context), mma, context)
@@ -90,11 +90,10 @@ def _innermost(kernel: Contraction, value: Scalar, context: Context) -> list[Nam
     # Such as a deformable convolution's columns, which are never to be whole.
     if any(scalars.data_in(load.index) for load in scalars.loads_in([value])):
         return []
-    windows = [at for _, at in (*kernel.left.positions, *kernel.right.positions)]
     return [
         axis
         for axis in all_axes(kernel)
-        if axis in value.names and not any(axis in sizes.names_in(at) for at in windows)
+        if axis in value.names and not any(axis in sizes.names_in(at) for _, at in kernel.positions)
         if isinstance(extent(axis), int) or tiling.read_stride(value, axis, context) == 1
     ]
 
@@ -141,10 +140,6 @@ def _with(kernel: Contraction, side: str, operand: Operand) -> Contraction:
     if side == "left":
         return replace(kernel, left=operand)
     return replace(kernel, right=operand)
-
-
-def _bytes(store: Store, context: Context) -> int:
-    return context.size(store.buffer.count) * store.buffer.dtype.itemsize
 
 
 def _read_bytes(copy: MapReduce, context: Context) -> int:

@@ -14,7 +14,7 @@ from pullback.backends.gpu import threads
 from pullback.backends.gpu.hardware import Context
 from pullback.backends.gpu.schedule import grid
 from pullback.backends.gpu.threads import Assign, Loop, Registers, ThreadProgram, at, when
-from pullback.ir import Size, sizes, types
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import Load, MapReduce, Scalar, Store, scalars
 from pullback.ir.kernels.indexing import extent, temporary, volume
 from pullback.ir.sizes import Name
@@ -47,8 +47,7 @@ class Accumulators:
             if store.combine:
                 dtype, outer = store.buffer.dtype, _free_of(store.when, axes)
                 total = Load(Registers(f"total{i}", dtype, 1), 0, ())
-                identity = types.lowest(dtype) if store.combine == "maximum" else 0
-                starts.append(Store(total.buffer, 0, scalars.literal(identity, dtype)))
+                starts.append(Store(total.buffer, 0, store.identity))
                 self.totals.append((total, replace(store, value=total, when=outer)))
                 inner = tuple(c for c in store.when if c not in outer)
                 store = replace(store, buffer=total.buffer, index=0, when=inner)
@@ -58,8 +57,7 @@ class Accumulators:
 
 def schedule_reduction(kernel: MapReduce, context: Context, level: int = 0) -> list[ThreadProgram]:
     kernel = grid.normalized(kernel, context)
-    reduced = kernel.reduced
-    kept = [axis for axis in kernel.axes if axis not in reduced]
+    reduced, kept = kernel.reduced, kernel.kept
     is_bounded = isinstance(volume(reduced), int)
     results = context.volume(kept)
     terms = max(context.volume(reduced), 1 if is_bounded else _COALESCED * _TERMS_PER_LANE)

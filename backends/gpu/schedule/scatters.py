@@ -62,8 +62,7 @@ def _with_atomics(kernel: Scatter, context: Context) -> ThreadProgram:
 
 def _in_order(kernel: Scatter, context: Context) -> ThreadProgram:
     """Few free axes would mean few threads, so the rows are dealt out among several owners."""
-    free = [axis for axis in kernel.axes if axis not in kernel.colliding]
-    store, *others = kernel.stores
+    free, (store, *others) = kernel.free, kernel.stores
     room = min(context.gpu.capacity // context.volume(free), context.volume(kernel.colliding))
     count = 1 if others else max(n for n in _OWNERS if n <= max(room, 1))
     owner = Name("%owner", count)
@@ -77,8 +76,9 @@ def _in_order(kernel: Scatter, context: Context) -> ThreadProgram:
 
 def _row(index: Size, colliding: Sequence[Name]) -> Size:
     """The part of `index` in which colliding points can differ."""
-    terms = (sizes.Symbolic({m: c}) for m, c in sizes.terms_of(index).items() if m)
-    return sizes.total(term for term in terms if not term.names.isdisjoint(colliding))
+    return sizes.total(
+        x for x in sizes.addends(index) if not sizes.names_in(x).isdisjoint(colliding)
+    )
 
 
 def _nested(axes: Sequence[Name], body: Body) -> Body:

@@ -40,7 +40,7 @@ from pullback.backends.gpu.threads import (
     at,
     unrolled,
 )
-from pullback.ir import Size, sizes, types
+from pullback.ir import Size, sizes
 from pullback.ir.graph import postorder
 from pullback.ir.kernels import Load, Scalar, Store, Walk, scalars
 from pullback.ir.kernels.indexing import extent
@@ -133,7 +133,7 @@ class _Walker:
             *(s for x in own for s in (*x.start(self.first, 0), *x.finish(self.first, 0))),
             at([ahead], 0, *fetch, *stash),
             *staging.commit(self.context),
-            *(self._setting(x, _identity(x)) for x in self.walk.totals),
+            *(self._setting(x, x.identity) for x in self.walk.totals),
             unrolled(self.square.row, *self._at_row(), _stores(self.of_rows)),
             threads.Loop(step, pipeline),
             *staging.wait(self.context),
@@ -282,12 +282,7 @@ class _Walker:
 
     def _real(self, term: Scalar, total: Total) -> Scalar:
         exists = scalars.conditions([extent(self.walk.walked) - 1 - self._column])
-        return apply("select", scalars.holds(exists), term, _identity(total))
-
-
-def _identity(total: Total) -> Scalar:
-    dtype = total.held.dtype
-    return literal(types.lowest(dtype) if total.combine == "maximum" else 0, dtype)
+        return apply("select", scalars.holds(exists), term, total.identity)
 
 
 def _stores(places: dict[Scalar, Load]) -> Assign:

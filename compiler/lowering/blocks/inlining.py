@@ -73,7 +73,7 @@ def _leaves(
     def within(load: Load) -> list[Load]:
         if load.buffer not in maps or not sizes.names_in(load.index) >= {at.row, at.column}:
             return []
-        store, length = maps[load.buffer], estimate.size(load.buffer.count) * load.dtype.itemsize
+        store, length = maps[load.buffer], estimate.size(load.buffer.nbytes)
         is_large = is_unbounded or length > _TOO_LARGE * target.cache_bytes
         if not (is_large or is_cheap(store.value)):
             return []

@@ -27,7 +27,7 @@ from pullback.compiler.lowering.blocks.sweeps import Sweep
 from pullback.compiler.lowering.fusion import fuse
 from pullback.compiler.lowering.narrowing import narrowed
 from pullback.compiler.lowering.squares import generous
-from pullback.ir import Size, sizes, types
+from pullback.ir import Size, sizes
 from pullback.ir.kernels import (
     Buffer,
     Contraction,
@@ -214,7 +214,7 @@ class _Loops:
         value = store.value
         is_square = isinstance(kernel, MapReduce) and place.index == self.square
         if is_square or at.row in member.summed:
-            value = self._real(value, _identity(store))
+            value = self._real(value, store.identity)
         combine = store.combine if axes_in(place.index) != set(kernel.axes) else None
         self._emit(kernel, Store(place.buffer, place.index, value, combine))
         if store.buffer in self.sweep.writes:
@@ -267,7 +267,7 @@ class _Loops:
         store = member.store
         index = sizes.substitute(store.index, {x: self.outer[x] for x in self.parallel})
         axes = tuple(sorted(axes_in(index), key=str))
-        stores = (Store(store.buffer, index, _identity(store)),)
+        stores = (Store(store.buffer, index, store.identity),)
         clear: Kernel = MapReduce(axes, stores, origin=member.kernel.origin)
         if self.spans_outer and member.split:
             clear = Scatter(axes, stores, tuple(x for x in axes if x in member.split))
@@ -388,8 +388,3 @@ def _matrix(row: Size, rows: Size, own: Sequence[Name], like: Scalar) -> tuple[S
     if pitch * like.dtype.itemsize % 512 == 0:
         pitch += 64 // like.dtype.itemsize
     return row * pitch + dense_index(own), rows * pitch
-
-
-def _identity(store: Store) -> Scalar:
-    dtype = store.buffer.dtype
-    return scalars.literal(types.lowest(dtype) if store.combine == "maximum" else 0, dtype)

@@ -109,7 +109,7 @@ def coordinates_of(
     seed: Contraction, estimate: Estimator
 ) -> Iterator[tuple[Coordinates, dict[Name, Size]]]:
     """Each way to see the product as a square, with its axes in terms of the coordinates."""
-    if seed.left.positions or seed.right.positions:
+    if seed.positions:
         return
     left, right = seed.left.value.names, seed.right.value.names
     shared = [axis for axis in seed.axes if (axis in left) == (axis in right)]
@@ -276,6 +276,6 @@ def _is_plain(kernel: Kernel) -> bool:
     if len(kernel.stores) != 1 or isinstance(kernel, Recurrence):
         return False
     if isinstance(kernel, Contraction):
-        return not kernel.left.positions and not kernel.right.positions
+        return not kernel.positions
     is_overwriting = isinstance(kernel, Scatter) and not kernel.stores[0].combine
     return not kernel.has_runs and not is_overwriting

@@ -90,8 +90,8 @@ def _pays(region: Region, repeated: int, estimate: Estimator, target: Target) ->
     if at.outer or not isinstance(extent(at.column), int):
         return True
     if not repeated or at.depth <= SHALLOW // 2:
-        return generous(estimate).size(square.count) * square.dtype.itemsize >= target.cache_bytes
-    is_huge = estimate.size(square.count) * square.dtype.itemsize >= _HUGE * target.cache_bytes
+        return generous(estimate).size(square.nbytes) >= target.cache_bytes
+    is_huge = estimate.size(square.nbytes) >= _HUGE * target.cache_bytes
     return is_huge and estimate.extent(at.row) >= ROWS_PER_DEPTH * at.depth
 
 

@@ -66,7 +66,7 @@ def _gain(examples: Examples, node: Node, sources: Sequence[Node]) -> Operand:
             factor = ops.where(abs(factor) < math.inf, factor, 0)
             gain = _norm(factor.node) / math.sqrt(max(examples.volume(factor.shape), 1))
             if isinstance(op := node.op, p.Contract):
-                extents = op.extents([x.type for x in node.inputs])
+                extents = op.extents(node.inputs)
                 spread *= examples.volume(extents[a] for a in op.summed)
             return gain * math.sqrt(spread)
         case p.Broadcast():

@@ -83,7 +83,7 @@ def _of_product(examples: Examples, node: Node) -> Norm:
     assert isinstance(op, p.Contract)
     sides = zip((op.left, op.right), node.inputs, strict=True)
     left, right = (_Gram(examples, op, *side) for side in sides)
-    direct = examples.volume(op.extents([x.type for x in node.inputs]).values())
+    direct = examples.volume(op.extents(node.inputs).values())
     if left.cost + right.cost < direct:
         terms = left.matrix() * right.matrix()
         unit = epsilon(node) * abs(terms).sum()

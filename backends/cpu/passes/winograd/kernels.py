@@ -25,7 +25,6 @@ from pullback.backends.cpu.passes.winograd import matrices, spoilage
 from pullback.backends.cpu.passes.winograd.geometry import Tiling
 from pullback.backends.cpu.passes.winograd.matrices import TAPS, Matrix
 from pullback.backends.cpu.schedule import Context
-from pullback.backends.cpu.schedule.contraction import with_product
 from pullback.backends.cpu.schedule.repairs import Repair
 from pullback.backends.runtime.workspace import CACHE_LINE
 from pullback.ir import Size, sizes
@@ -315,7 +314,7 @@ class _Builder:
 
     def _epilogue(self, product: Scalar) -> None:
         kernel = self.conv.kernel
-        whole = with_product(MapReduce(kernel.axes, kernel.stores), product)
+        whole = MapReduce(kernel.axes, kernel.stores).rewritten(scalars.product_as(product))
         filters = self.conv.filter
         if extent(filters) % self.panel and any(map(any, map(quotients_in, sizes_in(whole)))):
             # The last panel is short.
