@@ -98,7 +98,7 @@ class Forward:
         self.replaced = self._trace.replaced
         self._batch: Sequence[torch.Tensor] = ()
         self._first_kept = len(returned) + len(written)
-        self._results = {**returned, **written, **self._trace.kept}
+        self._results = {**returned, **written, **self._trace.kept, **self._trace.former}
         """The outputs that follow the loss."""
         self._evaluation: InPlace | None = None
 
@@ -155,9 +155,15 @@ class Forward:
         self._evaluation_key.draw()
         with Uninterrupted():
             loss, *results = self._evaluation(batch, state, [])
-            return self.finish(loss, results, writes)
+            return self.finish(loss, results, writes, rebinds=False)
 
-    def finish(self, loss: torch.Tensor, results: list[torch.Tensor], writes: bool = True) -> Any:
+    def finish(
+        self,
+        loss: torch.Tensor,
+        results: list[torch.Tensor],
+        writes: bool = True,
+        rebinds: bool = True,
+    ) -> Any:
         """Repeat the writes to Python, and return what the loss function would."""
         if self._trace.complex:
             results = [
@@ -169,6 +175,8 @@ class Forward:
             with torch.inference_mode(any(map(torch.is_inference, self._batch))):
                 for position, new in zip(self.written, values, strict=False):
                     self._batch[position].detach().copy_(new)
+        if rebinds and (count := len(self._trace.former)):
+            self._trace.rebind(results[-count:])
         if writes and self.python.has_writes:
             self.python.write(results[self._first_kept :])
         if self.extras is None or self._by_example:

@@ -260,7 +260,12 @@ class Imported:
                 base = self._output(root, root.example)
             if result is root:
                 return base
-            return self._view(base, root.example, fake, result.is_detached)
+            view = self._view(base, root.example, fake, result.is_detached)
+            if isinstance(result.root, Storage) or result.root.history is None:
+                return view
+            # It shares the memory, but has a gradient of its own.
+            own = self._output(result, fake)
+            return lambda *call: view(*call).data.copy_(own(*call))
 
         return list(map(maker, results, nodes))
 

@@ -29,7 +29,6 @@ from pullback.backends.runtime import strides
 from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.frontends.torch import func
 from pullback.compiler.frontends.torch.capture_checks import CaptureChecks
-from pullback.compiler.frontends.torch.foreach import unrolled
 from pullback.compiler.frontends.torch.func import name_of
 from pullback.compiler.frontends.torch.locations import place_of
 from pullback.compiler.frontends.torch.tracing import tracer_lock
@@ -77,8 +76,6 @@ class _Inliner(Interpreter):
         name = getattr(target, "__name__", "")
         if name == "tag_activation_checkpoint":
             return checkpoint(lambda: _Inliner(args[0]).run(*args[1:]), use_reentrant=False)
-        if name.startswith("_foreach_"):
-            return [f(*given, **named) for f, given, named in unrolled(name, args, kwargs)]
         return super().call_function(target, args, kwargs)
 
 

@@ -117,7 +117,8 @@ class Variant(Forward):
             self._noise.account.add(batch)
             self._noise.draw()
         self._key.draw()
-        if whole.is_atomic and not (optimizer.has_writes or self._noise or self.python.has_writes):
+        has_writes = optimizer.has_writes or self.python.has_writes or self._trace.former
+        if whole.is_atomic and not (has_writes or self._noise):
             # Swapping the signals' handlers would be a third of Python's part.
             loss, *results = whole(batch, self._whole_state(), optimizer.scalar_addresses)
             return self.finish(loss, results)

@@ -18,6 +18,7 @@ from pullback.compiler.frontends.refusals import Refusals
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.ir import Tensor, placeholder
 from pullback.ir.errors import UnsupportedError
+from pullback.ops.pointwise import with_gradient_of
 
 Alias: TypeAlias = "Storage | View"
 
@@ -38,6 +39,10 @@ class Storage:
     def storage(self) -> Storage:
         return self
 
+    @property
+    def root(self) -> Storage:
+        return self
+
     def read(self) -> Tensor:
         return self.value
 
@@ -53,6 +58,8 @@ class View:
     """`move(base)`, for a `move` that only picks and rearranges cells."""
 
     may_overlap = False
+    history: Tensor | None = None
+    """Of a root: what was last written through it with a gradient. Other writes leave that."""
 
     def __init__(self, base: Alias, move: Callable[[Tensor], Tensor], detaches: bool) -> None:
         self.storage: Storage = base.storage
@@ -61,10 +68,19 @@ class View:
         self._seen: int | None = None
         self._value: Tensor
 
+    @property
+    def root(self) -> Alias:
+        """What autograd takes it for a view of. `detach` makes a root of its own."""
+        return self if self._detaches else self._base.root
+
     def read(self) -> Tensor:
         if self._seen != self.storage.stamp:
             moved = self._move(self._base.read())
-            self.relabel(ops.stop_gradient(moved) if self._detaches else moved)
+            if self.history is not None:
+                moved = with_gradient_of(ops.stop_gradient(moved), self.history)
+            elif self._detaches:
+                moved = ops.stop_gradient(moved)
+            self.relabel(moved)
         return self._value
 
     def write(self, value: Tensor) -> None:

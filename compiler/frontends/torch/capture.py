@@ -17,6 +17,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import _config as fx_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import DimConstraints
 from torch.utils import _pytree as pytree
@@ -43,12 +45,17 @@ from pullback.compiler.frontends.torch.tracing import (
     tracer_lock,
     without_vendor_kernels,
 )
-from pullback.compiler.jit.python.places import Place
+from pullback.compiler.jit.python.places import Place, is_a
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 from pullback.ir.lazy import cached_property
 
 LossFunction: TypeAlias = Callable[..., Any]
 """It returns the loss, or a tuple of the loss and extra results."""
+
+_RESHAPING = (
+    "changing the shape of the batch's or the model's own tensor in place",
+    "write `x = x.unsqueeze(1)` for `x.unsqueeze_(1)`, and so on",
+)
 
 
 class Objective(nn.Module):
@@ -70,8 +77,10 @@ class Capture:
     """The path and the live tensor of each parameter, buffer and other tensor that is read."""
     rebound: list[torch.Tensor]
     """The buffers that the forward pass assigns to, rather than writes into."""
+    homes: list[Place]
+    """Where each of those is assigned."""
     replaced: set[int]
-    """The identities of those, and of the live tensors whose `.data` it assigns to."""
+    """The identities of the live tensors whose `.data` it assigns to."""
     refusals: Refusals
     python: PythonState
     branches: Branches
@@ -114,7 +123,7 @@ def capture(
         **dict(objective.named_parameters(remove_duplicate=False)),
         **dict(objective.named_buffers(remove_duplicate=False)),
     }
-    rebound: list[torch.Tensor] = []
+    assigned: list[str] = []
     replaced: set[int] = set()
     extras: Extras | None = None
     read = {id(x): x for x in pytree.tree_leaves(containers_of(objective))}
@@ -128,6 +137,7 @@ def capture(
             before = dict(self.named_buffers(remove_duplicate=False))
             fakes = dict(self.named_parameters(remove_duplicate=False)) | before
             twins = [(x, live[name]) for name, x in fakes.items() if live.get(name, x) is not x]
+            given = [(x, _geometry(x)) for x in (*batch, *fakes.values())]
             with (
                 branches.deciding(batch, twins),
                 python.watching(objective.model, objective.loss_fn, batch, twins) as kept,
@@ -140,12 +150,17 @@ def capture(
                 # torch.export forgets `self.buffer = value`, so such values become results.
                 after = dict(self.named_buffers(remove_duplicate=False))
             read.update(checks.read)
+            if any(_geometry(x) != geometry for x, geometry in given):
+                raise refusal(*_RESHAPING, "the model or the loss function")
             new = {name: x for name, x in after.items() if before.get(name, x) is not x}
-            assigned = [name for name in new if is_update(before[name], new[name])]
-            rebound[:] = [live[name] for name in assigned]
+            assigned[:] = [name for name in new if is_update(before[name], new[name])]
+            for name in assigned:
+                if any(
+                    x is before[name] and after.get(n) is not new[name] for n, x in before.items()
+                ):
+                    refusals.add("assigning to one of two buffers that are the same tensor", name)
             originals = {id(fake): id(x) for fake, x in twins}
             replaced.update(originals.get(i, i) for i in checks.backward.assignments.present)
-            replaced.update(map(id, rebound))
             results = [loss, *(after[name] for name in assigned), *returned, *kept]
             if any(map(is_sparse, results)):
                 what = "keeping or returning a sparse tensor"
@@ -164,6 +179,9 @@ def capture(
         tracing_packed_sequences(),
         # It only suggests declarations of sizes, and fails on nested quotients.
         patched(DimConstraints, "solve", lambda _: None),
+        # Autograd takes a written view again, and the offset of `x[i.item()]` is then a new symbol.
+        fx_config.patch(soft_pending_unbacked_not_found_error=True),
+        _use_lazy_graph_module(True),  # None is ever called.
         quietly(),
     ):
         try:
@@ -181,7 +199,22 @@ def capture(
             raise UnsupportedError(f"expected the model to read only tensors, got {spec.target}")
         state.append((str(spec.target), _original(value, read)))
     python.guard()
-    return Capture(program, state, rebound, replaced, refusals, python, branches, extras)
+    rebound = [live[name] for name in assigned]
+    owners = [name.rpartition(".") for name in assigned]
+    homes = [Place(objective.get_submodule(path)._buffers, key, key) for path, _, key in owners]
+    return Capture(program, state, rebound, homes, replaced, refusals, python, branches, extras)
+
+
+def _geometry(x: torch.Tensor) -> str:
+    """As text, since comparing symbolic sizes would guard them."""
+    with torch._C.DisableTorchFunction():
+        return (
+            ""
+            if is_sparse(x)
+            else str(
+                [n.node._expr if is_a(n, torch.SymInt) else n for n in (*x.shape, *x.stride())]
+            )
+        )
 
 
 def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:
@@ -209,6 +242,8 @@ def _explained(error: Exception, batch: Sequence[torch.Tensor], has_branched: bo
             f"cannot compile a higher-order operator such as torch.cond, in {where}; "
             "use Python's own control flow, or torch.where"
         )
+    if "metadata mutating ops on non-Fake" in cause:
+        return refusal(*_RESHAPING, where)
     if isinstance(error, DynamicOutputShapeException):
         return UnsupportedError(f"cannot compile {cause}, whose size depends on data, in {where}")
     shapes = ", ".join(str(list(x.shape)) for x in batch)

@@ -26,6 +26,7 @@ from pullback.compiler.frontends.torch import autocast
 from pullback.compiler.frontends.torch.autograd.assignments import WHAT
 from pullback.compiler.frontends.torch.autograd.backward_pass import BackwardPass
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
+from pullback.compiler.frontends.torch.foreach import unrolled
 from pullback.compiler.frontends.torch.locations import current_place
 from pullback.compiler.frontends.torch.loops import LOOPS
 from pullback.compiler.frontends.torch.python_state import PythonState
@@ -67,11 +68,14 @@ class CaptureChecks(TorchFunctionMode):
         self.backward = BackwardPass(self._recorder)
         """Its `finish` must be the last thing that runs under these checks."""
         self._recorder.divert(nn.Module, "_apply", self._convert_module)
+        self._recorder.divert(torch, "cond", _branch)
         self._recorder.patch(torch._meta_registrations, "_meta_grouped_mm_common", grouped_result)
         self._recorder.patch(get_proxy_mode(), "decomposition_table", autocast.Casts())
         return self
 
     def __exit__(self, *error: object) -> None:
+        if "is a view and its base" in str(error[1]):
+            self.backward.assignments.refuse_exposed()
         with self._recorder.off():
             self._recorder.undo.close()
         autocast.erase_switches(self._recorder.tracer.graph)
@@ -90,6 +94,8 @@ class CaptureChecks(TorchFunctionMode):
         assignments = self.backward.assignments
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             return self._assign_data(*args)
+        if (name := getattr(func, "__name__", "")).startswith("_foreach_"):
+            return [self._call(*call) for call in unrolled(name, args, kwargs)]
         if not assignments.present:
             return self._run(func, args, kwargs)
         first = args[0] if args else None
@@ -154,6 +160,11 @@ class CaptureChecks(TorchFunctionMode):
         for average, statistic in zip(running, latest, strict=False):
             average.add_((statistic - average) / count)
         return y
+
+
+def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
+    """`torch.cond`, as Python's `if`."""
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def _is_callers(x: torch.Tensor) -> bool:

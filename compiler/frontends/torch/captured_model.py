@@ -70,12 +70,14 @@ def model_of(captured: Capture, symbols: Symbols, divisors: Mapping[Any, int]) -
     given = [(x, x.read().node) for x in arguments[-count:]]
     loss, *assigned = translator.run(captured.program.graph_module, arguments)
     refusals.raise_if_any()
+    formers = [storages[id(x)].read() for x in captured.rebound]
     storages |= zip(map(id, captured.rebound), assigned, strict=False)
     rest = [x.read() for x in assigned[len(captured.rebound) :]]
     count = len(rest) - len(captured.python.kept_by)
     outputs = {"loss": loss.read().reshape()}
     outputs |= {f"extras/{i}": x for i, x in enumerate(rest[:count])}
     outputs |= {f"kept/{i}": x for i, x in enumerate(rest[count:])}
+    outputs |= {f"former/{i}": x for i, x in enumerate(formers)}
     for i, (storage, before) in enumerate(given):
         if storage.read().node is not before:
             outputs[f"written/{i}"] = storage.read()

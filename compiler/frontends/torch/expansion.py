@@ -13,6 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
@@ -40,10 +41,14 @@ def expand(
         identity = None if getattr(x, "constant", None) is None else id(x)
         return position, x.shape, x.stride(), x.dtype, x.is_conj(), x.device, identity
 
-    key = repr((op, autocast, map_arg((node.args, node.kwargs), describe)))
-    if key not in known:
-        known[key] = _traced(op, node, autocast)
-    return known[key]
+    # A graph is translated again for each size at which it is compared with another.
+    if "expansion" not in node.meta:
+        key = repr((op, autocast, map_arg((node.args, node.kwargs), describe)))
+        if key not in known:
+            known[key] = _traced(op, node, autocast)
+        node.meta["expansion"] = known[key]
+    expansion: GraphModule = node.meta["expansion"]
+    return expansion
 
 
 def _traced(op: OpOverload, node: Node, autocast: torch.dtype | None) -> GraphModule:
@@ -71,7 +76,13 @@ def _traced(op: OpOverload, node: Node, autocast: torch.dtype | None) -> GraphMo
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_CPU)
         return x.detach()
 
-    with tracer_lock(), without_vendor_kernels(), mode, torch.no_grad():
+    with (
+        tracer_lock(),
+        without_vendor_kernels(),
+        mode,
+        torch.no_grad(),
+        _use_lazy_graph_module(True),
+    ):
         try:
             casts = torch.autocast("cpu", autocast, autocast is not None, cache_enabled=False)
             with enable_python_dispatcher(), torch._C._DisableAutocast(), casts:

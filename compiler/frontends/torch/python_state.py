@@ -98,6 +98,8 @@ class PythonState:
         """For `_places`."""
         self._sources: dict[int, tuple[torch.Tensor, set[int]]] = {}
         self._originals: dict[int, torch.Tensor] = {}
+        self._untracked: list[torch.Tensor] = []
+        """Real tensors outside autograd's graph. A write may draw them into the trace's."""
         self._reads: list[Place] = []
 
     # Around each call
@@ -205,6 +207,9 @@ class PythonState:
                     heap.undo()
                     for identity, original in self._originals.items():
                         self.tensors[identity].copy_(original)
+                    while self._untracked:
+                        if (x := self._untracked.pop()).grad_fn is not None:
+                            x.detach_()
                     for label in heap.clear_spoilt_caches():
                         self._refusals.add(
                             "caching what is computed from the model's tensors", label
@@ -237,6 +242,8 @@ class PythonState:
         for x in tensors:
             if not isinstance(x, FakeTensor) and id(x) not in self._sources:
                 self.tensors[id(x)], self._sources[id(x)] = x, (x, {id(x)})
+                with for_real():
+                    self._untracked += [] if x.requires_grad or x._is_view() else [x]
         # On real tensors alone, the tracer computes for real.
         is_real = bool(tensors) and all(id(x) in self._sources for x in tensors)
         sources = self._sources_of(tensors)

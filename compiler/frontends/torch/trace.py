@@ -17,7 +17,7 @@ from pullback.compiler.frontends.torch.batches import input_names
 from pullback.compiler.frontends.torch.branches import Outcomes
 from pullback.compiler.frontends.torch.capture import Capture
 from pullback.compiler.frontends.torch.captured_model import model_of
-from pullback.compiler.frontends.torch.metadata import dtype_of
+from pullback.compiler.frontends.torch.metadata import as_pairs, dtype_of
 from pullback.compiler.frontends.torch.size_guards import SizeGuards, symbolic_lengths
 from pullback.compiler.frontends.torch.stride_guard import StrideGuard
 from pullback.compiler.frontends.torch.symbols import Symbols, size_of
@@ -73,6 +73,8 @@ class Trace:
         """The new values of the batch's tensors that the code changes in place, by position."""
         self.kept = {name: x for name, x in outputs.items() if name.startswith("kept/")}
         """Those that the code leaves in Python."""
+        self.former = {name: x for name, x in outputs.items() if name.startswith("former/")}
+        """The last values of the buffers that the code puts others in the place of."""
         results = zip([*self.returned, *self.kept], captured.results, strict=True)
         self.complex = {name for name, y in results if y.is_complex()}
         """Those of `returned` and `kept` that are pairs."""
@@ -94,6 +96,16 @@ class Trace:
         values = self.model.values.items()
         self.model = self.model.with_values({name: now(x) for name, x in values if id(x) in moves})
 
+    def rebind(self, former: Sequence[torch.Tensor]) -> None:
+        """After a call has updated those buffers in place. Whoever holds one finds it as it was."""
+        news: dict[int, torch.Tensor] = {}
+        for x, home, old in zip(self._captured.rebound, self._captured.homes, former, strict=True):
+            if id(x) not in news:
+                with torch.inference_mode(x.is_inference()), torch.no_grad():
+                    news[id(x)] = x.clone()
+                    as_pairs(x).copy_(old)
+            home.write(news[id(x)])
+
     def refuse_carried_state(self, user: str) -> None:
         weights = {self.model.state[name].tensor.node for name in self.model.weights}
         # What starts as None and is then set from constants alone is merely a cache.
@@ -111,7 +123,9 @@ class Trace:
 
     def refuse_kept_data(self) -> None:
         what = "for a private step, keeping what is computed from the examples"
-        _refuse(what, self._kept_from(self._data))
+        pairs = zip(self._captured.homes, self.former.values(), strict=True)
+        former = [home.label for home, x in pairs if not self._data.isdisjoint(ancestry([x.node]))]
+        _refuse(what, [*self._kept_from(self._data), *former])
 
     def _kept_from(self, sources: set[Node]) -> list[str]:
         pairs = zip(self.python.kept_by, self.kept.values(), strict=True)

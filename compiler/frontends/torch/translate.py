@@ -45,6 +45,7 @@ _ASSERTIONS = {
     "aten::_assert_tensor_metadata",
     "aten::sym_constrain_range_for_size",
 }
+_OVERWRITING = ("aten::copy_", "aten::fill_", "aten::zero_")
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
@@ -202,7 +203,10 @@ class Translator:
         if result is None:
             return first
         if is_in_place:
-            self._write(first, _verified(result, out))
+            result = _verified(result, out)
+            if op._schema.name in _OVERWRITING or torch.Tag.nondeterministic_seeded in op.tags:
+                result = self._autograd.overwriting(first, result)
+            self._write(first, result)
             return first
         if isinstance(result, Tensor):
             return Storage(_verified(result, out))
@@ -218,11 +222,15 @@ class Translator:
         return {"own_strides": strides, "own_offset": offset}
 
     def _view(self, op: OpOverload, base: Alias, move: Callable[[Tensor], Any], out: Any) -> Any:
-        detaches = not self._autograd.is_enabled
+        detaches = not self._autograd.is_enabled and op.is_view
         if _pure_name(op) == "aten::detach":
             # Every torch.tensor(…) ends in a detach_ that has nothing to cut.
             is_idle = not op.is_view and not self._autograd.needs_gradient(base.read())
             return base if is_idle else View(base, lambda x: x, detaches=True)
+        is_unseen = not (op.is_view or self._autograd.is_enabled or "squeeze" in op._name)
+        if is_unseen and self._autograd.needs_gradient(base.read()):
+            # Eager torch would send the gradient back as if no cell had moved.
+            raise UnsupportedError("of a tensor that needs a gradient, under no_grad")
         if isinstance(out, ir.TensorType):
             views = [View(base, lambda x: as_inferred(move(x), out.shape), detaches)]
         else:

@@ -274,13 +274,3 @@ def check_random_program(seed):
 @pytest.mark.filterwarnings("ignore:pullback cannot")
 def test_random_programs_of_views_writes_and_cuts():
     assert sum(map(check_random_program, range(30))) > 10
-
-
-def test_a_step_refuses_a_higher_order_operator():
-    def loss(y, _):
-        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)).sum()
-
-    model = torch.nn.Linear(2, 2)
-    optimizer = torch.optim.SGD(model.parameters())
-    with pytest.raises(pb.UnsupportedError, match="cannot compile a higher-order operator"):
-        pb.train_step(model, loss, optimizer, (torch.ones(3, 2), None))

@@ -5,14 +5,14 @@ x.data = v; f(x)   ->   y = v.detach(); f(y); and x is y once the call is over
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_slot, set_proxy_slot
 
-from pullback.compiler.frontends.torch.autograd.marks import mark
+from pullback.compiler.frontends.torch.autograd.marks import MARK, mark
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
 from pullback.compiler.frontends.torch.locations import current_place
 
@@ -71,10 +71,29 @@ class Assignments:
                     if id(x) in self._exposed and _is_overwritten(step, name):
                         self._recorder.refusals.add(_STALE, self._exposed[id(x)][1])
 
+    def allow_writes(self, steps: Sequence[Any]) -> None:
+        """Through an intermediate's `.data`, if none of those `grad_fn`s would notice them."""
+        marks = self._recorder.tracer.graph.find_nodes(op="call_function", target=MARK)
+        exposures = [node for node in marks if node.args[0] == "expose"]
+        if exposures and not self._recorder.sites and not any(map(_may_be_stale, steps)):
+            for node in exposures:
+                node.graph.erase_node(node)
+
+    def refuse_exposed(self) -> None:
+        """Autograd has objected to a write, which it would have missed through a real `.data`."""
+        for _, place in self._exposed.values():
+            self._recorder.refusals.add("a write through the .data of a split's part", place)
+
     def _refuse_former(self, tensors: Iterable[Any]) -> None:
         for x in tensors:
             if id(x) in self._former:
                 self._recorder.refusals.add(_STALE, self._former[id(x)][1])
+
+
+def _may_be_stale(step: Any) -> bool:
+    """A write to a view hides what it has saved."""
+    saved = (name for name in dir(step) if name.startswith("_raw_saved_"))
+    return "CopySlices" in step.name() or any(_is_overwritten(step, name) for name in saved)
 
 
 def _is_overwritten(step: Any, name: str) -> bool:

@@ -77,10 +77,11 @@ class BackwardPass:
         recorder = self._recorder
         with recorder.off():
             roots = [y for y in results if y.requires_grad]
-            for step, _ in self._edges(roots):
-                if step._sequence_nr() >= self._oldest:
-                    self._functions.refuse_if_unseen(step)
-                    self.assignments.refuse_saved(step)
+            steps = [x for x, _ in self._edges(roots) if x._sequence_nr() >= self._oldest]
+            for step in steps:
+                self._functions.refuse_if_unseen(step)
+                self.assignments.refuse_saved(step)
+            self.assignments.allow_writes(steps)
             reached = [self._variables([y]) for y in roots if self._has_graph]
         if recorder.sites and roots:
             mark("seed")

@@ -143,12 +143,22 @@ class AutogradGraph:
                 "that changes a tensor which needs a gradient, under no_grad or through detach"
             )
         target.write(value)
+        if self.is_enabled and isinstance(root := target.root, View):
+            root.history = root.read() if self.needs_gradient(root.read()) else None
         if keeps_gradient:
             # The gradient goes on as if nothing had changed, as after the clamp in Gamma.rsample.
-            storage.relabel(with_gradient_of(storage.value, before))
+            storage.write(with_gradient_of(storage.value, before))
+        elif is_hidden and not is_allowed:
+            storage.write(storage.value)  # Each view finds its gradient again.
         self._log.append(target)
         for leaf, function in self._leaves[storage].items():
             leaf.relabel(self._detached(leaf.read()).apply(p.Call(function, 0)))
+
+    def overwriting(self, target: Alias, value: Tensor) -> Tensor:
+        """For a value that ignores the old one. That gets zeros, with which weights still decay."""
+        if self.is_enabled and self.needs_gradient(old := target.read()):
+            return rerouted(value, value, old)
+        return value
 
     def note(self, result: Any) -> None:
         """Of each operator."""

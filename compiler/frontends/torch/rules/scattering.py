@@ -38,6 +38,8 @@ def _to_every_writer(
 
 
 def _combined(table: Tensor, values: Tensor, index: Tensor, how: str, batch: int = 0) -> Tensor:
+    if how != "set" and table.dtype == bool:
+        return _combined(table.astype("int64"), values.astype("int64"), index, how, batch) > 0
     if how != "set":
         return table + ops.scatter_add(values, index, table.shape[batch], batch)
     if (mask := marks_of(index, table.shape[batch])) is None:

@@ -289,7 +289,7 @@ def test_unsupported_operators_are_listed_together_with_their_places():
 
 
 def clamped_unseen(m, x):
-    h = x @ m.a
+    h = (x @ m.a).tanh()
     with torch.no_grad():
         h.data.clamp_(0, 1)
     return h
