@@ -1,0 +1,88 @@
+"""What the random programs have found, each in its smallest form."""
+
+import pytest
+import torch
+from against_eager import check, fixed_step, torch_compile, train_step
+from random_programs import Program
+
+import pullback as pb
+
+slow = pytest.mark.slow
+
+
+def program(code, sizes=(5, 5)):
+    """It follows `h = x + self.u`, and its last statement lists the results."""
+    *statements, results = ["h = x + self.u", *code.split("; ")]
+    calls = tuple(f"x, y, k = batch({n}, 3)" for n in sizes)
+    return Program("float64", tuple(statements), (results,), calls)
+
+
+def quick_and_slow(cases, quick):
+    return [pytest.param(x, id=k, marks=[slow] * (k not in quick)) for k, x in cases.items()]
+
+
+STEPS = {
+    "no_grad write to a view": "v = h.view(-1); with torch.no_grad(): v.mul_(3); v",
+    "no_grad unsqueeze_": "with torch.no_grad(): h.unsqueeze_(0); h",
+    "gradient of a detached tensor": "d = h.detach(); d.add_(self.w[0]); h.mul_(2); d[0], h",
+    "zero_ still decays": "h.zero_(); h",
+    "copy_ still decays": "h.copy_(x @ self.w); h",
+    "write at a position from data": "h[k[0]] += 3; h[:k[1].abs()] *= 2; h",
+    "write through data": "h.data.masked_fill_(x > 0, -9); h.softmax(1)",
+    "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m",
+    "foreach": "torch._foreach_mul_([h, self.b], 2); h",
+    "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
+    "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",
+    "written and assigned buffer": "self.b.mul_(2); self.b = self.b + 1; h * self.b[0]",
+    "attribute drawn into the graph": "self.plain.sub_(h[0]); h, self.plain * 2",
+}
+COMPILED = {
+    "gradient of a detached result": "d = h.detach(); d.add_(self.w[0]); h, d",
+}
+REFUSED = {
+    "x.unsqueeze_(1); h": "changing the shape",
+    "self.b.t_(); h": "changing the shape",
+    "self.plain.unsqueeze_(0); h": "changing the shape",
+    "v = self.w * 2; with torch.no_grad(): v.t_(); v": "under no_grad",
+    "v = h.tanh(); v.data.clamp_(0); v": "through detach",
+    "v = h.chunk(2)[0]; v.data.zero_(); v": "a split's part",
+    "h[0].relu_(); h.data.neg_(); h": "through detach",
+}
+
+
+@pytest.mark.parametrize("code", quick_and_slow(STEPS, list(STEPS)[::3]))
+def test_step(code):
+    check(program(code), fixed_step)
+
+
+@pytest.mark.parametrize("code", quick_and_slow(COMPILED, []))
+def test_torch_compile(code):
+    assert not check(program(code), torch_compile)
+
+
+@slow
+@pytest.mark.parametrize("code", REFUSED)
+def test_refused(code):
+    with pytest.raises(pb.UnsupportedError, match=REFUSED[code]):
+        check(program(code), train_step)
+
+
+def test_assigning_to_one_of_two_tied_buffers_is_refused():
+    model, calls = program("self.b = self.b + self.tied; h").start()
+    model.register_buffer("tied", model.b)
+    with pytest.raises(pb.UnsupportedError, match="two buffers that are the same tensor"):
+        fixed_step(model)(*next(calls))
+
+
+@slow
+def test_micro_batches_leave_an_assigned_buffer_to_its_holder():
+    model, calls = program("self.c = self.c + 1; h").start()
+    optimizer, batch = torch.optim.SGD(model.parameters()), (*next(calls), None)
+    options = {"target": "reference", "micro_batches": "mean"}
+    step = pb.train_step(model, lambda y, _: y[0].mean(), optimizer, batch, **options)
+    held = model.c
+    step.evaluate(*batch)
+    assert model.c is held
+    step.accumulate(*batch)
+    step(*batch)
+    assert (held.tolist(), model.c.tolist()) == ([0, 1, 2, 3], [2, 3, 4, 5])

@@ -1,0 +1,113 @@
+"""Running a program of `random_programs` through one of pullback's entries, and in eager torch."""
+
+import warnings
+from functools import partial
+from unittest import mock
+
+import torch
+from random_programs import SIZES, loss_of, random_program
+from torch.utils import _pytree as pytree
+
+import pullback as pb
+from pullback.compiler.frontends.torch.tracer import Tracer
+
+
+def _loss_and_results(results, _):
+    return loss_of(results), results
+
+
+def _sgd(model):
+    """With weight decay, a gradient of zero differs from no gradient."""
+    return torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.5)
+
+
+def eager(model, forward=None):
+    optimizer = _sgd(model)
+
+    def call(*batch):
+        optimizer.zero_grad()
+        results = (model if forward is None else forward)(*batch)
+        loss = loss_of(results)
+        loss.backward()
+        # A result may be a view of a weight.
+        results = [y.detach().clone() for y in results]
+        optimizer.step()
+        return loss, results
+
+    return call
+
+
+def train_step(model, target="reference"):
+    steps = []
+
+    def call(*batch):
+        if not steps:
+            example = (*batch, None)
+            steps.append(
+                pb.train_step(model, _loss_and_results, _sgd(model), example, target=target)
+            )
+        return steps[0](*batch, None)
+
+    return call
+
+
+def fixed_step(model, target="reference"):
+    """As for a model that fixes its sizes, which is traced in a third of the time."""
+    return mock.patch.object(Tracer, "_guesses", lambda _: ())(train_step(model, target))
+
+
+def torch_compile(model, target="reference", dynamic=None):
+    torch.compiler.reset()
+    options = {"target": target}
+    return eager(model, torch.compile(model, backend="pullback", dynamic=dynamic, options=options))
+
+
+def history(program, entry):
+    """All that a caller can see after each call."""
+    model, calls = program.start()
+    call = entry(model)
+    seen = []
+    for batch in calls:
+        held = {"b": model.b, "c": model.c, "plain": model.plain}
+        loss, results = call(*batch)
+        state = {name: getattr(model, name, None) for name in ("plain", "kept", "count", "rate")}
+        state |= model.state_dict()
+        now = {"results": results, "batch": batch, "state": state, "held": held, "loss": loss}
+        seen.append(pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), now))
+    return seen
+
+
+def check(program, entry):
+    """Returns the warnings that name what has run in torch."""
+    expected = history(program, eager)
+    is_narrow = "float32" in str(program) or any(
+        x.dtype == torch.float32 for x in pytree.tree_leaves(expected) if torch.is_tensor(x)
+    )
+    tolerance = 1e-3 if is_narrow else 1e-6 if "k" in "".join(program.statements) else 1e-9
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "pullback cannot compile")
+        got = history(program, entry)
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    return [str(x.message) for x in caught if "run in torch" in str(x.message)]
+
+
+def case_of(seed):
+    """Its program and its entry. Most are of the kind that costs least."""
+    target = "cpu" if seed % 37 == 1 else "reference"
+    if seed % 12 == 0:
+        dynamic = seed % 24 == 0 or None
+        return random_program(seed), partial(torch_compile, target=target, dynamic=dynamic)
+    if seed % 4 == 2:
+        return random_program(seed, SIZES[:-1]), partial(train_step, target=target)
+    return random_program(seed, None), partial(fixed_step, target=target)
+
+
+def check_seed(seed):
+    program, entry = case_of(seed)
+    try:
+        return "partly in torch" if check(program, entry) else "same"
+    except pb.UnsupportedError:
+        return "refused"
+    except Exception as error:
+        error.add_note(f"check_seed({seed}), through {entry}:\n\n{program}")
+        raise
