@@ -308,11 +308,8 @@ class _Writer:
         at = dict(zip(op.result + op.summed, index + inner, strict=True))
         left = self._operand("l", node.inputs[0], [at[label] for label in op.left])
         right = self._operand("r", node.inputs[1], [at[label] for label in op.right])
-        layout, users = layouts.channels_last(node), self.graph.users[node]
-        if node.type.rank == 2 and [user.op for user in users] == [p.Transpose((1, 0))]:
-            # As a linear layer's weight gradient is, which then lies as the weight does.
-            layout = (1, 0)
-        home = self._home(node, layout)
+        reads_square = not self.storage.squares.isdisjoint(node.inputs)
+        home = self._home(node, layouts.of_product(node, self.graph.users[node], reads_square))
         store = Store(home.buffer, home.address(index), scalars.Product(node.dtype))
         self._add(Contraction(_axes(index), (store,), _axes(inner), left, right))
         return home

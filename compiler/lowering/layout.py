@@ -85,6 +85,18 @@ def before_view(view: Node, layout: Layout) -> Layout | None:
     return (*units, *(axis for at in sorted(runs) for axis in runs[at]))
 
 
+def of_product(node: Node, users: Sequence[Node], reads_square: bool) -> Layout:
+    """One that only a transpose reads may lie as it will be read.
+
+    A linear layer's weight gradient then lies as the weight does. What blocks add up has no
+    epilogue that could turn it.
+    """
+    match [user.op for user in users]:
+        case [p.Transpose(order)] if len(order) == 2 or reads_square:
+            return order
+    return channels_last(node)
+
+
 def channels_last(contraction: Node) -> Layout:
     """The window's own axes, then the shared ones, then the other operand's."""
     op = contraction.op

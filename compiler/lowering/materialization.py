@@ -77,11 +77,11 @@ class Materialization:
         """The sums, maxima, contractions and overlap-adds that need no loop of their own."""
         self.absorbed = {x for x in graph.nodes if _is_summed_by_runs(x, graph, estimate)}
         """The contractions whose terms a scatter adds to its table one by one."""
-        self._squares = set().union(*squares_in(graph).values()) if target.takes_strips else set()
+        self.squares = set().union(*squares_in(graph).values()) if target.takes_strips else set()
         demands = self._demands(graph)
         costs = dict.fromkeys(self.absorbed, _Cost())
         # Blocks take no epilogue, and `narrow_stores` sees to their products.
-        apart = (x for x in graph.nodes if self._squares.isdisjoint([x, *x.inputs]))
+        apart = (x for x in graph.nodes if self.squares.isdisjoint([x, *x.inputs]))
         products = filter(self.is_matrix_product, apart)
         outputs = {*graph.outputs, *(rounding_after(x, graph) for x in products)}
         for node in graph.nodes:
@@ -143,7 +143,7 @@ class Materialization:
                 )
                 if not isinstance(terms, int) or terms > limit or self.is_matrix_product(node):
                     return None
-                if _sums_along_rows(node) or (terms > 1 and node.inputs[0] in self._squares):
+                if _sums_along_rows(node) or (terms > 1 and node.inputs[0] in self.squares):
                     return None
                 if terms > 1 and terms * (operations + 1) > LARGEST_EXPRESSION:
                     return None

@@ -8,7 +8,6 @@ Their gradients change with them.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Set
 from typing import TypeAlias
@@ -17,7 +16,6 @@ from pullback.compiler.lowering.blocks.biases import summed_last
 from pullback.compiler.lowering.squares import families_in, is_one_pick, members_of
 from pullback.ir import Graph, Node, Shape, Size, Tensor, iota, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to
 
 Window: TypeAlias = Mapping[int, tuple[Size, Size]]
 """For each sliced axis, the start and the length."""
@@ -25,7 +23,7 @@ Window: TypeAlias = Mapping[int, tuple[Size, Size]]
 
 def expose_squares(graph: Graph) -> Graph:
     if families_in(graph):
-        for rewrite in (_without_slices, _without_picks, summed_last, _in_readers_order):
+        for rewrite in (_without_slices, _without_picks, summed_last):
             graph = rewrite(graph)
     return graph
 
@@ -44,22 +42,6 @@ def _without_slices(graph: Graph) -> Graph:
 def _without_picks(graph: Graph) -> Graph:
     shapes = {x.shape for x in members_of(graph) if any(map(is_one_pick, graph.users[x]))}
     return graph.rewrite(functools.partial(_as_mask, shapes)) if shapes else graph
-
-
-def _in_readers_order(graph: Graph) -> Graph:
-    """What blocks add up is stored with no epilogue, so it had better lie as it will be read."""
-    members = members_of(graph)
-    rebuilt: dict[Node, Node] = {}
-    for node in graph.nodes:
-        op, inputs = node.op, tuple(rebuilt[x] for x in node.inputs)
-        if isinstance(op, p.Transpose) and isinstance(product := inputs[0].op, p.Contract):
-            (source,) = node.inputs
-            if len(graph.users[source]) == 1 and not members.isdisjoint(source.inputs):
-                result = "".join(product.result[axis] for axis in op.order)
-                op, inputs = dataclasses.replace(product, result=result), inputs[0].inputs
-        with attributed_to(node.origin):
-            rebuilt[node] = node if inputs == node.inputs else Node(op, *inputs)
-    return Graph(graph.inputs, tuple(rebuilt[y] for y in graph.outputs))
 
 
 def _as_mask(shapes: Set[Shape], node: Node) -> Node:
