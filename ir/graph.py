@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 Cotangents: TypeAlias = "Sequence[Tensor | None]"
 T = TypeVar("T", bound=Hashable)
+V = TypeVar("V")
 
 
 class Primitive:
@@ -111,7 +112,7 @@ class Node:
 
 _interned: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
-_depth_of = operator.attrgetter("depth")
+_depth_of, _inputs_of = operator.attrgetter("depth"), operator.attrgetter("inputs")
 _origin = ContextVar("origin", default="")
 
 
@@ -187,10 +188,23 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[
 
 def ancestry(roots: Iterable[Node]) -> list[Node]:
     """`roots` and all that they are computed from, each node after its inputs."""
-    nodes = postorder(roots, operator.attrgetter("inputs"))
+    nodes = postorder(roots, _inputs_of)
     # Every pass starts here, so none does its work on a graph that is too large.
     limits.NODES.require(len(nodes), "the graph")
     return nodes
+
+
+def fold(
+    root: Node,
+    known: dict[Node, V],
+    compute: Callable[[Node], V],
+    children: Callable[[Node], Iterable[Node]] = _inputs_of,
+) -> V:
+    """`known[root]`, after computing those that it lacks. `compute` finds its children there."""
+    for node in postorder([root], lambda x: () if x in known else children(x)):
+        if node not in known:
+            known[node] = compute(node)
+    return known[root]
 
 
 def beneath(node: Node, *kinds: type[Primitive]) -> Node:

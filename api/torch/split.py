@@ -60,7 +60,7 @@ class Split:
         if self.is_averaged:
             self._before_averaging, self.gradients = averaged(self._closing, used)
         self.sum_names = [f"sum/{name}_grad" for name in optimizer.weights]
-        self.maxima = {f"total/{i}" for i, x in enumerate(joined.statistics) if x.is_maximum}
+        self.maxima = {name for name, x in joined.named()[1].items() if x.is_maximum}
         self.outcomes: Outcomes = one_batch.outcomes if one_batch else {}
         """Those that all micro-batches must share."""
         self.signature = self._signature()
@@ -89,8 +89,8 @@ class Split:
         """`update` continues `gradients`, and its state with `rest`."""
         like, self._compile, self._update = values[self.sum_names[0]], compile, update
         totals = {
-            f"total/{i}": like.new_zeros(int(x.total.size), dtype=torch.float64)
-            for i, x in enumerate(self._joined.statistics)
+            name: like.new_zeros(int(x.total.size), dtype=torch.float64)
+            for name, x in self._joined.named()[1].items()
         }
         values = {**values, **totals, **share(1)}
         compiled = {}

@@ -8,6 +8,7 @@ The totals are state. A count of the micro-batches that wait tells whether they 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -17,7 +18,7 @@ from pullback.backends.runtime.interface import WAITING, Role
 from pullback.compiler.training.domain import COMPLAINT
 from pullback.compiler.training.example_axis import refuse
 from pullback.compiler.training.joining import Joined, Statistic
-from pullback.compiler.training.model import Model, Variable
+from pullback.compiler.training.model import Model, Variable, swapped
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.step import StepConfig, updated
 from pullback.compiler.transforms.size_values import size_value
@@ -46,14 +47,16 @@ def accumulating(
         name: Statistic(placeholder(name.text, (), INT64), as_tensor(name.size))
         for name in sorted(examples, key=str)
     }
-    statistics = {f"sum/{name}": x for name, x in joined.sums.items()}
-    statistics |= {f"total/{i}": x for i, x in enumerate([*joined.statistics, *counted.values()])}
+    sums, others = dataclasses.replace(
+        joined, statistics=[*joined.statistics, *counted.values()]
+    ).named()
+    statistics = sums | others
     if any(x.wait for x in statistics.values()):
         refuse("a saved step", "one that takes several passes over them")
     waiting = Variable.of("waiting", np.array(0), Role.SUM)
     state = {name: Variable(x.total, None, Role.SUM) for name, x in statistics.items()}
     state[WAITING] = waiting
-    totals = {name: _added(x, waiting.tensor == 0) for name, x in statistics.items()}
+    totals = {name: x.added(waiting.tensor == 0) for name, x in statistics.items()}
     own_loss = model.outputs["loss"]
 
     # In a private step all micro-batches find the same buffers, which advance with the update.
@@ -65,8 +68,7 @@ def accumulating(
     loss = after(own_loss, outputs["loss"])
     outputs["loss"] = _within_domain(loss, model, {n: x.total for n, x in counted.items()})
     swaps = {x.total.node: totals[name].node for name, x in statistics.items()}
-    nodes = replace([y.node for y in outputs.values()], swaps)
-    last = model.replace(outputs=dict(zip(outputs, map(Tensor, nodes), strict=True)))
+    last = model.replace(outputs=swapped(outputs, swaps))
     last = updated(last.holding(state, {WAITING: ops.zeros((), INT64)}), optimizer, config)
     return {
         "accumulate": first.pruned(),
@@ -90,12 +92,6 @@ def weight_of(total: str) -> str:
 def after(checked: Tensor, y: Tensor) -> Tensor:
     """y, in a run that also makes the checks that the scalar `checked` has been through."""
     return (checked == 0).select(y, y)
-
-
-def _added(x: Statistic, is_first: Tensor) -> Tensor:
-    if x.is_maximum:
-        return ops.where(is_first, x.part, ops.maximum(x.total, x.part))
-    return ops.where(is_first, 0, x.total) + x.part
 
 
 def _within_domain(loss: Tensor, model: Model, totals: Mapping[sizes.Atom, Tensor]) -> Tensor:

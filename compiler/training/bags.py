@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pullback.compiler.passes.inline import inline_calls
-from pullback.compiler.training.model import Model
+from pullback.compiler.training.model import Model, swapped
 from pullback.ir import Node, Size, Tensor, sizes
 from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError, UnsupportedError
-from pullback.ir.graph import beneath, postorder, replace
+from pullback.ir.graph import beneath, postorder
 from pullback.ops.embedding import bag_of_each, first_in_bag
 
 _ADVICE = "give such a bag a padded [batch, bag] index"
@@ -117,8 +117,7 @@ class Bags:
         if not self.ends:
             return model
         swaps = {call: bag_numbers(call.shape[0]).node for call in _bag_numbers(model)}
-        nodes = replace([y.node for y in model.outputs.values()], swaps)
-        model = model.replace(outputs=dict(zip(model.outputs, map(Tensor, nodes), strict=True)))
+        model = model.replace(outputs=swapped(model.outputs, swaps))
         _refuse_other_uses(model, self)
         return model
 

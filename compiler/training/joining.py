@@ -34,7 +34,7 @@ from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.compiler.transforms.size_values import size_value
 from pullback.ir import Graph, Node, Size, Tensor, as_tensor, full, named, placeholder, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import ancestry, attributed_to, dependents, postorder, replace
+from pullback.ir.graph import ancestry, attributed_to, dependents, fold, postorder, replace
 from pullback.ir.types import FLOAT64, is_half
 
 # Each is compiled, and runs the model again. Batch norm written by hand takes four for each layer.
@@ -50,6 +50,12 @@ class Statistic(NamedTuple):
     """How many passes must be over before that is known."""
     is_maximum: bool = False
 
+    def added(self, is_first: Tensor) -> Tensor:
+        """The next total. Before the first micro-batch, the present one may hold anything."""
+        if self.is_maximum:
+            return is_first.select(self.part, self.total.map("maximum", self.part))
+        return is_first.select(0, self.total) + self.part
+
 
 @dataclass(frozen=True)
 class Joined:
@@ -63,6 +69,11 @@ class Joined:
     """Whether the one batch is that of all processes. If not, they average what each has found."""
     ratios: Sequence[float] = ()
     """Between the sizes that share one statistic. Micro-batches must agree on them."""
+
+    def named(self) -> tuple[dict[str, Statistic], dict[str, Statistic]]:
+        """The sums and the other statistics, under the names that their totals have as state."""
+        sums = {f"sum/{name}": x for name, x in self.sums.items()}
+        return sums, {f"total/{i}": x for i, x in enumerate(self.statistics)}
 
 
 def examples_in(model: Model) -> Size:
@@ -376,10 +387,7 @@ class _Joiner:
 
     def _wait(self, node: Node) -> int:
         waits = self._waits
-        for x in postorder([node], lambda x: () if x in waits else x.inputs):
-            if x not in waits:
-                waits[x] = max((waits[source] for source in x.inputs), default=0)
-        return waits[node]
+        return fold(node, waits, lambda x: max((waits[y] for y in x.inputs), default=0))
 
 
 def _is_mean(

@@ -18,7 +18,7 @@ from pullback.compiler.training.domain import ANY_SIZE, Domain
 from pullback.compiler.training.privacy import Privacy
 from pullback.compiler.transforms.autodiff import gradient_sources
 from pullback.compiler.transforms.vmap import Vmap
-from pullback.ir import Array, Graph, Tensor, placeholder
+from pullback.ir import Array, Graph, Node, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 from pullback.ir.graph import ancestry, replace
@@ -151,13 +151,15 @@ class Model:
         if not given:
             return self
         swaps = {self.state[name].tensor.node: x.node for name, x in given.items()}
-
-        def rebuilt(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            nodes = replace([y.node for y in tensors.values()], swaps)
-            return dict(zip(tensors, map(Tensor, nodes), strict=True))
-
+        updates = {name: y for name, y in self.updates.items() if name not in given}
         return self.replace(
-            outputs=rebuilt(self.outputs),
+            outputs=swapped(self.outputs, swaps),
             state={name: x for name, x in self.state.items() if name not in given},
-            updates=rebuilt({name: y for name, y in self.updates.items() if name not in given}),
+            updates=swapped(updates, swaps),
         )
+
+
+def swapped(tensors: Mapping[str, Tensor], swaps: Mapping[Node, Node]) -> dict[str, Tensor]:
+    """Each rebuilt with some nodes in the place of others."""
+    nodes = replace([y.node for y in tensors.values()], swaps)
+    return dict(zip(tensors, map(Tensor, nodes), strict=True))
