@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pullback import ops
+from pullback.compiler.frontends.torch import metadata
 from pullback.compiler.training.noise import KEY_WORDS, fresh_key, with_noise
 from pullback.compiler.training.privacy import require_number
 from pullback.compiler.transforms.per_example import Examples, clipped_sums
@@ -63,7 +64,7 @@ class _Private(torch.nn.Module):
         if self.std and torch.is_grad_enabled():
             deviation = self.clip * self.std
             # A clipped sum that is rounded before its noise could move by more than the bound.
-            wide = map(half_precision.widened, parameters)
+            wide = map(metadata.widened, parameters)
             parameters = [x if x is None else _Noisy.apply(x, deviation) for x in wide]
         result: torch.Tensor = function(input, *parameters, self.clip, options)
         return result

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pullback import ops
+from pullback.compiler.frontends.torch import metadata
 from pullback.compiler.transforms.narrow_products import with_narrow_products
 from pullback.function import JitFunction
 from pullback.ir import Tensor, types
@@ -28,7 +29,7 @@ def grid_sample(
     """`torch.nn.functional.grid_sample`. Compiled once for each geometry, whatever the batch."""
     _require_batch("grid_sample", input=input, grid=grid)
     if half_precision.are_among([input, grid]) and torch.is_autocast_enabled(input.device.type):
-        input, grid = map(half_precision.widened, [input, grid])
+        input, grid = map(metadata.widened, [input, grid])
     result: torch.Tensor = _grid_sample(input, grid, mode, padding_mode, bool(align_corners))
     return result
 

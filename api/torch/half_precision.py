@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from pullback.compiler.frontends.torch.metadata import is_half
 from pullback.ir.errors import DTypeError
-
-_HALF_PRECISION = frozenset([torch.float16, torch.bfloat16])
 
 
 def are_among(tensors: Sequence[torch.Tensor]) -> bool:
-    return any(x.dtype in _HALF_PRECISION for x in tensors)
-
-
-def widened(x: Any) -> Any:
-    return x.float() if x is not None and x.dtype in _HALF_PRECISION else x
+    return any(map(is_half, tensors))
 
 
 def product_dtype(user: str, *operands: torch.Tensor | None) -> torch.dtype | None:

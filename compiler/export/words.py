@@ -18,7 +18,7 @@ from pullback.compiler.export.standard import standard
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Graph, Node, Tensor, as_tensor, full, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import postorder
+from pullback.ir.graph import fold
 from pullback.ir.loops import everywhere
 from pullback.ir.types import FLOAT32, INT32, INT64, UINT32, UINT64
 
@@ -34,10 +34,7 @@ def draw_in_words(graph: Graph) -> Graph:
     drawn: set[Node] = set()
 
     def words_of(root: Node) -> Words:
-        for node in postorder([root], lambda x: () if x in known else _operands(x)):
-            if node not in known:
-                known[node] = _words(node, [known[x] for x in _operands(node)])
-        return known[root]
+        return fold(root, known, lambda x: _words(x, [known[y] for y in _operands(x)]), _operands)
 
     def narrowed(node: Node) -> Node:
         if isinstance(node.op, p.Random):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pullback import ops
 from pullback.ir import Node, Primitive, Size, Tensor
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to, postorder
+from pullback.ir.graph import attributed_to, fold
 
 
 class Stacking:
@@ -27,12 +27,11 @@ class Stacking:
         """None for a node that is the same for all examples."""
 
     def varies(self, x: Node) -> bool:
-        known = self._stacks
-        for node in postorder([x], lambda node: () if node in known else node.inputs):
-            if node not in known:
-                with attributed_to(node.origin):
-                    known[node] = self._vmapped(node) if self._differs(node) else None
-        return known[x] is not None
+        def stacked(node: Node) -> Tensor | None:
+            with attributed_to(node.origin):
+                return self._vmapped(node) if self._differs(node) else None
+
+        return fold(x, self._stacks, stacked) is not None
 
     def stack(self, x: Node) -> Tensor:
         """Every example's x."""

@@ -18,7 +18,7 @@ from pullback import ops
 from pullback.compiler.driver import compile_graph
 from pullback.ir import Array, Graph, Node, Size, Tensor, as_tensor, limits, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import ancestry, postorder, replace
+from pullback.ir.graph import ancestry, fold, replace
 
 SMALL = 64
 """The most elements that shape arithmetic is expected to have."""
@@ -80,15 +80,15 @@ class Folder:
         return self.value(Tensor(fixed))
 
     def _facts_of(self, root: Node) -> _Facts:
-        known = self._facts
-        for node in postorder([root], lambda x: () if x in known else x.inputs):
-            if node not in known:
-                count = _work(node)
-                is_named = any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node))
-                own = isinstance(node.op, p.Input), is_named, count if isinstance(count, int) else 0
-                columns = zip(own, *(known[x] for x in node.inputs), strict=True)
-                known[node] = _Facts._make(map(max, columns))
-        return known[root]
+        def facts(node: Node) -> _Facts:
+            count = _work(node)
+            is_named = any(isinstance(size, sizes.Symbolic) for size in _sizes_in(node))
+            own = isinstance(node.op, p.Input), is_named, count if isinstance(count, int) else 0
+            return _Facts._make(
+                map(max, zip(own, *(self._facts[x] for x in node.inputs), strict=True))
+            )
+
+        return fold(root, self._facts, facts)
 
     def _elements(self, root: Node) -> Array | None:
         """An array of sizes and bools, with None for each that cannot be told."""

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
+from pullback.compiler.frontends.torch.metadata import HALVES, is_half, widened
 from pullback.compiler.jit.python.lifted import Lifted, fixed, lifting, value_of
 from pullback.compiler.jit.python.places import is_a, is_number
 
@@ -28,7 +29,6 @@ ELEMENTWISE = {
 }
 """Each takes a tensor of no axes wherever it takes a number. Names are without underscores."""
 
-_HALVES = torch.float16, torch.bfloat16
 
 InputOf = Callable[[Lifted, torch.dtype], torch.Tensor]
 
@@ -41,7 +41,7 @@ def call_lifted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of
         return call_lifted(func, args, kwargs, input_of)
 
     if name in ("add", "sub") and "alpha" in kwargs and len(args) == 2:
-        scaled = again(torch.mul, _widened(args[1]), kwargs.pop("alpha"))
+        scaled = again(torch.mul, widened(args[1]), kwargs.pop("alpha"))
         return _rounded(again(func, args[0], scaled, **kwargs), func, args, kwargs)
     if name in ELEMENTWISE and any(map(torch.is_tensor, args)):
         return _elementwise(func, args, kwargs, input_of, name in _ARITHMETIC)
@@ -56,7 +56,7 @@ def call_lifted(func: Any, args: Sequence[Any], kwargs: dict[str, Any], input_of
         if not kwargs["training"]:
             return args[0]
         if 0 <= p < 1:
-            is_kept = again(torch.ge, torch.rand_like(_widened(args[0])), p)
+            is_kept = again(torch.ge, torch.rand_like(widened(args[0])), p)
             return again(torch.div, args[0] * is_kept, 1 - p)
     share: Any = kwargs.get("label_smoothing")
     if func is F.cross_entropy and is_a(share, Lifted) and 0 < share <= 1:
@@ -70,18 +70,10 @@ def _plain(x: Any) -> Any:
     return slice(*map(fixed, (x.start, x.stop, x.step))) if type(x) is slice else fixed(x)
 
 
-def _is_half(x: Any) -> bool:
-    return torch.is_tensor(x) and x.dtype in _HALVES
-
-
-def _widened(x: Any) -> Any:
-    return x.float() if _is_half(x) else x
-
-
 def _rounded(result: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """To the dtype that the call has with plain numbers. Autocast has a say, so torch is asked."""
     given = *args, *kwargs.values()
-    if _is_half(result) or not any(map(_is_half, given)) or any(result is x for x in given):
+    if is_half(result) or not any(map(is_half, given)) or any(result is x for x in given):
         return result
     args, kwargs = pytree.tree_map(lambda x: 1 if type(x) is Lifted else x, (args, kwargs))
     return result.to(func(*args, **kwargs).dtype)
@@ -99,7 +91,7 @@ def _elementwise(
         if type(x) is Lifted and is_number(value_of(x)):
             is_float = floats or fixed(lifting(isinstance)(x, (float, np.floating)))
             dtype = floats[0] if floats else torch.get_default_dtype() if is_float else torch.int64
-            dtype = torch.float32 if is_arithmetic and dtype in _HALVES else dtype
+            dtype = torch.float32 if is_arithmetic and dtype in HALVES else dtype
             return input_of(x, dtype).to(tensors[0].device)
         # Its bounds are both tensors or both numbers.
         is_bound = is_mixed and is_number(x) and func.__name__.startswith(("clamp", "clip"))

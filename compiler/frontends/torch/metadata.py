@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from pullback.backends.runtime import strides
@@ -11,6 +13,7 @@ from pullback.ir.stage import row_major
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {d: getattr(torch, d.name) for d in types.DTYPES}
 _DTYPES: dict[torch.dtype, DType] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+HALVES = torch.float16, torch.bfloat16
 
 
 def dtype_of(tensor: torch.Tensor, label: str) -> DType:
@@ -24,6 +27,15 @@ def dtype_of(tensor: torch.Tensor, label: str) -> DType:
         expected = ", ".join(map(str, types.DTYPES))
         raise DTypeError(f"{label}: expected a dtype among {expected}; got {tensor.dtype}")
     return _DTYPES[tensor.dtype]
+
+
+def is_half(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.dtype in HALVES
+
+
+def widened(x: Any) -> Any:
+    """A 16-bit tensor in float32, and anything else as it is."""
+    return x.float() if is_half(x) else x
 
 
 def as_pairs(tensor: torch.Tensor) -> torch.Tensor:

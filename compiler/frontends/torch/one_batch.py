@@ -25,8 +25,8 @@ from pullback.compiler.training.model import Model, Variable
 from pullback.compiler.training.rerolling import rerolled
 from pullback.compiler.training.scaling import SCALE
 from pullback.compiler.training.step import step_gradients
+from pullback.compiler.transforms.data_sizes import resized
 from pullback.ir import Graph, Shape, Size, Tensor, as_tensor, sizes
-from pullback.ir import primitives as p
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 from pullback.ir.graph import ancestry
 
@@ -222,7 +222,7 @@ def _checked(found: Joined, where: str) -> Joined:
 def _of_length(x: Tensor, length: Size) -> Tensor:
     if x.shape[0] == length:
         return x
-    cut = x.apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, (length, *x.shape[1:])))
+    cut = resized(x, (length, *x.shape[1:]))
     message = f"expected {length} examples in each tensor of the micro-batch"
     return ops.check(cut, as_tensor(x.shape[0]) == length, message, ShapeError)
 

@@ -13,10 +13,10 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from pullback import ops
 from pullback.compiler.training.domain import Condition
-from pullback.compiler.transforms.data_sizes import as_number, data_in
+from pullback.compiler.transforms.data_sizes import as_number, data_in, resized
 from pullback.ir import Shape, Size, Tensor, TensorType, as_tensor, sizes, types
-from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
+from pullback.ops.pointwise import trunc
 
 Symbols = Mapping[Any, Any]
 """What each of torch's sympy symbols stands for: a size, a float, or a float64 scalar from data."""
@@ -71,7 +71,7 @@ _ON_DATA: dict[str, Callable[..., Tensor]] = {
     "Min": lambda *x: functools.reduce(ops.minimum, x),
     "Max": lambda *x: functools.reduce(ops.maximum, x),
     "TruncToInt": lambda x: x.astype("int64"),
-    "TruncToFloat": lambda x: ops.where(x < 0, x.map("ceil"), x.map("floor")),
+    "TruncToFloat": trunc,
     "FloorToInt": lambda x: x.map("floor"),
     "CeilToInt": lambda x: x.map("ceil"),
     "RoundToInt": lambda x: x.map("round"),
@@ -106,7 +106,7 @@ def as_inferred(y: Tensor, shape: Shape) -> Tensor:
         return y
     if any(own not in (n, sizes.maximum(n, 0)) for own, n in zip(y.shape, shape, strict=True)):
         return y
-    return y.apply(p.Slice((0,) * y.ndim, (1,) * y.ndim, shape))
+    return resized(y, shape)
 
 
 def number_of(number: torch.SymInt | torch.SymFloat | torch.SymBool, symbols: Symbols) -> Any:

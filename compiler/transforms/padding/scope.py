@@ -13,7 +13,7 @@ from pullback.compiler.transforms.data_sizes import Datum, data_in, upper_bound
 from pullback.compiler.transforms.size_values import size_value
 from pullback.ir import Node, Size, Tensor, as_tensor, full, iota, sizes
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to, postorder
+from pullback.ir.graph import attributed_to, fold
 from pullback.ir.primitives.movement import put
 from pullback.ir.types import Shape
 from pullback.ops.indexing import gather_across
@@ -70,12 +70,11 @@ class Scope:
         self.calls: dict[tuple[p.Function | p.Loop, tuple[Node, ...]], list[Padded]] = {}
 
     def visit(self, root: Node) -> Padded:
-        done = self._done
-        for node in postorder([root], lambda node: () if node in done else node.inputs):
-            if node not in done:
-                with attributed_to(node.origin):
-                    done[node] = self._settled(self._rule(self, node))
-        return done[root]
+        def padded(node: Node) -> Padded:
+            with attributed_to(node.origin):
+                return self._settled(self._rule(self, node))
+
+        return fold(root, self._done, padded)
 
     def _settled(self, y: Padded) -> Padded:
         """Sizes from data may add up to a fixed one, whose axis has no holes."""

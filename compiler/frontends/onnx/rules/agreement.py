@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from pullback import ops
+from pullback.compiler.transforms import data_sizes
 from pullback.ir import Size, Tensor, as_tensor
-from pullback.ir import primitives as p
 from pullback.ir.errors import ShapeError
 from pullback.ir.primitives.movement import put
 
@@ -29,7 +29,7 @@ def resized(x: Tensor, axis: int, size: Size) -> Tensor:
         raise ShapeError(f"expected the size {size} on axis {axis}, got {x.type}")
     message = f"expected the size {own} to equal {size}"
     checked = ops.check(own, as_tensor(own) == size, message, ShapeError)
-    same = x.apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, put(x.shape, axis, size)))
+    same = data_sizes.resized(x, put(x.shape, axis, size))
     return (checked == size).select(same, ops.zeros((), x.dtype))
 
 

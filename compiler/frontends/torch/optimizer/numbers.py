@@ -21,6 +21,7 @@ from pullback.ir import Graph, Node, Tensor, as_tensor
 from pullback.ir.graph import ancestry
 from pullback.ir.primitives import Input
 from pullback.ir.types import BOOL, FLOAT64
+from pullback.ops.pointwise import trunc
 
 
 class Flow(Protocol):
@@ -141,10 +142,6 @@ def _is_finite(x: Tensor) -> Tensor:
     return abs(x) < math.inf
 
 
-def _truncated(x: Tensor) -> Tensor:
-    return ops.where(x < 0, x.map("ceil"), x.map("floor"))
-
-
 # By numpy's names, with the kind of the result. None is that of the widest operand.
 _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], type | None]] = {
     "add": (operator.add, None),
@@ -171,7 +168,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], type | None]] = {
     "floor": (lambda x: x.map("floor"), int),
     "ceil": (lambda x: x.map("ceil"), int),
     "rint": (lambda x: x.map("round"), int),
-    "trunc": (_truncated, int),
+    "trunc": (trunc, int),
     "float": (lambda x: x, float),
     "fabs": (abs, float),
     "float_power": (operator.pow, float),
