@@ -54,7 +54,14 @@ _HISTORIES = (list, deque, set, dict, OrderedDict, defaultdict, Counter)
 
 # What these do on the way from the watched code is their own business, and not that code's.
 _MACHINERY = ("torch.", "sympy", "pullback.", "importlib", "linecache", "warnings", "traceback")
-_OURS = ("python.lifted", "python.frames", "python.swapping", "torch.recording", "torch.stand_ins")
+_OURS = (
+    "python.lifted",
+    "python.frames",
+    "python.calls",
+    "python.swapping",
+    "torch.recording",
+    "torch.stand_ins",
+)
 _INVOKE = (lambda function, arguments, options: function(*arguments, **options)).__code__
 
 

@@ -23,9 +23,10 @@ from torch.utils import _pytree as pytree
 from pullback.compiler.frontends.torch.locations import current_place
 from pullback.compiler.frontends.torch.recording import ModelRecorder, patched, refusal
 from pullback.compiler.frontends.torch.stand_ins import CACHE, StandIns
-from pullback.compiler.jit.python.frames import ShadowFrame, options, receiver
+from pullback.compiler.jit.python.calls import receiver
+from pullback.compiler.jit.python.frames import ShadowFrame
 from pullback.compiler.jit.python.guards import is_liftable
-from pullback.compiler.jit.python.heap import LARGE, Heap, entries, is_library
+from pullback.compiler.jit.python.heap import LARGE, Heap, entries, is_library, options
 from pullback.compiler.jit.python.lifted import Lifted, fixed, label_of, needed_early, value_of
 from pullback.compiler.jit.python.observer import Observer
 from pullback.compiler.jit.python.opaque import is_channel, is_clock, is_table

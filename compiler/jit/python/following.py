@@ -9,9 +9,8 @@ from typing import Any
 from pullback.compiler.driver import collector_paused
 from pullback.compiler.jit.arguments import is_torch
 from pullback.compiler.jit.derivatives import Trace
-from pullback.compiler.jit.python.frames import options
 from pullback.compiler.jit.python.guards import Guards
-from pullback.compiler.jit.python.heap import Heap
+from pullback.compiler.jit.python.heap import Heap, options
 from pullback.compiler.jit.python.observer import Observer
 from pullback.compiler.jit.python.opaque import is_clock
 from pullback.compiler.jit.python.places import Place, Whole, attributes_of

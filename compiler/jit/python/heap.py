@@ -17,14 +17,14 @@ import threading
 import types
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from pullback.compiler.jit.python import texts
-from pullback.compiler.jit.python.opaque import IMMUTABLE_TYPE, is_table
+from pullback.compiler.jit.python.opaque import IMMUTABLE_TYPE, is_hashed_by_identity, is_table
 from pullback.compiler.jit.python.places import (
     ARRAYS,
     CONTAINERS,
@@ -50,6 +50,19 @@ _WRAPPED = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+
+
+class OneOf(tuple[Any, ...]):
+    """One of these objects, or one that the trace has made."""
+
+
+def options(value: Any) -> Sequence[Any]:
+    return value if type(value) is OneOf else (value,)
+
+
+def is_key(value: Any) -> bool:
+    """Whether it can be looked up without running any code."""
+    return type(value) in ATOMS or is_hashed_by_identity(type(value))
 
 
 def is_library(module: object) -> bool:

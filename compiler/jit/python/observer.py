@@ -13,14 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback.compiler.jit.python.frames import (
-    MACHINERY,
-    SILENT,
-    OneOf,
-    ShadowFrame,
-    is_watched,
-)
-from pullback.compiler.jit.python.heap import Heap, referent
+from pullback.compiler.jit.python.calls import MACHINERY, SILENT, is_watched
+from pullback.compiler.jit.python.frames import ShadowFrame
+from pullback.compiler.jit.python.heap import Heap, OneOf, referent
 from pullback.compiler.jit.python.places import (
     CONTAINERS,
     MISSING,

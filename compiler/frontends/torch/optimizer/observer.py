@@ -17,8 +17,9 @@ from pullback.compiler.frontends.torch.optimizer.overlap import ForwardWrites
 from pullback.compiler.frontends.torch.optimizer.roots import Roots, optimizers_in
 from pullback.compiler.frontends.torch.recording import patched
 from pullback.compiler.frontends.torch.watching import RANDOM, ModelHeap, ModelObserver
-from pullback.compiler.jit.python.frames import OneOf, ShadowFrame, receiver
-from pullback.compiler.jit.python.heap import ATOMS, is_library
+from pullback.compiler.jit.python.calls import receiver
+from pullback.compiler.jit.python.frames import ShadowFrame
+from pullback.compiler.jit.python.heap import ATOMS, OneOf, is_library
 from pullback.compiler.jit.python.places import Place, Whole, is_a
 from pullback.ir.errors import UnsupportedError
 
