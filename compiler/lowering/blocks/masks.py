@@ -24,12 +24,12 @@ from pullback.compiler.lowering.blocks.magnitudes import Magnitudes, Maxima, has
 from pullback.compiler.lowering.blocks.regions import Member, Region
 from pullback.ir.kernels import Contraction, Load, MapReduce, Scalar, scalars
 from pullback.ir.kernels.scalars import Apply, Holds, IndexValue, Literal, apply, literal
-from pullback.ir.types import BOOL, FLOAT32, is_float
+from pullback.ir.types import BOOL, FLOAT16, FLOAT32, is_float
 
 Tests: TypeAlias = frozenset[Scalar]
 
 # A fill is at most this. Half of it is left for the scores, and the rest makes `exp` underflow.
-_LOW = -1e8
+_LOW, _LOW_IN_FLOAT16 = -1e8, -6e4
 _NEVER: Tests = frozenset()
 _ALWAYS: Tests = frozenset([literal(False, BOOL)])
 _KEEPS_ZERO = ("negative", "cast", "abs", "sqrt", "tanh", "relu", "divide")
@@ -45,7 +45,9 @@ class Mask:
 
 
 def mask_of(region: Region, members: Sequence[Member], maxima: Maxima) -> Mask | None:
-    proof = _Proof(region, members, _LOW)
+    values = scalars.subexpressions([x for member in members for x in member.kernel.roots])
+    is_half = any(x.dtype == FLOAT16 for x in values)
+    proof = _Proof(region, members, _LOW_IN_FLOAT16 if is_half else _LOW)
     finite, infinite = proof.mask(), _Proof(region, members, -math.inf).mask()
     tests, is_valid = frozenset(filter(_is_worth_testing, infinite)), None
     if finite != infinite and proof.seen <= finite and all(map(_is_worth_testing, finite)):

@@ -167,6 +167,19 @@ def test_scores_that_rival_a_finite_fill(form):
 
 
 @pytest.mark.slow
+def test_the_least_float16_is_a_fill():
+    def attend(q, k, v):
+        return scores(q, k).masked_fill(distances(q, k) < 0, -65504).softmax(-1) @ v
+
+    arguments = [x.detach().half() for x in inputs(LENGTH)[:3]]
+    with watching() as seen:
+        torch.testing.assert_close(
+            compiled(attend)(*arguments), attend(*arguments), rtol=0, atol=4e-3
+        )
+    assert seen.skips
+
+
+@pytest.mark.slow
 def test_exact_precision_multiplies_what_is_masked():
     q, k, v, *others = (x.detach() for x in inputs(LENGTH))
     v[..., -1, :] = torch.nan
