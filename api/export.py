@@ -45,7 +45,7 @@ def export_gradient(
 
     With `per_example`, each gradient has a leading axis for the examples. With `privacy` they are
     clipped, summed, noised and divided as `Privacy` says, and `random_key` takes the seed's place.
-    The optional input `random_key_rest`, of three int64, makes that a key of 256 bits.
+    The key's other 192 bits are the input `random_key_rest`, which each export draws a default for.
 
     Unless `check` is false, the graph first runs in onnxruntime on `batch`, and is written only if
     it matches torch's autograd.

@@ -1,6 +1,7 @@
 """A private step's random numbers follow from nothing that a program or a file knows."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -94,3 +95,13 @@ def test_an_exported_step_never_repeats_itself_under_one_key(exported):
 @pytest.mark.parametrize("word", range(3))
 def test_an_exported_step_takes_a_longer_key(exported, word):
     assert_unrelated(exported()[0], exported(random_key_rest=np.eye(3, dtype="int64")[word])[0])
+
+
+def test_an_export_that_is_given_64_bits_has_the_rest_of_a_key(tmp_path):
+    model, defaults = nn.Linear(2, 1), []
+    for path in tmp_path / "a.onnx", tmp_path / "b.onnx":
+        batch, privacy = (torch.ones(3, 2), torch.ones(3, 1)), pb.Privacy(1, 1)
+        pb.export_gradient(model, total, batch, path, privacy=privacy, check=False)
+        (rest,) = (x for x in onnx.load(path).graph.initializer if x.name == "random_key_rest")
+        defaults += onnx.numpy_helper.to_array(rest).tolist()
+    assert len(set(defaults)) == 6
