@@ -7,7 +7,8 @@ the chance p that it does so as often as before, so d such rows recur with a cha
 Step t raises an alarm only if that, over all its comparisons, is within 1 / (t·(t + 1)) of the
 false alarms that the test of sizes leaves.
 
-All this follows from private data. So it stays in memory, and only a verdict is stored.
+All this follows from private data. So it stays in memory, and a ledger gets only a verdict, and
+*seals* by which a later process knows some draws. Without this machine's key they are just random.
 """
 
 from __future__ import annotations
@@ -16,19 +17,23 @@ import collections
 import functools
 import hashlib
 import math
+import secrets
 import weakref
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pullback.backends import cache
 from pullback.batch_sizes import FALSE_ALARMS, SizeTest
 from pullback.ir import Array
 from pullback.ir.lazy import cached_property
 
 _FALSE_ALARMS = 1e-9 - FALSE_ALARMS
 _MOST_FINGERPRINTS = 2**16
+_SALT_DIGITS = 12
+_OWN_STEP = "expected each draw in a step of its own"
 _ODD = np.frombuffer(hashlib.shake_128().digest(64 * 8), np.uint64) | np.uint64(1)
 
 
@@ -125,27 +130,38 @@ class History:
         ]
         return max(alike, key=lambda x: (x.rate == rate, x.rate), default=None)
 
-    def reuse(self, given: Given, rate: float, step: int, processes: int = 1) -> str | None:
-        parts, expected = given.parts, "expected each draw in a step of its own"
+    def reuse(self, given: Given, rate: float) -> str | None:
+        """Of draws that are known by their memory."""
+        parts = given.parts
         if len({x.draw for x in parts}) > 1 or any(n > x.examples for x, n in parts.items()):
-            return f"{expected}, got two in one step"
-        if rate == 1:
-            return None
-        differing = max((n for x, n in given.fingerprints.items() if x in self._seen), default=0)
-        comparisons = processes * len(given.fingerprints) * len(self._seen)
-        chance = comparisons * chance_of_count(rate) ** differing
-        is_copy = differing and chance * step * (step + 1) < _FALSE_ALARMS
-        if is_copy or any(x in self._spent for x in parts):
-            return f"{expected}, got one in two steps"
+            return f"{_OWN_STEP}, got two in one step"
+        if rate < 1 and any(x in self._spent for x in parts):
+            return f"{_OWN_STEP}, got one in two steps"
         return None
 
     def remember(self, given: Given, rate: float) -> None:
         if (draw := self.draw_of(given, rate)) is not None and draw in self.waiting:
             self.waiting.remove(draw)
         self._spent.update(given.parts)
-        self._seen.update(dict.fromkeys(given.fingerprints))
-        while len(self._seen) > _MOST_FINGERPRINTS:
+
+    def copy_fault(
+        self, draws: Sequence[Mapping[bytes, int]], seals: Sequence[str], rate: float, step: int
+    ) -> str | None:
+        """Of the fingerprints of each process's draw, which it remembers."""
+        differing = 0
+        for own in draws:
+            known = [x for x in own if x in self._seen]
+            best = max(own, key=own.__getitem__, default=None)
+            if best and any(x == _seal(best, x[:_SALT_DIGITS]) for x in seals):
+                known.append(best)
+            differing = max([differing, *(own[x] for x in known)])
+            self._seen.update(dict.fromkeys(own))
+        comparisons = sum(map(len, draws)) * (len(self._seen) + len(seals))
+        while len(self._seen) > _MOST_FINGERPRINTS * len(draws):
             self._seen.popitem(last=False)
+        chance = comparisons * chance_of_count(rate) ** differing
+        is_copy = differing and chance * step * (step + 1) < _FALSE_ALARMS
+        return f"{_OWN_STEP}, got one in two steps or processes" if is_copy else None
 
     def size_fault(
         self, size: int, step: int, mean: float, rate: float, dataset_size: int | None = None
@@ -163,12 +179,31 @@ class History:
         )
 
 
+def sealed(fingerprints: Mapping[bytes, int], rate: float) -> str:
+    """A salt and a keyed hash. A draw that could recur by chance gets as many random digits."""
+    best = max(fingerprints, key=fingerprints.__getitem__, default=None)
+    if best is None or chance_of_count(rate) ** fingerprints[best] > _FALSE_ALARMS:
+        return secrets.token_hex(_SALT_DIGITS // 2 + 8)
+    return _seal(best, secrets.token_hex(_SALT_DIGITS // 2))
+
+
+def _seal(fingerprint: bytes, salt: str) -> str:
+    keyed = hashlib.blake2b(salt.encode() + fingerprint, key=_machines_key(), digest_size=8)
+    return salt + keyed.hexdigest()
+
+
+@functools.cache
+def _machines_key() -> bytes:
+    """In the kernel cache, which only its owner can read."""
+    return cache.cached(hashlib.sha256(b"the key of seals").hexdigest(), secrets.token_bytes)
+
+
 def chance_of_count(rate: float) -> float:
     """A bound on a binomial's chance of any one value above 0, for any number of trials.
 
     It is largest for the value 1, where it is n·q·(1 − q)^(n − 1).
     """
-    return min(max(rate, 0.5), 1 / (math.e * (1 - rate)))
+    return 1 if rate == 1 else min(max(rate, 0.5), 1 / (math.e * (1 - rate)))
 
 
 def _memory_of(x: Any) -> Any:

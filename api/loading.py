@@ -8,21 +8,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from pullback.account import note_discarded
 from pullback.backends.runtime.bundle import read_bundle
 from pullback.backends.runtime.files import AnyPath
-from pullback.backends.runtime.interface import ENTRY_POINTS, READ_ONLY, Role
+from pullback.backends.runtime.interface import ENTRY_POINTS, PRIVATE_STEPS, READ_ONLY, Role
 from pullback.backends.runtime.runner import Runner, require_names
 from pullback.backends.runtime.settings import range_of
 from pullback.compiler.jit.arguments import is_tensor
-from pullback.compiler.training.scaling import SCALE
+from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, require_scale
 from pullback.ir import Array, trees
 from pullback.ir.errors import ArgumentError, UnsupportedError
-from pullback.loaded_account import LoadedAccount, note_discarded
-from pullback.privacy import Privacy
+from pullback.privacy import CELL, Privacy
+from pullback.private_runner import PrivateRunner
 
 
 class Weight(np.ndarray[Any, Any]):
     """An array that torch takes for a tensor, so that `model.load_state_dict` accepts it."""
+
+    ledger: str | None = None
+    """What it has cost in privacy. That passes to whatever loads it."""
 
     @classmethod
     def __torch_function__(
@@ -33,6 +37,9 @@ class Weight(np.ndarray[Any, Any]):
         def plain(x: object) -> object:
             return tensor_of(np.asarray(x)) if isinstance(x, cls) else x
 
+        is_copy = getattr(function, "__name__", None) == "copy_" and len(args) > 1
+        if is_copy and (ledger := getattr(args[1], "ledger", None)):
+            vars(args[0])[CELL] = [ledger]
         args, kwargs = trees.map_leaves(plain, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -40,8 +47,8 @@ class Weight(np.ndarray[Any, Any]):
 class EntryPoint:
     """Call it as the function or the model was called, on numpy arrays."""
 
-    def __init__(self, runner: Runner, name: str, account: LoadedAccount | None = None) -> None:
-        self._runner, self._name, self._account = runner, name, account
+    def __init__(self, runner: Runner, name: str) -> None:
+        self._runner, self._name = runner, name
         self._interface = runner.bundle.stages[name].interface
         self.inputs = {port.name: port.type for port in self._interface.having(Role.INPUT)}
         self.outputs = {port.name: port.type for port in self._interface.having(Role.OUTPUT)}
@@ -64,15 +71,14 @@ class EntryPoint:
             self._fail(error)
 
     def _fail(self, error: BaseException) -> NoReturn:
-        if self._account is not None:
-            note_discarded(error, self._account.discard())
+        if isinstance(self._runner, PrivateRunner) and self._name not in READ_ONLY:
+            note_discarded(error, self._runner.discard())
         raise error
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Array]:
-        call = self._account or self._runner
         if not self._complex:
-            return call(self._name, inputs)
-        outputs = call(self._name, self._paired(inputs, Role.INPUT))
+            return self._runner(self._name, inputs)
+        outputs = self._runner(self._name, self._paired(inputs, Role.INPUT))
         return self._joined(self.outputs, Role.OUTPUT, outputs)
 
     def _paired(self, values: Mapping[str, Any], role: Role) -> dict[str, Any]:
@@ -121,14 +127,19 @@ class EntryPoint:
 class LoadedFunction(EntryPoint):
     """Call it as the function was called, on numpy arrays."""
 
-    def __init__(self, runner: Runner, account: LoadedAccount | None = None) -> None:
-        super().__init__(runner, "run", account)
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner, "run")
 
     def state_dict(self) -> dict[str, Weight]:
         """A copy of the parameters and buffers, under the model's own names."""
         ports = self._interface.state_dict
         copies = self._joined(ports.values(), Role.STATE, self._runner.copies(ports.values()))
-        return {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
+        state = {key: x.view(Weight) for key, x in zip(ports, copies, strict=True)}
+        if isinstance(self._runner, PrivateRunner):
+            ledger = self._runner.account.ledger.encoded()
+            for x in state.values():
+                x.ledger = ledger
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the parameters and buffers. An optimizer's state stays as it is.
@@ -141,10 +152,13 @@ class LoadedFunction(EntryPoint):
         given = {key: x for key, x in state.items() if key in ports or key not in stored}
         require_names("the keys", needed, given)
         self._runner.assign(self._paired(values, Role.STATE))
+        if isinstance(self._runner, PrivateRunner):
+            ledgers = {x.ledger for x in values.values() if isinstance(x, Weight) and x.ledger}
+            self._runner.inherit(sorted(ledgers), int(state.get(PRIVATE_STEPS, 0)))
 
     def save(self, path: AnyPath) -> None:
         """With the state as it is now. This needs no compiler."""
-        (self._account or self._runner).save(path)
+        self._runner.save(path)
 
     def explain(self) -> str:
         """The kernels, their schedules and the memory."""
@@ -155,9 +169,9 @@ class LoadedStep(LoadedFunction):
     """`loss = step(*inputs, target)` trains the weights that the step holds."""
 
     def __init__(self, runner: Runner) -> None:
-        super().__init__(runner, LoadedAccount(runner) if runner.interface.privacy else None)
+        super().__init__(runner)
         self._others = {
-            name: EntryPoint(runner, name, None if name in READ_ONLY else self._account)
+            name: EntryPoint(runner, name)
             for name in ENTRY_POINTS[1:]
             if name in runner.bundle.stages
         }
@@ -176,7 +190,7 @@ class LoadedStep(LoadedFunction):
 
     def discard(self) -> int:
         """Drop the micro-batches that wait, and return their number."""
-        return (self._account or self._runner).discard()
+        return self._runner.discard()
 
     @property
     def entry_points(self) -> tuple[str, ...]:
@@ -223,29 +237,39 @@ class LoadedStep(LoadedFunction):
         state = self._runner.bundle.state
         return float(self._runner.copies([SCALE])[0]) if SCALE in state else None
 
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        if self.loss_scale is None:
+            raise ArgumentError("loss_scale: expected a step that scales its loss, got another")
+        scale = np.array(require_scale(value), "float32")
+        self._runner.assign({SCALE: scale, GROWTH_TRACKER: np.array(0, "int32")})
+
     @property
     def privacy(self) -> Privacy | None:
-        return None if self._account is None else self._account.privacy
+        return self._runner.account.privacy if isinstance(self._runner, PrivateRunner) else None
 
     @property
     def private_steps(self) -> int:
-        """How many steps `epsilon` accounts for, those before saving included."""
-        return self._private("private_steps").steps
+        """How many steps `epsilon` accounts for. Setting it adds some, and never removes any."""
+        return self._private("private_steps").account.ledger.steps
+
+    @private_steps.setter
+    def private_steps(self, count: int) -> None:
+        self._private("private_steps").set_steps(count)
 
     @property
     def privacy_ledger(self) -> str:
         """The account, for a torch optimizer's `param_groups[0]["privacy_ledger"]`."""
-        return self._private("privacy_ledger").ledger.encoded()
+        return self._private("privacy_ledger").account.ledger.encoded()
 
     def epsilon(self, delta: float) -> float:
         """The ε for which the steps so far are (ε, δ)-differentially private."""
-        account = self._private("epsilon")
-        return account.ledger.epsilon(delta, account.privacy)
+        return self._private("epsilon").account.epsilon(delta)
 
-    def _private(self, user: str) -> LoadedAccount:
-        if self._account is None:
+    def _private(self, user: str) -> PrivateRunner:
+        if not isinstance(self._runner, PrivateRunner):
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
-        return self._account
+        return self._runner
 
 
 def load(path: AnyPath) -> Any:
@@ -254,8 +278,9 @@ def load(path: AnyPath) -> Any:
     This runs the native code in the file, so load only files that you trust.
     """
     bundle = read_bundle(path)
+    is_step = bundle.interface.kind == "step"
     try:
-        runner = Runner(bundle)
+        runner = (PrivateRunner if is_step and bundle.interface.privacy else Runner)(bundle)
     except UnsupportedError as error:
         raise UnsupportedError(f"{path}: {error}") from None
-    return (LoadedStep if bundle.interface.kind == "step" else LoadedFunction)(runner)
+    return (LoadedStep if is_step else LoadedFunction)(runner)

@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pullback.compiler.training.accounting import epsilon_of
@@ -21,7 +21,12 @@ __all__ = ["Privacy"]
 Settings = tuple[float, float | None]
 """A noise multiplier and a sample rate."""
 
+CELL = "_privacy_ledger"
+"""An attribute of trained modules and of loaded parameters: a list of one encoded ledger. Copies
+and pickles of a model keep it, without a need for pullback."""
+
 _MOST_MARKS = 64
+_MOST_SEALS = 32
 
 
 class Writer:
@@ -38,7 +43,7 @@ class Writer:
 
 @dataclass(frozen=True)
 class Ledger:
-    """It can only grow. It holds nothing that depends on the data, such as a batch's size."""
+    """It can only grow. It reveals nothing of the data, such as a batch's size."""
 
     counts: Counter[Settings] = field(default_factory=Counter)
     fault: str | None = None
@@ -47,6 +52,10 @@ class Ledger:
     """The `counts` as each of the latest writers left them, the last one's first. Two ledgers with
     a writer in common share the steps of its lesser mark. To forget one can only overstate a union.
     """
+    seals: tuple[str, ...] = ()
+    """Of the first draws of the latest writers, the last one first. See `draws.sealed`."""
+    has_gap: bool = False
+    """Whether the weights may have had private steps that it lacks."""
 
     @property
     def steps(self) -> int:
@@ -57,18 +66,22 @@ class Ledger:
         if steps <= self.steps:
             return self
         counts = self.counts + Counter({settings: steps - self.steps})
-        return Ledger(counts, self.fault, self.marks)._marked(writer)
+        return dataclasses.replace(self, counts=counts)._marked(writer)
 
     def merged(self, other: Ledger) -> Ledger:
         """The steps of both. Those that they are known to share count once."""
-        if other is self or not self.counts:
-            return other.with_fault(self.fault)
+        if other is self:
+            return self
+        ledger = self._union(other).with_fault(self.fault or other.fault)
+        return ledger.with_gap(self.has_gap or other.has_gap)
+
+    def _union(self, other: Ledger) -> Ledger:
         shared: Counter[Settings] = Counter()
         for writer in self.marks.keys() & other.marks.keys():
             shared |= self.marks[writer] & other.marks[writer]
         for whole, part in (self, other), (other, self):
             if shared == part.counts:
-                return whole.with_fault(part.fault)
+                return whole
         marks: dict[str, Counter[Settings]] = {}
         by_age = itertools.chain(*itertools.zip_longest(self.marks.items(), other.marks.items()))
         for writer, mark in filter(None, by_age):
@@ -76,14 +89,20 @@ class Ledger:
         # Whoever merges these two gets the same steps, and so the same name for them.
         name = hashlib.sha256(f"{self.encoded()}{other.encoded()}".encode()).hexdigest()[:16]
         counts = self.counts + other.counts - shared
-        return Ledger(counts, self.fault or other.fault, marks)._marked(name)
+        return Ledger(counts, None, marks, other.seals).with_seals(self.seals)._marked(name)
 
     def _marked(self, writer: str) -> Ledger:
         others = [x for x in self.marks.items() if x[0] != writer][: _MOST_MARKS - 1]
-        return Ledger(self.counts, self.fault, dict([(writer, self.counts), *others]))
+        return dataclasses.replace(self, marks=dict([(writer, self.counts), *others]))
 
     def with_fault(self, fault: str | None) -> Ledger:
         return self if self.fault or not fault else dataclasses.replace(self, fault=fault)
+
+    def with_gap(self, has_gap: bool) -> Ledger:
+        return dataclasses.replace(self, has_gap=has_gap)
+
+    def with_seals(self, new: Iterable[str]) -> Ledger:
+        return dataclasses.replace(self, seals=(*dict.fromkeys([*new, *self.seals]),)[:_MOST_SEALS])
 
     def epsilon(self, delta: float, privacy: Privacy) -> float:
         delta = require_number("epsilon: delta", delta, "a number in (0, 1)", lambda x: 0 < x < 1)
@@ -94,17 +113,23 @@ class Ledger:
             )
         if self.fault:
             raise VerificationError(
-                f"epsilon: {self.fault}. No ε holds for this run: start anew, and give each step "
-                "one batch from step.batches(dataset, steps)"
+                f"epsilon: {self.fault}. No ε holds for this run: start anew with another "
+                "model, and give each step one batch from step.batches(dataset, steps)"
+            )
+        if self.has_gap:
+            raise VerificationError(
+                "epsilon: expected a ledger of all private steps, got an optimizer or weights with "
+                "a past that it does not cover. Load a torch.distributed.checkpoint after "
+                "train_step, since it drops the ledger before. Or set step.private_steps to the "
+                f"number of all private steps so far, of which the ledger has {self.steps}"
             )
         return epsilon_of(counts, delta)
 
     def encoded(self) -> str:
         rows = [[*settings, count] for settings, count in self.counts.items()]
         marks = {name: [mark[key] for key in self.counts] for name, mark in self.marks.items()}
-        return json.dumps(
-            {"steps": rows, "fault": self.fault, "marks": marks}, separators=(",", ":")
-        )
+        data = {"steps": rows, "fault": self.fault, "marks": marks}
+        return json.dumps(data | {"seals": self.seals, "gap": self.has_gap}, separators=(",", ":"))
 
     @staticmethod
     def decoded(text: str | None) -> Ledger:
@@ -116,7 +141,8 @@ class Ledger:
             # Ledgers without marks pass for one writer's.
             rows = data.get("marks", {"": counts.values()}).items()
             marks = {name: +Counter(dict(zip(counts, row, strict=True))) for name, row in rows}
-            return Ledger(counts, data["fault"], marks)
+            seals = tuple(map(str, data.get("seals", ())))
+            return Ledger(counts, data["fault"], marks, seals, bool(data.get("gap")))
         except (AttributeError, LookupError, TypeError, ValueError):
             raise ArgumentError(
                 f"expected a privacy ledger as it was saved, got {text!r}"

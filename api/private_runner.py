@@ -1,87 +1,75 @@
-"""The account of a private step that was loaded from a file."""
+"""A saved private step's code, with all that trains or saves entered in its account."""
 
 from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from pullback.account import Account, Books
+from pullback.backends.runtime.bundle import Bundle
 from pullback.backends.runtime.files import AnyPath
-from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
+from pullback.backends.runtime.interface import PRIVATE_STEPS, READ_ONLY, Role
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.backends.runtime.runner import Runner, as_array
-from pullback.draws import Given, History, Source
 from pullback.ir import Array
-from pullback.ir.errors import PullbackError
-from pullback.privacy import Ledger, Privacy, Writer
+from pullback.privacy import Ledger, Privacy
 
 
-class LoadedAccount:
-    """All that trains or saves goes through it."""
+class PrivateRunner(Runner):
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        settings = dict(self.interface.privacy or {})
+        ledger = Ledger.decoded(settings.pop("ledger", None))
+        self.account = account = Account(Privacy(**settings), Books())
+        # A file from 0.1.0 has only the program's own count.
+        counted = int(self.copies([PRIVATE_STEPS])[0])
+        account.write(account.raised(ledger, counted, account.privacy.sample_rate))
+        self._inputs = [port.name for port in self.interface.having(Role.INPUT)]
+        self._accounting = threading.Lock()
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, settings = runner, dict(runner.interface.privacy or {})
-        self.ledger = Ledger.decoded(settings.pop("ledger", None))
-        self.privacy = Privacy(**settings)
-        self._inputs = [port.name for port in runner.interface.having(Role.INPUT)]
-        self._writer, self._history, self._given = Writer(), History(), Given()
-        self._source = Source(self.privacy.sample_rate or 1)
-        self._lock = threading.Lock()
-        self._count(self.privacy.sample_rate)
-
-    @property
-    def steps(self) -> int:
-        return int(self._runner.copies([PRIVATE_STEPS])[0])
-
-    def __call__(self, entry_point: str, inputs: Mapping[str, Any]) -> list[Array]:
-        with Uninterrupted(), self._lock:
-            outputs = self._runner(entry_point, inputs)
-            if self.privacy.sample_rate is not None:
-                self._given.add([as_array(name, inputs[name]) for name in self._inputs])
+    def __call__(self, entry_point: str, given: Mapping[str, Any]) -> list[Array]:
+        if entry_point in READ_ONLY:
+            return super().__call__(entry_point, given)
+        with Uninterrupted(), self._accounting:
+            outputs = super().__call__(entry_point, given)
+            self.account.add([as_array(name, given[name]) for name in self._inputs])
             if entry_point == "run":
-                given, self._given = self._given, Given()
-                self._count(self._check(given))
+                self.account.join([self.account.share()])
+                self.account.commit()
         return outputs
 
     def discard(self) -> int:
-        with Uninterrupted(), self._lock:
-            self._given = Given()
-            return self._runner.discard()
+        with Uninterrupted(), self._accounting:
+            self.account.discard()
+            return super().discard()
 
     def save(self, path: AnyPath) -> None:
-        with Uninterrupted(most_presses=0), self._lock:
-            bundle = self._runner.bundle
-            entry = {**(bundle.interface.privacy or {}), "ledger": self.ledger.encoded()}
-            interface = dataclasses.replace(bundle.interface, privacy=entry)
-            run = dataclasses.replace(bundle.stages["run"], interface=interface)
-            self._runner.bundle = dataclasses.replace(bundle, stages={**bundle.stages, "run": run})
-            self._runner.save(path)
+        with Uninterrupted(most_presses=0), self._accounting:
+            stages, interface = self.bundle.stages, self.bundle.interface
+            entry = {**(interface.privacy or {}), "ledger": self.account.ledger.encoded()}
+            interface = dataclasses.replace(interface, privacy=entry)
+            run = dataclasses.replace(stages["run"], interface=interface)
+            self.bundle = dataclasses.replace(self.bundle, stages={**stages, "run": run})
+            super().save(path)
 
-    def _check(self, given: Given) -> float | None:
-        """Notes any fault of the batch, and returns the rate to account for."""
-        rate, mean = self.privacy.sample_rate, self.privacy.expected_batch_size
-        if rate is None or mean is None:
-            return rate
-        history, step, source = self._history, self.ledger.steps + 1, self._source.of(given)
-        rate = max(rate, source[0])
-        sizes = history.size_fault(given.examples, step, mean, *source)
-        self.ledger = self.ledger.with_fault(history.reuse(given, rate, step) or sizes)
-        history.remember(given, rate)
-        return rate
+    def set_steps(self, count: int) -> None:
+        with Uninterrupted(), self._accounting:
+            self._require_between_steps("set private_steps")
+            self.account.set_steps(count)
+            self._recount()
 
-    def _count(self, rate: float | None) -> None:
-        """Bring the ledger up to the program's own count of its steps."""
-        settings = self.privacy.noise_multiplier, rate
-        self.ledger = self.ledger.raised_to(self.steps, settings, self._writer.name)
+    def inherit(self, ledgers: Iterable[str], counted: int) -> None:
+        """What new weights have cost. A library has `counted` its steps, but not their settings."""
+        with Uninterrupted(), self._accounting:
+            ledger = self.account.ledger
+            for text in ledgers:
+                ledger = ledger.merged(Ledger.decoded(text))
+            self.account.write(ledger.with_gap(ledger.has_gap or counted > ledger.steps))
+            self._recount()
 
-
-def note_discarded(error: BaseException, count: int) -> None:
-    """A private step that fails drops its micro-batches. They would join the next draw, which may
-    hold the same example, and that would move the sum by twice the bound.
-    """
-    note = f"The private step has discarded its micro-batches, {count} in all."
-    if count and isinstance(error, PullbackError) and len(error.args) == 1:
-        error.args = (f"{error}\n{note}",)
-    elif count:
-        error.add_note(note)
+    def _recount(self) -> None:
+        self.assign({PRIVATE_STEPS: np.array(self.account.ledger.steps)})

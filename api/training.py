@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from pullback import saving
+from pullback.account import note_discarded
 from pullback.backends.cpu import profiling
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interrupts import Uninterrupted
@@ -24,10 +25,9 @@ from pullback.compiler.jit.dynamic_axes import DynamicAxes, parse
 from pullback.compiler.training.step import MicroBatches, StepConfig
 from pullback.ir.errors import ArgumentError, ShapeError, UnsupportedError
 from pullback.ir.stage import Options, Precision
-from pullback.loaded_account import note_discarded
 from pullback.privacy import Privacy
 from pullback.saving import EntryPoints
-from pullback.torch.account import Account
+from pullback.torch.account import TorchAccount
 from pullback.torch.accumulation import Accumulator, Group, copy_from_first_process, group_to_use
 from pullback.torch.forward import Compiler, Forward
 from pullback.torch.loss_scale import LossScale
@@ -215,7 +215,7 @@ class TrainStep:
         latest = self._steps.known[0].autocast
         return autocast.restored(autocast.present() if autocast.is_on() else latest)
 
-    def _account(self, user: str) -> Account:
+    def _account(self, user: str) -> TorchAccount:
         if self._noise is None:
             raise ArgumentError(f"{user}: expected a step that was given privacy, got privacy=None")
         return self._noise.account

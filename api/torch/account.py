@@ -1,19 +1,18 @@
-"""A private step's account, which lives in its optimizer so that checkpoints hold it."""
+"""A private step's account in torch: in its optimizer for checkpoints, and on its model."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from pullback.compiler.frontends.torch.optimizer.roots import optimizers_in
-from pullback.compiler.training.privacy import require_count
-from pullback.draws import Given, History
-from pullback.privacy import Ledger, Privacy, Writer
+from pullback.account import Account, Books
+from pullback.compiler.frontends.torch.optimizer.roots import groups_of, optimizers_in
+from pullback.privacy import CELL, Ledger, Privacy
 from pullback.torch.accumulation import Group
 from pullback.torch.sampling import Batches, Sampler
 
@@ -24,136 +23,106 @@ it would drop a key of the `state_dict()` itself, and may expect its own entries
 
 
 @dataclass
-class _Record:
+class _Books(Books):
     """What an optimizer keeps whatever becomes of its groups. A copy of it starts from those."""
 
-    ledger: Ledger = field(default_factory=Ledger)
     text: str | None = None
-    writer: Writer = field(default_factory=Writer)
-    history: History = field(default_factory=History)
+    parts: dict[int, weakref.ref[Any]] = field(default_factory=dict)
+    """The modules and parameters of its models, any of which may have a cell."""
+    cells: dict[int, list[str]] = field(default_factory=dict)
+    """Those of the modules that it trains."""
+    found: set[str] = field(default_factory=set)
+    """What the parts held when the ledger was last written."""
+
+    def carried(self) -> set[str]:
+        parts = (vars(x) for part in self.parts.values() if (x := part()) is not None)
+        return {x[CELL][0] for x in parts if CELL in x}
 
 
-_RECORDS: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+_BOOKS: weakref.WeakKeyDictionary[Any, _Books] = weakref.WeakKeyDictionary()
 
 
-class Share(NamedTuple):
-    """What one process knows of a step."""
-
-    ledger: Ledger
-    examples: int
-    rate: float = 1
-    """To account for. Another step's draw may have a higher one than this step."""
-    source: tuple[float, int | None] = 1, None
-
-
-class Account:
-    """A step calls `add` for each micro-batch, then `join`, and `commit` once it has succeeded."""
+class TorchAccount(Account):
+    _books: _Books
 
     def __init__(
         self, privacy: Privacy, optimizer: torch.optim.Optimizer, group: Group, joint: str
     ) -> None:
-        """The processes of a `group` take the same steps, so they write under one `joint` name."""
-        self._privacy, self._optimizer = privacy, optimizer
-        self._record = [*_records_of(optimizer).values()][-1]  # the innermost's, for all wrappers
-        self._joint = None if group is None else joint
-        self._sampler = Sampler(privacy, group, self._record.history)
-        self._given = Given()
-        self._shares: Sequence[Share] = ()
-        self._replayed = 0
-        """How far the number of the next noise lies behind the ledger. It matters under a seed."""
-        # torch.distributed.checkpoint loads only the keys that an optimizer already has.
-        _settle(optimizer)
+        # The innermost optimizer's books serve all its wrappers.
+        books = [*_books_of(optimizer).values()][-1]
+        super().__init__(privacy, books, None if group is None else joint)
+        self._optimizer = optimizer
+        self._sampler = Sampler(privacy, group, books.history, self._source)
+        is_new = books.text is None and not any(LEDGER in x for x in groups_of(optimizer))
+        has_gap = is_new and any(map(_has_a_past, optimizers_in(optimizer).values()))
+        # From here on, torch.distributed.checkpoint finds a key to load the ledger into.
+        self.write(self.ledger.with_gap(True) if has_gap else self.ledger)
 
     @property
     def ledger(self) -> Ledger:
         return _read(self._optimizer)
 
-    def epsilon(self, delta: float) -> float:
-        return self.ledger.epsilon(delta, self._privacy)
-
-    def set_steps(self, count: int) -> None:
-        count = require_count("private_steps", count)
-        ledger = self._raised(self.ledger, count, self._privacy.sample_rate)
+    def write(self, ledger: Ledger) -> None:
         _write(self._optimizer, ledger)
-        self._replayed = ledger.steps - count
+
+    def follow(self, model: torch.nn.Module) -> None:
+        """Take on what its weights have cost, and keep that up to date for any other optimizer."""
+        books, own = self._books, [self.ledger.encoded()]
+        books.parts |= {id(x): weakref.ref(x) for x in (*model.modules(), *model.parameters())}
+        ledger, groups = self.ledger, groups_of(self._optimizer)
+        trained = {id(x) for group in groups for x in group["params"] if x.requires_grad}
+        for module in model.modules():
+            if not trained.isdisjoint(map(id, module.parameters(recurse=False))):
+                cell = vars(module).setdefault(CELL, own)
+                books.cells[id(cell)] = cell
+        self.write(ledger)
 
     def batches(
         self, dataset: Any, steps: int, most: int | None, options: dict[str, Any]
     ) -> Batches:
         return Batches(self._sampler, dataset, steps, most, options, self.ledger.steps)
 
-    def add(self, batch: Sequence[torch.Tensor]) -> None:
-        if self._privacy.sample_rate is not None:
-            self._given.add(batch)
 
-    def share(self) -> Share:
-        ledger, given, history = self.ledger, self._given, self._record.history
-        if (rate := self._privacy.sample_rate) is None:
-            return Share(ledger, 0)
-        source, draw = self._sampler.source.of(given), history.draw_of(given, rate)
-        rate = max(rate, source[0], draw.rate if draw else 0)
-        fault = history.reuse(given, rate, ledger.steps + 1, self._sampler.processes)
-        return Share(ledger.with_fault(fault), given.examples, rate, source)
-
-    def join(self, shares: Sequence[Share]) -> int:
-        """With those of all processes, of which one may have loaded a checkpoint.
-
-        Returns the number of the step's noise.
-        """
-        self._shares = shares
-        return self._joined().steps - self._replayed
-
-    def commit(self) -> None:
-        ledger, history, shares = self._joined(), self._record.history, self._shares
-        rate, mean, fault = self._privacy.sample_rate, self._privacy.expected_batch_size, None
-        if rate is not None and mean is not None:
-            rates, shards = zip(*(x.source for x in shares), strict=True)
-            is_known = len(set(rates)) == 1 and None not in shards
-            source = (rates[0], sum(shards)) if is_known else (rate, None)
-            size = sum(x.examples for x in shares)
-            fault = history.size_fault(size, ledger.steps + 1, mean, *source)
-            history.remember(self._given, rate)
-            rate = max(x.rate for x in shares)
-        _write(self._optimizer, self._raised(ledger, ledger.steps + 1, rate).with_fault(fault))
-        self.discard()
-
-    def discard(self) -> None:
-        self._given = Given()
-
-    def _joined(self) -> Ledger:
-        return functools.reduce(Ledger.merged, (x.ledger for x in self._shares))
-
-    def _raised(self, ledger: Ledger, steps: int, rate: float | None) -> Ledger:
-        name = self._joint or self._record.writer.name
-        return ledger.raised_to(steps, (self._privacy.noise_multiplier, rate), name)
+def _has_a_past(optimizer: Any) -> bool:
+    """Whether it has taken steps or loaded a checkpoint, even one of which no state has arrived."""
+    own = vars(optimizer)
+    states = (x for x in own.get("state", {}).values() if isinstance(x, dict))
+    # `state_dict` moves "params" behind a group's settings, while a new group gets them after it.
+    ends = ([*group][[*group].index("params") :] for group in own.get("param_groups", ()))
+    defaults = own.get("defaults", {}).keys()
+    is_loaded = bool(defaults) and any(map(defaults.isdisjoint, ends))
+    return is_loaded or any(x and x.get("step", True) for x in states)
 
 
-def _records_of(optimizer: Any) -> dict[Any, _Record]:
+def _books_of(optimizer: Any) -> dict[Any, _Books]:
     """Its own, and those of the optimizers that it wraps: any of them may be saved or loaded."""
     owners = optimizers_in(optimizer).values()
-    for x in (x for x in owners if x not in _RECORDS):
-        _RECORDS[x] = _Record()
+    for x in (x for x in owners if x not in _BOOKS):
+        _BOOKS[x] = _Books()
         for name, hook in _HOOKS.items():
             # A wrapper may have no hooks, or borrow them, which loading would put an end to.
             if (hooks := getattr(x, f"_optimizer_{name}s", None)) is not None:
                 vars(x).setdefault(f"_optimizer_{name}s", hooks)
                 if hook not in hooks.values():
                     getattr(x, f"register_{name}")(hook)
-    return {x: _RECORDS[x] for x in owners}
+    return {x: _BOOKS[x] for x in owners}
 
 
 def _read(optimizer: Any) -> Ledger:
-    records = _records_of(optimizer)
-    known = {x.text: x.ledger for x in records.values()}
-    texts = (group.get(LEDGER) for x in records for group in vars(x).get("param_groups", ()))
+    kept = _books_of(optimizer)
+    known = {x.text: x.ledger for x in kept.values()}
+    texts = [group.get(LEDGER) for x in kept for group in vars(x).get("param_groups", ())]
+    texts += sorted(text for x in kept.values() for text in x.carried() - x.found)
     new = [Ledger.decoded(x) for x in texts if x not in (None, *known)]
     return functools.reduce(Ledger.merged, [*known.values(), *new])
 
 
 def _write(optimizer: Any, ledger: Ledger) -> None:
     text = ledger.encoded()
-    for x, record in _records_of(optimizer).items():
-        record.ledger, record.text = ledger, text
+    for x, books in _books_of(optimizer).items():
+        for cell in books.cells.values():
+            cell[0] = text
+        books.ledger, books.text, books.found = ledger, text, books.carried()
         for position, group in enumerate(vars(x).get("param_groups", ())):
             if position == 0 or LEDGER in group:
                 group[LEDGER] = text
@@ -165,9 +134,11 @@ def _settle(optimizer: Any) -> None:
 
 def _before_loading(optimizer: Any, state: Mapping[str, Any]) -> None:
     """Keep what the groups hold, and refuse a broken ledger while nothing has changed."""
-    _settle(optimizer)
-    for group in state.get("param_groups", ()):
-        Ledger.decoded(group.get(LEDGER))
+    groups = state.get("param_groups", ())
+    brought = [Ledger.decoded(group[LEDGER]) for group in groups if LEDGER in group]
+    ledger = _read(optimizer)
+    # Before the first step, a checkpoint replaces all that the optimizer's past was.
+    _write(optimizer, ledger if ledger.steps else ledger.with_gap(not brought))
 
 
 _HOOKS = {

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 
 from pullback.compiler.frontends.torch.optimizer.roots import groups_of
-from pullback.compiler.training.privacy import require_number
-from pullback.compiler.training.scaling import FIRST_SCALE
+from pullback.compiler.training.scaling import FIRST_SCALE, require_scale
 
 KEYS = "loss_scale", "loss_scale_growth_tracker"
 """Of the first parameter group, which every optimizer saves and loads as it is."""
-_LARGEST = torch.finfo(torch.float32).max
 
 
 class LossScale:
@@ -30,9 +28,7 @@ class LossScale:
         return None if found is None else float(found)
 
     def set(self, value: float) -> None:
-        expected = "a finite number above 0, within float32's range"
-        value = require_number("loss_scale", value, expected, lambda x: 0 < x <= _LARGEST)
-        self._group.update(zip(KEYS, (value, 0), strict=True))
+        self._group.update(zip(KEYS, (require_scale(value), 0), strict=True))
 
     def tensors(self, device: torch.device) -> list[torch.Tensor]:
         """The scale and its growth tracker, as a step reads and writes them."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pullback.compiler.training.privacy import Privacy
 from pullback.ir.errors import ArgumentError
 from pullback.privacy import Writer
-from pullback.torch.account import Account
+from pullback.torch.account import TorchAccount
 from pullback.torch.accumulation import Group
 
 
@@ -33,7 +33,7 @@ class Noise:
             got = ", ".join(str(own) for own, _, _ in gathered)
             raise ArgumentError(f"privacy: expected the same settings on every process, got {got}")
         self.privacy: Privacy = gathered[0][0].for_batches_of(sum(size for _, size, _ in gathered))
-        self.account = Account(self.privacy, optimizer, group, joint=gathered[0][2])
+        self.account = TorchAccount(self.privacy, optimizer, group, joint=gathered[0][2])
         with torch.inference_mode(False):
             key = torch.zeros(self.privacy.key().shape, dtype=torch.int64, device="cpu")
         self.key, self.steps = self.state = [key, new_scalar()]

@@ -39,10 +39,9 @@ def poisson_draw(population: range, rate: float, generator: random.Random) -> li
 class Sampler:
     """What the passes over one step's batches have in common."""
 
-    def __init__(self, privacy: Privacy, group: Group, history: History) -> None:
-        self.privacy, self._history = privacy, history
+    def __init__(self, privacy: Privacy, group: Group, history: History, source: Source) -> None:
+        self.privacy, self._history, self._source = privacy, history, source
         self.rank, self.processes = (0, 1) if group is None else (group.rank(), group.size())
-        self.source = Source(privacy.sample_rate or 1)
         self._passes = itertools.count()
 
     def generator(self, steps_before: int) -> random.Random:
@@ -51,7 +50,7 @@ class Sampler:
         return random.Random(f"{seed} {self.rank} {steps_before} {next(self._passes)}")
 
     def hand_out(self, draw: Draw, batches: Sequence[Any], sizes: Sequence[int]) -> None:
-        self.source.drew(draw)
+        self._source.drew(draw)
         self._history.waiting.append(draw)
         for batch, size in zip(batches, sizes, strict=False):  # An empty draw has no sizes.
             Part(draw, size).lies_in(_tensors_of(batch))

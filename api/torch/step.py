@@ -72,6 +72,8 @@ class Variant(Forward):
         if self._noise is not None:
             refuse_own_updates(objective, "a private step")
         require_compilable(setup.optimizer)
+        if self._noise is not None:
+            self._noise.account.follow(objective)
         super().__init__(objective, setup.compile, self._noise is not None, request)
         self.modes = {module: module.training for module in objective.model.modules()}
         model = self._trace.model
@@ -228,7 +230,7 @@ class Variant(Forward):
         values = {**values, **dict(zip(self._scaling, self.scale, strict=True))}
         results = split.update(values, self._update_state(), self._optimizer.scalar_addresses)
         self._commit()
-        return results[0] if averaged is None else averaged
+        return results[0] if averaged is None else sum(results, averaged)
 
     def arguments(self, split: Split, batch: Sequence[torch.Tensor]) -> Values:
         return split.named(batch, [*self._held, *self._key.tensors, *self.scale])

@@ -104,7 +104,7 @@ class Runner:
                 raise ShapeError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
         with Uninterrupted(), self._lock:
             if not self.interface.settings.issuperset(arrays):
-                self._require_between_steps("load weights")
+                self._require_between_steps("set the state")
                 self._refresh(self._stages)
             for name, x in arrays.items():
                 self._state[name][...] = x

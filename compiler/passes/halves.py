@@ -11,14 +11,15 @@ float32. No rounding is ever dropped, so a value has the same bits wherever it i
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.passes.simplify import splat_value
 from pullback.ir import Graph, Node, Primitive, Tensor, full, placeholder
 from pullback.ir import primitives as p
-from pullback.ir.graph import attributed_to, postorder
+from pullback.ir.graph import ancestry, attributed_to, dependents, postorder, replace
 from pullback.ir.loops import everywhere, rewrite_loops
-from pullback.ir.types import FLOAT32, is_half, widened
+from pullback.ir.types import FLOAT16, FLOAT32, is_half, widened
 
 _VIEWS = p.Reshape | p.Transpose | p.Flip | p.Slice | p.Broadcast
 
@@ -77,6 +78,54 @@ def unrounded(gradient: Tensor) -> Tensor:
                     inputs[0].apply(node.op, *inputs[1:]) if inputs else Tensor(node).widened()
                 )
     return wide[gradient.node]
+
+
+def without_float16(roots: Sequence[Node], given: Mapping[Node, Node]) -> Sequence[Node]:
+    """With `given` in the place of some leaves, and float32 for float16 in all that follows.
+
+    float16(seed · x) · y   ->   (seed · float32(x)) · float32(y)
+
+    From the seed of a backward pass, no cotangent then underflows.
+    """
+    # Only the calls that follow are inlined, so that the rest stays shared with the forward pass.
+    reached = dependents(nodes := ancestry(roots), given)
+    others = (x for node in nodes if node in reached for x in node.inputs if x not in reached)
+    held = {x: placeholder("held", x.shape, x.dtype).node for x in others}
+    graph = inline_calls(Graph((), replace(roots, held)))
+    wide = _widened_among(dependents(graph.nodes, given), graph.outputs, given)
+    return replace(wide, {own: x for x, own in held.items()})
+
+
+def _widened_among(
+    reached: set[Node], roots: Sequence[Node], given: Mapping[Node, Node]
+) -> list[Node]:
+    new, widened_loop = dict(given), functools.cache(_widened_loop)
+    for node in (x for x in ancestry(roots) if x not in given):
+        op, inputs = node.op, [new[x] for x in node.inputs]
+        with attributed_to(node.origin):
+            if node not in reached:
+                new[node] = Node(op, *inputs) if inputs else node
+            elif isinstance(op, p.Cast) and node.dtype in (FLOAT16, FLOAT32):
+                new[node] = Tensor(inputs[0]).astype(FLOAT32).node
+            else:
+                if isinstance(op, p.Scan):
+                    flags = tuple(x in reached for x in node.inputs)
+                    op = p.Scan(widened_loop(op.loop, flags), op.output)
+                new[node] = Node(op, *map(_beyond_float16, inputs))
+    return [_beyond_float16(new[y]) for y in roots]
+
+
+def _widened_loop(loop: p.Loop, flags: Sequence[bool]) -> p.Loop:
+    """It takes and gives no float16, but keeps it for what the flagged inputs never reach."""
+    reached = loop.reached(flags)
+    own = {x: placeholder("x", x.shape, _beyond_float16(x).dtype) for x in loop.inputs}
+    given = {x: (y if x in reached else y.astype(x.dtype)).node for x, y in own.items()}
+    outputs = _widened_among(reached, loop.outputs, given)
+    return loop.with_body(Graph(tuple(x.node for x in own.values()), tuple(outputs)))
+
+
+def _beyond_float16(node: Node) -> Node:
+    return Tensor(node).widened().node if node.dtype == FLOAT16 else node
 
 
 def narrow_loops(graph: Graph) -> Graph:

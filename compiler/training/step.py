@@ -11,7 +11,7 @@ In a private step the gradients are sums of clipped ones. Any other has nothing 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -19,6 +19,7 @@ import numpy as np
 
 from pullback import ops
 from pullback.backends.runtime.interface import PRIVATE_STEPS, Role
+from pullback.compiler.passes.halves import without_float16
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.bags import NO_BAGS, Bags
 from pullback.compiler.training.joining import Joined
@@ -29,10 +30,10 @@ from pullback.compiler.training.privacy import Privacy, require_number
 from pullback.compiler.training.scaling import (
     GROWTH_TRACKER,
     SCALE,
-    are_finite,
+    passes_through_float16,
     scale_of,
     scaling_state,
-    updated_if,
+    updated_if_finite,
 )
 from pullback.compiler.transforms.autodiff import gradients
 from pullback.compiler.transforms.per_example import Examples, clipped_sums, require_apart
@@ -117,16 +118,24 @@ def _refuse_records(model: Model) -> None:
 
 
 def differentiated(
-    model: Model, variables: Mapping[str, Tensor], privacy: Privacy | None = None
+    model: Model,
+    variables: Mapping[str, Tensor],
+    privacy: Privacy | None = None,
+    may_underflow: bool = False,
 ) -> Model:
     """Its outputs are `loss`, and `<name>_grad` for each of `variables`.
 
     Per example, the loss is the mean of the examples' own, and 0 for a batch of none. The gradients
     are stacked, or with `privacy` clipped and summed.
+
+    Without a loss scale, cotangents are float32 instead of float16, unless they `may_underflow`.
     """
-    loss, scale = model.outputs["loss"], scale_of(model)
+    loss, scale, wrt = model.outputs["loss"], scale_of(model), list(variables.values())
     seed = ops.ones_like(loss) if scale is None else scale.astype(loss.dtype)
-    grads = gradients([loss], [seed], list(variables.values()))
+    if scale is None and not may_underflow and passes_through_float16(model, variables):
+        grads = _float32_gradients(loss, wrt)
+    else:
+        grads = gradients([loss], [seed], wrt)
     if (examples := model.examples) is not None:
         # Inlined, the loss and the gradients share one forward pass.
         own, *nodes = inline_calls(Graph((), tuple(y.node for y in (loss, *grads)))).outputs
@@ -144,11 +153,20 @@ def differentiated(
     return _drawing_in_secret(model, examples)
 
 
+def _float32_gradients(loss: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
+    """Each is rounded to its variable's type only at the end."""
+    seed = placeholder("seed", loss.shape, loss.dtype)
+    grads = [x.node for x in gradients([loss], [seed], wrt)]
+    nodes = without_float16(grads, {seed.node: ops.ones_like(loss).node})
+    return [Tensor(y).astype(x.dtype) for x, y in zip(wrt, nodes, strict=True)]
+
+
 def step_gradients(
     model: Model, weights: Mapping[str, Tensor], privacy: Privacy | None = None
 ) -> Model:
     """As `differentiated`, but at least in float32, and free of the loss scale if it holds one."""
-    model = differentiated(model, weights, privacy)
+    # A plain step that has no scale was asked not to scale.
+    model = differentiated(model, weights, privacy, may_underflow=privacy is None)
     grads = {name: x.widened() for name, x in _gradients_of(model).items()}
     if (scale := scale_of(model)) is not None:
         grads = {name: x * (1 / scale) for name, x in grads.items()}
@@ -197,7 +215,7 @@ def updated(
     loss = {name: y for name, y in model.outputs.items() if name == "loss"}
     model = model.replace(outputs=loss, hyperparameters=optimizer.hyperparameters)
     if SCALE in model.state:
-        return updated_if(are_finite(grads), model, optimizer, clipped, own)
+        return updated_if_finite(model, optimizer, grads, clipped, own)
     return model.holding(optimizer.state, optimizer.updates(clipped))
 
 
@@ -256,6 +274,8 @@ def averaged(closing: Model, weights: Collection[str]) -> tuple[Model, Model]:
     }
     state = {**sums, SHARE: share, **_for_the_update(closing, weights)}
     loss = {"loss": closing.outputs["loss"]}
+    if SCALE in closing.state:  # The update's own loss is added to the averaged one.
+        means["loss"] = ops.zeros((), loss["loss"].dtype)
     first = Model(closing.inputs, loss, sums | {**closing.state}, updates=grads)
     return first.holding({}, closing.updates), Model({}, means, state)
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -69,15 +70,67 @@ def test_the_account_travels_in_the_optimizers_state(kind):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_the_account_travels_in_a_distributed_checkpoint(tmp_path):
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("by_names", [False, True])
+def test_the_account_travels_in_a_distributed_checkpoint(kind, by_names, tmp_path):
     from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
 
-    run, resumed = Run(), Run()
-    run.step(sizes=[5, 8])
-    checkpoint.save({"optimizer": run.optimizer}, checkpoint_id=tmp_path, no_dist=True)
+    def state_of(run):
+        named = by_names and state_dict.get_optimizer_state_dict(run.model, run.optimizer)
+        return {"optimizer": named or run.optimizer}
+
+    def load(run):
+        checkpoint.load(state := state_of(run), checkpoint_id=tmp_path, no_dist=True)
+        if by_names:
+            state_dict.set_optimizer_state_dict(run.model, run.optimizer, state["optimizer"])
+
+    run, resumed = Run(kind), Run(kind)
+    epsilon = run.step(sizes=[5, 8]).epsilon(DELTA)
+    checkpoint.save(state_of(run), checkpoint_id=tmp_path, no_dist=True)
+    load(resumed)  # too early: the optimizer has no key for the ledger
     step = resumed.step()
-    checkpoint.load({"optimizer": resumed.optimizer}, checkpoint_id=tmp_path, no_dist=True)
-    assert step.private_steps == 2
+    with pytest.raises(pb.VerificationError, match="after train_step"):
+        step.epsilon(DELTA)
+    load(resumed)
+    assert step.private_steps == 2 and step.epsilon(DELTA) == epsilon
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_checkpoint_without_a_ledger_has_no_epsilon_until_its_steps_are_stated(kind, is_early):
+    run, resumed, old = Run(kind), Run(kind), Run(kind).checkpoint()
+    assert is_early or run.step().epsilon(DELTA) == 0
+    run.optimizer.load_state_dict(old)
+    run.step(sizes=[5])
+    resumed.optimizer.load_state_dict(run.checkpoint())
+    step = resumed.step()
+    with pytest.raises(pb.VerificationError, match=r"private_steps .* the ledger has 1"):
+        step.epsilon(DELTA)
+    step.private_steps = 7
+    assert step.epsilon(DELTA) == Ledger().raised_to(7, (4, 0.05), "").epsilon(DELTA, FIRST)
+
+
+def test_the_account_stays_with_the_model_under_a_new_optimizer():
+    run = Run()
+    first = run.step(sizes=[5, 8])
+    pickled = pickle.dumps(run.model)
+    assert b"pullback" not in pickled
+    for model in (pickle.loads(pickled), copy.deepcopy(run.model), nn.Sequential(run.model)):
+        (other := Run()).model = model
+        other.optimizer = torch.optim.Adam(model.parameters())
+        assert other.step(sizes=[6]).private_steps == 3
+    first(*batch())
+    assert first.private_steps == other.step().private_steps == 4
+
+
+def test_a_frozen_part_brings_its_account_and_takes_none():
+    base = Run()
+    base.step(sizes=[5, 8])
+    for run in Run(), Run():
+        run.model = nn.Sequential(base.model.requires_grad_(False), nn.Linear(3, 3))
+        run.optimizer = torch.optim.SGD(run.model.parameters())
+        assert run.step(sizes=[6, 4]).private_steps == 4
 
 
 @pytest.mark.slow

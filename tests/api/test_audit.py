@@ -16,8 +16,8 @@ from private_training import Probe
 from torch import nn
 
 import pullback as pb
+from pullback.account import Account
 from pullback.compiler.training import step as stages
-from pullback.torch.account import Account
 
 CANARIES, STEPS, NOISE, RATE, DELTA = 40_000, 4, 2, 0.5, 0.01
 MISTAKES = 1e-3

@@ -1,12 +1,14 @@
 """float16 steps against eager torch with its GradScaler."""
 
 import copy
+import math
 
 import own_optimizers
 import pytest
 import torch
 import torch.nn.functional as F
 from eager_training import assert_same, state_of
+from onnx_running import OnnxFile
 from processes import joined_group, run_on_two_processes
 from through_dynamo import compiled, fresh, slow_but  # noqa: F401
 from torch import nn
@@ -110,6 +112,30 @@ def test_the_scale_grows_and_travels_in_checkpoints():
             step.loss_scale = scale
 
 
+@pytest.mark.parametrize("pattern", [[math.nan] * 90, [math.nan, 1] * 45])
+def test_training_recovers_from_batches_of_nan(pattern):
+    model, (x, y) = network(), batch(0.1)
+    step = step_for(model, optimizer := torch.optim.SGD(model.parameters(), 0, momentum=1e-9))
+    with autocast():
+        for factor in [*pattern, *[1] * 11]:
+            step(x * factor, y)
+    (expected,) = torch.autograd.grad(F.mse_loss(model(x), y), weight := model[0].weight)
+    assert_near(optimizer.state[weight]["momentum_buffer"], expected)
+    assert step.loss_scale >= 32
+
+
+def test_the_loss_shows_that_no_scale_helps():
+    model, example = network(), batch()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    before = state_of(model, optimizer)
+    with autocast():
+        steep = lambda y, _: (y * 0).float().sum().sqrt()  # noqa: E731
+        step = pb.train_step(model, steep, optimizer, example, target="reference")
+        losses = torch.stack([step(*example) for _ in range(50)])
+    assert (losses[:48] == 0).all() and losses[48:].isnan().all()
+    assert_same(state_of(model, optimizer), before)
+
+
 def test_small_gradients_survive_only_with_it():
     def gradient(**options):
         model = nn.Linear(4, 3, bias=False)
@@ -129,6 +155,19 @@ def test_small_gradients_survive_only_with_it():
 
     assert gradient() == (pytest.approx(1e-8, rel=1e-3), 2**16)
     assert gradient(loss_scaling=False) == (0, None)
+
+
+@pytest.mark.slow
+def test_small_gradients_survive_in_a_gradient_graph(tmp_path):
+    model, (x, y), path = network(), batch(), tmp_path / "gradient.onnx"
+
+    def loss(out, y):
+        return F.mse_loss(out, y) * 1e-9
+
+    with autocast():
+        pb.export_gradient(model, loss, (x, y), path)
+    (expected,) = torch.autograd.grad(loss(model(x), y), model[0].weight)
+    assert_near(torch.tensor(OnnxFile(path)(x, y)["0.weight_grad"]) * 1e9, expected * 1e9)
 
 
 @pytest.mark.parametrize("how", ["exact", pytest.param("mean", marks=pytest.mark.slow)])
@@ -158,15 +197,15 @@ def test_one_micro_batch_that_overflows_skips_the_step(how):
 def test_a_saved_step_goes_on_scaling(name, tmp_path):
     model = network()
     step = step_for(model, OPTIMIZERS[name](model.parameters()), "cpu")
-    step.loss_scale = 1024
     step.save(tmp_path / "step.pbk")
     loaded = pb.load(tmp_path / "step.pbk")
+    step.loss_scale = loaded.loss_scale = 1024
     step.profile(runs=1)  # The first step is still to come.
     for x, y in map(batch, (1e6, 1, 1)):
         loaded(x, y)
         with autocast():
             step(x, y)
-    assert step.loss_scale == 512
+    assert step.loss_scale == loaded.loss_scale == 512
     found = {name: torch.as_tensor(x) for name, x in loaded.state_dict().items()}
     torch.testing.assert_close(found, dict(model.state_dict()))
 
@@ -207,7 +246,7 @@ if __name__ == "__main__":
         torch.manual_seed(rank)
         model = network().half()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        optimizer.param_groups[0]["loss_scale"] = 64 << rank
+        optimizer.param_groups[0]["loss_scale"] = 1024 << rank
         step = step_for(model, optimizer)
         before = state_of(model, optimizer)
         with autocast():
@@ -216,5 +255,8 @@ if __name__ == "__main__":
             step(*batch())
         everyones = [None] * 2
         torch.distributed.all_gather_object(everyones, (step.loss_scale, model[0].bias.tolist()))
-        assert everyones[0] == everyones[1] and step.loss_scale == 32
+        assert everyones[0] == everyones[1] and step.loss_scale == 512
         assert not model[0].bias.equal(before["model"]["0.bias"])
+        step.loss_scale = 2.0**-32
+        with autocast():
+            assert step(*batch(1e17 if rank else 1)).isnan()

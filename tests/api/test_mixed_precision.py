@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, eager_step
-from private_training import Probe, flat
+from private_training import Probe, clipped_sum, each_gradient, flat
 from through_dynamo import compiled, fresh, slow_but  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -382,12 +382,32 @@ def test_a_private_sum_keeps_its_bound(weights, dtype):
     assert min(found) > 0.009 and max(found) <= 0.01 * (1 + slack)
 
 
-def test_a_private_example_that_overflows_counts_as_zero():
-    model, x, y = nn.Linear(4, 3), torch.randn(5, 4), torch.randn(5, 3)
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(3, 3, 3, padding=1), nn.Tanh(), nn.Linear(4, 4)),
+        slow(lambda: Recurrent(4, 4, batch_first=True)),
+    ],
+)
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+def test_private_gradients_neither_underflow_nor_overflow_in_float16(make, size):
+    model, x, y = make(), torch.randn(5, 3, 4), torch.randn(5, 3, 4) * size
+
+    def loss(out, y):
+        return (out.float() * y).sum()
+
+    rows = each_gradient(model, loss, (x, y))[1]
+    limit = rows.norm(dim=1).median().item()
     with torch.autocast("cpu", FP16):
-        probe = Probe(model, F.mse_loss, (x, y), pb.Privacy(1, 0, expected_batch_size=1))
-        y[-1] = 1e7
-        torch.testing.assert_close(probe(x, y), probe(x[:-1], y[:-1]))
+        probe = Probe(model, loss, (x, y), pb.Privacy(limit, 0, expected_batch_size=1))
+        found, expected = probe(x, y), clipped_sum(rows, limit)
+    assert "float16" in probe.step.explain()
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 SATURATING = {

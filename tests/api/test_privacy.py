@@ -233,7 +233,7 @@ def test_epsilon_at_the_edges():
     model, batch = classifier(2)
 
     def epsilon(privacy, steps, delta):
-        step = Probe(model, F.cross_entropy, batch, privacy).step
+        step = Probe(classifier(2)[0], F.cross_entropy, batch, privacy).step
         step.private_steps = steps
         return step.epsilon(delta)
 

@@ -14,15 +14,16 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import pullback as pb
+from pullback import draws
 from pullback.draws import Given, History, chance_of_count
 from pullback.privacy import Ledger
-from pullback.torch.account import Account
+from pullback.torch.account import TorchAccount
 
 X = torch.randn(1000, 4, generator=torch.Generator().manual_seed(0))
 DATA, PRIVACY = TensorDataset(X, X[:, :1]), pb.Privacy(1, 4, 50, 0.05, seed=0)
 
 
-class Step(Account):
+class Step(TorchAccount):
     """A step's part in its account, without the time that compiling takes."""
 
     def __init__(self, privacy=PRIVACY, like=None, wrap=lambda x: x):
@@ -143,6 +144,54 @@ def test_a_draw_is_known_in_another_step_and_another_form(mean, change):
     assert "one in two steps" in stored(step.optimizer).fault
 
 
+def own_draws(seed, steps):
+    generator = torch.Generator().manual_seed(seed)
+    return [DATA[torch.rand(len(X), generator=generator) < 0.05] for _ in range(steps)]
+
+
+def restarted(batches, checkpoint=None):
+    """As in a new process, which has nothing but the checkpoint and the cache."""
+    draws._machines_key.cache_clear()
+    step = Step()
+    if checkpoint is not None:
+        step.optimizer.load_state_dict(checkpoint)
+    for batch in batches:
+        step(*batch)
+    return step.optimizer
+
+
+def test_a_resumed_run_knows_the_draws_of_earlier_ones():
+    checkpoint = None
+    for seed in range(5):
+        checkpoint = (optimizer := restarted(own_draws(seed, 4), checkpoint)).state_dict()
+    assert stored(optimizer).fault is None
+    for replayed in own_draws(0, 1), own_draws(3, 4)[::-1]:
+        assert "one in two steps" in stored(restarted(replayed, checkpoint)).fault
+
+
+def test_seals_tell_nothing_without_the_machines_key(monkeypatch, tmp_path):
+    (batch,), tiny = own_draws(0, 1), DATA[:1]
+    optimizers = [restarted([x]) for x in (batch, batch, tiny)]
+    seals = [seal for x in optimizers for seal in stored(x).seals]
+    assert len(set(seals)) == 3 and len(set(map(len, seals))) == 1
+    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
+    assert stored(restarted([batch], optimizers[0].state_dict())).fault is None
+    draws._machines_key.cache_clear()
+
+
+@pytest.mark.parametrize(("seeds", "is_shared"), [((0, 0), True), ((0, 1), False)])
+def test_processes_may_not_share_a_draw(seeds, is_shared):
+    steps = [Step(pb.Privacy(1, 4, 100, 0.05)) for _ in seeds]
+    for step, seed in zip(steps, seeds, strict=True):
+        step.add(*own_draws(seed, 1))
+    shares = [step.share() for step in steps]
+    for step in steps:
+        step.join(shares)
+        step.commit()
+        assert ("two steps or processes" in (step.ledger.fault or "")) == is_shared
+    assert steps[0].ledger.seals == steps[1].ledger.seals
+
+
 def test_a_draw_may_be_cut_by_hand_and_may_serve_another_account():
     step, other = compiled_step(), Step()
     for x, y in step.batches(DATA, 3):
@@ -160,8 +209,7 @@ def test_draws_that_are_equal_by_chance_pass(rows, rate):
     for step in range(1, 200):
         chosen = rows.numpy()[rng.random(len(rows)) < rate]
         (given := Given()).add([chosen, np.arange(len(chosen))])
-        assert history.reuse(given, rate, step) is None
-        history.remember(given, rate)
+        assert history.copy_fault([given.fingerprints], (), rate, step) is None
 
 
 def test_the_bound_on_a_counts_chance():
@@ -216,3 +264,29 @@ def test_a_loaded_step_knows_its_draws_and_hands_its_account_back(tmp_path):
     loaded(x.numpy().copy(), y.numpy().copy())
     with pytest.raises(pb.VerificationError, match="one in two steps"):
         loaded.epsilon(1e-5)
+
+
+@pytest.mark.slow
+def test_a_loaded_steps_weights_carry_its_account(tmp_path):
+    compiled_step().save(path := tmp_path / "step.pbk", "cpu", entry_points=[])
+    loaded, other, model = pb.load(path), pb.load(path), nn.Linear(4, 1)
+    for x, y in (batches := own_draws(0, 3)):
+        loaded(x.numpy(), y.numpy())
+    for _ in range(2):
+        other.load_state_dict(loaded.state_dict())
+    model.load_state_dict(loaded.state_dict())
+    optimizer = torch.optim.SGD(model.parameters())
+    step = pb.train_step(model, F.mse_loss, optimizer, DATA[:5], PRIVACY, "reference")
+    assert step.epsilon(1e-5) == other.epsilon(1e-5) == loaded.epsilon(1e-5) > 0
+
+    # As a C library saves them.
+    other.load_state_dict({**model.state_dict(), "privacy/steps": np.array(9)})
+    with pytest.raises(pb.VerificationError, match=r"set step\.private_steps"):
+        other.epsilon(1e-5)
+    other.private_steps = step.private_steps = 9
+    other.save(path)
+    other = pb.load(path)
+    assert other.epsilon(1e-5) == step.epsilon(1e-5)
+    other(*(x.numpy() for x in batches[0]))
+    with pytest.raises(pb.VerificationError, match="one in two steps"):
+        other.epsilon(1e-5)
