@@ -414,4 +414,6 @@ def _slice_range(item: slice, length: Size) -> tuple[Size, int, Size]:
 
     start = sizes.maximum(position(item.start, 0), 0)
     stop = sizes.minimum(position(item.stop, length), length)
-    return start, step, sizes.maximum(sizes.ceil_divide(stop - start, abs(step)), 0)
+    count = sizes.ceil_divide(stop - start, abs(step))
+    # No axis is negative, though the bounds of one such as n − 2 do not show that.
+    return start, step, count if count == length else sizes.maximum(count, 0)

@@ -121,3 +121,15 @@ def test_bad_input_is_named():
     with pytest.raises(pb.OutOfRangeError, match=r"targets: expected an index in \[0, 4\).*got 4"):
         twins(*speech()[:2], LABELS + 1)
     assert_close(twins.model.w, twins.eager_model.w)
+
+
+def test_one_program_takes_any_length_after_a_convolution():
+    def forward(m, x):
+        scores = m.conv(x).permute(2, 0, 1).log_softmax(2)
+        return scores, torch.full(x.shape[:1], scores.shape[0])
+
+    model, axes = Formula(forward, conv=nn.Conv1d(1, 4, 6, 2)), {"input": {2: "samples"}}
+    twins = Twins(model, transcribed, (normal(4, 1, 20), LABELS), dynamic_axes=axes)
+    with compilations() as programs:
+        twins.check_step(normal(4, 1, 27), LABELS)
+    assert not programs
