@@ -450,6 +450,7 @@ def test_a_private_step_keeps_nothing_of_its_examples():
     ("function", "reason"),
     [
         (lambda m: m.chance.random(), r"(?s)random numbers.*model\.chance"),
+        (lambda m: np.random.rand(), r"(?s)random numbers.*numpy.random, from .*test_python_state"),
         (lambda m: np.random.default_rng().random(), "random numbers"),
         (lambda m: next(m.numbers), r"iterator model\.numbers"),
         (lambda m: math.gamma(m.w.sum().item()), "a number taken from a tensor"),

@@ -52,6 +52,8 @@ class ModelHeap(Heap):
         self._fake = {id(x): fake for fake, x in twins}
         self._caches: list[tuple[Any, str]] = []
         self._generators: list[tuple[Any, bytes, str]] = []
+        self.draws: dict[int, str] = {}
+        """Where the code has first called each generator, by its id."""
         for fake, x in twins:
             vars(fake).update(vars(x) | vars(fake))
         self.pin(model, "model")
@@ -103,7 +105,11 @@ class ModelHeap(Heap):
                 _rekey(container, real)
 
     def drawn_from(self) -> list[str]:
-        return [n for x, state, n in self._generators if pickle.dumps(_state_of(x)) != state]
+        return [
+            f"{label}, from {self.draws.get(id(x), 'the model')}"
+            for x, state, label in self._generators
+            if pickle.dumps(_state_of(x)) != state
+        ]
 
     def clear_spoilt_caches(self) -> list[str]:
         """The labels of those that have got a value of the tracer's."""
@@ -188,6 +194,8 @@ class ModelObserver(Observer):
         )
         if is_unseeded or callee is os.urandom or is_a(owner, random.SystemRandom):
             raise refusal(*RANDOM.split("; "))
+        if is_a(owner, _GENERATORS):
+            self.heap.draws.setdefault(id(owner), current_place())
         if is_clock(callee):
             self.clocks.append(current_place())
         for x in (owner, *arguments):
