@@ -178,7 +178,7 @@ class Forward:
         if rebinds and (count := len(self._trace.former)):
             self._trace.rebind(results[-count:])
         if writes and self.python.has_writes:
-            self.python.write(results[self._first_kept :])
+            self.python.write(self._trace.kept_views.restored(results[self._first_kept :]))
         if self.extras is None or self._by_example:
             return loss
         return self.extras.build([loss, *results])

@@ -10,10 +10,10 @@ import pullback as pb
 slow = pytest.mark.slow
 
 
-def program(code, sizes=(5, 5)):
+def program(code, *changes):
     """It follows `h = x + self.u`, and its last statement lists the results."""
     *statements, results = ["h = x + self.u", *code.split("; ")]
-    calls = tuple(f"x, y, k = batch({n}, 3)" for n in sizes)
+    calls = tuple(f"x, y, k = batch(5, 3); {x}" for x in changes or ["", ""])
     return Program("float64", tuple(statements), (results,), calls)
 
 
@@ -29,11 +29,15 @@ STEPS = {
     "copy_ still decays": "h.copy_(x @ self.w); h",
     "write at a position from data": "h[k[0]] += 3; h[:k[1].abs()] *= 2; h",
     "write through data": "h.data.masked_fill_(x > 0, -9); h.softmax(1)",
-    "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m",
+    "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m.sign()",
+    "integer powers": "e = k.flip(0) * 7; p = k**e; k.pow_(2); h, p, 2**k, k**5, k.byte() ** e.byte()",
     "foreach": "torch._foreach_mul_([h, self.b], 2); h",
     "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
     "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",
     "written and assigned buffer": "self.b.mul_(2); self.b = self.b + 1; h * self.b[0]",
+    "kept view of a weight": "self.kept = self.w[1].detach(); h",
+    "kept view of an attribute": "self.plain.add_(1); self.kept = self.plain[1:]; h",
+    "kept view of a new buffer": "self.b.add_(1); self.b = -self.b; self.kept = self.b[0]; h",
     "attribute drawn into the graph": "self.plain.sub_(h[0]); h, self.plain * 2",
 }
 COMPILED = {
@@ -46,6 +50,8 @@ REFUSED = {
     "v = self.w * 2; with torch.no_grad(): v.t_(); v": "under no_grad",
     "v = h.tanh(); v.data.clamp_(0); v": "through detach",
     "v = h.chunk(2)[0]; v.data.zero_(); v": "a split's part",
+    "self.plain.add_(1); self.b = self.plain.expand(3, 4); h": "another tensor's memory",
+    "self.b.add_(self.plain * 2); self.plain = self.b[0]; h": "shares memory",
     "h[0].relu_(); h.data.neg_(); h": "through detach",
 }
 
@@ -58,6 +64,14 @@ def test_step(code):
 @pytest.mark.parametrize("code", quick_and_slow(COMPILED, []))
 def test_torch_compile(code):
     assert not check(program(code), torch_compile)
+
+
+@slow
+@pytest.mark.parametrize(
+    "code", ["h.reshape(-1).mul_(2); h", "x.contiguous().add_(1); h * x.is_contiguous()"]
+)
+def test_a_view_or_a_copy_by_the_strides_of_each_batch(code):
+    check(program(code, "", "x = transposed(x)", "x = with_gaps(x)", ""), train_step)
 
 
 @slow

@@ -1,10 +1,12 @@
 """Running a program of `random_programs` through one of pullback's entries, and in eager torch."""
 
+import tempfile
 import warnings
 from functools import partial
 from unittest import mock
 
 import torch
+from onnx_running import OnnxFile
 from random_programs import SIZES, loss_of, random_program
 from torch.utils import _pytree as pytree
 
@@ -89,6 +91,32 @@ def check(program, entry):
         got = history(program, entry)
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     return [str(x.message) for x in caught if "run in torch" in str(x.message)]
+
+
+def check_export(program):
+    """The file holds the model as it starts. It may reject a batch, but not get one wrong."""
+    batches = [[x.contiguous().clone() for x in batch] for batch in program.start()[1]]
+    with tempfile.TemporaryDirectory() as folder:
+        path, example = f"{folder}/grad.onnx", (*batches[0], None)
+        pb.export_gradient(program.start()[0], _loss_and_results, example, path, check=False)
+        file = OnnxFile(path)
+    rejections = []
+    for batch in batches:
+        try:
+            got = file(*(x.numpy() for x in batch))
+        except Exception as error:
+            if "expected" not in str(error).lower():
+                raise
+            rejections.append(str(error))
+            continue
+        loss, results = _loss_and_results((model := program.start()[0])(*batch), None)
+        loss.backward()
+        expected = {f"{name}_grad": x.grad for name, x in model.named_parameters()}
+        expected = {name: x for name, x in expected.items() if x is not None} | {"loss": loss}
+        expected |= dict(zip(list(got)[-len(results) :], results, strict=True))
+        got = {name: torch.as_tensor(got[name]) for name in expected}
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+    return rejections
 
 
 def case_of(seed):

@@ -97,6 +97,9 @@ POINTWISE = """
 {a}.{function}() | {a}.{function}() | {a}.clone() | {a} / ({b}.abs() + 1) | {a} ** 2
 {a} {compare} {b} | {mask} | {mask} & ({b} {compare} 0.3) | torch.where({mask}, {a}, {b})
 torch.where({mask}, {number}, {b}) | {a}.masked_fill({mask}, {number}) | torch.maximum({a}, {b})
+{a} ** {b} | 2 ** {a} | torch.minimum({a}, {b}) | {a}.logical_xor({b}) | ~{a} | {a}.fmod(2)
+{a} / 2 | {a}.clamp({b}, None) | {a}.round() | {a} * {b}.sum() | {a} + {b}.max()
+{a} {compare} {number}
 {a}.clamp(-1, {number}) | torch.add({a}, {b}, alpha=2) | {a} // 2 | {a} % 3
 torch.lerp({a}, {b}, 0.25) | torch.addcmul({a}, {a}, {b}) | torch.zeros_like({a})
 torch.full_like({a}, {number}) | {a}.new_ones({a}.shape) | F.dropout({a}, 0.0) | F.gelu({a})
@@ -138,7 +141,7 @@ WRITES = """
 {a}.scatter_add_({d}, {a}.argmin({d}, True), {a} * 2) | {a}.div_({source}.abs() + 1) | {a} //= 2
 {a} |= {source} | {a} %= 2 | {a}.pow_(2) | {a}.sign_() | {a}.addmm_({a}.clone(), self.w)
 for i in range({size}): {a}[i] {sign}= i | for row in {a}.split(2): row.add_(1)
-{a}.data.clamp_(-1, 1) | {a}.detach().add_({source})
+{a}.detach().add_({source})
 torch.matmul({a}.clone(), self.w, out={a}) | torch.cat({a}.clone().split(1)[::-1], out={a})
 {a}[{mask}] = {source}[{mask}] | {a}[0] = {a}[-1] | {a}[1:] = {a}[:-1].clone()
 {a}[0], {a}[-1] = {a}[-1].clone(), {a}[0].clone() | {a}.cumsum_({d}) | {a}.tril_()
@@ -163,7 +166,7 @@ self.rate > 0.6 | {a}.sum() > 0.1 | ({mask}).any() | {a}.is_contiguous()
 """
 
 
-_CUT = "model.b.detach_(), model.plain.detach_()"
+_CUT = "[t.detach_() for t in (model.b, model.plain) if t.requires_grad]"
 """Eager torch would go back through one call's graph in the next."""
 _ERRORS = (
     RuntimeError,

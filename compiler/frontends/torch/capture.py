@@ -81,6 +81,8 @@ class Capture:
     """Where each of those is assigned."""
     replaced: set[int]
     """The identities of the live tensors whose `.data` it assigns to."""
+    strided: list[torch.UntypedStorage]
+    """The memory of the fake tensors whose strides have mattered."""
     refusals: Refusals
     python: PythonState
     branches: Branches
@@ -125,6 +127,7 @@ def capture(
     }
     assigned: list[str] = []
     replaced: set[int] = set()
+    strided: list[torch.UntypedStorage] = []
     extras: Extras | None = None
     read = {id(x): x for x in pytree.tree_leaves(containers_of(objective))}
 
@@ -150,6 +153,7 @@ def capture(
                 # torch.export forgets `self.buffer = value`, so such values become results.
                 after = dict(self.named_buffers(remove_duplicate=False))
             read.update(checks.read)
+            strided[:] = checks.strides.deciding()
             if any(_geometry(x) != geometry for x, geometry in given):
                 raise refusal(*_RESHAPING, "the model or the loss function")
             new = {name: x for name, x in after.items() if before.get(name, x) is not x}
@@ -202,7 +206,9 @@ def capture(
     rebound = [live[name] for name in assigned]
     owners = [name.rpartition(".") for name in assigned]
     homes = [Place(objective.get_submodule(path)._buffers, key, key) for path, _, key in owners]
-    return Capture(program, state, rebound, homes, replaced, refusals, python, branches, extras)
+    return Capture(
+        program, state, rebound, homes, replaced, strided, refusals, python, branches, extras
+    )
 
 
 def _geometry(x: torch.Tensor) -> str:

@@ -31,6 +31,7 @@ from pullback.compiler.frontends.torch.locations import current_place
 from pullback.compiler.frontends.torch.loops import LOOPS
 from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.recording import unwatched
+from pullback.compiler.frontends.torch.stride_guard import StrideUses
 from pullback.compiler.frontends.torch.tracing import CELLS, grouped_result
 
 _REFUSED: dict[Any, str] = {
@@ -54,6 +55,7 @@ class CaptureChecks(TorchFunctionMode):
         self._refusals, self._signals, self._python = refusals, signals, python
         self.read: dict[int, torch.Tensor] = {}
         """Every tensor that a call has taken, by identity."""
+        self.strides = StrideUses()
         # With momentum=None, batch norm reads its count of batches into a Python float.
         self._counts = {
             id(norm.running_mean): norm.num_batches_tracked
@@ -135,9 +137,12 @@ class CaptureChecks(TorchFunctionMode):
             what = "torch.inference_mode on a tensor that needs a gradient"
             self._refusals.add(what, current_place())
         func = LOOPS.get(func, CELLS.get(func, func))
-        return (
-            self._python.call(func, args, kwargs, leaves) if self._python else func(*args, **kwargs)
-        )
+        if self._python is None:
+            return func(*args, **kwargs)
+        result = self._python.call(func, args, kwargs, leaves)
+        with torch._C.DisableTorchFunction():
+            self.strides.note(getattr(func, "__name__", ""), next(iter(tensors), None), result)
+        return result
 
     def _convert_module(
         self, module: nn.Module, convert: Callable[..., Any], recurse: bool = True

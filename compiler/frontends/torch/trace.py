@@ -17,6 +17,7 @@ from pullback.compiler.frontends.torch.batches import input_names
 from pullback.compiler.frontends.torch.branches import Outcomes
 from pullback.compiler.frontends.torch.capture import Capture
 from pullback.compiler.frontends.torch.captured_model import model_of
+from pullback.compiler.frontends.torch.kept_views import KeptViews
 from pullback.compiler.frontends.torch.metadata import as_pairs, dtype_of
 from pullback.compiler.frontends.torch.size_guards import SizeGuards, symbolic_lengths
 from pullback.compiler.frontends.torch.stride_guard import StrideGuard
@@ -56,7 +57,7 @@ class Trace:
         """The value of each name in the example."""
         if {name.text for size in self._sizes for name in sizes.names_in(size)} - set(self.example):
             raise ShapeError(f"expected each name to be a whole axis, got {self._sizes}")
-        self._strides = StrideGuard(captured, tracer.batch)
+        self._strides = StrideGuard(captured, tracer.batch, copies=is_one_example)
         self.python = captured.python
         tracer.lifted = self.python.lifted  # These move along with their owners.
         self.outcomes: Outcomes = captured.branches.outcomes
@@ -73,6 +74,7 @@ class Trace:
         """The new values of the batch's tensors that the code changes in place, by position."""
         self.kept = {name: x for name, x in outputs.items() if name.startswith("kept/")}
         """Those that the code leaves in Python."""
+        self.kept_views = KeptViews(captured)
         self.former = {name: x for name, x in outputs.items() if name.startswith("former/")}
         """The last values of the buffers that the code puts others in the place of."""
         results = zip([*self.returned, *self.kept], captured.results, strict=True)

@@ -40,11 +40,24 @@ def _add(a: Tensor, b: Operand, alpha: Operand) -> Tensor:
     return a | (as_tensor(b) & bool(alpha)) if a.dtype == bool else a + _scaled(b, alpha)
 
 
-def _power(x: Tensor, exponent: Operand) -> Tensor:
+def _power(x: Operand, exponent: Operand) -> Tensor:
+    like = next(y for y in (x, exponent) if isinstance(y, Tensor))
+    if not like.type.is_float and not (type(exponent) is int and 1 <= exponent <= 4):
+        return _whole_power(as_tensor(x, like.dtype), as_tensor(exponent, like.dtype))
+    if not isinstance(x, Tensor):
+        return ops.power(x, exponent)
     if type(exponent) is float and abs(exponent) == 0.5:
         return ops.sqrt(x) if exponent > 0 else ops.rsqrt(x)
     # Small whole exponents become products, which they do only as ints.
     return x ** (int(exponent) if type(exponent) is float and exponent.is_integer() else exponent)
+
+
+def _whole_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, for each bit of the exponent. With a negative one, only ±1 do not give 0."""
+    y = ops.where((exponent < 0) & (abs(x) != 1), 0, ops.ones_like(exponent))
+    for bit in range(8 * exponent.dtype.itemsize):
+        y, x = ops.where(((exponent >> bit) & 1) == 1, y * x, y), x * x
+    return y
 
 
 def _clamping(form: str) -> None:
@@ -123,15 +136,14 @@ arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - _scaled(a, alpha))
 arithmetic("mul.Tensor mul.Scalar", lambda a, b: a & b if a.dtype == bool else a * b)
 arithmetic("neg", ops.negative)
 arithmetic("reciprocal", lambda x: 1 / x)
-arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor", _power)
-arithmetic("pow.Scalar", ops.power)
+arithmetic("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", _power)
 arithmetic("lerp.Scalar lerp.Tensor", lerp)
 arithmetic("addcmul", lambda x, a, b, value: x + _scaled(a, value) * b)
 arithmetic("addcdiv", lambda x, a, b, value: x + _scaled(a, value) / b)
 arithmetic("prims::fma", lambda a, b, c: a * b + c)
 _clamping("")
 _clamping(".Tensor")
-arithmetic("sign sgn", lambda x: ops.where(ops.isnan(x), 0, ops.sign(x)))
+arithmetic("sign sgn", lambda x: x if x.dtype == bool else ops.where(ops.isnan(x), 0, ops.sign(x)))
 _shift("left", "lshift")
 _shift("right", "rshift")
 _logical("not", operator.invert)
