@@ -30,7 +30,7 @@ STEPS = {
     "write at a position from data": "h[k[0]] += 3; h[:k[1].abs()] *= 2; h",
     "write through data": "h.data.masked_fill_(x > 0, -9); h.softmax(1)",
     "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m.sign()",
-    "integer powers": "e = k.flip(0) * 7; p = k**e; k.pow_(2); h, p, 2**k, k**5, k.byte() ** e.byte()",
+    "integer powers": "e = k.flip(0) * 7; p = k**e; k.pow_(2); h, p, 2**k, k**5, k.byte() ** 9",
     "foreach": "torch._foreach_mul_([h, self.b], 2); h",
     "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
     "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",

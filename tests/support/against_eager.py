@@ -120,22 +120,23 @@ def check_export(program):
 
 
 def case_of(seed):
-    """Its program and its entry. Most are of the kind that costs least."""
+    """A program and its check. Most are of the kind that costs least."""
     target = "cpu" if seed % 37 == 1 else "reference"
-    if seed % 12 == 0:
-        dynamic = seed % 24 == 0 or None
-        return random_program(seed), partial(torch_compile, target=target, dynamic=dynamic)
-    if seed % 4 == 2:
-        return random_program(seed, SIZES[:-1]), partial(train_step, target=target)
-    return random_program(seed, None), partial(fixed_step, target=target)
+    if seed % 100 == 7:
+        return random_program(seed, SIZES[:-1]), check_export
+    if seed % 20 == 0:
+        sizes, entry = SIZES, partial(torch_compile, dynamic=seed % 40 == 0 or None)
+    else:
+        sizes, entry = (SIZES[:-1], train_step) if seed % 7 == 2 else (None, fixed_step)
+    return random_program(seed, sizes), partial(check, entry=partial(entry, target=target))
 
 
 def check_seed(seed):
-    program, entry = case_of(seed)
+    program, run = case_of(seed)
     try:
-        return "partly in torch" if check(program, entry) else "same"
+        return "in part" if run(program) else "same"
     except pb.UnsupportedError:
         return "refused"
     except Exception as error:
-        error.add_note(f"check_seed({seed}), through {entry}:\n\n{program}")
+        error.add_note(f"check_seed({seed}), by {run}:\n\n{program}")
         raise

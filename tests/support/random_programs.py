@@ -340,6 +340,8 @@ class Fields(dict):
 class _Writer:
     choices: random.Random
     program: Program
+    weights: list
+    """Of views, pointwise operators, others, writes and rare writes."""
     tensors: dict = field(default_factory=dict)
     """Each name's value after the statements so far."""
     unread: list = field(default_factory=list)
@@ -370,7 +372,7 @@ class _Writer:
         fields, chance = self.fields(), self.choices.random
         name = f"v{len(self.tensors) - len(GIVEN)}"
         tables = [VIEWS, POINTWISE, OTHERS, WRITES, RARE_WRITES]
-        (table,) = self.choices.choices(tables, [9, 4, 5, 14, 1.5])
+        (table,) = self.choices.choices(tables, self.weights)
         statement = fields.pick(table)
         if table in (WRITES, RARE_WRITES):
             cells = _cells(fields.tensor)
@@ -409,8 +411,11 @@ def random_program(seed, sizes=SIZES):
 
 def _attempt(choices, sizes):
     dtype = "float64" if choices.random() < 0.85 else "float32"
-    writer = _Writer(choices, Program(dtype), dict.fromkeys(GIVEN))
+    weights = [x * choices.choice([0.3, 1, 1, 2]) for x in (9, 4, 5, 14, 1.5)]
+    writer = _Writer(choices, Program(dtype), weights, dict.fromkeys(GIVEN))
     writer.add(f"v0 = {choices.choice(_split(FIRSTS))}", "v0")
+    if choices.random() < 0.25:
+        writer.add(writer.fields().pick("v1 = ({a} * 3).to({dtype})"), "v1")
     length = choices.randint(4, 10)
     while len(writer.program.statements) < length:
         writer.write_statement()
