@@ -58,6 +58,9 @@ def vector_type(dtype: DType, width: int = 1) -> Any:
 
 @functools.cache
 def integer(value: int, dtype: DType = INT64) -> Value:
+    if dtype == INT64:
+        # The address of a row far out of range wraps, as if the row were data. It is masked anyway.
+        value = (value + (1 << 63)) % (1 << 64) - (1 << 63)
     return Value(tirx.const(bool(value) if dtype == BOOL else value, str(dtype)), dtype)
 
 

@@ -39,9 +39,12 @@ _NO_HALF_PRECISION = "@__truncsfhf2 = common global i8 0\n@__extendhfsf2 = commo
 
 
 class LlvmBuilder(Builder):
-    def __init__(self, has_gathers: bool, converts_float16: bool = False) -> None:
+    def __init__(
+        self, has_gathers: bool, converts_float16: bool = False, is_avx2: bool = False
+    ) -> None:
         super().__init__()
         self.has_gathers, self._converts_float16 = has_gathers, converts_float16
+        self._is_avx2 = is_avx2
         self._helpers: dict[tuple[str, str], str] = {}
         """The symbol for each result type and definition."""
 
@@ -190,6 +193,16 @@ class LlvmBuilder(Builder):
         arguments = _address(pointer, index), mask.expr, zero.expr
         call = _intrinsic("masked.load", vector_type(pointer.dtype, width), *arguments)
         return self.bind(call, pointer.dtype, width)
+
+    def partly_constant(self, mask: Value) -> Value:
+        """The same mask, for a load, where only some of its lanes are known.
+
+        For AVX2, LLVM 22 may find late that a register's worth is all false, and then load it all.
+        So it must not know that any is.
+        """
+        if not self._is_avx2:
+            return mask
+        return self.operation("Or", mask, self.operation("NE", self.opaque(integer(0)), integer(0)))
 
     def gather(self, pointer: Pointer, start: Value, offsets: Value, mask: Value) -> Value:
         """An element for each lane of `offsets`. Masked lanes are zero, and touch no memory."""

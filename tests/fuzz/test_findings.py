@@ -1,5 +1,7 @@
 """The smallest case of each kind of fault that random graphs have found."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import scipy.special
@@ -8,6 +10,9 @@ from onnx_running import exported, traced
 
 import pullback as pb
 from pullback import ops
+from pullback.backends.cpu import machine
+from pullback.backends.cpu.guard_pages import GuardPageBackend
+from pullback.compiler import driver
 from pullback.ir import named
 from pullback.ir import primitives as p
 
@@ -53,6 +58,28 @@ def test_narrowed_integers_whose_last_vector_has_one_lane(wide, narrow):
     x = np.arange(17, dtype=wide)
     found = pb.compile(lambda x: (x * x).astype(narrow), "cpu:check")(x)
     np.testing.assert_array_equal(found, (x * x).astype(narrow))
+
+
+def test_strided_loads_whose_masks_are_partly_constant(monkeypatch):
+    def corners(x):
+        return x.apply(p.Window((p.Slide(1, 2, 1, (1, 3)), p.Slide(1, 3, 1, (2, 0)))))
+
+    wide = dataclasses.replace(machine.this_machine(), vector_bytes=64, registers=32)
+    monkeypatch.setattr(driver, "backend_for", lambda target: GuardPageBackend(wide))
+    x, y = rng.standard_normal((2, 17, 9))
+    found = pb.compile(lambda x, y: corners(x) * corners(y), "fenced:64")(x, y)
+    np.testing.assert_array_equal(found[..., 0, 0], np.pad(x * y, [(1, 3), (2, 0)])[::2, ::3])
+
+
+@pytest.mark.parametrize("target", ["cpu:check", pytest.param("cuda-sim", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("far", [-(2**63), 2**63 - 1])
+def test_a_constant_row_whose_address_overflows(far, target):
+    def moved(x):
+        rows = ops.full((x.shape[0],), far, "int64")
+        return x.apply(p.ScatterAdd(0, x.shape[0]), rows), x.apply(p.Gather(0), rows)
+
+    found = pb.compile(moved, target, dynamic_axes={"x": {0: "n"}})(np.ones((5, 8)))
+    np.testing.assert_array_equal(found, np.zeros((2, 5, 8)))
 
 
 def test_a_view_of_an_interleaved_scalar():

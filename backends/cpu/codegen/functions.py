@@ -21,7 +21,7 @@ def kernel_module(
     symbol: str, scheduled: ScheduledKernel, size_names: Sequence[str], machine: Machine
 ) -> Module:
     """`symbol(task, sizes…, buffers…, scratch…)` runs one task."""
-    b = LlvmBuilder(machine.has_gathers, machine.converts_float16)
+    b = LlvmBuilder(machine.has_gathers, machine.converts_float16, machine.level == 3)
     task = Name("%task", scheduled.tasks)
     names = {name: b.integer_parameter() for name in (task.text, *size_names)}
     pointers = {x: b.pointer_parameter(x.dtype) for x in (*scheduled.buffers, *scheduled.scratch)}

@@ -189,14 +189,25 @@ class Vectorizer:
         b, pointer = self.b, self.scope.pointers[load.buffer]
         spread, mask = self.lanes.spread(load.index), self.mask(load.when)
         by_lane = mask is not None and mask.width > 1
+        # Whether each condition is known already. So are the gaps between nearby elements.
+        known = {
+            sizes.names_in(c) <= self.lanes.names and not scalars.data_in(c) for c in load.when
+        }
+        is_mixed = False in known and (True in known or spread.pattern == Pattern.NEARBY)
+
+        def vector(start: Value, allowed: Value | None) -> Value:
+            if allowed is not None and by_lane and is_mixed:
+                allowed = b.partly_constant(allowed)
+            return b.load(pointer, start, self.lanes.width, allowed)
+
         match spread.pattern:
             case Pattern.UNIFORM if not by_lane:
                 return b.load(pointer, self.size(spread.base), 1, mask)
             case Pattern.CONTIGUOUS:
-                return b.load(pointer, self.size(spread.base), self.lanes.width, mask)
+                return vector(self.size(spread.base), mask)
             case Pattern.NEARBY if not by_lane or len(set(spread.offsets)) == self.lanes.width:
                 pieces = [
-                    b.load(pointer, start, len(owners), self._piece_mask(owners, mask, not by_lane))
+                    vector(start, self._piece_mask(owners, mask, not by_lane))
                     for start, owners in self._pieces(spread)
                 ]
                 return b.shuffle(
