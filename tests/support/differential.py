@@ -1,4 +1,4 @@
-"""The four comparisons that each random graph goes through."""
+"""The comparisons that each random graph goes through."""
 
 import dataclasses
 from unittest import mock
@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 from onnx_running import exported
 from random_graphs import VALUES_OF_N, Subject
-from rounding import assert_agrees, interpret, unrolled
+from rounding import assert_agrees, interpret, shaker, unrolled
 
 from pullback import ir
 from pullback.backends.cpu import machine
@@ -64,8 +64,7 @@ def _convolves_finite_numbers(graph, arrays, n):
 
 
 def check_cpu(subject, random):
-    """Between fences, in any layouts, with results written over inputs, for any small machine."""
-    graph = subject.graph
+    """Between fences, for any small machine."""
     like = random.choice([machine.AVX512, machine.AVX2, machine.SSE, machine.NEON])
     shaped = dataclasses.replace(
         machine.this_machine(),
@@ -74,6 +73,21 @@ def check_cpu(subject, random):
         # A tiny cache has small tensors cut into blocks and strips, as large ones are.
         cache_bytes=random.choice([1 << 20, 1 << 14, 1 << 10]),
     )
+    _check_backend(subject, random, GuardPageBackend(shaped))
+
+
+def check_wasm(subject, random):
+    _check_backend(subject, random, driver.backend_for("cpu:wasm32"))
+
+
+def check_gpu(subject, random):
+    """On the simulator, which also looks for races and overruns."""
+    _check_backend(subject, random, driver.backend_for("cuda-sim:check"))
+
+
+def _check_backend(subject, random, backend):
+    """In any layouts, with results written over inputs."""
+    graph = subject.graph
 
     def layouts(nodes):
         orders = [range(x.type.rank) for x in nodes]
@@ -85,7 +99,7 @@ def check_cpu(subject, random):
         if (free := [j for j in free if j not in updates.values()]) and random.random() < 0.3:
             updates[i] = random.choice(free)
     steady = [j for j in range(len(graph.inputs)) if j not in updates.values()]
-    with mock.patch.object(driver, "backend_for", return_value=GuardPageBackend(shaped)):
+    with mock.patch.object(driver, "backend_for", return_value=backend):
         program = driver.compile_graph(
             graph,
             updates=updates,
@@ -126,8 +140,10 @@ def check_onnx(subject, random):
 
 def check_gradients(subject, random):
     """Against central differences in float64. Returns whether those could tell."""
-    graph = in_float64(subject.graph)
-    if any(x.op == p.Elementwise("stop_gradient") for x in all_nodes(graph)):
+    # Widening inlines calls, whose own derivatives would then go untried.
+    is_narrow = any(is_float(x.dtype) and x.dtype != "float64" for x in all_nodes(subject.graph))
+    graph = in_float64(subject.graph) if is_narrow else subject.graph
+    if any(getattr(x.op, "function", None) == "stop_gradient" for x in all_nodes(graph)):
         return False
     whole, reached = with_gradients(graph)
     n, count = random.choice([2, 5]), len(graph.inputs)
@@ -143,8 +159,8 @@ def check_gradients(subject, random):
         pairs = zip(arrays, directions, strict=False)
         return [np.asarray(x + distance * d) if is_float(x.dtype) else x for x, d in pairs]
 
-    def terms(distance):
-        triples = zip(interpret(graph, moved(distance), n), seeds, counted, strict=True)
+    def terms(distance, *shake):
+        triples = zip(interpret(graph, moved(distance), n, *shake), seeds, counted, strict=True)
         return np.concatenate([y[mask] * seed[mask] for y, seed, mask in triples], dtype=float)
 
     # From far enough away, stairs look like a slope.
@@ -164,8 +180,12 @@ def check_gradients(subject, random):
         doubt = abs(ahead - behind).sum()
     if not (np.isfinite(found) and doubt < 100 * tolerance < np.inf):
         return False
-    assert abs(found - slopes.sum()) <= tolerance + doubt, f"{found} for {slopes.sum()}"
-    return True
+    if (error := abs(found - slopes.sum())) <= tolerance + doubt:
+        return True
+    # The step is lost in (x + 1e20) - 1e20, though neither the input nor the result is large.
+    noise = abs(terms(0, shaker(np.random.default_rng(0))) - here).sum()
+    assert not noise < error * step, f"{found} for {slopes.sum()}"
+    return False
 
 
 def differentiated(subject, random):

@@ -18,6 +18,7 @@ N = ir.named("n")
 LENGTHS = [2, 3, 1, N, 4, 5, N, 8, 9, 16, 7, 17, 33, 2, 3, 1, N, 2 * N + 1, 70, 0]
 VALUES_OF_N = [2, 1, 0, 5, 19]
 MOST_ELEMENTS = 40_000
+INTEGERS = [dtype for dtype in types.DTYPES if dtype.kind in "iu"]
 SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0]
 
 
@@ -39,27 +40,31 @@ class Subject:
         return f"seed {self.seed}\n{self.graph}"
 
 
+def _extremes(dtype):
+    return SPECIALS if is_float(dtype) else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+
+
 def _array(rng, type, n, is_wild):
     shape = [sizes.evaluate(size, {"n": n}) for size in type.shape]
     if type.dtype == bool:
         return np.asarray(rng.random(shape) < 0.5)
     if type.is_float:
-        x, odd = np.asarray(rng.standard_normal(shape)), SPECIALS
+        x = np.asarray(rng.standard_normal(shape))
         x = np.round(2 * x) / 2 if is_wild and rng.random() < 0.3 else x
     else:
-        limits = np.iinfo(type.dtype)
-        x, odd = rng.integers(max(limits.min, -2), 9, shape), [limits.min, limits.max]
-    x = np.array(x, type.dtype)
+        x = rng.integers(max(np.iinfo(type.dtype).min, -2), 9, shape)
+    x, odd = np.array(x, type.dtype), _extremes(type.dtype)
     if is_wild and x.size and rng.random() < 0.6:
         for _ in range(rng.integers(1, 4)):
             x.flat[rng.integers(x.size)] = odd[rng.integers(len(odd))]
     return x
 
 
-def random_subject(random):
-    maker = _Maker(random)
-    for _ in range(random.randint(1, 9)):
-        maker.grow()
+def random_subject(random, dtype=None, step=None):
+    """By default from an input of any type, by several of the `STEPS`."""
+    maker = _Maker(random, dtype)
+    for _ in range(1 if step else random.randint(1, 9)):
+        maker.grow(step)
     used = {source for x in maker.made for source in ir.graph.ancestry(x.node.inputs)}
     outputs = [x.node for x in maker.made if x.node not in used or random.random() < 0.1]
     read = set(ir.graph.ancestry(outputs))
@@ -68,24 +73,23 @@ def random_subject(random):
 
 
 class _Maker:
-    def __init__(self, random):
+    def __init__(self, random, dtype):
         self.random, self.pick = random, random.choice
         self.float = np.dtype(
             self.pick([*["float32"] * 3, "float64", "float64", "bfloat16", "float16"])
         )
         self.inputs, self.steps = [], [3, N, 2, N, 5, 1, 17, 0]
         self.fresh((N,), bool)  # tells n
-        self.made = [self.fresh(self.shape(self.pick([2, 1, 3, 4, 2, 3, 0])), self.dtype())]
+        if dtype is None:
+            dtype = self.float if random.random() < 0.7 else self.pick(types.DTYPES)
+        self.made = [self.fresh(self.shape(self.pick([2, 1, 3, 4, 2, 3, 0])), dtype)]
 
-    def grow(self):
+    def grow(self, step=None):
         x = self.made[-1] if self.random.random() < 0.75 else self.pick(self.made)
-        y = self.pick(STEPS)(self, x)
+        y = (step or self.pick(STEPS))(self, x)
         is_small = all(volume(z.shape) <= 9 * MOST_ELEMENTS for z in ir.graph.ancestry([y.node]))
         if is_small and volume(y.shape) <= MOST_ELEMENTS and y.ndim <= 6:
             self.made.append(y)
-
-    def dtype(self):
-        return self.float if self.random.random() < 0.85 else self.pick(types.DTYPES)
 
     def shape(self, rank, room=MOST_ELEMENTS // 4):
         shape = []
@@ -112,11 +116,15 @@ class _Maker:
         if kind == "turned":
             return self.fresh(shape[::-1], dtype).T
         if kind == "number":
-            numbers = [1, 0, 2, *[-1, 0.5, -1.5] * (is_float(dtype))]
-            return ir.full(shape, self.pick(numbers), dtype)
+            return ir.full(shape, self.constant(dtype), dtype)
         if kind == "table" and all(isinstance(n, int) for n in shape) and volume(shape) < 999:
             return ir.as_tensor((np.arange(volume(shape)) % 7).reshape(shape).astype(dtype))
         return self.fresh(shape, dtype)
+
+    def constant(self, dtype):
+        if dtype.kind != "b" and self.random.random() < 0.2:
+            return self.pick(_extremes(dtype))
+        return self.pick([1, 0, 2, *[-1] * (dtype.kind == "i"), *[-1, 0.5, -1.5] * is_float(dtype)])
 
     def number(self, x):
         return x.astype(self.float) if x.dtype == bool else x
@@ -182,7 +190,7 @@ class _Maker:
             for n in x.shape
         ]
         fields = [tuple(place[i] for place in places) for i in range(3)]
-        return x.apply(self.pick([p.Slice(*fields), p.Pad(*fields), p.Pad(*fields, 1)]))
+        return x.apply(self.pick([p.Slice(*fields), p.Pad(*fields), p.Pad(*fields, self.fill(x))]))
 
     def concat(self, x):
         x = x if x.ndim else x[None]
@@ -222,9 +230,12 @@ class _Maker:
             for _ in range(count)
         )
 
-    def window(self, x, fills=(0, 1)):
+    def fill(self, x):
+        return self.pick([1, types.lowest(x.dtype)])
+
+    def window(self, x):
         slides = self.slides(min(x.ndim, self.pick([1, 2])))
-        return x.apply(p.Window(slides, self.pick(fills)))
+        return x.apply(p.Window(slides, self.pick([0, self.fill(x)])))
 
     def unwindow(self, x):
         x = self.number(x)
@@ -233,7 +244,7 @@ class _Maker:
         return (taps * x.apply(p.Window(slides)) if self.pick([0, 1]) else taps).apply(op)
 
     def index(self, shape):
-        return self.some(shape, self.pick(["int64", "int64", "int32", "uint8", "int8", "uint64"]))
+        return self.some(shape, self.pick(["int64", "int64", *INTEGERS]))
 
     def gather(self, x):
         x = x if x.ndim else x[None]
@@ -258,7 +269,7 @@ class _Maker:
         return products.apply(op, self.index(x.shape[:1]))
 
     def tally(self, x):
-        x = self.cast(x if x.ndim else x[None], self.pick(["int64", "int32", "uint8"]))
+        x = self.cast(x if x.ndim else x[None], self.pick(INTEGERS))
         return x.apply(p.Tally(self.pick([1, 2, 5])), self.index(x.shape))
 
     def contract(self, x):
@@ -305,11 +316,13 @@ class _Maker:
         def both(a, b):
             return a * b, a + b
 
+        if self.pick([0, 1]):
+            both.backward(lambda grads, a, b: (grads[0] * b + grads[1], grads[0] * a + grads[1]))
         return self.pick(both(self.number(x), self.some(x.shape, self.number(x).dtype)))
 
     def scan(self, x):
         """x is the first carry, or else the xs. The body is a few steps like any others."""
-        x, outer = self.number(x), self.made
+        outer = self.made
         is_sliced = x.ndim and x.shape[0] in self.steps and self.pick([0, 1])
         length = x.shape[0] if is_sliced else self.pick(self.steps)
         like = x.shape[1:] if is_sliced else x.shape
@@ -344,9 +357,15 @@ class _Maker:
             shared = alike.index(False)
             y = y.sum(range(shared, y.ndim)).astype(carry.dtype)
             y = y.reshape(y.shape, [1] * (carry.ndim - shared)).broadcast_to(carry.shape)
+        if carry.dtype == bool:
+            return self.pick([y, y != carry])
         y = y + row if row.shape == carry.shape[carry.ndim - row.ndim :] else y
         y = self.pick([y, y + carry, y * carry, ops.maximum(y, carry)])
         return ops.tanh(y) if carry.type.is_float and self.random.random() < 0.7 else y
+
+    def barrier(self, x):
+        """As at the start of a checkpoint's second copy."""
+        return x.apply(p.Elementwise("stop_gradient", barrier=self.pick([1, 2])))
 
     def check(self, x):
         return ops.check(x, (x == x) | (x != x), "never")
@@ -358,6 +377,6 @@ STEPS = [
     *(_Maker.cast, _Maker.positions, _Maker.flip, _Maker.concat, _Maker.interleave),
     *(_Maker.broadcast, _Maker.centred, _Maker.window, _Maker.unwindow, _Maker.convolution),
     *(_Maker.gather, _Maker.scatter, _Maker.gather, _Maker.scatter),
-    *(_Maker.scattered_products, _Maker.tally, _Maker.mixed),
+    *(_Maker.scattered_products, _Maker.tally, _Maker.mixed, _Maker.cast, _Maker.barrier),
     *(_Maker.bits, _Maker.call, _Maker.check, _Maker.scan, _Maker.scan),
 ]

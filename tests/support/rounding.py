@@ -80,7 +80,7 @@ def _ulps(op):
     return _ULPS_OF_A_SUM * isinstance(op, _SUMS)
 
 
-def _shaker(rng):
+def shaker(rng):
     def shake(x, ulps):
         if not is_float(x.dtype):
             return x
@@ -112,7 +112,7 @@ def assert_agrees(found, graph, arrays, n, inexact_inputs=()):
             wide = [x.astype(float) if is_float(x.dtype) else x for x in arrays]
             others = interpret(in_float64(graph), wide, n)
         else:
-            others = interpret(graph, arrays, n, _shaker(rng), inexact_inputs)
+            others = interpret(graph, arrays, n, shaker(rng), inexact_inputs)
         for most, y, other in zip(allowed, expected, others, strict=True):
             moved = _distance(other, y)
             np.maximum(most, _MARGIN * moved if is_float(y.dtype) else _any(moved), out=most)
