@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 TREE := build/lint
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 GRAPHS ?= 10000
+PROGRAMS ?= 1000
+MUTATIONS ?= 10000
 
 .PHONY: demo test test-slow test-zoo test-models fuzz supported-operators ops-reference lint bench gpu-pack
 
@@ -22,9 +24,9 @@ test-slow: $(VENV)/dev.stamp
 test-zoo: $(VENV)/dev.stamp
 	$(PYTEST) tests/zoo -m zoo $(ARGS)
 
-# Random graphs with a new seed, for each of the four comparisons.
+# All of docs/architecture.md's fuzzers, with new seeds. It needs g++ and Node.
 fuzz: $(VENV)/dev.stamp
-	$(PYTEST) tests/fuzz --graphs $(GRAPHS) $(ARGS)
+	$(PYTEST) tests/fuzz -m "" --graphs $(GRAPHS) --programs $(PROGRAMS) --mutations $(MUTATIONS) $(ARGS)
 
 # It downloads pretrained models.
 test-models: $(VENV)/dev.stamp

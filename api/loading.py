@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pullback.account import note_discarded
-from pullback.backends.runtime.bundle import read_bundle
+from pullback.backends.runtime.bundle import blaming, read_bundle
 from pullback.backends.runtime.files import AnyPath
 from pullback.backends.runtime.interface import ENTRY_POINTS, PRIVATE_STEPS, READ_ONLY, Role
-from pullback.backends.runtime.runner import Runner, require_names
+from pullback.backends.runtime.runner import Runner, as_array, require_names
 from pullback.backends.runtime.settings import range_of
 from pullback.compiler.jit.arguments import is_tensor
 from pullback.compiler.training.scaling import GROWTH_TRACKER, SCALE, require_scale
@@ -85,7 +85,7 @@ class EntryPoint:
         """The code has a complex number as two real ones."""
         paired = dict(values)
         for name in values:
-            if (name, role) in self._complex and np.iscomplexobj(x := np.asarray(values[name])):
+            if (name, role) in self._complex and np.iscomplexobj(x := as_array(name, values[name])):
                 paired[name] = np.stack([x.real, x.imag], -1)
         return paired
 
@@ -146,15 +146,20 @@ class LoadedFunction(EntryPoint):
 
         It also takes a library's weights, which have that state and one name of each tied weight.
         """
+        if not isinstance(state, Mapping):
+            raise ArgumentError(f"state: expected a dict of tensors, got a {type(state).__name__}")
         ports, stored = self._interface.state_dict, self._runner.bundle.state
         values = {name: state[key] for key, name in ports.items() if key in state}
         needed = [key for key, name in ports.items() if key in state or name not in values]
         given = {key: x for key, x in state.items() if key in ports or key not in stored}
         require_names("the keys", needed, given)
+        steps = as_array(PRIVATE_STEPS, state.get(PRIVATE_STEPS, 0))
+        if steps.shape or steps.dtype.kind not in "iu" or steps < 0:
+            raise ArgumentError(f"{PRIVATE_STEPS}: expected a count, got {steps!r}")
         self._runner.assign(self._paired(values, Role.STATE))
         if isinstance(self._runner, PrivateRunner):
             ledgers = {x.ledger for x in values.values() if isinstance(x, Weight) and x.ledger}
-            self._runner.inherit(sorted(ledgers), int(state.get(PRIVATE_STEPS, 0)))
+            self._runner.inherit(sorted(ledgers), int(steps))
 
     def save(self, path: AnyPath) -> None:
         """With the state as it is now. This needs no compiler."""
@@ -279,8 +284,6 @@ def load(path: AnyPath) -> Any:
     """
     bundle = read_bundle(path)
     is_step = bundle.interface.kind == "step"
-    try:
+    with blaming(path):
         runner = (PrivateRunner if is_step and bundle.interface.privacy else Runner)(bundle)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{path}: {error}") from None
     return (LoadedStep if is_step else LoadedFunction)(runner)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from pullback.backends.runtime.forms import require_form
 from pullback.compiler.training.accounting import epsilon_of
 from pullback.compiler.training.privacy import Privacy, require_number
 from pullback.ir.errors import ArgumentError, VerificationError
@@ -27,6 +28,13 @@ and pickles of a model keep it, without a need for pullback."""
 
 _MOST_MARKS = 64
 _MOST_SEALS = 32
+_FORM = {
+    "steps": [[(float, int), (float, int, None), int]],
+    "fault": (str, None),
+    "marks?": {str: [int]},
+    "seals?": [str],
+    "gap?": bool,
+}
 
 
 class Writer:
@@ -136,14 +144,17 @@ class Ledger:
         if text is None:
             return Ledger()
         try:
-            data = json.loads(text)
-            counts = Counter({(noise, rate): n for noise, rate, n in data["steps"]})
+            require_form(data := json.loads(text), _FORM, "ledger")
+            counts: Counter[Settings] = Counter()
+            for noise, rate, count in data["steps"]:
+                Privacy(1, noise, 1, rate)  # checks their ranges
+                counts[noise, rate] += count
             # Ledgers without marks pass for one writer's.
             rows = data.get("marks", {"": counts.values()}).items()
             marks = {name: +Counter(dict(zip(counts, row, strict=True))) for name, row in rows}
-            seals = tuple(map(str, data.get("seals", ())))
-            return Ledger(counts, data["fault"], marks, seals, bool(data.get("gap")))
-        except (AttributeError, LookupError, TypeError, ValueError):
+            seals = tuple(data.get("seals", ()))
+            return Ledger(counts, data["fault"], marks, seals, data.get("gap", False))
+        except (RecursionError, TypeError, ValueError) as error:
             raise ArgumentError(
-                f"expected a privacy ledger as it was saved, got {text!r}"
+                f"expected a privacy ledger as it was saved, got {text!r:.200}: {error}"
             ) from None

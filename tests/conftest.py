@@ -33,3 +33,5 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, help="how many random graphs to try, with a new seed")
+    parser.addoption("--programs", type=int, help="how many torch programs to try, with a new seed")
+    parser.addoption("--mutations", type=int, help="how many damaged files to try for each reader")

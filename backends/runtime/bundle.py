@@ -5,31 +5,43 @@ magic | version | manifest's length | manifest's SHA-256 | manifest | section | 
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import safetensors
 
 from pullback.backends.contract import StoredCode
+from pullback.backends.runtime.consistency import require_consistent
 from pullback.backends.runtime.damage import stranger
-from pullback.backends.runtime.encoding import decode_interface, encode_interface
+from pullback.backends.runtime.encoding import INTERFACE, decode_interface, encode_interface
 from pullback.backends.runtime.files import AnyPath, drafting
-from pullback.backends.runtime.interface import ENTRY_POINTS, Interface
+from pullback.backends.runtime.forms import require_form
+from pullback.backends.runtime.interface import ENTRY_POINTS, STAGES, Interface
 from pullback.backends.runtime.tensor_files import packed, unpacked
-from pullback.ir import Array, TensorType
-from pullback.ir.errors import FileError, UnsupportedError
+from pullback.ir import Array
+from pullback.ir.errors import FileError, LimitError, UnsupportedError
 from pullback.ir.types import BFLOAT16
 
 MAGIC = b"\x89PBK\r\n\x1a\n"
 VERSION = 3
 _HEADER = struct.Struct("<8sII32s")
 _OUTDATED = "the file has only the update, since an earlier pullback wrote it; save the step again"
+_STAGE = {"interface": INTERFACE, "code": {"target": str, "details": dict, "section?": str}}
+_MANIFEST = {
+    **_STAGE,
+    "stages?": {str: _STAGE},
+    "absent?": {str: str},
+    "report": str,
+    "sections": [{"name": str, "length": int, "sha256": str}],
+}
+_FAULTS = AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -80,28 +92,37 @@ def write_bundle(path: AnyPath, bundle: Bundle) -> None:
 
 
 def read_bundle(path: AnyPath) -> Bundle:
-    try:
+    with blaming(path):
         manifest, sections = read_sections(path)
+        require_form([*manifest.get("stages", ())], [STAGES[1:]], "manifest.stages")
         stages, shared = {}, dict[object, Any]()
         for name, x in {"run": manifest, **manifest.get("stages", {})}.items():
-            _require_dtypes(path, x["interface"])
+            _require_dtypes(x["interface"])
             content = sections[x["code"].get("section", "code")]
             code = StoredCode(x["code"]["target"], x["code"]["details"], content, shared)
             stages[name] = Stage(decode_interface(x["interface"]), code)
         state, interface = unpacked(sections["state"]), stages["run"].interface
-        types = {name: TensorType(x.shape, x.dtype) for name, x in state.items()}
-        if types != {port.name: port.type for port in interface.stored}:
-            raise ValueError("its state is not what its manifest lists")
+        require_consistent({name: x.interface for name, x in stages.items()}, state)
         outdated = dict.fromkeys(ENTRY_POINTS[1:] if interface.kind == "step" else (), _OUTDATED)
         return Bundle(stages, state, manifest["report"], manifest.get("absent", outdated))
-    except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise FileError(f"{path}: malformed, though its checksums match: {error!r}") from None
 
 
-def _require_dtypes(path: AnyPath, interface: Mapping[str, Any]) -> None:
+@contextlib.contextmanager
+def blaming(path: AnyPath) -> Iterator[None]:
+    """An error in the block, which takes in what the file holds, is the file's fault."""
+    try:
+        yield
+    except (*_FAULTS, LimitError, safetensors.SafetensorError) as error:
+        cause = f"found no {error}" if isinstance(error, KeyError) else str(error)
+        raise FileError(f"{path}: malformed, though its checksums match: {cause:.500}") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{path}: {error}") from None
+
+
+def _require_dtypes(interface: Mapping[str, Any]) -> None:
     names = {x["dtype"] for x in (*interface["ports"], *interface["alarms"])}
     if "bfloat16" in names and BFLOAT16.name != "bfloat16":
-        raise UnsupportedError(f"{path}: numpy needs the package ml_dtypes for its bfloat16")
+        raise UnsupportedError("numpy needs the package ml_dtypes for its bfloat16")
 
 
 def write_sections(
@@ -148,6 +169,7 @@ def _read(file: BinaryIO) -> tuple[dict[str, Any], dict[str, bytes]]:
         advice = ", which needs a newer pullback" if version > VERSION else ""
         raise FileError(f"expected format version {VERSION}, got version {version}{advice}")
     manifest = json.loads(take("manifest", length, digest.hex()))
+    require_form(manifest, _MANIFEST, "manifest")
     sections = {x["name"]: take(x["name"], x["length"], x["sha256"]) for x in manifest["sections"]}
     if file.tell() != size:
         raise FileError(f"altered or damaged: expected {file.tell()} bytes, got {size}")

@@ -2,23 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pullback.backends.runtime.interface import Interface, Port, Role, Span
 from pullback.ir import Size, TensorType, errors, sizes, trees
 from pullback.ir import primitives as p
 from pullback.ir.calls import Assertion
-from pullback.ir.types import as_dtype
+from pullback.ir.types import DTYPES, as_dtype
 
 _OPERATORS: Mapping[str, Callable[..., Size]] = {
     "+": lambda *terms: sizes.total(terms),
-    "*": lambda *factors: sizes.product(factors),
+    "*": lambda *factors: _product(factors),
     "//": sizes.floor_divide,
     "min": sizes.minimum,
     "max": sizes.maximum,
 }
 _CONTAINERS = {kind.__name__: kind for kind in (tuple, list, dict)}
+_ERRORS = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
+_MOST_TERMS = 100
+
+_TYPE = {
+    "dtype": tuple(sorted({"bfloat16", *(x.name for x in DTYPES)})),
+    "shape": [(int, str, list)],
+}
+INTERFACE = {
+    "kind": ("function", "step"),
+    "ports": [{"name": str, "role": str, **_TYPE, "layout": [int], "complex?": True}],
+    "sizes": [[str, int, (int, None)]],
+    "alarms": [{"message": str, "error": str, **_TYPE}],
+    "positional": [str],
+    "returns": (list, None),
+    "constant_results": [[int, (str, None)]],
+    "constant_arguments": {str: str},
+    "state_dict": {str: str},
+    "hyperparameters": [{str: str}],
+    "privacy": ({"noise_multiplier": (float, int), "ledger?": (str, None)}, None),
+    "counts?": list,
+}
+"""The form of what `decode_interface` takes."""
 
 
 def encode_size(size: Size) -> Any:
@@ -42,7 +65,14 @@ def encode_size(size: Size) -> Any:
 def decode_size(data: Any) -> Size:
     if isinstance(data, list):
         return _OPERATORS[data[0]](*map(decode_size, data[1:]))
-    return data if isinstance(data, int) else sizes.named(data)
+    return data if type(data) is int else sizes.named(data)
+
+
+def _product(factors: Sequence[Size]) -> Size:
+    # Sizes are written multiplied out. A product of 40 sums would never finish.
+    if (count := math.prod(len(sizes.terms_of(x)) or 1 for x in factors)) > _MOST_TERMS:
+        raise ValueError(f"expected a product of at most {_MOST_TERMS} terms, got {count}")
+    return sizes.product(factors)
 
 
 def encode_interface(x: Interface) -> dict[str, Any]:
@@ -78,7 +108,7 @@ def decode_interface(data: Mapping[str, Any]) -> Interface:
         ],
         {name: Span(least, most) for name, least, most in data["sizes"]},
         [
-            Assertion(p.Check(x["message"], vars(errors)[x["error"]]), _decode_type(x))
+            Assertion(p.Check(x["message"], _ERRORS[x["error"]]), _decode_type(x))
             for x in data["alarms"]
         ],
         data["positional"],
@@ -112,6 +142,8 @@ def _decode_structure(data: Any) -> trees.Structure:
     if data is None:
         return trees.LEAF
     kind, keys, children = data
+    if not all(type(key) in (int, str) for key in keys) or len(set(keys)) != len(children):
+        raise ValueError(f"expected a key for each of {len(children)} results, got {keys!r:.80}")
     return trees.Structure(_CONTAINERS[kind], tuple(keys), tuple(map(_decode_structure, children)))
 
 

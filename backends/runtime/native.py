@@ -12,6 +12,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 
 from pullback.backends.contract import Executable, StoredCode
 from pullback.backends.runtime import processor, threads
+from pullback.backends.runtime.forms import require_form
 from pullback.backends.runtime.prepared import Prepared
 from pullback.backends.runtime.workspace import workspace
 from pullback.ir.errors import UnsupportedError
@@ -22,6 +23,14 @@ _PROTOTYPES = {
     "prepare": ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p),
     "stage": ctypes.CFUNCTYPE(c_int64, c_void_p),
 }
+_DETAILS = {
+    "architecture": str,
+    "features": [str],
+    "is_parallel": bool,
+    "stage?": int,
+    "prepared_bytes?": int,
+    "preparation?": (int, None),
+}
 _loads = itertools.count()
 
 
@@ -30,6 +39,7 @@ class LibraryStage(Executable):
 
     def __init__(self, code: StoredCode) -> None:
         details, shared = code.details, code.shared
+        require_form(details, _DETAILS, "details")
         self._target, self._is_parallel = code.target, details["is_parallel"]
         if code.content not in shared:
             shared[code.content] = _library(code)

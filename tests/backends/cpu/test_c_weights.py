@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import random
 import zlib
 from pathlib import Path
 
@@ -127,7 +126,9 @@ def test_a_file_that_does_not_fit_is_refused_with_the_reason(library, own):
     tensors, (header, data) = safetensors.numpy.load(own), taken_apart(own)
     rate, save = "optimizer/group_0.lr", safetensors.numpy.save
     twice = f'{json.dumps(header)[:-1]}, "none": {json.dumps(header["none"])}}}'
+    overlapping = header | {rate: header["optimizer/group_0.eps"]}
     for content, message in [
+        (with_header(json.dumps(overlapping), data), "expected tensors that lie end to end"),
         (save(tensors | {NAME: np.ones(3, "f")}), "expected float64[3], got float32[3]"),
         (save(tensors | {NAME: np.ones((3, 1))}), "expected float64[3], got float64[3, 1]"),
         (save({rate: tensors[rate]}), "got none"),
@@ -138,19 +139,6 @@ def test_a_file_that_does_not_fit_is_refused_with_the_reason(library, own):
         (b"version https://git-lfs.github.com", "expected a safetensors file"),
     ]:
         assert not opens(library, content) and message in library.message
-
-
-def test_whatever_it_opens_safetensors_reads_alike(library, own):
-    rng, content = random.Random(0), safetensors.numpy.save(safetensors.numpy.load(own), {"a": "b"})
-    text, data, opened = json.dumps(taken_apart(content)[0]), taken_apart(content)[1], 0
-    for _ in range(1500):
-        at, insert = rng.randrange(len(text)), rng.choice(["", *' \t{}[]",:\\u0189-.e'])
-        changed = with_header(text[:at] + insert + text[at + rng.randrange(3) :], data)
-        if opens(library, changed):
-            opened += 1
-            expected = safetensors.torch.load(changed)
-            assert_same(safetensors.torch.load(saved(library)), expected)
-    assert 50 < opened < 1000
 
 
 def test_loading_replaces_all_of_the_state_dict_or_nothing(library, own):

@@ -1,6 +1,8 @@
 """What is refused when a file is read, and what survives when writing one fails."""
 
 import dataclasses
+import functools
+import operator
 import platform
 import resource
 import signal
@@ -155,6 +157,33 @@ def test_a_newer_missing_or_malformed_file_is_refused(path, no_code_runs, monkey
         pb.load(path)
     path.unlink()
     with pytest.raises(pb.FileError, match=f"cannot read: No such file.*{path}"):
+        pb.load(path)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        ("report", None, "manifest.report: expected a string, got None"),
+        ("code.details.prepared_bytes", -1, "expected a whole number from 0, got -1"),
+        ("interface.ports.0.dtype", None, r"ports\[0\].dtype: expected 'bfloat16' or "),
+        ("interface.ports.2.layout", [0, 0], r"the layout's axes: expected \[0, 1\], got \[0, 0\]"),
+        ("interface.sizes", [], r"run: the named sizes: expected \['batch'\], got \[\]"),
+        ("interface.state_dict.weight", "loss", "'loss' being stored"),
+        ("interface.counts", [["*", *(["+", f"n{i}", 1] for i in range(40))]], "at most 100 terms"),
+        (
+            "stages.predict.interface.ports.1.shape",
+            [1, 3],
+            r"predict: 'weight': .*\[2, 3\].*\[1, 3\]",
+        ),
+        ("stages.predict.interface.ports.1.name", "other", "predict: 'other': being stored"),
+    ],
+)
+def test_a_manifest_that_contradicts_itself_is_refused(place, value, message, path, no_code_runs):
+    manifest, sections = read_sections(FROZEN.with_name("version-3") / OWN.name)
+    *outer, last = (int(key) if key.isdigit() else key for key in place.split("."))
+    functools.reduce(operator.getitem, outer, manifest)[last] = value
+    write_sections(path, manifest, sections)
+    with pytest.raises(pb.FileError, match=f"{path}: malformed.*{message}"):
         pb.load(path)
 
 

@@ -156,11 +156,16 @@ static int read_entry(struct reader *json, struct entry *x) {
            take(json, "}");
 }
 
+static uint64_t hashed(uint64_t offset) {
+    for (int i = 0; i < 2; i++) offset *= 0x9e3779b97f4a7c15, offset ^= offset >> 32;
+    return offset;
+}
+
 // Shows `visit` each tensor, with its bytes. Returns NULL, or what is wrong with the file.
 static const char *read_safetensors(struct piece file, void *context,
                                     void (*visit)(void *, const struct entry *, struct piece)) {
     const char *const malformed = "expected a safetensors file, got a malformed or damaged header";
-    uint64_t length = 0, used = 0, end = 0;
+    uint64_t length = 0, end = 0, uncancelled = 0;
     if (file.length < 8) return "truncated";
     for (int i = 0; i < 8; i++) length |= (uint64_t)file.start[i] << 8 * i;
     if (length > 100000000) return "expected a safetensors file, got another kind";  // its limit
@@ -178,12 +183,14 @@ static const char *read_safetensors(struct piece file, void *context,
         }
         if (!read_entry(&json, &x)) return malformed;
         if (x.offsets[1] > data.length) return "truncated";
-        used += x.offsets[1] - x.offsets[0];
+        uncancelled += hashed(x.offsets[1]) - hashed(x.offsets[0]);
         if (x.offsets[1] > end) end = x.offsets[1];
         visit(context, &x, (struct piece){data.start + x.offsets[0], x.offsets[1] - x.offsets[0]});
     }
     skip_blanks(&json);
     if (json.at != json.end) return malformed;
     if (end != data.length) return "expected it to end after its last tensor";
-    return used == end ? NULL : "expected tensors that lie end to end";
+    // Tensors lie end to end just if each start cancels an end, but for the first and the last.
+    // Without the hash, a gap would make up for an overlap.
+    return uncancelled == hashed(end) - hashed(0) ? NULL : "expected tensors that lie end to end";
 }
