@@ -76,6 +76,7 @@ def test_a_part_with_many_errors_leaves_the_time_to_the_others(monkeypatch):
     assert [found[name].status for name in "abcd"] == ["error", "error", "skipped", "passed"]
 
 
+@pytest.mark.slow
 def test_other_cases_and_their_children_are_stopped_during_a_turn(tmp_path):
     child, done = str(tmp_path / "child"), str(tmp_path / "done")
     busy = f"""

@@ -64,6 +64,7 @@ class Sums(torch.utils.data.Dataset):
         return scaled_sum(torch.ones(300, 200), scale)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_forked_workers_run_what_was_compiled_and_compile_more():
     assert Sums()[0].sum() == 0

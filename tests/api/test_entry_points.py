@@ -308,6 +308,7 @@ def test_a_later_checkpoint_compiles_only_what_has_changed(tmp_path):
         assert_state(saved, model)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_another_thread_takes_turns_with_the_steps(tmp_path):
     class Model(nn.Linear):
         def train(self, mode=True):

@@ -141,6 +141,7 @@ def test_a_step_without_gradients_is_refused(mode):
     assert_same(state_of(run.model, run.optimizer), before)
 
 
+@pytest.mark.slow
 def test_a_saved_step_returns_them(tmp_path):
     run = Run(with_metrics)
     run.step.save(tmp_path / "step.pbk", "cpu")

@@ -242,6 +242,7 @@ def test_a_handler_waits_for_a_trace_and_finds_the_real_weights():
     assert len(seen) == 1 and seen[0] is model.layer.weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_handler_may_save_while_the_step_is_saving(is_loaded, tmp_path, monkeypatch):
     model = nn.Linear(3, 2).double()

@@ -98,6 +98,7 @@ def test_a_trace_of_a_fixed_size(loss_fn):
     twins.check_step(*rows(4), after=[rows(4)])
 
 
+@pytest.mark.slow
 def test_traces_of_several_sizes_join():
     twins = twins_of(lambda y, t, w: masked(y, t), lambda h: h.view(len(h), -1))
     twins.check_step(*rows(4), after=[rows(1)])

@@ -176,6 +176,7 @@ def test_blocks_inside_the_model():
     torch.testing.assert_close(step(x, None)[1], model(x))
 
 
+@pytest.mark.slow
 def test_each_call_follows_autocast_as_it_stands(tmp_path):
     model, x = nn.Linear(5, 3), torch.randn(4, 5)
     optimizer = torch.optim.SGD(model.parameters(), 0)

@@ -41,6 +41,7 @@ for refused in (lambda: pb.compile(pb.ops.exp)(np.ones(3)), lambda: pb.load(step
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", ["Darwin", "Windows"])
 def test_all_but_native_code_works_and_that_says_what_it_needs(system, tmp_path):
     command = [sys.executable, "-c", SCRIPT, system, STEP]

@@ -192,6 +192,7 @@ def test_a_refused_step_changes_and_spends_nothing():
     assert probe.step.private_steps == 0 and not probe.optimizer.state
 
 
+@pytest.mark.slow
 def test_memory_has_no_term_in_batch_times_parameters():
     model = Formula(
         lambda m, x: F.linear(

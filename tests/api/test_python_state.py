@@ -359,6 +359,7 @@ def test_rarer_habits_are_followed(habits, most):
     assert spy.call_count <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_random_loops(seed):
     logs = []
@@ -389,6 +390,7 @@ def test_what_is_imported_or_looked_up_by_name_is_followed(monkeypatch):
     assert_close((loop := Loop([habit])).run(loop.compiled(), [4, 4, 4]), expected)
 
 
+@pytest.mark.slow
 def test_a_failed_call_and_a_profile_write_nothing():
     loop = Loop([counters, metrics])
     step, before = loop.compiled(), loop.state()

@@ -229,6 +229,7 @@ def test_weights_at_odd_addresses():
     twins.check_step(*rows())
 
 
+@pytest.mark.slow
 def test_input_that_is_a_parameters_memory():
     model = Formula(lambda m, x: x @ m.w @ x, w=weight(3, 3))
     twins = Twins(model, F.mse_loss, (normal(3, 3), normal(3, 3)), target=TARGET)

@@ -115,6 +115,7 @@ def test_a_key_covers_the_compiler_tvm_and_the_processor(monkeypatch):
     assert len({*keys, key()}) == 5
 
 
+@pytest.mark.slow
 def test_a_kernels_key_covers_all_that_runs_to_spell_it_out(entries, monkeypatch):
     files, spell = set(), functions.kernel_module
 
@@ -177,6 +178,7 @@ def test_the_files_of_others_are_neither_touched_nor_counted(entries, monkeypatc
     assert not draft.exists() and not cache.read("0") and cache.read("39")
 
 
+@pytest.mark.slow
 def test_tvm_is_imported_in_part_and_still_serves_others():
     script = """
 import sys

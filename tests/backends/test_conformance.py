@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 from differences import program_for
+from marks import slowly
 
 from pullback.conformance import CHECKS
 from pullback.conformance.primitives import STRUCTURE_CASES
 
 on_every_target = pytest.mark.parametrize("target", ["cpu", "cuda-sim:check"])
+WIDE_OPERATORS = [x for x in CHECKS if x.startswith("operator/") and x.endswith("/float64")]
 
 
 @on_every_target
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    "name", [*(x for x in CHECKS if x not in WIDE_OPERATORS), *slowly(*WIDE_OPERATORS)]
+)
 def test_conformance(name, target):
     CHECKS[name](target)
 

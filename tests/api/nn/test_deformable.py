@@ -67,6 +67,7 @@ def test_random_geometries(seed):
     assert len(programs) == 2
 
 
+@pytest.mark.slow
 def test_the_columns_exist_a_strip_at_a_time():
     shapes = 32, 16, 1, 1, (3, 3), (60, 50)
     with compilations() as programs:

@@ -9,6 +9,7 @@ from against_torch import assert_matches_torch, normal
 from compilations import compilations, torch_operators
 from differences import check_derivatives
 from eager_training import Formula, Twins, weight
+from marks import slowly
 from torch.testing._internal.common_methods_invocations import op_db
 
 import pullback as pb
@@ -53,7 +54,7 @@ def test_the_definition_in_float64(options, lengths):
     )
 
 
-@pytest.mark.parametrize("channels", [1, 3, 6, 40])
+@pytest.mark.parametrize("channels", [1, 3, 6, *slowly(40)])
 def test_images_large_enough_for_strips(channels):
     torch.manual_seed(channels)
     options = {"align_corners": False}
@@ -87,7 +88,8 @@ def test_slopes_at_the_pixels_themselves(padding, slopes):
     assert grid.grad[0, 2, :, 0].tolist() == slopes
 
 
-@pytest.mark.parametrize(("mode", "padding"), [*itertools.product(MODES, PADDINGS)])
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("mode", [MODES[0], *slowly(*MODES[1:])])
 def test_wild_coordinates_disturb_nothing(mode, padding):
     x, options = torch.randn(1, 3, 4, 5), {"mode": mode, "padding_mode": padding}
     wild = torch.tensor([math.inf, 3e38, -math.inf, -3e38, math.nan, 2.0**31, -(2.0**63)])

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torchvision
+from marks import slowly
 from torch.nn import functional
 
 import pullback as pb
@@ -47,7 +48,7 @@ def assert_rounded_once(found, exact, dtype):
     torch.testing.assert_close(found.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", [HALVES[0], *slowly(HALVES[1])])
 @pytest.mark.parametrize("name", OPERATORS)
 def test_results_and_gradients(name, dtype):
     ours, theirs, shapes = OPERATORS[name]
@@ -88,6 +89,7 @@ def test_an_operator_of_ones_own_promotes_as_torch_does():
     assert product(a, a.float())[0].tolist() == [90_000, 9]
 
 
+@pytest.mark.slow
 def test_private_layers_under_autocast():
     torch.manual_seed(0)
     quiet = {"clip": 0.1, "std": 0}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, assert_close, assert_same, eager_step
+from marks import slowly
 from plain_tensor_train import full_tables, look_ups, pooled
 
 import pullback as pb
@@ -30,7 +31,7 @@ def bag_of(name, **options):
     return TableBatchedTTEmbeddingBag(*SHAPES[name], **options).double()
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [*[*SHAPES][:3], *slowly(*[*SHAPES][3:])])
 def test_results_and_dense_gradients(name):
     bag = bag_of(name, sparse=False)
     cores = list(bag.tt_cores)

@@ -34,6 +34,7 @@ def test_a_step_keeps_to_its_buffers(make):
     assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.slow
 def test_winograd_with_ragged_tiles_and_panels():
     def with_gradients(x, weight):
         y, pull = pb.vjp(lambda x, weight: pb.ops.conv2d(x, weight, padding=1), x, weight)

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from marks import slowly
 
 import pullback as pb
 from pullback import ir, ops
@@ -55,7 +56,7 @@ def determinism():
     [
         ("bmk,bkn->bmn", BlockTile(16, 8, 8, 1)),
         ("bkm,bnk->bnm", BlockTile(16, 8, 2, 2)),
-        ("mbk,nbk->mbn", BlockTile(16, 1, 4, 16)),
+        *slowly(("mbk,nbk->mbn", BlockTile(16, 1, 4, 16))),
         ("kbm,kbn->nmb", BlockTile(8, 4, 8, 4)),
     ],
     ids=str,

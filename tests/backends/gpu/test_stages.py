@@ -31,6 +31,7 @@ assert not [name for name in sys.modules if name.startswith(("tvm", "pullback.ba
 """
 
 
+@pytest.mark.slow
 def test_a_warm_start_neither_lowers_nor_schedules_nor_imports_tvm():
     pb.compile(lambda x: (x * x[0]).sum(1) + np.array([1, 2]), target="cuda-sim")(X)
     subprocess.run([sys.executable, "-c", WARM_START], check=True)

@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from marks import slowly
 from onnx_running import assert_matches_reference, exported, random_array, traced
 
 from pullback import ops
@@ -98,7 +99,7 @@ def test_the_cases_cover_every_primitive():
     assert covered == {c for c in classes if hasattr(c, "infer") and not c.__subclasses__()}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*(x for x in CASES if x != "chacha20"), *slowly("chacha20")])
 def test_in_every_dtype(name):
     arrays = [random_array(4, 3, 5, dtype=d) for d in (DTYPES if name in MOVES else NUMBERS)]
     assert_matches_reference(lambda *tensors: list(map(CASES[name], tensors)), *arrays)

@@ -54,6 +54,7 @@ def test_activations_are_computed_again_from_the_old_weights(small_cache):
     assert ".again" in twins.step.explain()
 
 
+@pytest.mark.slow
 def test_attention_weights_come_out_the_same_again(small_cache):
     layers = [nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True) for _ in range(2)]
     batch = normal(4, 50, 16), normal(4, 50, 16)
