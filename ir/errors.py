@@ -1,5 +1,7 @@
 """Every error pullback raises derives from `PullbackError` and from the built-in that fits."""
 
+from collections.abc import Sequence
+
 
 class PullbackError(Exception):
     """The base of all of pullback's errors."""
@@ -55,3 +57,9 @@ class LibraryError(PullbackError, RuntimeError):
 
 class FileError(PullbackError, OSError):
     """A file cannot be read or written."""
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """For a message: the first few, and the number of the others."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -17,6 +17,7 @@ from pullback.commands import (
     require_extra,
 )
 from pullback.compiler.training.losses import LOSSES
+from pullback.ir.errors import listed
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,18 +62,13 @@ def run(options: argparse.Namespace) -> None:
     backward, defaults = model.backward, model.backward.values
     fed = [name for name in backward.leaves if name not in defaults]
     print(f"Wrote {options.output}")
-    print(f"  inputs:  {_listed(fed)}")
-    print(f"  outputs: {_listed(list(backward.outputs))}")
+    print(f"  inputs:  {listed(fed, 6)}")
+    print(f"  outputs: {listed(list(backward.outputs), 6)}")
     if loss is not None:
         *_, target = backward.inputs.values()
         print(f"  target:  {target.type}")
     print_choice(model.forward, model.variables)
     if model.unreached:
-        print(f"  always zero: the gradients of {_listed(model.unreached)}")
+        print(f"  always zero: the gradients of {listed(model.unreached, 6)}")
     for comparison in passed:
         print(f"  checked: {comparison}")
-
-
-def _listed(names: list[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

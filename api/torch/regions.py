@@ -306,10 +306,10 @@ class Imported:
 
     def _refuse_shared_memory(self, arguments: Sequence[Any]) -> None:
         homes = {i: arguments[i].untyped_storage().data_ptr() for i in self._positions}
-        tenants = Counter(homes.values())
+        sharing = Counter(homes.values())
         for i in self._written:
             others = (tensors.footprint(arguments[j]) for j in homes if j != i)
-            if tenants[homes[i]] > 1 and any(
+            if sharing[homes[i]] > 1 and any(
                 np.shares_memory(tensors.footprint(arguments[i]), x) for x in others
             ):
                 raise UnsupportedError(WRITE_TO_SHARED_MEMORY)

@@ -31,7 +31,7 @@ class Arena:
 
 
 @dataclass
-class _Tenant:
+class _LiveRange:
     buffer: Buffer
     first: int
     last: int
@@ -39,7 +39,7 @@ class _Tenant:
     offset: int = 0
 
 
-_Regions: TypeAlias = dict[tuple[Size, int], list[_Tenant]]
+_Regions: TypeAlias = dict[tuple[Size, int], list[_LiveRange]]
 """By their unit and their alignment."""
 
 
@@ -50,48 +50,48 @@ def plan_arena(
 
     Every offset is a multiple of `word`.
     """
-    tenants: dict[Buffer, _Tenant] = {}
+    ranges: dict[Buffer, _LiveRange] = {}
     for step, buffers in enumerate(uses):
         for buffer in buffers:
-            tenants.setdefault(buffer, _Tenant(buffer, step, step)).last = step
+            ranges.setdefault(buffer, _LiveRange(buffer, step, step)).last = step
     regions: _Regions = defaultdict(list)
-    for tenant in tenants.values():
-        length = tenant.buffer.nbytes
+    for live in ranges.values():
+        length = live.buffer.nbytes
         factor = math.gcd(*sizes.terms_of(length).values()) or 1
         # Padding is multiplied by the unit, so a few bytes per unit are only padded to a word.
         alignment = CACHE_LINE if isinstance(length, int) or factor >= CACHE_LINE else word
-        tenant.units = round_up(factor, alignment)
+        live.units = round_up(factor, alignment)
         if isinstance(length, int) and length % _CACHE_WAY == 0:
             # Else such buffers would all start in one set of the cache, and evict each other.
-            tenant.units += CACHE_LINE
-        regions[length // factor, alignment].append(tenant)
+            live.units += CACHE_LINE
+        regions[length // factor, alignment].append(live)
     if estimate is not None:
         _merge_constants(regions, estimate)
     offsets: dict[Buffer, Size] = {}
     start: Size = 0
-    for storey in _storeys(regions):
+    for layer in _layers(regions):
         height: Size = 0
-        for unit, members in storey:
+        for unit, members in layer:
             height = sizes.maximum(height, unit * _pack(members))
-            offsets |= {tenant.buffer: start + unit * tenant.offset for tenant in members}
+            offsets |= {live.buffer: start + unit * live.offset for live in members}
         start += height
     return Arena(offsets, start)
 
 
-def _storeys(regions: _Regions) -> list[list[tuple[Size, list[_Tenant]]]]:
+def _layers(regions: _Regions) -> list[list[tuple[Size, list[_LiveRange]]]]:
     """Regions that are never in use together share their bytes. The best aligned come first."""
-    storeys: list[list[tuple[Size, list[_Tenant]]]] = []
+    layers: list[list[tuple[Size, list[_LiveRange]]]] = []
     busy: list[int] = []
     for (unit, alignment), members in sorted(regions.items(), key=lambda region: -region[0][1]):
         steps = reduce(operator.or_, ((2 << x.last) - (1 << x.first) for x in members))
         free = [i for i, taken in enumerate(busy) if not taken & steps]
         if free and alignment == CACHE_LINE:
-            storeys[free[0]].append((unit, members))
+            layers[free[0]].append((unit, members))
             busy[free[0]] |= steps
         else:
-            storeys.append([(unit, members)])
+            layers.append([(unit, members)])
             busy.append(steps)
-    return storeys
+    return layers
 
 
 def _merge_constants(regions: _Regions, estimate: Estimator) -> None:
@@ -109,22 +109,22 @@ def _merge_constants(regions: _Regions, estimate: Estimator) -> None:
     ):
         return
     typical = estimate.size(largest[0])
-    for tenant in regions[constant]:
-        tenant.units = round_up(-(-tenant.units // typical), CACHE_LINE)
+    for live in regions[constant]:
+        live.units = round_up(-(-live.units // typical), CACHE_LINE)
     merged = [*regions.pop(largest), *regions.pop(constant)]
     regions[sizes.maximum(largest[0], typical), CACHE_LINE] += merged
 
 
-def _pack(tenants: Sequence[_Tenant]) -> int:
+def _pack(ranges: Sequence[_LiveRange]) -> int:
     """Largest first, each into the lowest gap that is free for its whole life."""
-    tenants = sorted(tenants, key=lambda tenant: -tenant.units)
-    first, last, units = np.array([(x.first, x.last, x.units) for x in tenants]).T
+    ranges = sorted(ranges, key=lambda live: -live.units)
+    first, last, units = np.array([(x.first, x.last, x.units) for x in ranges]).T
     offsets = np.zeros_like(units)
-    for i, tenant in enumerate(tenants):
-        (rivals,) = np.nonzero((first[:i] <= last[i]) & (first[i] <= last[:i]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        # The gap below each rival starts above all the lower ones. The last gap has no end.
-        floors = np.maximum.accumulate(np.append(0, offsets[rivals] + units[rivals]))
-        fits = np.append(floors[:-1] + units[i] <= offsets[rivals], True)
-        offsets[i] = tenant.offset = int(floors[fits.argmax()])
+    for i, live in enumerate(ranges):
+        (conflicts,) = np.nonzero((first[:i] <= last[i]) & (first[i] <= last[:i]))
+        conflicts = conflicts[np.argsort(offsets[conflicts])]
+        # The gap below each conflict starts above all the lower ones. The last gap has no end.
+        floors = np.maximum.accumulate(np.append(0, offsets[conflicts] + units[conflicts]))
+        fits = np.append(floors[:-1] + units[i] <= offsets[conflicts], True)
+        offsets[i] = live.offset = int(floors[fits.argmax()])
     return int((offsets + units).max())

@@ -20,7 +20,7 @@ from pullback.backends.runtime.restoring import restore
 from pullback.backends.runtime.workspace import aligned_bytes
 from pullback.ir import Array
 from pullback.ir.calls import concrete_shape
-from pullback.ir.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ir.errors import ArgumentError, DTypeError, ShapeError, listed
 from pullback.ir.types import BFLOAT16
 
 
@@ -133,13 +133,8 @@ def require_names(what: str, expected: list[str], given: Mapping[str, Any]) -> N
             "no": [name for name in expected if name not in given],
             "the unknown": [str(name) for name in given if name not in expected],
         }
-        got = ", and ".join(f"{fault} {_listed(names)}" for fault, names in faults.items() if names)
-        raise ArgumentError(f"expected {what} {_listed(expected)}; got {got}")
-
-
-def _listed(names: list[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+        got = ", and ".join(f"{fault} {listed(names)}" for fault, names in faults.items() if names)
+        raise ArgumentError(f"expected {what} {listed(expected)}; got {got}")
 
 
 def _allocated(port: Port) -> Array:

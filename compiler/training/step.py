@@ -23,7 +23,7 @@ from pullback.compiler.passes.halves import without_float16
 from pullback.compiler.passes.inline import inline_calls
 from pullback.compiler.training.bags import NO_BAGS, Bags
 from pullback.compiler.training.joining import Joined
-from pullback.compiler.training.model import RANDOM_KEY, Model, Variable
+from pullback.compiler.training.model import RANDOM_KEY, Model, Variable, swapped
 from pullback.compiler.training.noise import KEY_WORDS, example_keys, with_noise
 from pullback.compiler.training.optimizers import Optimizer
 from pullback.compiler.training.privacy import Privacy, require_number
@@ -40,7 +40,7 @@ from pullback.compiler.transforms.per_example import Examples, clipped_sums, req
 from pullback.compiler.transforms.vmap import Vmap
 from pullback.ir import Graph, Size, Tensor, iota, placeholder, sizes
 from pullback.ir.errors import ArgumentError, UnsupportedError
-from pullback.ir.graph import ancestry, replace
+from pullback.ir.graph import ancestry
 from pullback.ir.types import INT64
 from pullback.ir.verify import sizes_used
 
@@ -179,8 +179,7 @@ def _drawing_in_secret(model: Model, examples: Vmap) -> Model:
         return model
     key = Variable.of("random_key", np.zeros(KEY_WORDS, INT64), Role.SECRET)
     swap = {examples.stack(model.key.node).node: example_keys(key.tensor, examples.count).node}
-    nodes = replace([y.node for y in model.outputs.values()], swap)
-    outputs = dict(zip(model.outputs, map(Tensor, nodes), strict=True))
+    outputs = swapped(model.outputs, swap)
     return model.replace(outputs=outputs, state={**model.state, RANDOM_KEY: key})
 
 
@@ -236,16 +235,13 @@ def split_step(
     model: Model, joined: Joined, weights: Collection[str], once: Mapping[str, Tensor] | None = None
 ) -> SplitStep:
     """After `step_gradients`, for several batches. The updates in `once` wait for the closing."""
-    sums = {f"sum/{name}": x for name, x in joined.sums.items()}
-    statistics = {f"total/{i}": x for i, x in enumerate(joined.statistics)}
+    sums, statistics = joined.named()
     totals = {name: Variable(x.total, None) for name, x in (sums | statistics).items()}
     is_first = Variable.of("is_first", np.array(True))
 
     def reading(outputs: Mapping[str, Tensor], updates: Mapping[str, Tensor]) -> Model:
-        read = set(ancestry(y.node for y in (*outputs.values(), *updates.values())))
         state = {**model.state, **totals, IS_FIRST: is_first}
-        state = {name: x for name, x in state.items() if x.tensor.node in read or name in updates}
-        return Model(model.inputs, outputs, state, updates=updates)
+        return Model(model.inputs, outputs, state, updates=updates).pruned()
 
     passes = []
     last = max((x.wait for x in (sums | statistics).values()), default=0)
@@ -256,7 +252,7 @@ def split_step(
             own = {name: y for name, y in model.outputs.items() if name not in _gradients_of(model)}
             outputs, updates = own | outputs, dict(model.updates)
         if wait == last:
-            updates |= {n: ops.where(is_first.tensor, 0, x.total) + x.part for n, x in sums.items()}
+            updates |= {name: x.added(is_first.tensor) for name, x in sums.items()}
         passes.append(reading(outputs, updates))
     closing = reading(joined.outputs, once or {})
     inputs = {name: x for name, x in model.inputs.items() if x.node in closing.graph.nodes}

@@ -117,7 +117,7 @@ def _compiler(machine: Machine) -> list[str]:
         baseline = {"x86_64": "x86-64", "aarch64": "armv8-a"}[machine.architecture]
         return [path, f"-march={baseline}"]
     if importlib.util.find_spec("ziglang") is not None:
-        return [sys.executable, "-m", "ziglang", "cc", f"--target={machine.triple}.2.28"]
+        return [*ZIG, "cc", f"--target={machine.triple}.2.28"]
     raise UnsupportedError(
         f"saving for cpu:{machine.name} needs a C compiler, to link: expected "
         f"{' or '.join(names)} on the PATH, or ziglang from the extra pullback[link]; found none"

@@ -30,7 +30,7 @@ class WasmStage(NativeStage):
     def run(self, addresses: Sequence[int], sizes: Sequence[int]) -> None:
         packing, header, frame_bytes = frame_layout(self.linkable.frame, *sizes, 1)
         named = dict(zip(self.linkable.frame.size_names, [*sizes, 1], strict=True))
-        lengths = [evaluate(x.count, named) * x.dtype.itemsize for x in self.launches.external]
+        lengths = [evaluate(x.nbytes, named) for x in self.launches.external]
         # Kernels may read a line beyond a buffer's end.
         rooms = (round_up(length, CACHE_LINE) + CACHE_LINE for length in (frame_bytes, *lengths))
         with _LOCK:

@@ -17,8 +17,8 @@ from pullback.compiler.frontends.torch.sparse import is_sparse
 from pullback.compiler.frontends.torch.symbols import Symbols, type_of
 from pullback.compiler.frontends.torch.translate import Translator
 from pullback.compiler.training.model import Model, Variable
+from pullback.compiler.transforms.data_sizes import resized
 from pullback.ir import Tensor, as_tensor, placeholder
-from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
 
 
@@ -64,9 +64,7 @@ def model_of(captured: Capture, symbols: Symbols, divisors: Mapping[Any, int]) -
     symbols = {**symbols, **{s: k * (symbols[s] // k) for s, k in divisors.items()}}
     translator = Translator(symbols, {state[name].tensor.node for name in weights}, refusals)
     for x, fake in zip(batch.values(), captured.batch, strict=True):
-        if (shape := type_of(fake, symbols).shape) != x.shape:
-            x = x.apply(p.Slice((0,) * x.ndim, (1,) * x.ndim, shape))
-        arguments.append(Storage(x))
+        arguments.append(Storage(resized(x, type_of(fake, symbols).shape)))
     given = [(x, x.read().node) for x in arguments[-count:]]
     loss, *assigned = translator.run(captured.program.graph_module, arguments)
     written = {

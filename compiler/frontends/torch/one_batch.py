@@ -132,8 +132,8 @@ class OneBatch:
         except PullbackError as error:
             raise _NoTraceError from error
 
-    def _graph_of(self, trace: Trace, turns: int = 0) -> Graph:
-        """Of the loss and the gradients, with loops of that many `turns` rerolled."""
+    def _graph_of(self, trace: Trace, iterations: int = 0) -> Graph:
+        """Of the loss and the gradients, with loops of that many `iterations` rerolled."""
         model, own = trace.model, self._own.model
         if [*model.state, *model.updates] != [*own.state, *own.updates]:
             refuse("", "a model that reads or writes other tensors at other numbers of examples")
@@ -142,8 +142,8 @@ class OneBatch:
         for name in deferred(own, own.updates):
             if not is_same_update(name, own, model):
                 refuse_reading(name)
-        if turns:
-            model = model.replace(outputs={"loss": rerolled(model.outputs["loss"], turns)})
+        if iterations:
+            model = model.replace(outputs={"loss": rerolled(model.outputs["loss"], iterations)})
         weights = {name: model.state[name].tensor for name in self._weights}
         model = step_gradients(model.holding(self._scaling), weights).replace(updates={})
         if self.outcomes and trace.held is not None:

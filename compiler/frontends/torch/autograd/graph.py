@@ -29,7 +29,7 @@ from pullback.compiler.transforms.autodiff import (
 from pullback.ir import Graph, Node, Tensor, placeholder
 from pullback.ir import primitives as p
 from pullback.ir.errors import UnsupportedError
-from pullback.ir.graph import Cotangents, ancestry, dependents, postorder, replace, rewrite
+from pullback.ir.graph import Cotangents, ancestry, dependents, fold, postorder, replace, rewrite
 from pullback.ops.pointwise import with_gradient_of
 
 Aliases = Sequence[Any]
@@ -72,21 +72,14 @@ class _Site:
     """Which of its results are the function's."""
 
 
-class _Dependence:
+def _dependence(
+    is_source: Callable[[Node], bool], inputs: Callable[[Node], Sequence[Node]]
+) -> Callable[[Node], bool]:
     """Whether a node is computed from a source. It remembers, since it is asked at every node."""
-
-    def __init__(
-        self, is_source: Callable[[Node], bool], inputs: Callable[[Node], Sequence[Node]]
-    ) -> None:
-        self._is_source, self._inputs = is_source, inputs
-        self._known: dict[Node, bool] = {}
-
-    def __call__(self, node: Node) -> bool:
-        known = self._known
-        for x in postorder([node], lambda x: () if x in known else self._inputs(x)):
-            if x not in known:
-                known[x] = self._is_source(x) or any(known[y] for y in self._inputs(x))
-        return known[node]
+    known: dict[Node, bool] = {}
+    return lambda node: fold(
+        node, known, lambda x: is_source(x) or any(known[y] for y in inputs(x)), inputs
+    )
 
 
 class AutogradGraph:
@@ -104,10 +97,10 @@ class AutogradGraph:
         self._blanks: set[Node] = set()
         self._exposed: set[Storage] = set()
         """Those whose `.data` was taken: a write through that changes what autograd has saved."""
-        self._needs_gradient = _Dependence(
+        self._needs_gradient = _dependence(
             lambda x: x in trainable or _function_of(x) in self._variables, gradient_inputs
         )
-        self._is_pending = _Dependence(self._blanks.__contains__, lambda x: x.inputs)
+        self._is_pending = _dependence(self._blanks.__contains__, lambda x: x.inputs)
         self._log: list[Alias] = []
         """Those that have been made or written."""
         self._sites: dict[int, _Site] = {}
