@@ -51,7 +51,7 @@ def require_form(data: Any, form: Any, place: str) -> None:
 def _admits(form: Any, data: Any) -> bool:
     """Whatever is inside it."""
     if isinstance(form, type):
-        return type(data) is form and (form is not int or 0 <= data < 1 << 63)
+        return type(data) is form and (not isinstance(data, int) or 0 <= data < 1 << 63)
     if isinstance(form, list):
         return isinstance(data, list) and len(form) in (1, len(data))
     return isinstance(data, dict) if isinstance(form, dict) else bool(data == form)

@@ -72,10 +72,10 @@ def model_of(captured: Capture, symbols: Symbols, divisors: Mapping[Any, int]) -
         for x, old in zip(storages.values(), state.values(), strict=True)
         if x.value is not old.tensor
     }
-    for x, home, new in zip(captured.rebound, captured.homes, assigned, strict=False):
+    for live, home, new in zip(captured.rebound, captured.homes, assigned, strict=False):
         # The step gives it a copy, which a later call's write in place would tell from a view.
         if not refusals.found and new.storage in storages.values():
-            pair = {storages[id(x)], new.storage}
+            pair = {storages[id(live)], new.storage}
             if len(pair) == 2 and pair & written:
                 refusals.add(
                     "assigning another tensor's memory to a buffer; clone() it", home.label
