@@ -91,7 +91,8 @@ def _has_a_past(optimizer: Any) -> bool:
     ends = ([*group][[*group].index("params") :] for group in own.get("param_groups", ()))
     defaults = own.get("defaults", {}).keys()
     is_loaded = bool(defaults) and any(map(defaults.isdisjoint, ends))
-    return is_loaded or any(x and x.get("step", True) for x in states)
+    # Adagrad starts with a state, at step 0. An empty one comes from a flattened checkpoint.
+    return is_loaded or any(x.get("step", True) for x in states)
 
 
 def _books_of(optimizer: Any) -> dict[Any, _Books]:

@@ -71,19 +71,22 @@ def test_the_account_travels_in_the_optimizers_state(kind):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
-@pytest.mark.parametrize("by_names", [False, True])
-def test_the_account_travels_in_a_distributed_checkpoint(kind, by_names, tmp_path):
+@pytest.mark.parametrize("form", ["whole", "named", "flat"])
+def test_the_account_travels_in_a_distributed_checkpoint(kind, form, tmp_path):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import state_dict
 
+    options = {"options": state_dict.StateDictOptions(flatten_optimizer_state_dict=form == "flat")}
+
     def state_of(run):
-        named = by_names and state_dict.get_optimizer_state_dict(run.model, run.optimizer)
-        return {"optimizer": named or run.optimizer}
+        if form == "whole":
+            return {"own": run.optimizer}
+        return {"own": state_dict.get_optimizer_state_dict(run.model, run.optimizer, **options)}
 
     def load(run):
         checkpoint.load(state := state_of(run), checkpoint_id=tmp_path, no_dist=True)
-        if by_names:
-            state_dict.set_optimizer_state_dict(run.model, run.optimizer, state["optimizer"])
+        if form != "whole":
+            state_dict.set_optimizer_state_dict(run.model, run.optimizer, state["own"], **options)
 
     run, resumed = Run(kind), Run(kind)
     epsilon = run.step(sizes=[5, 8]).epsilon(DELTA)
