@@ -97,9 +97,9 @@ class Account:
             source = (rates[0], sum(shards)) if is_known else (rate, None)
             history.remember(self._given, rate)
             rate, size = max(x.rate for x in shares), sum(x.examples for x in shares)
+            ledger = ledger.with_fault(history.size_fault(size, step, mean, *source))
             copied = history.copy_fault([x.fingerprints for x in shares], ledger.seals, rate, step)
             ledger = ledger.with_fault(copied).with_seals(x.seal for x in shares if x.seal)
-            ledger = ledger.with_fault(history.size_fault(size, step, mean, *source))
         self.write(self.raised(ledger, step, rate))
         self._taken += 1
         self.discard()
