@@ -31,6 +31,12 @@ STEPS = {
     "write through data": "h.data.masked_fill_(x > 0, -9); h.softmax(1)",
     "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m.sign()",
     "integer powers": "e = k.flip(0) * 7; p = k**e; k.pow_(2); h, p, 2**k, k**5, k.byte() ** 9",
+    "detach_ keeps its views": "v = h[0]; h.detach_(); h.add_(self.w[0]); v, h",
+    "comparison in place": "x.gt_(0); h",
+    "written attribute in Python": "self.plain.copy_(x[0]); h * self.plain.tolist()[1]",
+    "attribute as an array": "h * float(self.plain.numpy()[0])",
+    "gradient in a literal": "v = torch.tensor([1.0, 2.0]); v[0] = h.sum(); v",
+    "written view of a literal": "v = torch.tensor(1); v.view(1).add_(k[0]); h * v.item()",
     "foreach": "torch._foreach_mul_([h, self.b], 2); h",
     "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
     "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",
@@ -52,6 +58,7 @@ REFUSED = {
     "v = h.chunk(2)[0]; v.data.zero_(); v": "a split's part",
     "self.plain.add_(1); self.b = self.plain.expand(3, 4); h": "another tensor's memory",
     "self.b.add_(self.plain * 2); self.plain = self.b[0]; h": "shares memory",
+    "x.numpy()[0] = 1; h * x": "through its numpy",
     "h[0].relu_(); h.data.neg_(); h": "through detach",
 }
 

@@ -114,6 +114,7 @@ torch.cat([{a}, {b}], {d}) | torch.stack([{a}, {b}], {d}) | {a}.flip({d}) | {a}.
 {a}.repeat_interleave(2, {d}) | {a}.tile(2) | {a}.tril({i}) | F.pad({a}, ({i}, {small}))
 {a}[{picks}] | {a}[{picks}] | {a}.index_select({d}, {places}) | {a}[{mask}].sum()
 {a}.gather({d}, {a}.argmax({d}, keepdim=True)) | ({a}[{mask}] * 2).cos().sum()
+{a} * {b}.flatten().tolist()[0] | torch.tensor({number}) | torch.tensor([0.5, 1.5])
 {a}.index_add({d}, {places}, {a}.index_select({d}, {places})) | {a}.diag_embed()
 torch.arange({size}) | {a}.new_zeros({size}, 4) | F.layer_norm({a}, {a}.shape[-1:])
 {a}.slice_scatter({a}.narrow({d}, 0, 1) * 2, {d}, 0, 1) | {a} * {b}.sum().item()
@@ -139,7 +140,8 @@ WRITES = """
 {a}.put_(k[:1], {source}.flatten()[:1])
 {a}.masked_scatter_({mask}, {a}.flip({d})) | {a}.index_copy_({d}, k[:1] * 0, {a}.sum({d}, True))
 {a}.scatter_add_({d}, {a}.argmin({d}, True), {a} * 2) | {a}.div_({source}.abs() + 1) | {a} //= 2
-{a} |= {source} | {a} %= 2 | {a}.pow_(2) | {a}.sign_() | {a}.addmm_({a}.clone(), self.w)
+{a}.gt_({source}) | {a} |= {source}
+{a} %= 2 | {a}.pow_(2) | {a}.sign_() | {a}.addmm_({a}.clone(), self.w)
 for i in range({size}): {a}[i] {sign}= i | for row in {a}.split(2): row.add_(1)
 {a}.detach().add_({source})
 torch.matmul({a}.clone(), self.w, out={a}) | torch.cat({a}.clone().split(1)[::-1], out={a})

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 import torch
+import torch.export._trace
 from torch import nn
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.export import Dim, ExportedProgram
@@ -185,6 +186,8 @@ def capture(
         patched(DimConstraints, "solve", lambda _: None),
         # Autograd takes a written view again, and the offset of `x[i.item()]` is then a new symbol.
         fx_config.patch(soft_pending_unbacked_not_found_error=True),
+        # It fails on a literal into which the model has written what needs a gradient.
+        patched(torch.export._trace, "_set_constant_requires_grad", lambda *_: None),
         _use_lazy_graph_module(True),  # None is ever called.
         quietly(),
     ):

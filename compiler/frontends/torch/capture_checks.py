@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn.modules import module as every_module
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
@@ -117,6 +117,7 @@ class CaptureChecks(TorchFunctionMode):
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         self.read.update({id(x): x for x in tensors})
         self.backward.before_call(tensors)
+        _forget_stale_constants(tensors, self._recorder.tracer)
         if func in self.backward.handlers:
             return self.backward.handlers[func](*args, **kwargs)
         if func in autocast.SWITCHES:  # From Dynamo's graph. The tracer would only record them.
@@ -170,6 +171,16 @@ class CaptureChecks(TorchFunctionMode):
 def _branch(pred: Any, true_fn: Any, false_fn: Any, operands: Sequence[Any] = ()) -> Any:
     """`torch.cond`, as Python's `if`."""
     return (true_fn if pred else false_fn)(*operands)
+
+
+def _forget_stale_constants(tensors: Sequence[torch.Tensor], tracer: Any) -> None:
+    """The tracer folds `torch.tensor(1.0)`, and misses a write through one of its views."""
+    for x in tensors:
+        slot = get_proxy_slot(x, tracer, None)
+        if slot is not None and slot.constant is not None and isinstance(x, FakeTensor):
+            with torch._C.DisableTorchFunction():
+                if x.constant is None and not x.is_inference() and x._version:
+                    slot.constant = None
 
 
 def _is_callers(x: torch.Tensor) -> bool:

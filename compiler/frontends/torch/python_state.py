@@ -56,6 +56,7 @@ from pullback.ir import Array
 _TO_PYTHON = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "format"}
 _TO_PYTHON |= {"equal", "allclose", "is_nonzero", "contains", "repr"}
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+_ARRAY_WRITES = ("__setitem__", "fill", "put", "sort")
 _IN_PLACE = re.compile(r".*[^_]_|__(i[a-z]+|setitem)__")
 # A recurrent layer's list of its own parameters, which it renews when it meets the tracer's.
 _IGNORED = ("._flat_weights", "._flat_weight_refs")
@@ -98,6 +99,10 @@ class PythonState:
         """For `_places`."""
         self._sources: dict[int, tuple[torch.Tensor, set[int]]] = {}
         self._originals: dict[int, torch.Tensor] = {}
+        self._arrays: dict[int, torch.UntypedStorage] = {}
+        """The memory behind each `numpy()`, by its step on the tape."""
+        self._stale: set[int] = set()
+        """Real tensors that the code has written to. Only the trace has their present values."""
         self._untracked: list[torch.Tensor] = []
         """Real tensors outside autograd's graph. A write may draw them into the trace's."""
         self._reads: list[Place] = []
@@ -219,7 +224,7 @@ class PythonState:
             place.owner = tuples.get(id(place.owner), place.owner)
         self._reads += self._sparse.places
         self.tensors = {i: x for i, x in self.tensors.items() if i in heap.known}
-        self._sources, self._originals = {}, {}
+        self._sources, self._originals, self._arrays = {}, {}, {}
         recorder.close()
         del self._heap, self._sparse
 
@@ -247,13 +252,21 @@ class PythonState:
         # On real tensors alone, the tracer computes for real.
         is_real = bool(tensors) and all(id(x) in self._sources for x in tensors)
         sources = self._sources_of(tensors)
-        if is_real and (_IN_PLACE.fullmatch(own_name) or kwargs.keys() & {"out", "inplace"}):
+        if name in _TO_PYTHON and is_real and self._stale & sources:
+            first = torch.zeros_like(args[0]).copy_(args[0])
+            method = getattr(FakeTensor, own_name, func)
+            return self.call(method, [first, *args[1:]], kwargs, [first, *leaves[1:]])
+        writes = _IN_PLACE.fullmatch(own_name) or kwargs.keys() & {"out", "inplace"}
+        if writes:
+            self._stale |= self._sources_of(pytree.tree_leaves(kwargs.get("out", args[:1])))
+        if writes and is_real:
             with for_real(), torch.no_grad():
                 self._originals |= {
                     i: self.tensors[i].clone() for i in sources - {*self._originals}
                 }
-        if name == "numpy" and not is_real:
-            return self._recorder.as_array(args[0])
+        if name == "numpy":
+            return self._as_array(args[0])
+        self._refuse_written_arrays(tensors)
         if any(map(self._tape.is_late, leaves)):
             args, kwargs = pytree.tree_map(self._in_graph, (args, kwargs))
             return self.call(func, args, kwargs, pytree.tree_leaves((args, kwargs)))
@@ -275,6 +288,27 @@ class PythonState:
             if isinstance(y, torch.Tensor):
                 self._sources[id(y)] = y, sources
         return result
+
+    def _as_array(self, x: torch.Tensor) -> Any:
+        if isinstance(x, FakeTensor):
+            array = self._recorder.as_array(x)
+            self._arrays[array._index] = x.untyped_storage()
+            return array
+        self._freeze(self._sources_of([x]))
+        with for_real():
+            values = x.numpy(force=True)
+        values.flags.writeable = False
+        return values
+
+    def _refuse_written_arrays(self, tensors: Sequence[torch.Tensor]) -> None:
+        """The array of a traced tensor is a copy, which is made after the call."""
+        for index, storage in self._arrays.items():
+            if any(x.untyped_storage() is storage for x in tensors):
+                steps = self._tape.steps[index:]
+                stores = (x for x in steps if getattr(x.function, "method", "") in _ARRAY_WRITES)
+                if index in self._tape.sources(x.arguments[0]._index for x in stores):
+                    what = "using a tensor that was changed through its numpy()"
+                    raise refusal(what, "change the tensor itself, or a copy of the array")
 
     def _in_graph(self, x: Any) -> Any:
         if type(x) is slice:

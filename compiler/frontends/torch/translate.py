@@ -224,7 +224,9 @@ class Translator:
     def _view(self, op: OpOverload, base: Alias, move: Callable[[Tensor], Any], out: Any) -> Any:
         detaches = not self._autograd.is_enabled and op.is_view
         if _pure_name(op) == "aten::detach":
-            # Every torch.tensor(…) ends in a detach_ that has nothing to cut.
+            if not op.is_view and isinstance(base, Storage) and base not in self._given:
+                self._autograd.on_leaf(False, [base], [])  # Its views stay its own.
+                return base
             is_idle = not op.is_view and not self._autograd.needs_gradient(base.read())
             return base if is_idle else View(base, lambda x: x, detaches=True)
         is_unseen = not (op.is_view or self._autograd.is_enabled or "squeeze" in op._name)

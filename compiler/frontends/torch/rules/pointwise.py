@@ -29,7 +29,7 @@ def _comparison(name: str) -> None:
             dtype = a.dtype if a.ndim else b.dtype
             a, b = a.astype(dtype), b.astype(dtype)
         result: Tensor = getattr(operator, name)(a, b)
-        return result
+        return result.astype(out.dtype)  # as `gt_` needs it
 
 
 def _scaled(x: Operand, alpha: Operand) -> Operand:
