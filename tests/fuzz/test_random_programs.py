@@ -11,7 +11,7 @@ QUICK = 16
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_programs(shard, request):
-    asked = request.config.getoption("--programs", None)
+    asked = request.config.getoption("--programs")
     first = random.randrange(10**9) if asked else shard * QUICK // SHARDS
     verdicts = list(map(check_seed, range(first, first - (-(asked or QUICK) // SHARDS))))
     assert verdicts.count("same") > 0.7 * len(verdicts)

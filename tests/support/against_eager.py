@@ -79,13 +79,23 @@ def history(program, entry):
     return seen
 
 
+class _Precision(torch.overrides.TorchFunctionMode):
+    """What an eager run allows, by the narrowest float that it makes."""
+
+    tolerance = 1e-9
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.dtype == torch.float32:
+            self.tolerance = 1e-3
+        return result
+
+
 def check(program, entry):
     """Returns the warnings that name what has run in torch."""
-    expected = history(program, eager)
-    is_narrow = "float32" in str(program) or any(
-        x.dtype == torch.float32 for x in pytree.tree_leaves(expected) if torch.is_tensor(x)
-    )
-    tolerance = 1e-3 if is_narrow else 1e-6 if "k" in "".join(program.statements) else 1e-9
+    with _Precision() as precision:
+        expected = history(program, eager)
+    tolerance = precision.tolerance
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "pullback cannot compile")
         got = history(program, entry)

@@ -46,7 +46,7 @@ from pullback.compiler.frontends.torch.tracing import (
     tracer_lock,
     without_vendor_kernels,
 )
-from pullback.compiler.jit.python.places import Place, is_a
+from pullback.compiler.jit.python.places import Place
 from pullback.ir.errors import PullbackError, ShapeError, UnsupportedError
 from pullback.ir.lazy import cached_property
 
@@ -185,7 +185,7 @@ def capture(
         # It only suggests declarations of sizes, and fails on nested quotients.
         patched(DimConstraints, "solve", lambda _: None),
         # Autograd takes a written view again, and the offset of `x[i.item()]` is then a new symbol.
-        fx_config.patch(soft_pending_unbacked_not_found_error=True),
+        cast(Any, fx_config).patch(soft_pending_unbacked_not_found_error=True),
         # It fails on a literal into which the model has written what needs a gradient.
         patched(torch.export._trace, "_set_constant_requires_grad", lambda *_: None),
         _use_lazy_graph_module(True),  # None is ever called.
@@ -214,16 +214,11 @@ def capture(
     )
 
 
-def _geometry(x: torch.Tensor) -> str:
-    """As text, since comparing symbolic sizes would guard them."""
+def _geometry(x: torch.Tensor) -> list[Any]:
+    """In sympy's terms, since comparing symbolic sizes would guard them."""
     with torch._C.DisableTorchFunction():
-        return (
-            ""
-            if is_sparse(x)
-            else str(
-                [n.node._expr if is_a(n, torch.SymInt) else n for n in (*x.shape, *x.stride())]
-            )
-        )
+        numbers: list[Any] = [] if is_sparse(x) else [*x.shape, *x.stride()]
+    return [n.node._expr if isinstance(n, torch.SymInt) else n for n in numbers]
 
 
 def _original(constant: torch.Tensor, read: Mapping[int, object]) -> torch.Tensor:
