@@ -241,9 +241,8 @@ def sequence(
     context = Context(machine, {**plan.typical_sizes, str(THREADS): 1})
     once, kernels = rewritten(plan, context)
     room = machine.cache_bytes // 2
-    steps = dump.run_pass(
-        "strips", in_strips, kernels, plan.external, context, room, show=format_steps
-    )
+    whole = {*plan.external, *(buffer for kernel in once for buffer in kernel.writes)}
+    steps = dump.run_pass("strips", in_strips, kernels, whole, context, room, show=format_steps)
     if any(isinstance(step, Repeat) for step in steps):
         steps = dump.run_pass("repeats", arrange_repeats, steps, plan, context, show=format_steps)
     scheduler = _Scheduler(choose, on_scheduled)

@@ -82,6 +82,21 @@ def test_a_constant_row_whose_address_overflows(far, target):
     np.testing.assert_array_equal(found, np.zeros((2, 5, 8)))
 
 
+@pytest.mark.parametrize("inner", [8, 256])
+def test_a_prepared_weight_stays_whole_among_strips(inner, monkeypatch):
+    def gated(x, w, a, b):
+        gate = ops.softmax(w, 0)
+        return ((x * gate) @ a) @ b + (x @ a @ b) * gate
+
+    small = dataclasses.replace(machine.this_machine(), cache_bytes=1 << 14)
+    monkeypatch.setattr(driver, "backend_for", lambda target: GuardPageBackend(small))
+    shapes = (1024, 64), (1024, 64), (64, inner), (inner, 64)
+    x, w, a, b = arrays = list(map(rng.standard_normal, shapes))
+    (found,) = driver.compile_graph(traced(gated, *arrays), frozen=[1])(*arrays)
+    gate = scipy.special.softmax(w, 0)
+    np.testing.assert_allclose(found, (x * gate) @ a @ b + (x @ a @ b) * gate, atol=1e-12)
+
+
 def test_a_view_of_an_interleaved_scalar():
     woven = pb.compile(lambda x: (x + 1).apply(p.Interleave((), ())).reshape(1))
     assert woven(np.array(2.0)).tolist() == [3]
