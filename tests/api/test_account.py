@@ -245,6 +245,7 @@ def test_a_saved_step_holds_no_batchs_size(tmp_path, one_name):
     assert read_sections(tmp_path / "3.pbk") == read_sections(tmp_path / "17.pbk")
 
 
+@pytest.mark.slow
 def test_a_contradiction_counts_micro_batches_and_outlasts_a_checkpoint():
     run, resumed = Run(), Run()
     step = run.step()

@@ -42,7 +42,6 @@ from pullback.compiler.frontends.torch.recording import patched, refusal
 from pullback.compiler.frontends.torch.size_guards import multiples
 from pullback.compiler.frontends.torch.sparse import is_sparse
 from pullback.compiler.frontends.torch.tracing import (
-    allowing_idle_moves,
     tracer_lock,
     without_vendor_kernels,
 )
@@ -180,7 +179,6 @@ def capture(
         torch.inference_mode(False),
         # For cuDNN, a recurrent layer would ask where its fake weights lie.
         without_vendor_kernels(),
-        allowing_idle_moves(),
         tracing_packed_sequences(),
         # It only suggests declarations of sizes, and fails on nested quotients.
         patched(DimConstraints, "solve", lambda _: None),

@@ -33,6 +33,7 @@ from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.recording import unwatched
 from pullback.compiler.frontends.torch.stride_guard import StrideUses
 from pullback.compiler.frontends.torch.tracing import CELLS, grouped_result
+from pullback.compiler.jit.python.places import refill
 
 _REFUSED: dict[Any, str] = {
     torch.Tensor.retain_grad: "retain_grad(); take that gradient with torch.autograd.grad",
@@ -227,9 +228,4 @@ def restoring_attributes(root: nn.Module) -> Iterator[None]:
     finally:
         with Uninterrupted():
             for container, content in saved:
-                if isinstance(container, list):
-                    container[:] = content
-                else:
-                    container.clear()
-                    for key, value in content.items():
-                        container[key] = value
+                refill(container, content)

@@ -8,13 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from pullback.backends.runtime.interrupts import Uninterrupted
-from pullback.compiler.frontends.torch.locations import current_place
-from pullback.compiler.frontends.torch.recording import patched
-from pullback.ir.errors import UnsupportedError
 
 _lock = threading.RLock()
 _decompositions: Any = torch._decomp.decompositions
@@ -54,27 +49,6 @@ def without_vendor_kernels() -> Iterator[None]:
     finally:
         torch._C._set_cudnn_enabled(before[0])
         torch._C._set_mkldnn_enabled(before[1])
-
-
-@contextlib.contextmanager
-def allowing_idle_moves() -> Iterator[None]:
-    """`self.layer.to(dtype)` in a forward pass is mostly idle, but fails on fake tensors."""
-    apply = nn.Module._apply
-
-    def move(module: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> Any:
-        tensors = [*module.parameters(recurse), *module.buffers(recurse)]
-        if not any(isinstance(x, FakeTensor) for x in tensors):
-            return apply(module, convert, recurse)  # type: ignore[no-untyped-call]
-        for x, y in zip(tensors, map(convert, tensors), strict=True):
-            if (x.dtype, x.device, x.stride()) != (y.dtype, y.device, y.stride()):
-                raise UnsupportedError(
-                    f"cannot compile converting a module, in {current_place()}; "
-                    "convert it before the step"
-                )
-        return module
-
-    with patched(nn.Module, "_apply", move):
-        yield
 
 
 def grouped_result(
