@@ -82,6 +82,13 @@ def test_a_view_or_a_copy_by_the_strides_of_each_batch(code):
 
 
 @slow
+def test_an_expanded_axis_has_no_say_in_a_results_layout():
+    code = "v = x.t() + self.w[:, :1]; v.ravel().mul_(2); v"
+    expand = "x = x[:1].expand_as(x)"
+    check(program(code, "", expand, f"x, y, k = batch(3, 3); {expand}"), train_step)
+
+
+@slow
 @pytest.mark.parametrize("code", REFUSED)
 def test_refused(code):
     with pytest.raises(pb.UnsupportedError, match=REFUSED[code]):

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,30 @@ class StrideUses:
         return [x.untyped_storage() for x in (*self._asked, *written)]
 
 
-def lacks_gaps(captured: Capture, example: Sequence[torch.Tensor]) -> list[int]:
+def closer_batch(
+    captured: Capture,
+    dense: Sequence[torch.Tensor],
+    example: Sequence[torch.Tensor],
+    is_exact: bool,
+) -> list[torch.Tensor] | None:
+    """To trace on in the place of `dense`, if that lacks strides of the example's that matter.
+
+    An expanded axis has no say in a result's layout. Gaps can be kept only if the sizes are exact.
+    """
+    if not captured.strided:
+        return None
+    gapped, batch = _lacks_gaps(captured, example) if is_exact else [], list(dense)
+    for i, given in enumerate(example):
+        if i in gapped:
+            batch[i] = dense[i].new_empty_strided(given.shape, given.stride())
+        elif any(expanded := _expanded(given)):
+            shape = [1 if e else n for e, n in zip(expanded, dense[i].shape, strict=True)]
+            steps = strides.dense_strides(shape, layout_of(given))
+            batch[i] = dense[i].new_empty_strided(shape, steps).expand_as(dense[i])
+    return None if all(map(operator.is_, batch, dense)) else batch
+
+
+def _lacks_gaps(captured: Capture, example: Sequence[torch.Tensor]) -> list[int]:
     """The positions of the tensors whose gaps in memory matter, and are not in the trace."""
     return [
         i
@@ -62,12 +86,12 @@ class StrideGuard:
             if node.target is torch.ops.aten.as_strided.default
         ]
         # A result takes the layout of its operands, but not their gaps.
-        self._layouts = list(map(layout_of, example)) if read or captured.strided else []
+        self._layouts = list(map(_arrangement, example)) if read or captured.strided else []
         homes = [x.untyped_storage() for x in captured.batch]
         deciding = read if copies else [*read, *captured.strided]
         self._gaps = {i: _gaps(example[i]) for i, home in enumerate(homes) if home in deciding}
         for i, gaps in self._gaps.items():
-            if gaps and (homes[i] in read or i in lacks_gaps(captured, example)):
+            if gaps and (homes[i] in read or i in _lacks_gaps(captured, example)):
                 user = "as_strided" if homes[i] in read else "code that depends on its strides"
                 raise UnsupportedError(
                     f"batch[{i}]: for {user}, expected no gaps or overlaps in memory, got the "
@@ -75,8 +99,16 @@ class StrideGuard:
                 )
 
     def holds(self, batch: Sequence[torch.Tensor]) -> bool:
-        is_alike = all(layout_of(x) == own for own, x in zip(self._layouts, batch, strict=False))
+        is_alike = all(_arrangement(x) == own for own, x in zip(self._layouts, batch, strict=False))
         return is_alike and all(_gaps(batch[i]) == own for i, own in self._gaps.items())
+
+
+def _arrangement(x: torch.Tensor) -> object:
+    return layout_of(x), _expanded(x)
+
+
+def _expanded(x: torch.Tensor) -> list[bool]:
+    return [n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True)]
 
 
 def _gaps(x: torch.Tensor) -> tuple[int, ...] | None:

@@ -19,7 +19,7 @@ from pullback.compiler.frontends.torch.lessons import settled
 from pullback.compiler.frontends.torch.metadata import layout_of
 from pullback.compiler.frontends.torch.observers import make_room_in_observers
 from pullback.compiler.frontends.torch.size_guards import name_lengths
-from pullback.compiler.frontends.torch.stride_guard import lacks_gaps
+from pullback.compiler.frontends.torch.stride_guard import closer_batch
 from pullback.compiler.frontends.torch.trace import Trace
 from pullback.compiler.jit.python.places import Place
 from pullback.compiler.training.bags import NO_BAGS, Bags
@@ -165,10 +165,12 @@ class Tracer:
                 self._has_integers |= branches.has_integers  # A later trace may fail sooner.
 
         captured = settled(self._objective, trace)
-        if shapes == self.shapes and not varying and (gapped := lacks_gaps(captured, self.batch)):
-            with torch.inference_mode(False):
-                for i in gapped:
-                    batch[i] = batch[i].new_empty_strided(shapes[i], self.batch[i].stride())
+        with torch.inference_mode(False):
+            closer = closer_batch(
+                captured, batch, self.batch, shapes == self.shapes and not varying
+            )
+        if closer is not None:
+            batch[:] = closer
             captured = settled(self._objective, trace)
         return settled(self._objective, trace) if make_room_in_observers(captured) else captured
 
