@@ -83,6 +83,7 @@ class Forward:
         self._trace = self._import(request)
         self.python, self.extras = self._trace.python, self._trace.extras
         self.axes, self.outcomes = self._trace.axes, self._trace.outcomes
+        self.assumptions = self._trace.assumptions(request.batch)
         self._held = list(self._trace.model.values.values())
         self._guards = StepGuards(self._trace, self._held)
         device = next((x.device.type for x in (*tensors, *self._held) if not x.is_cpu), "cpu")

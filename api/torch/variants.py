@@ -19,6 +19,7 @@ from pullback.torch.tensors import Likeness
 
 MOST_VARIANTS = 32
 MOST_TRACES_IN_A_ROW = 3
+MOST_FOR_ONE_CAUSE = 4
 
 Variant = TypeVar("Variant", bound=Forward)
 Result = TypeVar("Result")
@@ -136,17 +137,18 @@ class Variants(Generic[Variant]):
             # A file that is saved later must not come from one that fixes such an axis.
             self.known = [x for x in self.known if set(axes.inner) <= set(x.axes.inner)]
         self.history = history
+        for cause in variant.assumptions:
+            if len({x.assumptions.get(cause) for x in (variant, *self.known)}) > MOST_FOR_ONE_CAUSE:
+                self._warn(f"compiles again, which is slow, for each {cause}")
         return variant
 
     def _count_trace(self) -> None:
         changed = self.known[0].python.changed() if self.known else []
         self._traces_in_a_row = self._traces_in_a_row + 1 if changed else 0
-        if self._traces_in_a_row > MOST_TRACES_IN_A_ROW and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "pullback: this step is traced again at every call, which is slow. Its code needs "
-                f"the very value of {', '.join(changed[:3])}, which keeps changing",
-                stacklevel=2,
+        if self._traces_in_a_row > MOST_TRACES_IN_A_ROW:
+            self._warn(
+                "is traced again at every call, which is slow. Its code needs the very value of "
+                f"{', '.join(changed[:3])}, which keeps changing"
             )
 
     def _stand_in(self, position: int, x: torch.Tensor) -> torch.Tensor:
@@ -157,11 +159,14 @@ class Variants(Generic[Variant]):
     def _evict(self) -> None:
         is_full = len(self.known) > MOST_VARIANTS
         del self.known[MOST_VARIANTS:]
-        if is_full and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"pullback: this step has needed more than {MOST_VARIANTS} programs, and will keep "
-                "compiling. The model loops over an axis that changes, takes many ways through "
-                "branches on data, or depends on Python state that has many values",
-                stacklevel=2,
+        if is_full:
+            self._warn(
+                f"has needed more than {MOST_VARIANTS} programs, and will keep compiling. The "
+                "model takes many ways through branches on data, or depends on Python state that "
+                "has many values"
             )
+
+    def _warn(self, text: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"pullback: this step {text}", stacklevel=2)

@@ -1,6 +1,7 @@
 """Python that branches on a tensor's value, against eager torch."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -135,6 +136,34 @@ def test_a_branch_on_a_random_number_keeps_its_odds():
     for _ in range(300):
         step(*batch)
     assert len(taken) == 300 and 50 < sum(taken) < 100
+
+
+def dropping_layers(m, x):
+    for chance in x[0]:
+        x = x.sin() if chance < 0 else x
+    return m.layer(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (dropping_layers, r"way through the branch in dropping_layers, .*test_branches.py"),
+        (lambda m, x: m.layer(x) / len(x), r"length of axis 0 of input: .*calls len\(\)"),
+    ],
+)
+def test_a_step_that_keeps_compiling_says_why_once(forward, cause):
+    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0]).double()] * 3)
+    batches = [(x.repeat(2 + n, 1), normal(2 + n, 2)) for n, x in enumerate(signs[:6])]
+    model = net(forward).double()
+    step = pb.train_step(model, F.mse_loss, sgd(model), batches[0], target="reference")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for batch in batches[:3]:
+            step(*batch)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        for batch in batches[3:]:
+            step(*batch)
+    assert len(caught) == 1
 
 
 @pytest.mark.slow

@@ -144,6 +144,21 @@ class Trace:
                         f"{name}, got one that fixes it at {size}: {self._tracer.obstacle}"
                     )
 
+    def assumptions(self, batch: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+        """The lengths that it fixes and its ways through branches, by their words in a warning."""
+        found: dict[str, tuple[int, ...]] = {}
+        for name, x in zip(input_names(batch), self.model.inputs.values(), strict=True):
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, int):
+                    found[f"length of axis {axis} of {name}: {self._tracer.obstacle}"] = (size,)
+        for branch, outcome in self.outcomes.items():
+            cause = (
+                f"way through the branch in {branch.place}. Choose with torch.where instead, or if "
+                "it drops layers at random, turn that off (in transformers, layerdrop=0.0)"
+            )
+            found[cause] = (*found.get(cause, ()), outcome)
+        return found
+
     def extras_for_file(self) -> tuple[dict[str, Tensor], Template | None]:
         """By the names that a file gives them, and the structure of the whole result."""
         if self.extras is None:
