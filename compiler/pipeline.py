@@ -61,6 +61,7 @@ def optimize_loops(graph: Graph) -> Graph:
 def optimize(graph: Graph) -> Graph:
     """For backends that take kernels."""
     result = _graph_pass(simplify, optimize_loops(graph))
+    result = _graph_pass(join_pieces, result)
     result = _graph_pass(gather_overlap_adds, result)
     verify(result, graph)
     return result
