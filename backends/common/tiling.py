@@ -119,9 +119,10 @@ class _Flow:
         for axis in sorted(writer.axes, key=lambda axis: -estimate.stride(index, axis)):
             if (axes := self._joined({users[0]: axis}, users)) is None:
                 continue
-            least, tried = axes, {seed}
-            while pending := [b for b in self.touched(axes) if b not in tried]:
+            least, tried, seen = axes, {seed}, 0
+            while pending := [b for b in self.touched([*axes][seen:]) if b not in tried]:
                 tried.update(pending)
+                seen = len(axes)
                 for buffer in (b for b in pending if b not in self.kept):
                     axes = self._grown(axes, self.users[buffer])
             yield from (axes, least) if may_be_least else (axes,)
@@ -131,7 +132,7 @@ class _Flow:
         if min(newcomers) < min(axes) - _NEARBY or max(newcomers) > max(axes) + _NEARBY:
             return axes
         grown = self._joined(axes, newcomers) or axes
-        added = ((self.kernel(i), axis) for i, axis in grown.items() if i not in axes)
+        added = ((self.kernel(i), grown[i]) for i in grown.keys() - axes)
         return grown if all(kernel and axis in kernel.axes for kernel, axis in added) else axes
 
     def touched(self, members: Iterable[int]) -> list[Buffer]:
@@ -139,12 +140,13 @@ class _Flow:
 
     def _joined(self, axes: Axes, newcomers: Sequence[int]) -> Axes | None:
         """The group with the newcomers, and with every step that has to run between them."""
-        members = self._order.between({*axes, *newcomers})
-        if members == set(axes):
+        if all(i in axes for i in newcomers):
             return axes
-        if not all(map(self.kernel, members)):
+        members = self._order.between(newcomers, closed=axes)
+        if not all(map(self.kernel, added := members.difference(axes))):
             return None
-        axes, pending = dict(axes), list(axes)
+        neighbours = {i for buffer in self.touched(added) for i in self.users[buffer]}
+        axes, pending = dict(axes), [i for i in axes if i in neighbours]
         while pending:
             position = pending.pop()
             kernel, axis = self.kernel(position), axes[position]

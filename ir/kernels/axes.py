@@ -52,18 +52,22 @@ def replaced(kernel: K, old: Name, new: Sequence[Name], value: Size) -> K:
 
 def redirected(kernel: K, places: Mapping[Load | Store, tuple[Buffer, Size]]) -> K:
     """The kernel with some accesses moved to another buffer and index."""
-
-    class Redirection(scalars.Rewriter):
-        def scalar(self, old: Scalar) -> Scalar:
-            if isinstance(old, Load) and old in places:
-                old = Load(*places[old], old.when)
-            return super().scalar(old)
-
     stores = [
         dataclasses.replace(s, buffer=places[s][0], index=places[s][1]) if s in places else s
         for s in kernel.stores
     ]
-    return dataclasses.replace(kernel, stores=tuple(stores)).rewritten(Redirection())
+    return dataclasses.replace(kernel, stores=tuple(stores)).rewritten(_Redirection(places))
+
+
+class _Redirection(scalars.Rewriter):
+    def __init__(self, places: Mapping[Load | Store, tuple[Buffer, Size]]) -> None:
+        super().__init__()
+        self._places = places
+
+    def scalar(self, old: Scalar) -> Scalar:
+        if isinstance(old, Load) and old in self._places:
+            old = Load(*self._places[old], old.when)
+        return super().scalar(old)
 
 
 def refined(kernel: K) -> K:

@@ -61,10 +61,18 @@ class Dependences:
         first = min(positions)
         return set(postorder(positions, lambda i: [j for j in self.predecessors(i) if j > first]))
 
-    def between(self, positions: Collection[int]) -> set[int]:
-        """Those steps, and all that must run after one of them and before another."""
-        found = set(positions)
-        for position in sorted(self.ancestry(positions) - found):
+    def between(self, positions: Collection[int], closed: Collection[int] = ()) -> set[int]:
+        """Those steps, and all that must run after one of them and before another.
+
+        `closed` are further ones, between which alone none must run. Those are not searched again.
+        """
+        found = {*positions, *closed}
+        first, earliest = min(found), min(positions)
+
+        def others(position: int) -> list[int]:
+            return [i for i in self.predecessors(position) if i > first and i not in found]
+
+        for position in sorted(postorder([i for i in found if i >= earliest], others)):
             if not found.isdisjoint(self.predecessors(position)):
                 found.add(position)
         return found

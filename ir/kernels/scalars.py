@@ -308,8 +308,7 @@ class Rewriter:
         on_size: Callable[[Size], Size] | None = None,
         on_scalar: Callable[[Scalar], Scalar] = lambda scalar: scalar,
     ) -> None:
-        self.size = on_size or self._rewrite_data
-        self._on_scalar = on_scalar
+        self._on_size, self._on_scalar = on_size, on_scalar
         self._done: dict[Scalar, Scalar] = {}
 
     def scalar(self, old: Scalar) -> Scalar:
@@ -333,7 +332,9 @@ class Rewriter:
                 return apply(function, *map(self.scalar, arguments), dtype=dtype)
         return old
 
-    def _rewrite_data(self, size: Size) -> Size:
+    def size(self, size: Size) -> Size:
+        if self._on_size is not None:
+            return self._on_size(size)
         return self._through_atoms(size) if data_in(size) else size
 
     def _through_atoms(self, size: Size) -> Size:
@@ -360,7 +361,7 @@ class Substitution(Rewriter):
     """Replaces names by sizes, all at once."""
 
     def __init__(self, values: Mapping[Name, Size]) -> None:
-        super().__init__(self._substitute)
+        super().__init__()
         self._values, self._pairs = values, tuple(values.items())
 
     def may_change(self, names: frozenset[Name]) -> bool:
@@ -369,7 +370,7 @@ class Substitution(Rewriter):
     def scalar(self, old: Scalar) -> Scalar:
         return super().scalar(old) if self.may_change(old.names) else old
 
-    def _substitute(self, size: Size) -> Size:
+    def size(self, size: Size) -> Size:
         if isinstance(size, int) or not self.may_change(size.names):
             return size
         if not data_in(size):

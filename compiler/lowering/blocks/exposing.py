@@ -31,10 +31,11 @@ def expose_squares(graph: Graph) -> Graph:
 def _without_slices(graph: Graph) -> Graph:
     users = graph.users
     for product, family in families_in(graph).items():
-        readers = (user for x in users if x in family for user in users[x])
-        cut = next((x for x in readers if isinstance(x.op, p.Slice)), None)
-        if cut and (window := _window(cut, product)):
-            narrowed = graph.rewrite(_Narrowing(cut, window).rewritten)
+        slices = (user for x in family for user in users[x] if isinstance(user.op, p.Slice))
+        # Under slices that differ, the whole would stay.
+        cuts = [*{(x.op, x.inputs[0].shape): x for x in slices}.values()]
+        if len(cuts) == 1 and (window := _window(cuts[0], product)):
+            narrowed = graph.rewrite(_Narrowing(cuts[0], window).rewritten)
             graph = graph if product in narrowed.nodes else narrowed
     return graph
 
