@@ -50,16 +50,17 @@ class NativeStage(Executable):
             )
         count = threads.thread_count() if self.linkable.is_parallel else 1
         packing, header, length = self._layout(*sizes, count)
-        frame = workspace.address(length)
-        packing.pack_into(workspace.view, 0, *header, *addresses, *self._own)
+        block = workspace.take(length, self)
+        packing.pack_into(block.view, 0, *header, *addresses, *self._own)
         if (profile := profiling.current.get()) is None:
-            self._prepared.run(self.entry, frame, count)
-            return
-        launches, first = self.launches.timed, self.linkable.frame.first_timer
-        words = (ctypes.c_int64 * (first + len(launches))).from_address(frame)
-        words[CLOCK] = time.monotonic_ns()
-        self._prepared.run(self.entry, frame, count)
-        profile.record(launches, [spent / 1e9 for spent in words[first:]])
+            self._prepared.run(self.entry, block.address, count)
+        else:
+            launches, first = self.launches.timed, self.linkable.frame.first_timer
+            words = (ctypes.c_int64 * (first + len(launches))).from_address(block.address)
+            words[CLOCK] = time.monotonic_ns()
+            self._prepared.run(self.entry, block.address, count)
+            profile.record(launches, [spent / 1e9 for spent in words[first:]])
+        workspace.give_back(block, length, self)
 
     def refresh(self) -> None:
         self._prepared.forget()

@@ -17,7 +17,7 @@ from pullback.backends.runtime import threads
 from pullback.backends.runtime.calls import Memo
 from pullback.backends.runtime.interrupts import Uninterrupted
 from pullback.backends.runtime.restoring import restored_parts, stored_parts
-from pullback.backends.runtime.workspace import Workspace, workspace
+from pullback.backends.runtime.workspace import Workspace
 from pullback.ir.errors import LibraryError
 
 # The words of the links: a message, once something has failed; the latest callee; a function like
@@ -45,8 +45,8 @@ class LinkedStage(Executable):
         links = own.links.get(key := (*sizes, count)) or own.links.remember(
             key, _Links(self._callees, self._arities, [*sizes], count)
         )
-        words = links.words
-        words[FAILURE], words[SCRATCH] = 0, own.scratch.address(links.scratch_bytes)
+        words, scratch = links.words, own.scratch.take(links.scratch_bytes, self)
+        words[FAILURE], words[SCRATCH] = 0, scratch.address
         # An exception from a signal's handler could not pass through the native code.
         with Uninterrupted() if links.callbacks else nullcontext():
             self._stage.run([*addresses, ctypes.addressof(words)], key)
@@ -56,6 +56,7 @@ class LinkedStage(Executable):
                 summary = self._callees[words[LATEST]].explain().partition("\n")[0]
                 message = ctypes.string_at(words[FAILURE]).decode(errors="replace")
                 raise LibraryError(f"{summary}: {message}")
+        own.scratch.give_back(scratch, links.scratch_bytes, self)
 
     def refresh(self) -> None:
         self._stage.refresh()
@@ -116,11 +117,7 @@ class _Links:
 
 def _in_python(callee: Executable, arity: int, sizes: Sequence[int]) -> Callable[..., None]:
     def call(context: int, addresses: Any, scratch: int) -> None:
-        workspace.set_aside()  # The library may run stages of its own.
-        try:
-            callee.run(addresses[:arity], sizes)
-        finally:
-            workspace.take_back()
+        callee.run(addresses[:arity], sizes)
 
     return call
 

@@ -59,9 +59,10 @@ class LibraryStage(Executable):
         count = threads.thread_count() if self._is_parallel else 1
         words = array.array("Q", [*sizes, count, *addresses, *self._prepared.addresses])
         at_sizes = words.buffer_info()[0]
-        start = workspace.address(self._bytes(at_sizes))
-        self._prepare(start, at_sizes, at_sizes + (len(sizes) + 1) * words.itemsize)
-        self._prepared.run(self._entry, start, count)
+        block = workspace.take(length := self._bytes(at_sizes), self)
+        self._prepare(block.address, at_sizes, at_sizes + (len(sizes) + 1) * words.itemsize)
+        self._prepared.run(self._entry, block.address, count)
+        workspace.give_back(block, length, self)
 
     def refresh(self) -> None:
         self._prepared.forget()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import time
+import weakref
 
 import numpy as np
 
@@ -10,6 +12,9 @@ from pullback.ir import Array, limits
 from pullback.ir.errors import OutOfMemoryError
 
 CACHE_LINE = 64
+# Memory is kept unneeded for a second, and one more for this many bytes. To fault its pages in
+# again then takes at most a few per cent of the time.
+_BYTES_PER_SECOND = 1e8
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -29,33 +34,41 @@ def aligned_bytes(length: int) -> Array:
     return memory[-memory.ctypes.data % CACHE_LINE :][:length]
 
 
+class Block:
+    def __init__(self, length: int, owner: object) -> None:
+        memory = aligned_bytes(length)
+        self.view, self.address = memory.data, int(memory.ctypes.data)
+        self.owner = weakref.ref(owner)
+        """The latest stage that needed most of it."""
+        self.needed_at = time.monotonic()
+
+
 class Workspace(threading.local):
-    view: memoryview
-    _start: int
+    """A call takes a block and gives it back, so one that starts within it gets another.
+
+    A block is freed with its thread or its owner, and once calls have long needed under half of it.
+    """
 
     def __init__(self) -> None:
-        self._allocate(0)
-        self._outer: list[tuple[memoryview, int]] = []
-        self._inner: list[tuple[memoryview, int]] = []
+        self._spare = weakref.WeakKeyDictionary[object, Block]()
 
-    def set_aside(self) -> None:
-        """Until `take_back`, calls get other memory. A stage is still running in this."""
-        self._outer.append((self.view, self._start))
-        self.view, self._start = self._inner.pop() if self._inner else (memoryview(b""), 0)
+    def take(self, length: int, stage: object) -> Block:
+        try:
+            _, block = self._spare.popitem()
+        except KeyError:
+            return Block(length, stage)
+        if len(block.view) >= length:
+            return block
+        del block  # frees the old memory first
+        return Block(length, stage)
 
-    def take_back(self) -> None:
-        self._inner.append((self.view, self._start))
-        self.view, self._start = self._outer.pop()
-
-    def address(self, length: int) -> int:
-        if length > len(self.view):
-            self._allocate(0)  # frees the old memory first
-            self._allocate(length)
-        return self._start
-
-    def _allocate(self, length: int) -> None:
-        memory = aligned_bytes(length)
-        self.view, self._start = memory.data, int(memory.ctypes.data)
+    def give_back(self, block: Block, length: int, stage: object) -> None:
+        now, capacity = time.monotonic(), len(block.view)
+        if 2 * length >= capacity:
+            block.owner, block.needed_at = weakref.ref(stage), now
+        is_idle = now - block.needed_at > 1 + capacity / _BYTES_PER_SECOND
+        if not is_idle and (owner := block.owner()) is not None:
+            self._spare[owner] = block
 
 
 workspace = Workspace()
