@@ -121,7 +121,7 @@ def stored_codes(
     for i, (stage, preparation) in enumerate(zip(stages, preparations, strict=True)):
         details = {
             "architecture": machine.architecture,
-            "features": machine.features,
+            "features": list(machine.features),
             "stage": i,
             "is_parallel": stage.is_parallel,
             "prepared_bytes": stage.prepared_bytes,
