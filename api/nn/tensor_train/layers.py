@@ -147,8 +147,11 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         self.reset_cache()
 
     def full_weight(self) -> torch.Tensor:
-        """The whole table that the cores stand for, `[∏p, D]`; or with several, `[T, ∏p, D]`."""
+        """The whole table as look-ups see it, `[∏p, D]`; or with several, `[T, ∏p, D]`."""
         rows = self._rows(torch.arange(self.num_tables * math.prod(self.shapes.p)))
+        if self.cache_weight is not None and (is_cached := self.cache_state >= 0).any():
+            cached = self.cache_weight[self.cache_state[is_cached]]
+            rows = rows.index_put((self.hashtbl[is_cached],), cached)
         return rows if self.num_tables == 1 else rows.view(self.num_tables, -1, rows.shape[1])
 
     def _rows(self, rows: torch.Tensor) -> torch.Tensor:
@@ -167,13 +170,17 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
         return [self.hashtbl, self.cache_freq] if self.use_cache else []
 
     @torch.no_grad()
-    def cache_populate(self) -> None:
-        """Cache the most frequent rows. One that is cached already keeps its slot and training."""
+    def cache_populate(self, *, evict: bool = False) -> None:
+        """Give the free slots to the most frequent rows, which changes no result.
+
+        With `evict`, those also displace rarer rows, whose training in the cache is lost.
+        """
         if self.cache_weight is None:
             return
-        (counted,) = (self.cache_freq > 0).nonzero(as_tuple=True)
-        # Among equally frequent rows, a cached one stays.
-        merit = 2 * self.cache_freq[counted] + (self.cache_state[counted] >= 0)
+        (counted,) = ((self.cache_freq > 0) | (self.cache_state >= 0)).nonzero(as_tuple=True)
+        merit, is_cached = 2 * self.cache_freq[counted], self.cache_state[counted] >= 0
+        # Among equally frequent rows, a cached one stays even under `evict`.
+        merit[is_cached] = merit[is_cached] + 1 if evict else torch.iinfo(merit.dtype).max
         chosen = counted[merit.sort(descending=True, stable=True).indices[: len(self.cache_weight)]]
         slots = self.cache_state[chosen].long()
         is_new = slots < 0
@@ -192,7 +199,7 @@ class TableBatchedTTEmbeddingBag(SelfUpdating):
                 self.cache_freq[self.cache_state < 0] = 0
 
     def reset_cache(self) -> None:
-        """Forget the counts and the cached rows."""
+        """Forget the counts, and the cached rows with their training."""
         if self.use_cache:
             with Uninterrupted():
                 self.hashtbl.fill_(-1)

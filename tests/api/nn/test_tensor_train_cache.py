@@ -68,7 +68,13 @@ def test_the_whole_life(optimizer, hashtbl_size):
 
     trained = cached(bag)
     bag.update_cache(torch.tensor([40] * 50 + [41] * 50))
+    table = rows_of(copy.deepcopy(bag), list(range(1000))).detach()
     bag.cache_populate()
+    assert_same(cached(bag), trained)
+    assert_close(bag.full_weight()[:1000].detach(), table)
+
+    bag.update_cache(torch.tensor([40] * 50 + [41] * 50))
+    bag.cache_populate(evict=True)
     assert_close(cached(bag), {7: trained[7], 40: from_cores(bag, 40), 41: from_cores(bag, 41)})
     if bag.cache_optimizer_state is not None:
         assert bag.cache_optimizer_state.count_nonzero() == 1
@@ -76,6 +82,14 @@ def test_the_whole_life(optimizer, hashtbl_size):
     bag.reset_cache()
     assert not cached(bag) and not counts(bag)
     assert_close(rows_of(bag, [7]).detach(), from_cores(bag, [7]))
+
+
+def test_later_rows_get_only_the_free_slots():
+    bag = bag_of()
+    for rows in [5], [6, 6, 7, 7, 7, 8, 8, 8]:
+        rows_of(bag, rows).sum().backward()
+        bag.cache_populate()
+    assert cached(bag).keys() == {5, 7, 8}
 
 
 def test_a_dense_gradient_for_the_cache():
