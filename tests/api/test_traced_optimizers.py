@@ -3,9 +3,13 @@
 import contextlib
 import copy
 import logging
+import os
+import pprint
 import random
+import sys
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import own_optimizers as own
@@ -393,9 +397,14 @@ def stepping(body):
         (stepping(lambda _, p: F.dropout(p.grad, p.mean().item())), "a number which"),
         pytest.param(stepping(shrink), "as a loop", marks=slow),
         (stepping(caught), "linalg_qr"),
-        (stepping(lambda _, p: p.grad.isnan().any() and print("NaN")), "print or logging"),
-        (stepping(lambda _, p: logging.getLogger("own").error("%s", p)), "print or logging"),
-        (stepping(lambda _, p: logging.error("%s", p)), "print or logging"),
+        (stepping(lambda _, p: p.grad.isnan().any() and print("NaN")), "print, logging"),
+        (stepping(lambda _, p: logging.getLogger("own").error("%s", p)), "print, logging"),
+        (stepping(lambda _, p: logging.error("%s", p)), "print, logging"),
+        (stepping(lambda _, p: sys.stderr.write("NaN")), "print, logging"),
+        (stepping(lambda _, p: pprint.pprint(p)), "print, logging"),
+        (stepping(lambda _, p: open(os.devnull, "a").close()), "or files"),
+        (stepping(lambda _, p: Path(os.devnull).write_text("")), "or files"),
+        (stepping(lambda _, p: torch.save(p, os.devnull)), "or files"),
         (stepping(lambda self, p: self.state[p].setdefault("log", []).append(1)), "every step"),
     ],
 )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import sys
 import threading
+import traceback
 import types
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,8 +23,14 @@ from pullback.compiler.frontends.torch.watching import RANDOM, ModelHeap, ModelO
 from pullback.compiler.jit.python.calls import receiver
 from pullback.compiler.jit.python.frames import ShadowFrame
 from pullback.compiler.jit.python.heap import ATOMS, OneOf, is_library
+from pullback.compiler.jit.python.opaque import OUTPUTS
 from pullback.compiler.jit.python.places import Place, Whole, is_a
 from pullback.ir.errors import UnsupportedError
+
+# The functions that reach outside the process. `refusing_effects` sees to those of logging.
+_OUTSIDE = ("builtins.print", "pprint.pp", "io.open", "_io.open", "posix.write", "posix.system")
+_OUTSIDE += ("subprocess.", "shutil.", "torch.serialization.", "numpy.save", "numpy.load")
+_EFFECTS = (*_OUTSIDE, *(x for x in OUTPUTS if x != "logging."))
 
 
 class StepHeap(ModelHeap):
@@ -104,29 +113,49 @@ class StepObserver(ModelObserver):
     def substitute(self, value: Any, name: str, frame: ShadowFrame) -> Any:
         if not (name and callable(value)):
             return value
-        return _refuse_showing if value is print else stand_in(value)
+        is_function = is_a(value, (types.FunctionType, types.BuiltinFunctionType))
+        if is_function and f"{value.__module__}.{value.__name__}".startswith(_EFFECTS):
+            return _refuse_effect
+        return stand_in(value)
 
     def notice_call(self, callee: Any, arguments: Sequence[Any]) -> None:
-        if not is_a(receiver(callee), logging.Logger):  # `refusing_logs` sees to those.
+        owner = receiver(callee)
+        if owner is not None and (owner is sys.stdout or owner is sys.stderr):
+            _refuse_effect()
+        if not is_a(owner, logging.Logger):  # `refusing_effects` sees to those.
             super().notice_call(callee, arguments)
 
     def _is_helping(self, frame: types.FrameType, module: str) -> bool:
         return module.startswith("torch.optim.") or super()._is_helping(frame, module)
 
 
-def refusing_logs() -> contextlib.AbstractContextManager[None]:
-    """Those that eager torch would write. The tracer's own, and other threads', are not meant."""
-    own, thread = logging.Logger.isEnabledFor, threading.get_ident()
+@contextlib.contextmanager
+def refusing_effects() -> Iterator[None]:
+    """Logs that eager torch would write, and files by their paths, which no observer sees.
+
+    The tracer's own, and other threads', are not meant.
+    """
+    enabled, opened, thread = logging.Logger.isEnabledFor, Path.open, threading.get_ident()
 
     def is_enabled(logger: logging.Logger, level: int) -> bool:
         is_steps = threading.get_ident() == thread and not logger.name.startswith("torch.")
         if is_steps and not logger.disabled and level >= logger.getEffectiveLevel():
-            _refuse_showing()
-        return own(logger, level)
+            _refuse_effect()
+        return enabled(logger, level)
 
-    return patched(logging.Logger, "isEnabledFor", is_enabled)
+    def open_path(*arguments: Any, **options: Any) -> Any:
+        modules = (
+            x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(sys._getframe(1))
+        )
+        caller = next(x for x in modules if not x.startswith("pathlib"))
+        if threading.get_ident() == thread and not is_library(caller):
+            _refuse_effect()
+        return opened(*arguments, **options)
+
+    with patched(logging.Logger, "isEnabledFor", is_enabled), patched(Path, "open", open_path):
+        yield
 
 
-def _refuse_showing(*_: object, **__: object) -> NoReturn:
+def _refuse_effect(*_: object, **__: object) -> NoReturn:
     """The step is traced along all its ways, and none of its Python runs at a call."""
-    raise Refusal("print or logging (do that after the call)")
+    raise Refusal("print, logging or files (use them outside the call)")

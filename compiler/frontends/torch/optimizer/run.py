@@ -26,7 +26,7 @@ from pullback.compiler.frontends.torch.optimizer.numbers import (
 from pullback.compiler.frontends.torch.optimizer.observer import (
     StepHeap,
     StepObserver,
-    refusing_logs,
+    refusing_effects,
 )
 from pullback.compiler.frontends.torch.optimizer.overlap import refuse_overlap
 from pullback.compiler.frontends.torch.optimizer.roots import Holders, Root
@@ -186,7 +186,7 @@ class Run:
         self._observer = observer = StepObserver(heap)
         optimizer = self._known.roots.optimizer
         try:
-            with _unfused(holders), refusing_logs(), tracer.tracing(), observer.watching():
+            with _unfused(holders), refusing_effects(), tracer.tracing(), observer.watching():
                 observer.attribute(optimizer, "step")
                 optimizer.step()
         except PullbackError:
