@@ -48,11 +48,8 @@ class Cuts:
             self._inspect(node, takes_sizes_from_data)
         if "grad" not in map(name_of, self._nodes):  # Else it may mark a variable for that.
             self._in_torch.update(x for x in self._nodes if name_of(x) == "requires_grad_")
-        if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
-            # The code that follows may ask for the gradient of one result with respect to another.
-            for y in self.output.all_input_nodes:
-                if len(y.users) > 1 and any(x.requires_grad for x in tensors_in(example_of(y))):
-                    self._ends.add(y)
+        if "backward" not in map(name_of, self._nodes):  # Else it leaves nothing to differentiate.
+            self._ends.update(_results_that_lead_on(self._nodes, self.output))
 
     def spans(self) -> Iterator[tuple[list[Node], bool]]:
         """All nodes after the prologue, and whether they run in torch."""
@@ -126,6 +123,25 @@ def _prologue(module: GraphModule) -> dict[Node, None]:
         if node.op in ("placeholder", "get_attr") or (is_fetched and early.keys() >= {*sources}):
             early[node] = None
     return early
+
+
+def _results_that_lead_on(nodes: Sequence[Node], output: Node) -> Iterator[Node]:
+    """The nodes that finish a result from which others are computed.
+
+    A hook on that result, or a gradient by it, is to see what reaches it from those.
+    """
+
+    def needing_grad(some: Sequence[Node]) -> set[int]:
+        # An idle cast or a write gives one tensor several nodes.
+        return {id(x) for x in tensors_in(list(map(example_of, some))) if x.requires_grad}
+
+    results, latest = needing_grad(output.all_input_nodes), dict[int, Node]()
+    for node in nodes:
+        made, read = needing_grad([node]), needing_grad(node.all_input_nodes)
+        if made - read:
+            yield from (latest[x] for x in read & results & latest.keys())
+        written = needing_grad(node.all_input_nodes[:1]) if _writes(node) else set()
+        latest |= dict.fromkeys(made - read | written, node)
 
 
 def _is_arithmetic(node: Node) -> bool:

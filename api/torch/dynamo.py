@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch._dynamo.exc import SkipFrame
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import checkpoint
@@ -44,7 +43,11 @@ def compile_fx(
             raise ArgumentError(f"options: expected 'target', 'precision' or 'tune', got {unknown}")
         target = given.pop("target", None)
         compilation = _Compilation(module, target, Options(**given))
-        compilation.require_custom_backwards()
+        if (dropped := compilation.dropped_backwards()).found:
+            # Such a graph is wrong in torch too, so the function's own Python must run.
+            fallbacks.report(dropped)
+            fallbacks.keep_python(symbolic_convert.tls.current_tx.f_code)
+            return _raising(UnsupportedError(dropped.listing()))
         return compilation.program(example_inputs)
     except PullbackError as error:
         if torch._dynamo.config.suppress_errors:
@@ -73,17 +76,14 @@ class _Compilation:
         tracer = getattr(symbolic_convert.tls, "current_tx", None)
         self._is_strict = tracer is None or tracer.one_graph
 
-    def require_custom_backwards(self) -> None:
-        """A graph that lacks one is wrong in torch too, so the function's own Python must run."""
+    def dropped_backwards(self) -> Refusals:
         refusals = Refusals()
         for code in dropped_backwards(self._module):
             place = f"{code.co_qualname}, {code.co_filename}:{code.co_firstlineno}"
             refusals.add("a function that uses both torch.func and an autograd.Function", place)
         if self._is_strict:
             refusals.raise_if_any()
-        if refusals.found:
-            fallbacks.report(refusals)
-            raise SkipFrame("Dynamo has dropped the backward of an autograd.Function")
+        return refusals
 
     def program(self, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         cuts = Cuts(self._module, takes_sizes_from_data=self._is_strict)

@@ -1,4 +1,4 @@
-"""The warning that lists what `torch.compile` runs in torch."""
+"""What `torch.compile` runs in torch, and the warning that lists it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import re
 import sys
 import traceback
 import warnings
+from types import CodeType
 
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch.fx import GraphModule
 
 from pullback.compiler.frontends.refusals import Refusals
@@ -17,6 +19,24 @@ MOST_PLACES = 8
 _pending = Refusals()
 _reported: set[tuple[str, str]] = set()
 forget = _reported.clear
+
+_kept: set[CodeType] = set()
+
+
+def keep_python(code: CodeType) -> None:
+    """Have the trace at hand run this, its own code, and not its graph.
+
+    Skipping the frame would hold for every function of that code, such as all from `func.grad`.
+    """
+    _kept.add(code)
+
+
+@register_bytecode_hook
+def _own_code(code: CodeType, _: CodeType) -> CodeType | None:
+    if code not in _kept:
+        return None
+    _kept.remove(code)
+    return code.replace()  # Dynamo never again traces the object that it gets here.
 
 
 def report(refusals: Refusals) -> None:

@@ -197,6 +197,37 @@ def test_a_custom_backward_holds_under_a_transform(name):
         assert_close(with_gradient(compiled(function, fullgraph=False)), with_gradient(function))
 
 
+@pytest.mark.parametrize("transform", [func.grad, lambda f: func.vmap(func.grad(f))])
+def test_a_dropped_backward_leaves_other_functions_compiled(transform):
+    x, reversal = normal(3), compiled(transform(lambda x: Reversal.apply(x).sum()), fullgraph=False)
+    with pytest.warns(match="autograd.Function"):
+        assert_close(reversal(x), -torch.ones_like(x))
+    slope = compiled(transform(lambda x: x.sin().sum()), fullgraph=False)
+    assert_close(slope(x), x.cos())
+    assert "aten::sin" not in torch_operators(lambda: slope(x))
+    assert_close(reversal(x), -torch.ones_like(x))
+
+
+def zeroed(h):
+    h[0] = 0
+    return h
+
+
+@pytest.mark.parametrize("alias", [lambda h: h, torch.Tensor.contiguous, torch.relu_, zeroed])
+def test_a_result_sees_the_gradient_that_reaches_it_from_another(alias):
+    def features_and_scores(x):
+        features = alias(h := x.sin())
+        return features, h.square()
+
+    def gradients(function):
+        (features, scores), seen = function(x), []
+        features.register_hook(seen.append)
+        return torch.autograd.grad(features.sum() + scores.sum(), [features, x]), seen
+
+    x = normal(3).requires_grad_()
+    assert_close(gradients(compiled(features_and_scores)), gradients(features_and_scores))
+
+
 def test_a_whole_graph_refuses_a_dropped_backward():
     with pytest.raises(pb.UnsupportedError, match=r"Reversal\.forward"):
         compiled(REVERSED["of the argument"])(normal(3))
