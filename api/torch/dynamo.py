@@ -116,10 +116,15 @@ class _Compilation:
                 fakes = leaves_of([run.env[x] for x in span.inputs])
                 versions = [(i, x, x._version) for i, x in enumerate(fakes) if torch.is_tensor(x)]
                 recordings.append((span, run.record(nodes, span.inputs, span.outputs), versions))
+        # The caller may overwrite a result, such as logits, that eager torch would not have saved.
+        results = leaves_of([run.env[y] for y in cuts.output.all_input_nodes])
+        returned = {id(y) for y in results if torch.is_tensor(y) and not y.is_leaf}
         is_whole = True
         for span, recording, versions in recordings:
             if isinstance(recording, Recording):
-                overwritten = {i for i, x, version in versions if x._version != version}
+                overwritten = {
+                    i for i, x, version in versions if x._version != version or id(x) in returned
+                }
                 recording = self._translated(span, recording, overwritten)
             if recording.found:
                 cuts.learn(span.nodes, recording)

@@ -68,7 +68,8 @@ def example_of(node: Node) -> Any:
 
 
 def summary_of(error: Exception) -> str:
-    return re.split("\n|, in ", str(error).strip())[0] or type(error).__name__
+    text = str(error).strip().removeprefix("cannot compile ")
+    return re.split("\n|, in ", text)[0] or type(error).__name__
 
 
 class _Inliner(Interpreter):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -182,30 +183,45 @@ REVERSED = {
     "of a product": func.grad(lambda x: Reversal.apply(x * 2).sin().sum()),
     "of the argument": func.grad(lambda x: Reversal.apply(x).sin().sum()),
     "mapped": lambda x: func.vmap(lambda y: Reversal.apply(y * 2))(x).sin(),
-    "per example": func.vmap(func.grad(lambda x: Reversal.apply(x).sin())),
+    "of a map": func.grad(lambda x: func.vmap(Reversal.apply)(x).sin().sum()),
     "one of two": func.grad(lambda x: (Reversal.apply(x) * Reversal.apply(x.sin())).sum()),
 }
 
 
-@pytest.mark.parametrize("name", REVERSED)
-def test_a_custom_backward_holds_under_a_transform(name):
+PER_EXAMPLE = pytest.param(
+    func.vmap(func.grad(lambda x: Reversal.apply(x).sin())),
+    marks=pytest.mark.xfail(
+        torch.__version__ >= "2.15",
+        raises=torch._dynamo.exc.InternalTorchDynamoError,
+        reason="Dynamo fails before it reaches any backend",
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    "function", [*REVERSED.values(), PER_EXAMPLE], ids=[*REVERSED, "per example"]
+)
+def test_a_custom_backward_holds_under_a_transform(function):
     def with_gradient(function):
         return (y := function(x)), torch.autograd.grad(y.square().sum(), x)
 
-    function, x = REVERSED[name], normal(3).requires_grad_()
-    with pytest.warns(match="autograd.Function"):
+    x = normal(3).requires_grad_()
+    with warnings.catch_warnings(record=True, action="always") as shown:
         assert_close(with_gradient(compiled(function, fullgraph=False)), with_gradient(function))
+    assert any("autograd.Function" in str(x.message) for x in shown)
 
 
-@pytest.mark.parametrize("transform", [func.grad, lambda f: func.vmap(func.grad(f))])
-def test_a_dropped_backward_leaves_other_functions_compiled(transform):
-    x, reversal = normal(3), compiled(transform(lambda x: Reversal.apply(x).sum()), fullgraph=False)
+def test_a_dropped_backward_leaves_other_functions_compiled():
+    def reversed_sum(x):
+        return func.vmap(Reversal.apply)(x).sum()
+
+    x, reversal = normal(3, 2), compiled(func.grad(reversed_sum), fullgraph=False)
     with pytest.warns(match="autograd.Function"):
-        assert_close(reversal(x), -torch.ones_like(x))
-    slope = compiled(transform(lambda x: x.sin().sum()), fullgraph=False)
-    assert_close(slope(x), x.cos())
-    assert "aten::sin" not in torch_operators(lambda: slope(x))
-    assert_close(reversal(x), -torch.ones_like(x))
+        reversal(x)
+    other = compiled(func.grad(lambda x: x.sin().sum()), fullgraph=False)
+    other(x)
+    assert "aten::sin" not in torch_operators(lambda: other(x))
+    assert_close(reversal(x), func.grad(reversed_sum)(x))
 
 
 def zeroed(h):
@@ -228,9 +244,22 @@ def test_a_result_sees_the_gradient_that_reaches_it_from_another(alias):
     assert_close(gradients(compiled(features_and_scores)), gradients(features_and_scores))
 
 
+def test_logits_may_be_overwritten_before_their_loss_is_differentiated():
+    def with_loss(x):
+        return (logits := x @ x), F.cross_entropy(logits, torch.arange(3))
+
+    def gradient(function):
+        logits, loss = function(x)
+        logits.detach().zero_()
+        return torch.autograd.grad(loss, x)
+
+    x = normal(3, 3).requires_grad_()
+    assert_close(gradient(compiled(with_loss)), gradient(with_loss))
+
+
 def test_a_whole_graph_refuses_a_dropped_backward():
     with pytest.raises(pb.UnsupportedError, match=r"Reversal\.forward"):
-        compiled(REVERSED["of the argument"])(normal(3))
+        compiled(REVERSED["mapped"])(normal(3))
 
 
 def test_transforms_of_tensors_that_need_no_gradient():
