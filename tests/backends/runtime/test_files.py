@@ -91,6 +91,17 @@ def test_an_earlier_step_says_to_save_it_again(path):
         step.save(path)
 
 
+def test_a_private_version_1_file_goes_on_with_its_account(path):
+    step = pb.load(FROZEN / "private" / OWN.name)
+    before = np.array(step.state_dict()["weight"])
+    assert step.private_steps == 2
+    np.testing.assert_allclose(step(np.zeros((4, 3)), np.zeros(4, int)), np.log(2))
+    step.save(path)
+    step = pb.load(path)
+    assert step.private_steps == 3 and (step.state_dict()["weight"] != before).all()
+    np.testing.assert_allclose(step.epsilon(1e-5), 0.04112582125664066, 1e-6)
+
+
 def test_a_version_3_file_still_has_its_entry_points(path):
     step, whole = pb.load(FROZEN.with_name("version-3") / OWN.name), pb.load(path)
     x, y = np.linspace(0, 1, 15).reshape(5, 3), np.array([0, 1, 1, 0, 1])
