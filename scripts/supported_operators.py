@@ -196,7 +196,9 @@ def page(verdicts: dict[str, Verdict], target: str) -> str:
 
 `make supported-operators` writes this page from the {len(verdicts)} entries of op_db,
 which torch {version} tests its own operators with. `train_step`, `export_gradient` and
-`torch.compile` share one importer, so it holds for all three.
+`torch.compile` share one importer, so it holds for all three. A size or a number from data, as of
+`nonzero`, `unique` or `item`, counts as refused here, since it is the result. A step
+[takes those](model-code.md#masks-and-item) on the way to its loss.
 
 Every float32 sample of an entry goes through the `torch.compile` backend, forward and backward,
 on the `{target}` target. The largest also goes through `torch.compile` itself, on `cpu`.

@@ -11,6 +11,6 @@ FAMILIES = {
     "transformers: text with images": from_transformers.MULTIMODAL,
     "torchvision": from_vision_libraries.TORCHVISION,
     "timm": from_vision_libraries.TIMM,
-    "Written by hand": by_hand.BY_HAND,
+    "Plain torch": by_hand.BY_HAND,
 }
 BUILDERS = {name: builder for family in FAMILIES.values() for name, builder in family.items()}
