@@ -21,7 +21,9 @@ from pullback.onnx.self_check import in_float64
 
 _SUMS = p.Sum | p.Contract | p.ScatterAdd | p.Unwindow
 _ROUNDING = {"add", "subtract", "multiply", "divide"}
-_ULPS, _MARGIN, _MOST_SAMPLES = 4, 4, 24
+_ULPS, _MARGIN, _SAMPLES = 4, 4, 24
+# Of many near ties for a maximum, each wins only now and then. Further samples count only jumps.
+_MOST_SAMPLES = 200
 # The errors of many equal terms do not average out.
 _ULPS_OF_A_SUM = 24
 
@@ -115,6 +117,8 @@ def assert_agrees(found, graph, arrays, n, inexact_inputs=()):
             others = interpret(graph, arrays, n, shaker(rng), inexact_inputs)
         for most, y, other in zip(allowed, expected, others, strict=True):
             moved = _distance(other, y)
+            if sample >= _SAMPLES:
+                moved = np.where(moved > most, moved, 0)
             np.maximum(most, _MARGIN * moved if is_float(y.dtype) else _any(moved), out=most)
     for number, (error, most) in enumerate(zip(errors, allowed, strict=True)):
         for at in map(tuple, np.argwhere(error > most)[:1].tolist()):
