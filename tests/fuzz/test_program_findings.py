@@ -32,7 +32,7 @@ STEPS = {
     "sums of bools": "m = x > 0; m.index_put_((k,), m[0].clone(), accumulate=True); h, m.sign()",
     "integer powers": "e = k.flip(0) * 7; p = k**e; k.pow_(2); h, p, 2**k, k**5, k.byte() ** 9",
     "detach_ keeps its views": "v = h[0]; h.detach_(); h.add_(self.w[0]); v, h",
-    "comparison in place": "x.gt_(0); h",
+    "comparison in place": "x.gt_(0); h.lt_(self.w[0]); h",
     "written attribute in Python": "self.plain.copy_(x[0]); h * self.plain.tolist()[1]",
     "attribute as an array": "h * float(self.plain.numpy()[0])",
     "gradient in a literal": "v = torch.tensor([1.0, 2.0]); v[0] = h.sum(); v",

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,7 @@ _ASSERTIONS = {
     "aten::_assert_tensor_metadata",
     "aten::sym_constrain_range_for_size",
 }
-_OVERWRITING = ("aten::copy_", "aten::fill_", "aten::zero_")
+_OVERWRITING = re.compile("aten::(copy|fill|zero|eq|ne|lt|le|gt|ge)_")
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
@@ -181,7 +182,7 @@ class Translator:
         return destination
 
     def _apply(self, op: OpOverload, rule: Rule, arguments: dict[str, Any], out: Any) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if is_random := torch.Tag.nondeterministic_seeded in op.tags:
             if arguments.get("generator") is not None:
                 raise UnsupportedError("with a generator of its own")
             rule = functools.partial(rule, self._autograd.next_key(self.key))
@@ -204,8 +205,8 @@ class Translator:
             return first
         if is_in_place:
             result = _verified(result, out)
-            if op._schema.name in _OVERWRITING or torch.Tag.nondeterministic_seeded in op.tags:
-                result = self._autograd.overwriting(first, result)
+            if _OVERWRITING.fullmatch(op._schema.name) or is_random:
+                result = self._autograd.reaching(result, [first, *rest])
             self._write(first, result)
             return first
         if isinstance(result, Tensor):

@@ -147,11 +147,11 @@ class AutogradGraph:
         for leaf, function in self._leaves[storage].items():
             leaf.relabel(self._detached(leaf.read()).apply(p.Call(function, 0)))
 
-    def overwriting(self, target: Alias, value: Tensor) -> Tensor:
-        """For a value that ignores the old one. That gets zeros, with which weights still decay."""
-        if self.is_enabled and self.needs_gradient(old := target.read()):
-            return rerouted(value, value, old)
-        return value
+    def reaching(self, value: Tensor, operands: Aliases) -> Tensor:
+        """For a value that ignores them. They get zeros, with which weights still decay."""
+        olds = [x.read() for x in operands if isinstance(x, Storage | View)]
+        olds = [x for x in olds if self.is_enabled and self.needs_gradient(x)]
+        return rerouted(value, value, *olds) if olds else value
 
     def note(self, result: Any) -> None:
         """Of each operator."""
