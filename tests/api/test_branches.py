@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, Twins, assert_close, assert_same, normal, sgd, state_of
+from marks import slowly
 from onnx_running import OnnxFile
 from torch import nn
 
@@ -65,7 +66,9 @@ def guarded(m, x):
     return m.layer(x)
 
 
-@pytest.mark.parametrize("forward", [two_ways, nested, halving, repeated, compared, guarded])
+@pytest.mark.parametrize(
+    "forward", [two_ways, guarded, *slowly(nested, halving, repeated, compared)]
+)
 def test_each_batch_goes_its_own_way(forward):
     twins = Twins(net(forward), F.mse_loss, rows(4, 0.5))
     batches = [rows(n, shift) for n, shift in [(4, 0.5), (5, -2), (3, 4), (4, 0)]]
@@ -98,6 +101,7 @@ def test_evaluate_and_python_state_follow_the_way():
     assert ways == ["down", "up", "down", "up"]
 
 
+@pytest.mark.slow
 def test_where_the_other_way_raises_the_user_gets_that_error():
     class Diverged(Exception):
         pass
