@@ -23,10 +23,14 @@ from pullback.backends.runtime.files import (
 
 
 class Folder:
-    def __init__(self, folder: AnyPath, names: Sequence[str], unstamped: Collection[str]) -> None:
+    def __init__(
+        self, folder: AnyPath, names: Sequence[str], unstamped: Collection[str], sharer: str
+    ) -> None:
+        """`sharer` is a stamped file of other output, which may have written the same weights."""
         self._folder = Path(folder)
         self.paths = [self._folder / name for name in names]
         self._stamped = [path for path in self.paths if path.name not in unstamped]
+        self._vouchers = [*self._stamped, self._folder / sharer]
 
     def require_writable(self) -> None:
         if not os.path.lexists(self._folder):
@@ -78,4 +82,4 @@ class Folder:
         if not stamps.is_plain_file(path):
             return False
         digest = stamps.digest_of(path)
-        return any(x.exists() and digest in x.read_bytes() for x in self._stamped)
+        return any(x.is_file() and digest in x.read_bytes() for x in self._vouchers)

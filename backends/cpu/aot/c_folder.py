@@ -15,7 +15,8 @@ class CFolder(Folder):
         require_linker(machine)
         names = [*library_names(machine, name), f"{name}.h", f"{name}.safetensors"]
         # A stamp would spoil an archive, and a dylib's signature.
-        super().__init__(folder, names, [x for x in names if not x.endswith((".so", ".h"))])
+        unstamped = [x for x in names if not x.endswith((".so", ".h"))]
+        super().__init__(folder, names, unstamped, sharer=f"{name}.mjs")
 
     def write(self, files: CFiles) -> None:
         self.fill([*files.libraries, files.header, files.weights])

@@ -58,7 +58,7 @@ class JsFolder(Folder):
         require_linker(WASM)
         self._name = name
         names = [f"{name}.{suffix}" for suffix in ("mjs", "d.ts", "d.mts", "wasm", "safetensors")]
-        super().__init__(folder, names, unstamped=names[-2:])
+        super().__init__(folder, names, unstamped=names[-2:], sharer=f"{name}.h")
 
     def write(self, program: CProgram) -> None:
         sources, digest = c_sources("net", program), _bridge_digest()

@@ -231,6 +231,22 @@ def test_the_command_replaces_only_its_own_files(tmp_path, capsys):
         path.write_bytes(content)
 
 
+def test_a_library_for_c_and_a_module_share_their_weights(tmp_path):
+    step, model, batch = mlp_step()
+    for emit in step.emit_c, step.emit_js, step.emit_c:
+        step(*batch.values())
+        emit(tmp_path, "model", entry_points=["predict"])
+    (found,) = in_node(
+        tmp_path, "return (await load()).predict(given)", input=batch["input"]
+    ).values()
+    np.testing.assert_allclose(found, model.eval()(batch["input"]).detach(), atol=1e-6)
+    # As if the library had trained them in place.
+    weights = safetensors.torch.load_file(path := tmp_path / "model.safetensors")
+    safetensors.torch.save_file({name: x + 1 for name, x in weights.items()}, path)
+    with pytest.raises(FileError, match="will not replace"):
+        step.emit_js(tmp_path)
+
+
 def test_what_cannot_be_emitted_is_refused(tmp_path):
     step, *_ = mlp_step()
     with pytest.raises(ArgumentError, match="name: expected letters"):
