@@ -26,7 +26,8 @@ class Assertion:
         index = [int(i) for i in np.unravel_index(position, concrete_shape(self.checked, bound))]
         where = f" at position {index}" if index else ""
         mentioned = [name for name in bound if name in re.findall(r"\w+", self.check.message)]
-        given = "".join(f", with {name} = {bound[name]}" for name in mentioned)
+        given = " and ".join(f"{name} = {bound[name]}" for name in mentioned)
+        given = given and f", with {given}"
         error = self.check.error(f"{self.check.message}, got {value}{where}{given}")
         if isinstance(error, BranchError):
             error.assumption, error.value = self.check.message, value

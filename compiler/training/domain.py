@@ -44,10 +44,12 @@ class Case:
             size, names = as_tensor(named(name)), frozenset([name])
             if span.least == span.most:
                 yield Condition(f"{name} == {span.least}", names, size == span.least)
-                continue
-            if span.least:
+            elif span.least and span.most is not None:
+                is_within = (size >= span.least) & (size <= span.most)
+                yield Condition(f"{span.least} <= {name} <= {span.most}", names, is_within)
+            elif span.least:
                 yield Condition(f"{name} >= {span.least}", names, size >= span.least)
-            if span.most is not None:
+            elif span.most is not None:
                 yield Condition(f"{name} <= {span.most}", names, size <= span.most)
         yield from sorted(self.conditions)
 
@@ -83,8 +85,10 @@ class Domain:
         first, *others = self._cases
         conditions = [self.condition] if others else sorted(first.conditions)
         for condition in filter(None, conditions):
-            size = as_tensor(named(min(condition.names)))
-            checked = ops.check(size, condition.ok, condition.message, ShapeError)
+            # The error goes on with "got" and this size, so among several it must be named.
+            first_name, *rest = sorted(condition.names)
+            size, title = as_tensor(named(first_name)), f"{first_name}: " if rest else ""
+            checked = ops.check(size, condition.ok, title + condition.message, ShapeError)
             y = (checked == size).select(y, ops.zeros((), y.dtype))
         return y
 

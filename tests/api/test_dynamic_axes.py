@@ -271,6 +271,25 @@ def test_a_u_net_takes_any_multiple_of_its_stride(tmp_path):
     twins.check_step(*parts[1], after=parts[:1])
 
 
+@pytest.mark.slow
+def test_a_file_predicts_where_a_convolution_leaves_a_length_of_one(tmp_path):
+    def forward(self, x):
+        y = self.norm(self.conv(x)).mean(-1)
+        return -y if x.shape[0] == 1 and x.shape[-1] == 3 else y
+
+    model = Formula(forward, conv=nn.Conv1d(2, 3, 3, 2, 1), norm=nn.BatchNorm1d(3)).double()
+    example, axes = (normal(4, 2, 9), normal(4, 3)), {"input": {2: "length"}}
+    step = pb.train_step(model, F.mse_loss, sgd(model), example, dynamic_axes=axes)
+    step.save(tmp_path / "step.pbk", entry_points=["predict"])
+    loaded = pb.load(tmp_path / "step.pbk")
+    for x in normal(1, 2, 1), normal(1, 2, 2), normal(4, 2, 2):
+        np.testing.assert_allclose(loaded.predict(x), model.eval()(x).detach())
+    cases = "1 <= length <= 2 and batch == 1, or length >= 4 and batch == 1, or [^/]*"
+    message = f"^batch: .* expected {cases}, got 1, with batch = 1 and length = 3$"
+    with pytest.raises(pb.ShapeError, match=message):
+        loaded.predict(normal(1, 2, 3))
+
+
 def test_the_collectors_callbacks_are_no_part_of_a_later_trace():
     spent = [0.0]
 

@@ -53,9 +53,12 @@ def domain_of(trace: Trace, least_batch: int = 0) -> Domain:
         (() if trace.guards.divisors else _remainders(example), None),
     ):
         for probe in itertools.islice(filter(is_open, probes), most):
-            # The second is torch's way to say that it is out of memory.
-            with contextlib.suppress(PullbackError, RuntimeError):
-                explore(probe)
+            # What is special in a batch is so for a single example too, as `predict` often has.
+            alone = [probe | {BATCH: 1}] if probe.get(BATCH) == example.get(BATCH, 0) else []
+            for sizes in [probe, *filter(is_open, alone)]:
+                # The second is torch's way to say that it is out of memory.
+                with contextlib.suppress(PullbackError, RuntimeError):
+                    explore(sizes)
     return Domain(cases)
 
 

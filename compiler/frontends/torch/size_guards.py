@@ -160,6 +160,8 @@ class SizeGuards:
                 names = names_in(relation, self.symbols)
                 narrowed = {name: Span(traced[name], traced[name]) for name in names}
             spans |= {name: _overlap(spans[name], span) for name, span in narrowed.items()}
+        for relation in kept:
+            spans |= self._raised(relation, spans)
         needed = (kept[relation] for relation in kept if not self._follows(relation, spans))
         return Case(spans, frozenset(needed))
 
@@ -184,6 +186,18 @@ class SizeGuards:
                 span = Span(-(start // slope)) if slope > 0 else Span(0, start // -slope)
                 return {name.text: span}
         return None
+
+    def _raised(self, relation: Any, spans: Mapping[str, Span]) -> dict[str, Span]:
+        """If it is about one name: that span, from the first size at which it holds."""
+        if len(names := names_in(relation, self.symbols)) != 1:
+            return {}
+        (name,) = names
+        least, most = spans[name].least, spans[name].most
+        for n in range(least, least + _MOST_MULTIPLE):
+            values = self.values(dict.fromkeys(spans, n))
+            if _holds(relation, {symbol: sympy.Integer(x) for symbol, x in values.items()}):
+                return {name: Span(n, most)}
+        return {}
 
     def _follows(self, relation: Any, spans: Mapping[str, Span]) -> bool:
         """As `batch != 1` does from a batch of at least 2."""
