@@ -16,9 +16,12 @@ from pullback.compiler.frontends.onnx.reading import Source
 from pullback.compiler.training.choice import choose_variables
 from pullback.compiler.training.losses import Loss, float_outputs
 from pullback.compiler.training.model import Model
-from pullback.compiler.transforms.autodiff import sparse_gradients
+from pullback.compiler.training.step import float32_gradients
+from pullback.compiler.transforms.autodiff import gradient_sources, gradients
 from pullback.ir import Array, Graph, Tensor, as_tensor, placeholder
 from pullback.ir.errors import ArgumentError
+from pullback.ir.graph import ancestry
+from pullback.ir.types import FLOAT16
 from pullback.onnx.examples import make_up_inputs
 from pullback.onnx.export import export_graph, require_destination
 from pullback.onnx.source_check import check_derivative, check_import
@@ -67,12 +70,12 @@ def differentiate(
     objective = sum((y * seed).sum() for y, seed in zip(roots, cotangents, strict=True))
     ended = model.replace(outputs=results or floats)
     variables = choose_variables(ended, wrt, freeze, of_inputs=True)
-    found = sparse_gradients(roots, cotangents, list(variables.values()))
-    grads = dict(zip(variables, found, strict=True))
-    for name, x in variables.items():
-        grad = grads[name]
-        results[_fresh(f"{name}_grad", taken)] = ops.zeros_like(x) if grad is None else grad
-    unreached = [name for name in variables if grads[name] is None]
+    has_float16 = any(x.dtype == FLOAT16 for x in ancestry(y.node for y in roots))
+    derive = float32_gradients if has_float16 else gradients
+    grads = dict(zip(variables, derive(roots, cotangents, list(variables.values())), strict=True))
+    results |= {_fresh(f"{name}_grad", taken): grad for name, grad in grads.items()}
+    reached = set().union(*map(gradient_sources, roots))
+    unreached = [name for name, x in variables.items() if x.node not in reached]
     backward = model.replace(inputs={**model.inputs, **seeds}, outputs={**model.outputs, **results})
     return GradientModel(source, model, backward, as_tensor(objective), [*variables], unreached)
 

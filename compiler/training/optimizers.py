@@ -13,6 +13,7 @@ from pullback.backends.runtime.interface import Role
 from pullback.compiler.training.model import Variable
 from pullback.ir import Tensor
 from pullback.ir.graph import attributed_to
+from pullback.ir.types import is_half
 
 
 class Rule(NamedTuple):
@@ -28,7 +29,10 @@ class Rule(NamedTuple):
     counter: str | None = None
     """The dtype of "step". By default the weight's, but at least float32."""
     widens_slots: bool = False
-    """Whether a 16-bit weight has float32 slots. In float16, a gradient's square underflows."""
+    """Whether a 16-bit weight has float32 slots. In float16, a gradient's square underflows.
+
+    One more slot then keeps what rounding took from the weight, so that small updates add up.
+    """
 
 
 _ADAM_SLOTS = "step", "exp_avg", "exp_avg_sq"
@@ -69,6 +73,11 @@ class ByRules(Optimizer):
             name: [self._add_slot(name, key) for key in rules[groups[name]].slots]
             for name in weights
         }
+        self._residuals = {
+            name: self._add_slot(name, "residual")
+            for name, x in weights.items()
+            if rules[groups[name]].widens_slots and is_half(x.dtype)
+        }
         self.hyperparameters = [
             {key: self._add(f"group_{i}.{key}", np.float64(x)) for key, x in rule.settings.items()}
             for i, rule in enumerate(rules)
@@ -88,8 +97,12 @@ class ByRules(Optimizer):
             keywords = {key: self.state[scalar].tensor for key, scalar in scalars.items()}
             state = [self.state[slot].tensor for slot in slots]
             with attributed_to(f"update of {name}"):
-                new = getattr(ops, rule.function)(x, grad, *state, **keywords, **rule.options)
-            updates |= zip([name, *slots], new, strict=False)
+                residual = self._residuals.get(name)
+                exact = x if residual is None else x.widened() + self.state[residual].tensor
+                new = getattr(ops, rule.function)(exact, grad, *state, **keywords, **rule.options)
+                updates |= zip([name, *slots], [new[0].astype(x.dtype), *new[1:]], strict=False)
+                if residual is not None:
+                    updates[residual] = new[0] - updates[name].widened()
         return updates
 
     def _add_slot(self, name: str, key: str) -> str:

@@ -133,7 +133,7 @@ def differentiated(
     loss, scale, wrt = model.outputs["loss"], scale_of(model), list(variables.values())
     seed = ops.ones_like(loss) if scale is None else scale.astype(loss.dtype)
     if scale is None and not may_underflow and passes_through_float16(model, variables):
-        grads = _float32_gradients(loss, wrt)
+        grads = float32_gradients([loss], [seed], wrt)
     else:
         grads = gradients([loss], [seed], wrt)
     if (examples := model.examples) is not None:
@@ -153,11 +153,13 @@ def differentiated(
     return _drawing_in_secret(model, examples)
 
 
-def _float32_gradients(loss: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
-    """Each is rounded to its variable's type only at the end."""
-    seed = placeholder("seed", loss.shape, loss.dtype)
-    grads = [x.node for x in gradients([loss], [seed], wrt)]
-    nodes = without_float16(grads, {seed.node: ops.ones_like(loss).node})
+def float32_gradients(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor], wrt: Sequence[Tensor]
+) -> list[Tensor]:
+    """As `gradients`, but each is rounded to its variable's type only at the end."""
+    seeds = {placeholder("seed", x.shape, x.dtype).node: x.node for x in cotangents}
+    grads = [x.node for x in gradients(outputs, list(map(Tensor, seeds)), wrt)]
+    nodes = without_float16(grads, seeds)
     return [Tensor(y).astype(x.dtype) for x, y in zip(wrt, nodes, strict=True)]
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from pullback.compiler.frontends.onnx.rules.reduction import rounded_softmax
 from pullback.compiler.frontends.onnx.rules.site import Site, complete
 from pullback.ir import DType, Node, Tensor
 from pullback.ir.types import FLOAT16, FLOAT32, is_half
@@ -52,9 +53,10 @@ class Halves:
                 x.node in self._probabilities for x in complete(map(site.values.get, node.input))
             )
         )
+        rounding = rounded_softmax if site.operator == "Softmax" else Tensor.astype
         for i, (name, y) in enumerate(zip(node.output, results, strict=False)):
             if y is not None and y.dtype == FLOAT32:
-                narrow[i] = result = y.astype(types.get(name, half))
+                narrow[i] = result = rounding(y, types.get(name, half))
                 self._unrounded[site.scope.path, result.node] = y
                 if gives_probabilities and half == FLOAT16:
                     self._probabilities.add(result.node)

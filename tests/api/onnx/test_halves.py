@@ -14,8 +14,12 @@ from torch import nn
 import pullback as pb
 from pullback import ops
 from pullback.cli import main
+from pullback.compiler.driver import compile_graph
+from pullback.compiler.frontends.onnx.reading import read
 from pullback.compiler.frontends.torch.metadata import array_of
+from pullback.compiler.training.losses import Loss
 from pullback.ir.types import BFLOAT16, FLOAT16, finfo
+from pullback.onnx.gradient import differentiate
 
 each_half = pytest.mark.parametrize("half", [BFLOAT16, FLOAT16], ids=str)
 NETWORK = """({0}[n, 2, 6, 6] x) => ({0}[n, 3] y) {{
@@ -134,6 +138,48 @@ def test_a_comparison_reads_what_was_rounded():
         s = Exp(x)  t = Transpose(s)  u = Reshape(t, shape)  y = Equal(s, u) }"""
     model = pb.onnx_backend.prepare(model_of(text, shape=[1, 50]), target="reference")
     assert model.run([random_array(50, dtype=FLOAT16)]).y.all()
+
+
+@each_half
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_softmax_takes_its_slope_from_the_result_that_was_read(half, axis):
+    """Where it has been rounded to 1, the loss divides by 1e-4 and the slope is 0."""
+    code = onnx.helper.np_dtype_to_tensor_dtype(half)
+    text = f"""(float[2, 2] x) => (y) {{
+        h = Cast<to={code}>(x)  s = Softmax<axis={axis}>(h)  p = Cast<to=1>(s)
+        q = Sub(one, p)  r = Add(q, tiny)  y = Log(r) }}"""
+    model = model_of(text, 22, one=np.float32(1), tiny=np.float32(1e-4))
+    backward = differentiate(read(model), ["x"]).backward
+    x, seed = np.array([[9, 0], [0.5, 1]], "float32"), np.eye(2, dtype="float32")
+    *_, got = compile_graph(backward.graph, "reference")(x, seed)
+    leaf = torch.tensor(x, requires_grad=True)
+    probabilities = leaf.to(getattr(torch, half.name)).softmax(axis).float()
+    (1 - probabilities + 1e-4).log().backward(torch.tensor(seed))
+    np.testing.assert_allclose(got, leaf.grad, rtol=2 * float(finfo(half).eps), atol=1e-3)
+
+
+def test_a_gradient_graph_loses_no_cotangent_to_float16():
+    """That of `h` is 2⁻²⁸, and the least float16 is 2⁻²⁴."""
+    text = "(float16[n, 1] x) => (y) { h = MatMul(x, w)  y = MatMul(h, v) }"
+    w, v = np.ones((1, 1), FLOAT16), np.full((1, 1), 2**-9, FLOAT16)
+    backward = differentiate(read(model_of(text, w=w, v=v)), ["w"], Loss("mse")).backward
+    x = np.ones((2048, 1), FLOAT16)
+    *_, got = compile_graph(backward.graph, "reference")(x, 0 * x, w, v)
+    assert got == 2**-17
+
+
+@each_half
+@pytest.mark.slow
+def test_updates_below_a_weights_last_digit_add_up(half, tmp_path):
+    text = f"({half}[1, 1] x) => ({half}[1, 1] y) {{ y = MatMul(x, w) }}"
+    onnx.save(model_of(text, 22, w=np.ones((1, 1), half)), source := tmp_path / "m.onnx")
+    options = "--loss", "mse", "--lr", "1e-4", "--entry-points", "run"
+    assert not main(["compile", str(source), "-o", str(tmp_path / "s.pbk"), *options])
+    step = pb.load(tmp_path / "s.pbk")
+    for _ in range(1000):
+        step(np.ones((1, 1), half), np.zeros((1, 1), half))
+    exact = (1 - 2e-4) ** 1000
+    assert step.state_dict()["w"].item() == pytest.approx(exact, rel=float(finfo(half).eps))
 
 
 def small_cnn():

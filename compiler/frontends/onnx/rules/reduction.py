@@ -8,8 +8,9 @@ from pullback import ops
 from pullback.compiler.frontends.onnx.rules.pointwise import divide
 from pullback.compiler.frontends.onnx.rules.site import Site
 from pullback.compiler.frontends.onnx.rules.table import rule
-from pullback.ir import Composite, Node, Tensor, as_tensor, iota, sizes, types
+from pullback.ir import Composite, DType, Node, Tensor, as_tensor, iota, sizes, types
 from pullback.ir import primitives as p
+from pullback.ir.graph import beneath, replace
 from pullback.ops.movement import on_last_axis
 from pullback.ops.pointwise import Unary, root
 from pullback.ops.reduction import reverse_order, softmax_cotangent
@@ -88,15 +89,24 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 @Composite
-def _softmax_of_rows(x: Tensor) -> Tensor:
+def _softmax_of_rows(x: Tensor, rounding: DType | None = None) -> Tensor:
     return ops.softmax(x)
 
 
 @_softmax_of_rows.backward
-def _past_masked_rows(grad: Tensor, x: Tensor) -> Tensor:
+def _past_masked_rows(grad: Tensor, x: Tensor, rounding: DType | None) -> Tensor:
     """Attention gives NaN for a row of −∞ and then selects it away. Its gradient must be zero."""
-    y = _softmax_of_rows(x)
+    y = _softmax_of_rows(x, rounding).astype(rounding or x.dtype)
     return softmax_cotangent(grad, ops.where(ops.isnan(y), 0, y))
+
+
+def rounded_softmax(y: Tensor, dtype: DType) -> Tensor:
+    """A Softmax's result in 16 bits, from which its slope then comes too."""
+    rows = beneath(y.node, p.Reshape, p.Transpose)
+    if isinstance(rows.op, p.Call):  # Otherwise it was folded.
+        twin = _softmax_of_rows(Tensor(rows.inputs[0]), dtype)
+        y = Tensor(*replace([y.node], {rows: twin.node}))
+    return y.astype(dtype)
 
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
