@@ -14,7 +14,7 @@ from pullback.compiler.training.model import Model
 Names: TypeAlias = list[list[str]]
 """Each is cut into text and numbers, in turn."""
 
-_MOST_GROUPS = 8
+_WIDTH = 100
 
 
 def add_choice_options(parser: argparse._ActionsContainer) -> None:
@@ -32,22 +32,24 @@ def print_choice(model: Model, trained: Collection[str]) -> None:
     """`model` is as it was imported."""
     floats = [name for name in stored_names(model) if model.state[name].tensor.type.is_float]
     frozen = [name for name in floats if name not in trained]
-    print(f"  trained: {_summary(trained, floats)}")
-    if weights := [name for name in frozen if name in model.weights]:
-        print(f"  frozen:  {_summary(weights, floats)}")
-    if constants := [name for name in frozen if name not in model.weights]:
-        print(f"  frozen by default: {_summary(constants, floats)}")
+    lines = {
+        "trained:": trained,
+        "frozen: ": [name for name in frozen if name in model.weights],
+        "frozen by default:": [name for name in frozen if name not in model.weights],
+    }
+    for title, names in lines.items():
+        own, everything = ([model.old_names.get(x, x) for x in xs] for xs in (names, floats))
+        if patterns := _summary(own, everything):
+            line = f"  {title} {', '.join(patterns)}"
+            print(line if len(line) <= _WIDTH else "\n    ".join([f"  {title.strip()}", *patterns]))
 
 
-def _summary(names: Iterable[str], everything: Iterable[str]) -> str:
-    """Those that differ only in numbers are one pattern. The rarest come first."""
+def _summary(names: Iterable[str], everything: Iterable[str]) -> list[str]:
+    """Those that differ only in numbers are one pattern."""
     own = [re.split(r"(\d+)", name) for name in names]
     others = [re.split(r"(\d+)", name) for name in {*everything} - {*map("".join, own)}]
     found = (x for group in _grouped(own, slice(None, None, 2)) for x in _patterns(group, others))
-    ranked = sorted(found, key=lambda x: x[1])
-    shown = [f"{text} ({count})" if count > 1 else text for text, count in ranked[:_MOST_GROUPS]]
-    more = sum(count for _, count in ranked[_MOST_GROUPS:])
-    return ", ".join(shown) + (f" and {more} more" if more else "")
+    return [f"{text} ({count})" if count > 1 else text for text, count in found]
 
 
 def _patterns(group: Names, others: Names) -> Iterator[tuple[str, int]]:

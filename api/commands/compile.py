@@ -192,7 +192,8 @@ def _read(
     external = source.external_files()
     for output in outputs:
         require_apart(output, external)
-    load = partial(import_model, sizes=fixed, variables=options.wrt)
+    is_step = options.loss is not None and not options.gradients
+    load = partial(import_model, sizes=fixed, variables=options.wrt, keeps_statistics=is_step)
     model = load(source)
     return model, lambda: model if (other := in_eval_mode(source)) is source else load(other)
 

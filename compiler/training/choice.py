@@ -26,6 +26,7 @@ def choose_variables(
     tensors = {name: model.state[name].tensor for name in stored_names(model)}
     tensors |= model.inputs if of_inputs else {}
     owners = {name: name for name in tensors} | dict(model.state_dict)  # A tied weight has several.
+    owners |= {old: name for name, old in model.old_names.items()}
     named = {owners[name] for name in wrt if name in owners}
     chosen = [] if wrt else list(model.weights)
     for pattern in wrt:

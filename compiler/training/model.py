@@ -65,6 +65,8 @@ class Model:
     privacy: Privacy | None = None
 
     # Of a model from a file:
+    old_names: Mapping[str, str] = field(default_factory=dict)
+    """What some variables were called before an exporter renamed them."""
     axis_names: Mapping[str, str] = field(default_factory=dict)
     """What the file calls each named size."""
     sizes: Mapping[str, int] = field(default_factory=dict)

@@ -270,6 +270,23 @@ def test_a_pt2_file_from_training_mode_predicts_in_eval_mode():
 
 
 @pytest.mark.slow
+def test_an_onnx_batch_norm_in_training_mode_keeps_its_statistics():
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).double(), normal(4, 3)
+    mode = {"training": torch.onnx.TrainingMode.TRAINING, "do_constant_folding": False}
+    torch.onnx.export(copy.deepcopy(model), (x,), "model.onnx", dynamo=False, **mode)
+    pullback("compile model.onnx -o step.pbk --loss mse --entry-points predict")
+    step, hidden = pb.load("step.pbk"), model[0](x).detach()
+    before = {name: torch.tensor(value) for name, value in step.state_dict().items()}
+    step(x, x[:, :2])
+    model.load_state_dict(step.state_dict(), strict=False)
+    # Unlike torch, ONNX takes the biased variance.
+    for name, new in {"mean": hidden.mean(0), "var": hidden.var(0, correction=0)}.items():
+        expected = before[f"1.running_{name}"].lerp(new, 0.1)
+        np.testing.assert_allclose(getattr(model[1], f"running_{name}"), expected, atol=1e-6)
+    np.testing.assert_allclose(step.predict(x), model.eval()(x).detach(), atol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_file_that_hides_its_mode_does_not_predict():
     model = Formula(lambda self, x: self.f(x) * torch.rand_like(x), f=nn.Linear(3, 3)).double()
     export(model, normal(4, 3))

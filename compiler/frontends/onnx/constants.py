@@ -3,6 +3,7 @@
     (x − mean) / deviation                  a normalisation
     cos(position · f), sin(position · f)    rotary frequencies, or tables of those values
     scores + [[0, −∞], [0, 0]]              a mask
+    x · a + b                               no part of a layer, and unlike anything learnt
 
 What torch's exporter has noted of a tensor goes before all that.
 """
@@ -16,16 +17,21 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from pullback.compiler.frontends.onnx.layers import loose_tensors
+from pullback.compiler.frontends.onnx.torch_notes import noted_as_constant
 from pullback.ir import Array, Node
 from pullback.ir import primitives as p
 from pullback.ir.graph import ancestry, beneath
-from pullback.ir.types import FLOAT32
+from pullback.ir.types import FLOAT32, FLOAT64
 
 _SUBTRACT, _MULTIPLY, _DIVIDE, _SIN, _COS = map(
     p.Elementwise, ("subtract", "multiply", "divide", "sin", "cos")
 )
 _MASKING = -9_000
 """The mildest masks add −10,000, which 16 bits round."""
+_MADE_UP_NAME = re.compile(r"^(onnx::\w+_|val_|_v_)?\d+$|_output_\d+$|const_fold_opt")
+"""Exporters and optimisers give these to what they have computed. A parameter has its own."""
+_LITERAL_NAME = re.compile(r"(^|/)Constant(_\d+)?_output_0$")
 
 
 def constants_among(
@@ -38,10 +44,28 @@ def constants_among(
     arrays = {name: values[name] for name in stored if values[name].ndim > 1 and values[name].size}
     by_role = _by_role({node: name for name, node in stored.items()}, roots)
     found = by_role | set(_tables(arrays)) | {name for name, x in arrays.items() if _is_mask(x)}
+    found |= set(filter(_LITERAL_NAME.search, stored))
+    for name, is_between_layers in loose_tensors(graph, stored).items():
+        if not _looks_learnt(name, values[name], is_between_layers):
+            found.add(name)
     if found >= stored.keys():
         found = set()  # Then they are the model, and not what stands before it.
-    noted = _noted_as_constant(graph)
+    noted = noted_as_constant(graph)
     return {name for name in stored if noted.get(name, name in found)}
+
+
+def _looks_learnt(name: str, x: Array, is_between_layers: bool) -> bool:
+    """As a class token or a layer scale does. A new one may have one value throughout.
+
+    Doubts arise from a value for each channel, from a made-up name, and from acting on the model's
+    inputs or outputs. Each alone is common in a weight.
+    """
+    doubts = x.size in x.shape, bool(_MADE_UP_NAME.search(name)), not is_between_layers
+    if x.size <= 1 or sum(doubts) > 1:
+        return False
+    with np.errstate(all="ignore"):
+        is_round = x.astype(FLOAT32) == x.astype(FLOAT64).round(3).astype(FLOAT32)
+    return bool((x == x.flat[0]).all() or not is_round.all())
 
 
 class _Origin(NamedTuple):
@@ -132,20 +156,3 @@ def _tables(arrays: Mapping[str, Array]) -> Iterator[str]:
 def _last_squares(x: Array) -> Array:
     with np.errstate(over="ignore"):
         return np.square(x.flat[-256:].astype(FLOAT32))
-
-
-def _noted_as_constant(graph: onnx.GraphProto) -> dict[str, bool]:
-    """torch notes which tensors are parameters, and from which ones it has folded any other."""
-    signature = "".join(x.value for x in graph.metadata_props if x.key.endswith(".graph_signature"))
-    parameters = set(re.findall(r"PARAMETER target='([^']+?)(?:_bias)?'", signature))
-    noted = {}
-    for info in (*graph.input, *graph.value_info) if parameters else ():
-        for entry in info.metadata_props:
-            if entry.key.endswith(".InputSpec.kind"):
-                noted[info.name] = entry.value != "PARAMETER"
-            elif entry.key.endswith(".folded_from"):
-                # A bias that is fused from batch norm is named after the filters.
-                sources = re.findall(r"'([^']+?)(?:_bias)?'", entry.value)
-                if sources and parameters.isdisjoint(sources):
-                    noted.setdefault(info.name, True)
-    return noted

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import onnx
 
 from pullback.compiler.frontends.onnx.constants import constants_among
+from pullback.compiler.frontends.onnx.eval_mode import running_statistics
 from pullback.compiler.frontends.onnx.folding import Folder
 from pullback.compiler.frontends.onnx.reading import Source, dtype_of
+from pullback.compiler.frontends.onnx.torch_notes import lost_names
 from pullback.compiler.frontends.onnx.translate import NeedsExampleError, Translator
 from pullback.compiler.training.model import Model, Variable
 from pullback.ir import Array, Size, Tensor, as_tensor, named, placeholder
@@ -34,12 +36,14 @@ def import_model(
     example: Mapping[str, Array] | None = None,
     sizes: Mapping[str, int] | None = None,
     variables: Collection[str] = (),
+    keeps_statistics: bool = False,
 ) -> OnnxModel:
     """Raises one error that lists every node which cannot be imported.
 
     With an `example` of the inputs, the result is for its shapes, and for those of its values that
     a shape depends on. `sizes` fixes only some dynamic axes. `variables` names initializers that
-    must stay inputs; by default, integers and scalars become constants.
+    must stay inputs; by default, integers and scalars become constants. ONNX only returns batch
+    norm's new statistics; if it `keeps_statistics`, they are the next values of the old ones.
     """
     graph, example = source.model.graph, example or {}
     values, axes = _initializers(source), _Axes(sizes or {})
@@ -57,8 +61,11 @@ def import_model(
     leaves, given = inputs | initializers, {**values, **example}
     folder = Folder({x.node: given[name] for name, x in leaves.items() if name in given})
     translator = Translator(source, folder)
+    outputs = [y.name for y in graph.output]
+    successors = running_statistics(graph) if keeps_statistics else {}
+    wanted = [*outputs, *successors.values()]
     try:
-        results = translator.translate(leaves | constants)
+        results = dict(zip(wanted, translator.translate(leaves | constants, wanted), strict=True))
     except NeedsExampleError as error:
         if example or not axes.names:
             raise
@@ -73,13 +80,15 @@ def import_model(
         for name, x in initializers.items()
         if x.type.is_float and x.ndim and x.node not in settings
     }
-    known = constants_among(floats, values, [y.node for y in results], graph)
+    known = constants_among(floats, values, [results[name].node for name in outputs], graph)
     model = OnnxModel(
         inputs,
-        dict(zip([y.name for y in graph.output], results, strict=True)),
+        {name: results[name] for name in outputs},
         {name: Variable(x, values[name]) for name, x in initializers.items()},
         [name for name in floats if name not in known],
+        updates={name: results[new] for name, new in successors.items()},
         state_dict={name: name for name in initializers if name not in fixed},
+        old_names=lost_names(graph, floats),
         axis_names=axes.names,
         sizes=sizes or {},
         at=lambda others: import_model(source, sizes=others, variables=variables),

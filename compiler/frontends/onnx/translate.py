@@ -53,11 +53,11 @@ class Translator(Translation):
         self._needs_only_an_example = True
         self._halves = Halves()
 
-    def translate(self, leaves: Values) -> list[Tensor]:
-        """The model's outputs. Raises one error that lists every node which is refused."""
+    def translate(self, leaves: Values, wanted: Sequence[str]) -> list[Tensor]:
+        """Those of the model's values. Raises one error that lists every node which is refused."""
         model = self.source.model
         scope = Scope(model.graph.node, schemas.opsets_of(model))
-        results = self.run(scope, leaves, [y.name for y in model.graph.output])
+        results = self.run(scope, leaves, wanted)
         try:
             self._refusals.raise_if_any()
         except UnsupportedError as error:
