@@ -14,13 +14,13 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture
-def printed_by(tmp_path, monkeypatch, capsys):
+def printed_by(tmp_path, monkeypatch, capfd):
     def run(command):
         script, *arguments = command.split()
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-        return capsys.readouterr().out
+        return capfd.readouterr().out
 
     return run
 
@@ -38,7 +38,13 @@ def test_dlrm(printed_by):
 
 @pytest.mark.models
 def test_finetune_resnet18(printed_by):
-    assert numbers(r"accuracy ([\d.]+)%", printed_by("finetune_resnet18.py"))[-1] > 95
+    ours, eager = (printed_by(f"finetune_resnet18.py build {flag}") for flag in ("", "--eager"))
+    assert "trained: fc.weight, fc.bias, layer4.1.conv*.weight (2)," in ours
+    losses, expected = (numbers(r"loss ([\d.]+)", text) for text in (ours, eager))
+    # Rounding flips a ReLU now and then, and the runs drift apart, as two of eager's own do.
+    assert losses[0] == pytest.approx(expected[0], abs=1e-3) and len(losses) == 14
+    assert losses == pytest.approx(expected, abs=0.03)
+    assert numbers(r"Read (\d+) of 297", ours)[0] > 240
 
 
 @pytest.mark.models
@@ -105,4 +111,5 @@ def test_spatial_transformer(printed_by, tmp_path):
 
 
 def test_every_example_is_here():
-    assert all(f"test_{script.stem}" in globals() for script in EXAMPLES.glob("*.py"))
+    elsewhere = {"gpt2_lora", "finetune_speech"}  # in models/test_jobs.py
+    assert all(f"test_{x.stem}" in globals() or x.stem in elsewhere for x in EXAMPLES.glob("*.py"))

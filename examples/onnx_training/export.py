@@ -1,52 +1,65 @@
-"""Write a CNN's whole training step as one ONNX file, with handwritten digits to train it on.
+"""Write the gradient graph of a published text model with a new head, and texts to train it on.
 
     python examples/onnx_training/export.py FOLDER
-    python examples/onnx_training/train.py FOLDER
+    python examples/onnx_training/train.py FOLDER    # needs only onnxruntime and numpy
+    python examples/onnx_training/eager.py FOLDER    # the same loop in torch
 
-This half needs pullback, torch and scikit-learn. The other needs only onnxruntime and numpy.
+The task is that of finetune_text.py: to tell which package of Python a docstring comes from.
+This needs transformers, and downloads 90 MB of weights once.
 """
 
 import argparse
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
-import torch
-from sklearn.datasets import load_digits
-from torch import nn
+import onnx
+import transformers
+from huggingface_hub import hf_hub_download
 
-import pullback as pb
+MODEL = "Xenova/all-MiniLM-L6-v2"
+# The mean over a text's tokens, and a linear layer. The file has opset 11.
+HEAD = """head () => (float[batch_size, 5] scores) {
+    mask = Cast<to = 1>(attention_mask)
+    counts = ReduceSum<axes = [1]>(mask)
+    shares = Div(mask, counts)
+    rows = Unsqueeze<axes = [1]>(shares)
+    means = MatMul(rows, last_hidden_state)
+    embeddings = Flatten(means)
+    scores = Gemm(embeddings, "head.weight", "head.bias")
+}"""
+
+
+def with_head(model):
+    head = onnx.parser.parse_graph(HEAD)
+    model.graph.node.extend(head.node)
+    model.graph.output[0].CopyFrom(head.output[0])
+    for name, shape in {"head.weight": (384, 5), "head.bias": (5,)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(shape, "f4"), name))
+    return model
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
 
-    digits = load_digits()
-    images, labels = (digits.images[:, None] / 8 - 1).astype("float32"), digits.target
-    np.savez(folder / "digits.npz", images=images, labels=labels)
+    model = with_head(onnx.load(hf_hub_download(MODEL, "onnx/model.onnx")))
+    onnx.save(model, folder / "model.onnx")
+    command = "pullback grad model.onnx -o grad.onnx --loss cross_entropy --freeze embeddings.*"
+    subprocess.run([sys.executable, "-m", *command.split()], cwd=folder, check=True)
+    # onnxruntime lets a caller override an initializer, but not read it.
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+    np.savez(folder / "weights.npz", **weights)
 
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Conv2d(1, 32, 3, padding=1, bias=False),
-        nn.BatchNorm2d(32),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Dropout(0.2),
-        nn.Linear(512, 10),
-    )
-    optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.tensor(images[:8]), torch.tensor(labels[:8])
-    pb.export_step(model, nn.functional.cross_entropy, optimizer, batch, folder / "step.onnx")
-
-    # The same model for inference. Its weights can be overridden, by the same names.
-    def is_wrong(logits, labels):
-        return (logits.argmax(1) != labels).float().mean()
-
-    pb.export_gradient(model.eval(), is_wrong, batch, folder / "error_rate.onnx")
-    print(f"Wrote step.onnx, error_rate.onnx and digits.npz to {folder}")
+    docstrings = runpy.run_path(Path(__file__).parent.parent / "finetune_text.py")["docstrings"]
+    texts, labels = zip(*docstrings(), strict=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokens = tokenizer(texts, padding=True, truncation=True, max_length=48, return_tensors="np")
+    np.savez(folder / "texts.npz", target=labels, **tokens)
 
 
 if __name__ == "__main__":

@@ -59,11 +59,10 @@ def check_example(command):
     batches, expected = list(zip(x.split(32), y.split(32), strict=True)), []
     before = copy.deepcopy(model.double().state_dict())
     for _ in range(3):
-        losses = [len(b[1]) * eager_step(model, cross_entropy, optimizer, b) for b in batches]
-        expected.append(sum(losses) / len(y))
+        expected += [eager_step(model, cross_entropy, optimizer, batch) for batch in batches]
         optimizer.param_groups[0]["lr"] /= 2
-    np.testing.assert_allclose(printed, expected, rtol=1e-4)
-    assert f"read {(model(new).argmax(1) == answers).sum()} of 297 new digits" in text
+    np.testing.assert_allclose(printed, expected[9::10], rtol=1e-4)
+    assert f"Read {(model(new).argmax(1) == answers).sum()} of 297 new digits" in text
     trained = safetensors.torch.load_file(command[-1])
     for name, exact in model.state_dict().items():
         assert (trained[name] - exact).norm() < 1e-4 * (exact - before[name]).norm()
