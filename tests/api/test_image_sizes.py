@@ -99,3 +99,28 @@ def test_a_scale_that_torch_ignores_at_some_sizes_compiles_for_each():
         return F.interpolate(m.down(x), scale_factor=(1, 1.2), mode="bilinear")
 
     assert compilations_for(function, [(2, 1, 6, 8), (2, 1, 6, 12)]) == 2
+
+
+def weighted(m, x, mask):
+    return m.down(x)[:, 0] * mask
+
+
+def overwritten(m, x, mask):
+    y = m.down(x).permute(0, 2, 3, 1).clone()
+    y[mask] = m.down.bias
+    return y
+
+
+@pytest.mark.parametrize("function", [overwritten, pytest.param(weighted, marks=pytest.mark.slow)])
+def test_one_program_takes_an_input_of_a_strided_size(function):
+    def batch(n, channels, h, w):
+        return normal(n, channels, h, w), normal(n, (h + 1) // 2, (w + 1) // 2) > 0, None
+
+    axes = {"input_0": {2: "h", 3: "w"}, "input_1": {1: "rows", 2: "columns"}}
+    twins = Twins(model_of(function), loss_fn, batch(2, 1, 12, 15), dynamic_axes=axes)
+    twins.options = {}
+    with compilations() as programs:
+        twins.check_step(*batch(3, 1, 17, 22))
+    assert not programs
+    with pytest.raises(pb.ShapeError):
+        twins(normal(3, 1, 17, 22), normal(3, 8, 11) > 0, None)

@@ -47,6 +47,15 @@ def _getitem(x: torch.Tensor, key: Any) -> torch.Tensor:
     return x[key]
 
 
+def _setitem(x: torch.Tensor, key: Any, value: Any) -> None:
+    """The tracer does not compare a mask's lengths with the tensor's, and so misses their tie."""
+    if torch.is_tensor(key) and key.dtype == torch.bool:
+        for pair in zip(key.shape, x.shape, strict=False):
+            if not free_unbacked_symbols(pair) and pair[0] != pair[1]:
+                raise IndexError(f"the mask {list(key.shape)} does not fit {list(x.shape)}")
+    x[key] = value
+
+
 def _unbind(input: torch.Tensor, dim: int = 0) -> tuple[torch.Tensor, ...]:
     """A loop over a tensor comes here. The tracer forgets the count that Python has asked for."""
     if not input.ndim or not free_unbacked_symbols(input.shape[dim]):
@@ -66,4 +75,5 @@ DATA_CALLS: dict[object, Callable[..., Any]] = {
     torch.Tensor.unbind: _unbind,
     torch.unbind: _unbind,
     torch.Tensor.__getitem__: _getitem,
+    torch.Tensor.__setitem__: _setitem,
 }

@@ -75,8 +75,11 @@ def _relations(traced: Traced) -> list[Any]:
     return [x for x in stated if x.free_symbols & symbols and not free_unbacked_symbols(x)]
 
 
-def name_lengths(traced: Traced, offered: Mapping[int, str]) -> Symbols:
-    """Each symbol in terms of names. Each length is `offered` one, and the first come first."""
+def name_lengths(traced: Traced, offered: Mapping[int, str], tensors: int) -> Symbols:
+    """Each symbol in terms of names. Each length is `offered` one, and the first come first.
+
+    The lengths start with those of the first axes of so many `tensors`.
+    """
     lengths = symbolic_lengths(traced)
     symbols = {symbol for n in lengths for symbol in n.free_symbols}
     found: dict[Any, Any] = {}
@@ -96,11 +99,22 @@ def name_lengths(traced: Traced, offered: Mapping[int, str]) -> Symbols:
         found[unknown] = value
         return True
 
-    equations = [c.lhs - c.rhs for c in _relations(traced) if isinstance(c, sympy.Eq)]
+    def solve_rounded(zero: Any) -> bool:
+        """The same for a quotient of known ones, as a sound's frames are. No first axis is one."""
+        zero = zero.xreplace(found)
+        if len(unknowns := zero.free_symbols & symbols) == 1:
+            for unknown in unknowns.difference(lengths[:tensors]):
+                for value in (unknown - zero, unknown + zero):
+                    if not value.has(unknown):
+                        found[unknown] = value
+                        return True
+        return False
+
+    stated = [c.lhs - c.rhs for c in _relations(traced) if isinstance(c, sympy.Eq)]
     # Of the many solutions, take that in which all divisions are exact, if it is the traced one.
     hints = {n.node.expr: n.node.hint for n in traced if isinstance(n, torch.SymInt)}
     hints = {symbol: sympy.Integer(n) for symbol, n in hints.items() if symbol.is_Symbol}
-    exact = (e.replace(FloorDiv, lambda a, b: a / b) for e in equations)
+    exact = (e.replace(FloorDiv, lambda a, b: a / b) for e in stated)
     equations = [e for e in exact if e.xreplace(hints) == 0 or e.free_symbols - hints.keys()]
     firsts: dict[str, Any] = {}
     for position, text in offered.items():
@@ -111,7 +125,7 @@ def name_lengths(traced: Traced, offered: Mapping[int, str]) -> Symbols:
         name = sympy.Dummy(integer=True)
         names[name] = named(text)
         if solve(length - name):
-            while any(map(solve, equations)):
+            while any(map(solve, equations)) or any(map(solve_rounded, stated)):
                 pass
     if symbols - found.keys():
         raise ShapeError("the lengths of the batch's tensors are no polynomials of each other")

@@ -100,7 +100,7 @@ class Tracer:
         return self._named(self.capture(lengths, names or ()), names or {})
 
     def _named(self, captured: Capture, names: Mapping[int, str]) -> Trace:
-        symbols = name_lengths(self.axes.lengths(captured.batch), names)
+        symbols = name_lengths(self.axes.lengths(captured.batch), names, len(self.shapes))
         return Trace(self, captured, symbols, names, self._by_example)
 
     def _settled(self, trace: Trace) -> Trace:
