@@ -52,7 +52,9 @@ def train_in_c(model, x, y, folder):
 
     options = f"""-o . --emit c --name digits --entry-points predict
         --loss cross_entropy --optimizer momentum --lr {LR} --wrt layer4.1.* fc.*"""
+    start = time.perf_counter()
     run(sys.executable, "-m", "pullback", "compile", "resnet18.onnx", *options.split())
+    print(f"Compiled in {time.perf_counter() - start:.1f} s", flush=True)
     flags = f"-DCHANNELS=3 -DSIDE={SIDE} -I. -L. -ldigits -Wl,-rpath,$ORIGIN -o train"
     run("cc", Path(__file__).resolve().parent / "c_training" / "train.c", *flags.split())
     run("./train", "digits.data", "digits.safetensors", "trained.safetensors")

@@ -12,6 +12,7 @@ import argparse
 import runpy
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,9 @@ def main():
     model = with_head(onnx.load(hf_hub_download(MODEL, "onnx/model.onnx")))
     onnx.save(model, folder / "model.onnx")
     command = "pullback grad model.onnx -o grad.onnx --loss cross_entropy --freeze embeddings.*"
+    start = time.perf_counter()
     subprocess.run([sys.executable, "-m", *command.split()], cwd=folder, check=True)
+    print(f"Compiled in {time.perf_counter() - start:.1f} s")
     # onnxruntime lets a caller override an initializer, but not read it.
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
     np.savez(folder / "weights.npz", **weights)
