@@ -14,4 +14,4 @@ def test_random_programs(shard, request):
     asked = request.config.getoption("--programs")
     first = random.randrange(10**9) if asked else shard * QUICK // SHARDS
     verdicts = list(map(check_seed, range(first, first - (-(asked or QUICK) // SHARDS))))
-    assert verdicts.count("same") > 0.7 * len(verdicts)
+    assert len(verdicts) - verdicts.count("same") <= 2 + len(verdicts) / 8
