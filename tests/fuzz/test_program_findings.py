@@ -1,5 +1,7 @@
 """What the random programs have found, each in its smallest form."""
 
+from functools import partial
+
 import pytest
 import torch
 from against_eager import check, fixed_step, torch_compile, train_step
@@ -79,6 +81,12 @@ def test_torch_compile(code):
 )
 def test_a_view_or_a_copy_by_the_strides_of_each_batch(code):
     check(program(code, "", "x = transposed(x)", "x = with_gaps(x)", ""), train_step)
+
+
+@slow
+def test_numbers_wrap_around_short_integers():
+    code = "v = (x * 300).byte(); h, v, v.char().copy_(x * 300), v < -1, v * -1"
+    check(program(code), partial(fixed_step, target="cpu"))
 
 
 @slow

@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -47,6 +48,7 @@ _ASSERTIONS = {
     "aten::sym_constrain_range_for_size",
 }
 _OVERWRITING = re.compile("aten::(copy|fill|zero|eq|ne|lt|le|gt|ge)_")
+_MODULAR = re.compile(r"aten::(add|r?sub|mul|\w*fill|full|full_like|scatter|scalar_tensor)_?")
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
@@ -186,7 +188,7 @@ class Translator:
             if arguments.get("generator") is not None:
                 raise UnsupportedError("with a generator of its own")
             rule = functools.partial(rule, self._autograd.next_key(self.key))
-        first, *rest = arguments.values()
+        first, *rest = _wrapped_around(op, arguments, out)
         is_in_place = _pure_name(op) != op._name
         if op.is_view or torch.Tag.inplace_view in op.tags:
             view = self._view(op, first, lambda base: rule(out, base, *rest), out)
@@ -326,6 +328,16 @@ def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
         slot.name: args[i] if i < len(args) else kwargs.get(slot.name, slot.default_value)
         for i, slot in enumerate(op._schema.arguments)
     }
+
+
+def _wrapped_around(op: OpOverload, arguments: dict[str, Any], out: Any) -> list[Any]:
+    """The arguments. In a sum, a product or a fill of bytes, torch takes −1 for 255."""
+    if not _MODULAR.fullmatch(op._schema.name) or kind(out.dtype) not in "iu":
+        return list(arguments.values())
+    return [
+        np.int64(x).astype(out.dtype).item() if type(x) is int and name != "dim" else x
+        for name, x in arguments.items()
+    ]
 
 
 def _may_repeat_cells(op: OpOverload, arguments: dict[str, Any], out: Any) -> bool:

@@ -18,7 +18,8 @@ from pullback.ops.movement import diagonal_numbers, tile
 rule("view _unsafe_view alias")(lambda out, x, *_: x.reshape(out.shape))
 rule("unsqueeze squeeze squeeze.dim squeeze.dims")(RULES["aten::view"])
 rule("expand")(lambda out, x, *_: x.broadcast_to(out.shape))
-rule("clone _to_copy lift_fresh_copy")(lambda out, x, *_: x.astype(out.dtype))
+rule("clone _to_copy lift_fresh_copy")(lambda out, x, *_: _converted(x, out))
+rule("copy")(lambda out, _, x, *__: ops.full(out.shape, _converted(x, out), out.dtype))
 direct("detach", ops.stop_gradient)
 direct("permute", Tensor.transpose)
 direct("flip", lambda x, axes: ops.flip(x, axes) if x.ndim else x)
@@ -254,7 +255,7 @@ _filling("ones ones_like new_ones", lambda *_: 1)
 _filling("scalar_tensor", lambda value, *_: value)
 # `torch.tensor` records this for a list of symbolic numbers, and nothing reads its result.
 direct("promote_types", lambda *_: None)
-_filling("full full_like copy fill.Scalar fill.Tensor", lambda like, value, *_: value)
+_filling("full full_like fill.Scalar fill.Tensor", lambda like, value, *_: value)
 _filling("new_full", lambda like, shape, value, *_: value)
 rule("eye eye.m")(lambda out, *_: (diagonal_numbers(out.shape) == 0).astype(out.dtype))
 rule("arange")(lambda out, *_: ops.arange(out.count, out.dtype))
@@ -297,6 +298,13 @@ VIEWS = (
 for _view in VIEWS.split():
     _name, _dot, _overload = _view.partition(".")
     rule(f"{_name}_copy{_dot}{_overload}")(RULES[f"aten::{_view}"])
+
+
+def _converted(x: Operand, out: TensorType) -> Tensor:
+    """In torch a float wraps around a short integer's range, where a backend may saturate."""
+    is_short = types.kind(out.dtype) in "iu" and out.dtype.itemsize < 4
+    wraps = is_short and isinstance(x, Tensor) and x.type.is_float
+    return ops.as_tensor(ops.as_tensor(x, "int64") if wraps else x, out.dtype)
 
 
 def _positions(shape: Sequence[Size]) -> list[Tensor]:

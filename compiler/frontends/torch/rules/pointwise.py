@@ -28,6 +28,8 @@ def _comparison(name: str) -> None:
             # In torch, a tensor without axes does not widen one with axes.
             dtype = a.dtype if a.ndim else b.dtype
             a, b = a.astype(dtype), b.astype(dtype)
+        elif type(b) is int and kind(a.dtype) in "iu":
+            b = as_tensor(b, "int64").astype(a.dtype)  # It wraps around.
         result: Tensor = getattr(operator, name)(a, b)
         return result.astype(out.dtype)  # as `gt_` needs it
 
