@@ -309,3 +309,21 @@ def test_the_collectors_callbacks_are_no_part_of_a_later_trace():
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(timed)
     assert len(twins.step._steps.known) == 1
+
+
+def test_labels_shifted_in_place_keep_all_bits_and_one_program_for_a_single_example():
+    def forward(m, ids):
+        shifted = ids.new_zeros(ids.shape)
+        shifted[:, 1:] = ids[:, :-1]
+        shifted[:, 0] = 2**62 + 3
+        return m.embedding(shifted % 5)
+
+    def batch(count, length):
+        return torch.randint(-(2**63), 2**63 - 1, (count, length)), normal(count, length, 2)
+
+    model = Formula(forward, embedding=nn.Embedding(5, 2))
+    twins = Twins(model, F.mse_loss, batch(2, 6), dynamic_axes=TEXT)
+    twins.options = {}
+    with compilations() as programs:
+        twins.check_step(*batch(1, 7))
+    assert not programs

@@ -99,8 +99,17 @@ class View:
     def _put_back(self, cells: Tensor, base: Tensor) -> Tensor:
         """The adjoint of a movement returns each cell to where it came from, among zeros."""
         source = placeholder("base", base.shape, cells.dtype if cells.type.is_float else "float64")
-        (spread,) = gradients([self._move(source)], [cells.astype(source.dtype)], [source])
-        return spread.astype(cells.dtype)
+        if (moved := self._move(source)).node is source.node:
+            return cells
+
+        def spread(x: Tensor) -> Tensor:
+            (y,) = gradients([moved], [x.astype(source.dtype)], [source])
+            return y.astype(x.dtype)
+
+        if cells.dtype != "int64":
+            return spread(cells)
+        # float64 holds only 53 of its bits.
+        return spread(cells // 2**32) * 2**32 + spread(cells % 2**32)
 
 
 class Reassigned:
