@@ -131,17 +131,19 @@ def _results_that_lead_on(nodes: Sequence[Node], output: Node) -> Iterator[Node]
     A hook on that result, or a gradient by it, is to see what reaches it from those.
     """
 
-    def needing_grad(some: Sequence[Node]) -> set[int]:
-        # An idle cast or a write gives one tensor several nodes.
-        return {id(x) for x in tensors_in(list(map(example_of, some))) if x.requires_grad}
+    def needing_grad(some: Sequence[Node]) -> list[torch.Tensor]:
+        return [x for x in tensors_in(list(map(example_of, some))) if x.requires_grad]
 
-    results, latest = needing_grad(output.all_input_nodes), dict[int, Node]()
+    # By their tensors, since a write or an idle cast gives one tensor several nodes.
+    results, latest = set(map(id, needing_grad(output.all_input_nodes))), dict[int, Node]()
     for node in nodes:
-        made, read = needing_grad([node]), needing_grad(node.all_input_nodes)
-        if made - read:
+        made, operands = needing_grad([node]), needing_grad(node.all_input_nodes)
+        read = set(map(id, operands))
+        if not read.issuperset(map(id, made)):
             yield from (latest[x] for x in read & results & latest.keys())
-        written = needing_grad(node.all_input_nodes[:1]) if _writes(node) else set()
-        latest |= dict.fromkeys(made - read | written, node)
+        written = operands[:1] if _writes(node) else [x for x in made if id(x) in read]
+        bases = [x._base for x in written if x._base is not None]
+        latest |= dict.fromkeys(map(id, [*made, *written, *bases]), node)
 
 
 def _is_arithmetic(node: Node) -> bool:

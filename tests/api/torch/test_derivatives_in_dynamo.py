@@ -224,12 +224,13 @@ def test_a_dropped_backward_leaves_other_functions_compiled():
     assert_close(reversal(x), func.grad(reversed_sum)(x))
 
 
-def zeroed(h):
+def overwritten(h):
     h[0] = 0
+    h[1:].mul_(2)
     return h
 
 
-@pytest.mark.parametrize("alias", [lambda h: h, torch.Tensor.contiguous, torch.relu_, zeroed])
+@pytest.mark.parametrize("alias", [lambda h: h, torch.Tensor.contiguous, nn.ReLU(True), overwritten])
 def test_a_result_sees_the_gradient_that_reaches_it_from_another(alias):
     def features_and_scores(x):
         features = alias(h := x.sin())
