@@ -230,7 +230,9 @@ def overwritten(h):
     return h
 
 
-@pytest.mark.parametrize("alias", [lambda h: h, torch.Tensor.contiguous, nn.ReLU(True), overwritten])
+@pytest.mark.parametrize(
+    "alias", [lambda h: h, torch.Tensor.contiguous, nn.ReLU(True), overwritten]
+)
 def test_a_result_sees_the_gradient_that_reaches_it_from_another(alias):
     def features_and_scores(x):
         features = alias(h := x.sin())
