@@ -66,9 +66,9 @@ class FileStep:
         """A file does not say what else its model would do in eval mode."""
         model = self.in_eval_mode()
         if model.key is not None or _read_by(model.updates, model):
-            habit = "keeps statistics" if model.key is None else "draws random numbers"
+            does = "keeps statistics" if model.key is None else "draws random numbers"
             raise UnsupportedError(
-                f"expected a model that can be put in eval mode, got one that {habit} besides "
+                f"expected a model that can be put in eval mode, got one that {does} besides "
                 "its dropout and its norms; export it in eval mode"
             )
         return model

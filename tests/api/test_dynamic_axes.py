@@ -99,6 +99,7 @@ def test_lengths_that_were_equal_by_chance_may_part():
         twins.check_step(*batch(*lengths))
 
 
+@pytest.mark.slow
 def test_a_loop_over_the_axis_compiles_for_each_length(tmp_path):
     def forward(m, x):
         return sum(m.layer(x[:, i]) * i for i in range(x.shape[1]))
@@ -111,6 +112,7 @@ def test_a_loop_over_the_axis_compiles_for_each_length(tmp_path):
         twins.step.save(tmp_path / "step.pbk", "cpu", entry_points=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [None, TEXT])
 def test_micro_batches_of_different_lengths_are_one_padded_batch(axes):
     twins = declared(Decoder(), next_word, text(3, 5), axes)

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from compilations import compilations
 from eager_training import Formula, Twins, assert_close, assert_same, eager_step, normal, state_of
+from marks import slowly
 from onnx_running import OnnxFile
 from processes import joined_group, run_on_two_processes
 from stand_in_gpu import stand_in_gpu
@@ -43,10 +44,6 @@ def traces(monkeypatch):
     found, trace = [], traced_optimizer.trace_step
     monkeypatch.setattr(traced_optimizer, "trace_step", lambda x: found.append(x) or trace(x))
     return found
-
-
-def slowly(*values):
-    return [pytest.param(x, marks=slow) for x in values]
 
 
 def rows(count=4):
@@ -106,8 +103,8 @@ def test_torch_optimizers(kind, options, foreach):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(own.Lion, own.OldAdamW, own.Lamb, own.Lars, own.Lookahead, own.Unanimous),
-        *slowly(own.SlowList, own.Clipping, own.Averaging),
+        *(own.Lion, own.Lamb, own.Lookahead),
+        *slowly(own.OldAdamW, own.Lars, own.Unanimous, own.SlowList, own.Clipping, own.Averaging),
     ],
 )
 def test_own_optimizers(kind):

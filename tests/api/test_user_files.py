@@ -148,6 +148,7 @@ def test_a_c_library_replaces_only_its_own_unchanged_files(name, refusal):
     succeeds(EMIT_C)
 
 
+@pytest.mark.slow
 def test_a_c_library_is_written_again_wherever_its_folder_has_moved():
     succeeds("compile model.onnx --emit c -o first")
     os.rename("first", "second")

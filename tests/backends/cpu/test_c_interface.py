@@ -68,6 +68,7 @@ def check_example(command):
         assert (trained[name] - exact).norm() < 1e-4 * (exact - before[name]).norm()
 
 
+@pytest.mark.slow
 def test_the_example_trains_as_eager_torch_does_with_only_libc(tmp_path):
     check_example(built_example(tmp_path, "cpu", "cc"))
     needed = re.findall(
