@@ -25,7 +25,7 @@ from pullback.compiler.compiled_graph import CompiledGraph
 from pullback.compiler.jit.arguments import Template, is_tensor, split
 from pullback.compiler.training.accumulating import weight_of
 from pullback.compiler.training.model import RANDOM_KEY, Model
-from pullback.ir import Array, Layout, as_tensor, trees
+from pullback.ir import Array, Graph, Layout, as_tensor, trees
 from pullback.ir.errors import ArgumentError, PullbackError, UnsupportedError
 from pullback.ir.stage import DEFAULTS, Options, row_major
 
@@ -72,6 +72,8 @@ class Module:
     required: Collection[str] = ()
     """The entry points without which saving fails."""
     programs: Programs = field(default_factory=dict)
+    live: Mapping[str, CompiledGraph] = field(default_factory=dict)
+    """By its target, a program for the same inputs and options, which may serve for this stage."""
 
     @property
     def state(self) -> dict[str, Array]:
@@ -129,7 +131,7 @@ class Module:
             like = known.get(weight_of(name) if x.role is Role.SUM else name)
             layouts.append(row_major(x.tensor.ndim) if like is None else like.layout)
         model = model.replace(state_dict={}, hyperparameters=(), privacy=None)
-        return dataclasses.replace(self, model=model, layouts=layouts, **changes)
+        return dataclasses.replace(self, model=model, layouts=layouts, live={}, **changes)
 
     def reader(self, model: Model, **changes: Any) -> Module:
         """A stage that changes nothing. It takes for constants what the step does not hold.
@@ -201,13 +203,21 @@ class Module:
         purpose = settings, [(x.name, x.type) for x in interface.ports]
         known, program = programs.get(stage, (None, None))
         if program is None or known != purpose or not driver.is_same(program.graph, graph):
-            program = driver.compile_graph(graph, **settings)
+            program = self.live.get(target)
+            if program is None or frozen or not self._is_served_by(program, graph):
+                program = driver.compile_graph(graph, **settings)
             programs[stage] = purpose, program
         spans = {name: interface.sizes.get(name, Span()) for name in program.stage.typical_sizes}
         interface = dataclasses.replace(
             interface, sizes=spans, assertions=program.assertions, counts=program.counts
         )
         return interface, program.executable
+
+    def _is_served_by(self, program: CompiledGraph, graph: Graph) -> bool:
+        stage = program.stage
+        settings = stage.updates, stage.input_layouts, stage.typical_sizes
+        is_alike = settings == (self.model.aliases, self.layouts, self.typical_sizes)
+        return is_alike and driver.is_same(program.graph, graph)
 
 
 def _entry_point_of(stage: str) -> str:

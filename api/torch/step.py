@@ -179,9 +179,8 @@ class Variant(Forward):
         pairs = {(inputs[i], Role.INPUT) for i in self._form.pairs}
         pairs |= {(name, Role.STATE) for name, x in values.items() if x.is_complex()}
         pairs |= {(name, Role.OUTPUT) for name, own in returned if own in self._trace.complex}
-        return Module(
-            step, stage.options, sizes, positional, arguments, results, layouts, text, pairs
-        )
+        fields = stage.options, sizes, positional, arguments, results, layouts, text, pairs
+        return Module(step, *fields, live={whole.target: whole.compiled})
 
     def accumulation(self, step: Module, batch: Sequence[torch.Tensor]) -> dict[str, Module]:
         """The stages for the micro-batches of that saved step."""

@@ -293,6 +293,18 @@ def test_a_checkpoint_after_validation_trains_as_the_latest_step_did(is_root_tra
 
 
 @pytest.mark.slow
+def test_a_first_save_takes_the_live_steps_program(tmp_path):
+    model, batch = nn.Linear(20, 3).double(), labelled(4)
+    step = pb.train_step(model, nn.CrossEntropyLoss(), sgd(model), batch)
+    with compilations() as programs:
+        step.save(tmp_path / "step.pbk", entry_points=[])
+    assert not programs
+    saved = pb.load(tmp_path / "step.pbk")
+    for _ in range(2):
+        assert_close(saved(*(x.numpy() for x in batch)).item(), step(*batch).item())
+
+
+@pytest.mark.slow
 def test_a_later_checkpoint_compiles_only_what_has_changed(tmp_path):
     model, loss_fn = nn.Linear(20, 3), nn.CrossEntropyLoss()
     step, batch = step_of(model, loss_fn, labelled(4)), labelled(5)
