@@ -121,7 +121,8 @@ def test_where_the_other_way_raises_the_user_gets_that_error():
         twins(x, t / 0)
     with pytest.raises(Exception, match="too large"):
         twins(x, t + 100)
-    with pytest.raises(ValueError, match="Expected parameter scale"):
+    # torch 2.16 has other words for an exported graph.
+    with pytest.raises(ValueError, match=r"Expected parameter (scale|to satisfy its distribution)"):
         twins(x, t * 0)
     assert_same(state_of(*twins.sides[0]), before)
     twins.check_step(x, t.abs() + 3)

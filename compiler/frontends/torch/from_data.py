@@ -168,7 +168,9 @@ class FromData:
 
     def require_true(self, x: Tensor, message: str, place: str) -> None:
         ok = x.reshape().astype(bool)
-        self.checks.append(ops.check(ok, ok, f"in {place}: {message}").astype("int64"))
+        # The error goes on with what it got.
+        expected = f"in {place}: {message.removesuffix('.')}"
+        self.checks.append(ops.check(ok, ok, expected).astype("int64"))
 
     def _check(self, size: Size, ok: Tensor, expected: str, place: str) -> None:
         self.checks.append(ops.check(size, ok, f"in {place}: {expected}", ShapeError))
