@@ -58,8 +58,8 @@ def main():
     weights = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
     np.savez(folder / "weights.npz", **weights)
 
-    docstrings = runpy.run_path(Path(__file__).parent.parent / "finetune_text.py")["docstrings"]
-    texts, labels = zip(*docstrings(), strict=True)
+    tutorial = runpy.run_path(str(Path(__file__).resolve().parents[1] / "finetune_text.py"))
+    texts, labels = zip(*tutorial["docstrings"](), strict=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = tokenizer(texts, padding=True, truncation=True, max_length=48, return_tensors="np")
     np.savez(folder / "texts.npz", target=labels, **tokens)
