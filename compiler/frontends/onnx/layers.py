@@ -39,19 +39,18 @@ def loose_tensors(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, 
         is_whole = kind in _LAYERS or is_norm or bool(plain_domain(node.domain))
         if kind == "Sqrt" or is_norm or (is_scalable and kind in {*_MOVEMENT, *_SCALING}):
             scalable.update(node.output)
+        # A layer with a third input has its bias already.
         if (is_whole and len(reads) <= 2) or (is_shiftable and kind in _MOVEMENT):
             shiftable.update(node.output)
         own = set[str]().union(*(sources.get(name, ()) for name in reads))
         if kind in ("Shape", "Size"):
-            continue
+            continue  # A token that is expanded to the batch's size is still no data.
         if data.isdisjoint(reads):
             sources |= dict.fromkeys(node.output, own)
             continue
-        is_part = (kind == "Mul" and is_scalable) or (
-            kind == "Add" and (is_scalable or is_shiftable)
-        )
-        is_layer = bool(own) and (is_whole or is_part)
-        in_layers |= own if is_layer else set()
+        is_part = {"Mul": is_scalable, "Add": is_scalable or is_shiftable}.get(kind, False)
+        if is_layer := bool(own) and (is_whole or is_part):
+            in_layers |= own
         data.update(node.output)
         if is_layer or not after_layer.isdisjoint(reads):
             after_layer.update(node.output)
@@ -61,6 +60,7 @@ def loose_tensors(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, 
     for node, own, is_layer in reversed(met):
         if is_layer or not before_layer.isdisjoint(node.output):
             before_layer.update(scoping.reads(node))
-            between |= set() if after_layer.isdisjoint(node.output) else own
+            if not after_layer.isdisjoint(node.output):
+                between |= own
     loose = {name for _, own, _ in met for name in own} - in_layers
     return {name: name in between for name in loose} if in_layers else {}
