@@ -30,7 +30,7 @@ from benchmarks.tables import table
 from benchmarks.workloads import LISTED
 from pullback.backends.runtime import threads
 
-STEPS = 1000
+STEPS = 500
 
 
 def report() -> Iterator[str]:
