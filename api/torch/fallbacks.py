@@ -32,7 +32,7 @@ def keep_python(code: CodeType) -> None:
 
 
 @register_bytecode_hook
-def _own_code(code: CodeType, _: CodeType) -> CodeType | None:
+def _own_code(code: CodeType, new_code: CodeType) -> CodeType | None:
     if code not in _kept:
         return None
     _kept.remove(code)

@@ -28,9 +28,11 @@ from pullback.compiler.jit.python.places import Place, Whole, is_a
 from pullback.ir.errors import UnsupportedError
 
 # The functions that reach outside the process. `refusing_effects` sees to those of logging.
-_OUTSIDE = ("builtins.print", "pprint.pp", "io.open", "_io.open", "posix.write", "posix.system")
-_OUTSIDE += ("subprocess.", "shutil.", "torch.serialization.", "numpy.save", "numpy.load")
-_EFFECTS = (*_OUTSIDE, *(x for x in OUTPUTS if x != "logging."))
+_EFFECTS = (
+    *("builtins.print", "pprint.pp", "io.open", "_io.open", "posix.write", "posix.system"),
+    *("subprocess.", "shutil.", "torch.serialization.", "numpy.save", "numpy.load"),
+    *(x for x in OUTPUTS if x != "logging."),
+)
 
 
 class StepHeap(ModelHeap):
