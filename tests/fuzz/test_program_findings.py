@@ -39,6 +39,7 @@ STEPS = {
     "attribute as an array": "h * float(self.plain.numpy()[0])",
     "gradient in a literal": "v = torch.tensor([1.0, 2.0]); v[0] = h.sum(); v",
     "written view of a literal": "v = torch.tensor(1); v.view(1).add_(k[0]); h * v.item()",
+    "no_grad pad": "with torch.no_grad(): v = F.pad(h, (1, 1)); v[0] += 1; h, v",
     "foreach": "torch._foreach_mul_([h, self.b], 2); h",
     "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
     "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",
@@ -67,7 +68,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("code", quick_and_slow(STEPS, list(STEPS)[::3]))
 def test_step(code):
-    check(program(code), fixed_step)
+    assert not check(program(code), fixed_step)
 
 
 @pytest.mark.parametrize("code", quick_and_slow(COMPILED, []))
@@ -80,20 +81,20 @@ def test_torch_compile(code):
     "code", ["h.reshape(-1).mul_(2); h", "x.contiguous().add_(1); h * x.is_contiguous()"]
 )
 def test_a_view_or_a_copy_by_the_strides_of_each_batch(code):
-    check(program(code, "", "x = transposed(x)", "x = with_gaps(x)", ""), train_step)
+    assert not check(program(code, "", "x = transposed(x)", "x = with_gaps(x)", ""), train_step)
 
 
 @slow
 def test_numbers_wrap_around_short_integers():
     code = "v = (x * 300).byte(); h, v, v.char().copy_(x * 300), v < -1, v * -1"
-    check(program(code), partial(fixed_step, target="cpu"))
+    assert not check(program(code), partial(fixed_step, target="cpu"))
 
 
 @slow
 def test_an_expanded_axis_has_no_say_in_a_results_layout():
     code = "v = x.t() + self.w[:, :1]; v.ravel().mul_(2); v"
     expand = "x = x[:1].expand_as(x)"
-    check(program(code, "", expand, f"x, y, k = batch(3, 3); {expand}"), train_step)
+    assert not check(program(code, "", expand, f"x, y, k = batch(3, 3); {expand}"), train_step)
 
 
 @slow

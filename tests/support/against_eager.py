@@ -39,6 +39,13 @@ def eager(model, forward=None):
     return call
 
 
+def _nudged(model):
+    with torch.no_grad():
+        for x in model.parameters():
+            x.copy_(x.nextafter(2 * x))
+    return eager(model)
+
+
 def train_step(model, target="reference"):
     steps = []
 
@@ -92,14 +99,20 @@ class _Precision(torch.overrides.TorchFunctionMode):
 
 
 def check(program, entry):
-    """Returns the warnings that name what has run in torch."""
+    """Returns the reasons why a pass says less, such as what has run in torch."""
     with _Precision() as precision:
         expected = history(program, eager)
     tolerance = precision.tolerance
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "pullback cannot compile")
         got = history(program, entry)
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    try:
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    except AssertionError:
+        pairs = zip(history(program, _nudged), expected, strict=True)
+        if all(abs(a["loss"] - b["loss"]) < tolerance * (1 + abs(b["loss"])) for a, b in pairs):
+            raise
+        return ["the weights' last bits move eager torch's own loss too far"]
     return [str(x.message) for x in caught if "run in torch" in str(x.message)]
 
 

@@ -40,6 +40,7 @@ _REFUSED: dict[Any, str] = {
     torch.Tensor.register_post_accumulate_grad_hook: "a backward hook on a leaf tensor",
     torch._pack_padded_sequence: "torch._pack_padded_sequence; call pack_padded_sequence",
 }
+_PADS = (nn.functional.pad, torch.constant_pad_nd)
 
 
 class CaptureChecks(TorchFunctionMode):
@@ -131,6 +132,8 @@ class CaptureChecks(TorchFunctionMode):
         elif func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.Tensor.detach
             self.backward.assignments.expose(args[0])
+        elif func in _PADS and args and not torch.is_grad_enabled():
+            args = (args[0].detach(), *args[1:])  # Else the fake result requires a gradient.
         elif func is torch.Tensor.__float__ and any(args[0] is n for n in self._counts.values()):
             return 1.0
         elif func is nn.functional.batch_norm and id(args[1]) in self._counts:

@@ -48,7 +48,7 @@ _ASSERTIONS = {
     "aten::sym_constrain_range_for_size",
 }
 _OVERWRITING = re.compile("aten::(copy|fill|zero|eq|ne|lt|le|gt|ge)_")
-_MODULAR = re.compile(r"aten::(add|r?sub|mul|\w*fill|full|full_like|scatter|scalar_tensor)_?")
+_MODULAR = re.compile(r"aten::(add|r?sub|mul|clamp|\w*fill|full(_like)?|scatter|scalar_tensor)_?")
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
