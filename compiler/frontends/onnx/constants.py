@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from pullback.compiler.frontends.onnx.layers import loose_tensors
+from pullback.compiler.frontends.onnx.layers import Place, loose_tensors
 from pullback.compiler.frontends.onnx.torch_notes import noted_as_constant
 from pullback.ir import Array, Node
 from pullback.ir import primitives as p
@@ -45,8 +45,8 @@ def constants_among(
     by_role = _by_role({node: name for name, node in stored.items()}, roots)
     found = by_role | set(_tables(arrays)) | {name for name, x in arrays.items() if _is_mask(x)}
     found |= set(filter(_LITERAL_NAME.search, stored))
-    for name, is_between_layers in loose_tensors(graph, stored).items():
-        if not _looks_learnt(name, values[name], is_between_layers):
+    for name, place in loose_tensors(graph, stored).items():
+        if not _looks_learnt(name, values[name], place):
             found.add(name)
     if found >= stored.keys():
         found = set()  # Then they are the model, and not what stands before it.
@@ -54,13 +54,14 @@ def constants_among(
     return {name for name in stored if noted.get(name, name in found)}
 
 
-def _looks_learnt(name: str, x: Array, is_between_layers: bool) -> bool:
+def _looks_learnt(name: str, x: Array, place: Place) -> bool:
     """As a class token or a layer scale does. A new one may have one value throughout.
 
     Doubts arise from a value for each channel, from a made-up name, and from acting on the model's
     inputs or outputs. Each alone is common in a weight.
     """
-    doubts = x.size in x.shape, bool(_MADE_UP_NAME.search(name)), not is_between_layers
+    is_per_channel = x.size in x.shape and not place.is_for_vector
+    doubts = is_per_channel, bool(_MADE_UP_NAME.search(name)), not place.is_between_layers
     if x.size <= 1 or sum(doubts) > 1:
         return False
     with np.errstate(all="ignore"):

@@ -8,6 +8,7 @@ The others are *loose*: plain arithmetic joins them to the data, as it does a cl
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import onnx
 
@@ -24,8 +25,14 @@ _MOVEMENT = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "T
 _SCALING = {"Div", "Mul", "Reciprocal"}
 
 
-def loose_tensors(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, bool]:
-    """Each, with whether it acts between two layers. A model without layers has none."""
+class Place(NamedTuple):
+    is_between_layers: bool
+    is_for_vector: bool
+    """Learnt ones stand here: joined to the data as a token, or scaling a residual branch."""
+
+
+def loose_tensors(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, Place]:
+    """A model without layers has none."""
     leaves = {x.name for x in (*graph.input, *graph.initializer)}
     data = leaves - {x.name for x in graph.initializer}
     sources = {name: {name} for name in stored}  # of each value that depends on no data
@@ -57,10 +64,17 @@ def loose_tensors(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, 
         met.append((node, own, is_layer))
 
     before_layer, between = set[str](), set[str]()
+    branches, for_vector = set[str](), set[str]()
     for node, own, is_layer in reversed(met):
         if is_layer or not before_layer.isdisjoint(node.output):
             before_layer.update(scoping.reads(node))
             if not after_layer.isdisjoint(node.output):
                 between |= own
+        if node.op_type == "Add" and data.issuperset(node.input):
+            branches.update(node.input)
+        # After the last layer, that is also how a predicted change gets its units back.
+        is_layer_scale = node.op_type == "Mul" and node.output[0] in branches and own <= between
+        if is_layer_scale or node.op_type == "Concat":
+            for_vector |= own
     loose = {name for _, own, _ in met for name in own} - in_layers
-    return {name: name in between for name in loose} if in_layers else {}
+    return {x: Place(x in between, x in for_vector) for x in loose} if in_layers else {}
