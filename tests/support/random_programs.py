@@ -121,7 +121,7 @@ torch.arange({size}) | {a}.new_zeros({size}, 4) | F.layer_norm({a}, {a}.shape[-1
 cond({b}.sum() > 0.1, lambda t: t.sin(), lambda t: t.cos() * 2, ({a},))
 checkpoint(lambda t: (t * {b}).sin(), {a}, use_reentrant=False) | Reversed.apply({a})
 torch.autograd.grad({a}.sin().sum(), self.u, create_graph=True)[0] | {a}.topk(2, {d})[0].sum({d})
-F.batch_norm({a}, self.b[0], self.b[1].abs(), self.u, training=True) | F.embedding(k % 4, self.w)
+F.batch_norm(-{a}, self.b[0], self.b[1].abs(), self.u, training=True) | F.embedding(k % 4, self.w)
 F.cross_entropy({a}, k % 2) | sum(row * i for i, row in enumerate({a})) + self.u.sum()
 {a}.take_along_dim({a}.argsort(dim={d}, stable=True), {d}) | {a}.diff(dim={d}) | {a}.cumprod({d})
 torch.tensor([{number}, {size}]) | {a}.sum({d}) / max({size}, 1) | {a}.sum(dtype={dtype})
