@@ -30,7 +30,7 @@ class _Books(Books):
     parts: dict[int, weakref.ref[Any]] = field(default_factory=dict)
     """The modules and parameters of its models, any of which may have a cell."""
     cells: dict[int, list[str]] = field(default_factory=dict)
-    """Those of the modules that it trains."""
+    """Those of the modules that it trains, and of all that hold them."""
     found: set[str] = field(default_factory=set)
     """What the parts held when the ledger was last written."""
 
@@ -72,7 +72,8 @@ class TorchAccount(Account):
         ledger, groups = self.ledger, groups_of(self._optimizer)
         trained = {id(x) for group in groups for x in group["params"] if x.requires_grad}
         for module in model.modules():
-            if not trained.isdisjoint(map(id, module.parameters(recurse=False))):
+            # An adapter may be merged into its frozen layer, and then only their holder is left.
+            if not trained.isdisjoint(map(id, module.parameters())):
                 cell = vars(module).setdefault(CELL, own)
                 books.cells[id(cell)] = cell
         self.write(ledger)
@@ -111,11 +112,17 @@ def _books_of(optimizer: Any) -> dict[Any, _Books]:
 
 def _read(optimizer: Any) -> Ledger:
     kept = _books_of(optimizer)
-    known = {x.text: x.ledger for x in kept.values()}
+    known = [x.text for x in kept.values()]
+    # A checkpoint that closes a gap may reach only the optimizer within a wrapper.
+    ledgers = [b.ledger.with_gap(False) if _wraps(x) else b.ledger for x, b in kept.items()]
     texts = [group.get(LEDGER) for x in kept for group in vars(x).get("param_groups", ())]
     texts += sorted(text for x in kept.values() for text in x.carried() - x.found)
     new = [Ledger.decoded(x) for x in texts if x not in (None, *known)]
-    return functools.reduce(Ledger.merged, [*known.values(), *new])
+    return functools.reduce(Ledger.merged, [*ledgers, *new])
+
+
+def _wraps(optimizer: Any) -> bool:
+    return len(optimizers_in(optimizer)) > 1
 
 
 def _write(optimizer: Any, ledger: Ledger) -> None:

@@ -127,6 +127,16 @@ def test_the_account_stays_with_the_model_under_a_new_optimizer():
     assert first.private_steps == other.step().private_steps == 4
 
 
+def test_the_account_outlasts_an_adapter_that_is_merged():
+    run = Run()
+    run.model = nn.Sequential(base := run.model.requires_grad_(False), nn.Linear(3, 3, bias=False))
+    run.optimizer = torch.optim.SGD(run.model.parameters())
+    run.step(sizes=[5, 8])
+    base.weight.copy_(run.model.pop(1).weight.detach() @ base.weight)
+    run.optimizer = torch.optim.SGD(base.requires_grad_().parameters())
+    assert run.step().private_steps == 2
+
+
 def test_a_frozen_part_brings_its_account_and_takes_none():
     base = Run()
     base.step(sizes=[5, 8])

@@ -77,6 +77,15 @@ def test_a_wrapper_and_its_optimizer_have_one_account():
         assert stored(wrapper).steps == stored(step.optimizer).steps == count
 
 
+def test_a_checkpoint_closes_a_wrappers_gap():
+    checkpoint, inner = train(Step(), 2), torch.optim.SGD(nn.Linear(4, 1).parameters())
+    inner.load_state_dict(inner.state_dict())  # as accelerate's `prepare` does
+    step = Step(wrap=lambda _: Wrapper(inner))
+    assert step.ledger.has_gap
+    inner.load_state_dict(checkpoint)
+    assert step.ledger.steps == 2 and not step.ledger.has_gap
+
+
 def test_whatever_is_saved_after_a_rollback_holds_every_step_and_the_fault():
     step = Step()
     optimizer, early = step.optimizer, train(step, 2)
