@@ -187,8 +187,11 @@ def _read(
     from pullback.compiler.frontends.onnx.eval_mode import in_eval_mode
     from pullback.compiler.frontends.onnx.importer import import_model
     from pullback.compiler.frontends.onnx.reading import read
+    from pullback.compiler.frontends.onnx.untying import untied
 
     source = read(options.model)
+    if options.loss is not None or options.gradients:
+        source = untied(source)
     external = source.external_files()
     for output in outputs:
         require_apart(output, external)

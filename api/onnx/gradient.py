@@ -13,6 +13,7 @@ from pullback import ops
 from pullback.compiler.export.standard import DEFAULT_OPSET
 from pullback.compiler.frontends.onnx.importer import import_model
 from pullback.compiler.frontends.onnx.reading import Source
+from pullback.compiler.frontends.onnx.untying import untied
 from pullback.compiler.training.choice import choose_variables
 from pullback.compiler.training.losses import Loss, float_outputs
 from pullback.compiler.training.model import Model
@@ -54,6 +55,7 @@ def differentiate(
     freeze: Sequence[str] = (),
 ) -> GradientModel:
     """By default with respect to every weight that the outputs depend on."""
+    source = untied(source)
     model = import_model(source, sizes=sizes, variables=wrt)
     leaves, floats = model.leaves, float_outputs(model)
     taken = {*leaves, *model.outputs}

@@ -43,15 +43,38 @@ def lost_names(graph: onnx.GraphProto, stored: Collection[str]) -> dict[str, str
     return found
 
 
+def merged_inputs(graph: onnx.GraphProto) -> Iterator[tuple[int, int, str]]:
+    """Where a node reads an equal tensor in place of its own: the node, the input, the own name.
+
+    The default exporter's optimiser merges them, but each node still notes what torch gave it.
+    """
+    targets = dict(re.findall(r"(\w+): (?:PARAMETER|BUFFER) target='([^']+)'", _signature(graph)))
+    tensors, folded = set(targets.values()), dict(_foldings(graph))
+    origins = {x.name: tensors & {x.name, *folded.get(x.name, ())} for x in graph.initializer}
+    present = set().union(*origins.values())
+    for n, node in enumerate(graph.node):
+        note = "".join(x.value for x in node.metadata_props if x.key.endswith(".fx_node"))
+        own = [targets[x] for x in re.findall(r"%(\w+)", note) if x in targets]
+        missing = [x for x in own if x not in present]
+        if node.op_type == "Add":  # It ends a layer of several nodes.
+            missing = missing[-1:]
+        for i, name in enumerate(node.input):
+            if missing and origins.get(name) and origins[name].isdisjoint(own):
+                yield n, i, missing.pop(0)
+
+
 def _module_of(node: onnx.NodeProto) -> str:
     """The node /layer2/layer2.0/conv1/Conv is in layer2.0.conv1."""
     scopes = itertools.pairwise(node.name.split("/")[1:])
     return ".".join(outer for outer, inner in scopes if not inner.startswith(f"{outer}."))
 
 
+def _signature(graph: onnx.GraphProto) -> str:
+    return "".join(x.value for x in graph.metadata_props if x.key.endswith(".graph_signature"))
+
+
 def _parameters(graph: onnx.GraphProto) -> set[str]:
-    signature = "".join(x.value for x in graph.metadata_props if x.key.endswith(".graph_signature"))
-    return set(re.findall(r"PARAMETER target='([^']+)'", signature))
+    return set(re.findall(r"PARAMETER target='([^']+)'", _signature(graph)))
 
 
 def _foldings(graph: onnx.GraphProto) -> Iterator[tuple[str, list[str]]]:
