@@ -98,7 +98,7 @@ def _normalize(
         y, axes = ops.group_norm(x, int(x.shape[1]), weight, bias, eps), batch_axes(x)[1:]
     else:
         y, axes = ops.batch_norm(x, weight, bias, eps), batch_axes(x)
-    if running_mean is None or running_var is None:
+    if running_mean is None or running_var is None or x.size == 0:
         return y
     # Moments that are taken for each example are averaged over the batch.
     mean, variance = (ops.stop_gradient(m).mean(0).reshape(-1) for m in ops.moments(x, axes))
