@@ -51,7 +51,7 @@ STEPS = {
     "attribute drawn into the graph": "self.plain.sub_(h[0]); h, self.plain * 2",
 }
 COMPILED = {
-    "gradient of a detached result": "d = h.detach(); d.add_(self.w[0]); h, d",
+    "gradient of a detached result": "d = (x * 2).detach(); d.add_(self.w[0]); d.detach(), d",
 }
 REFUSED = {
     "x.unsqueeze_(1); h": "changing the shape",

@@ -101,7 +101,10 @@ class _Precision(torch.overrides.TorchFunctionMode):
 def check(program, entry):
     """Returns the reasons why a pass says less, such as what has run in torch."""
     with _Precision() as precision:
-        expected = history(program, eager)
+        try:
+            expected = history(program, eager)
+        except RuntimeError:
+            return ["eager torch raises on a branch that only the updated weights take"]
     tolerance = precision.tolerance
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "pullback cannot compile")
