@@ -41,6 +41,7 @@ STEPS = {
     "written view of a literal": "v = torch.tensor(1); v.view(1).add_(k[0]); h * v.item()",
     "no_grad pad": "with torch.no_grad(): v = F.pad(h, (1, 1)); v[0] += 1; h, v",
     "empty batch norm": "F.batch_norm(h[:0], self.b[0], self.b[1], training=True); h",
+    "row of a size from data": "h[k > 0] = self.u[self.u > -9]; h",
     "foreach": "torch._foreach_mul_([h, self.b], 2); h",
     "cond": "cond(h.sum() > 0, torch.sin, torch.cos, (h,))",
     "assigned buffer": "self.b = self.b * 0.5 + h.detach().sum(0); h * self.b[0]",

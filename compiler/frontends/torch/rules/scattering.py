@@ -15,7 +15,7 @@ from pullback.compiler.frontends.torch.rules.indexing import (
     marks_of,
 )
 from pullback.compiler.frontends.torch.rules.table import RULES, direct, rule, with_an_axis
-from pullback.compiler.transforms.data_sizes import expecting, resized
+from pullback.compiler.transforms.data_sizes import data_in, expecting, resized
 from pullback.ir import Composite, Operand, Tensor, TensorType, as_tensor, sizes, types
 from pullback.ir.errors import UnsupportedError
 from pullback.ops.embedding import bag_of_each, first_in_bag
@@ -59,7 +59,7 @@ def _index_put(
     mask, values = indices[-1], values.astype(x.dtype)
     if mask is not None and mask.dtype == bool and all(i is None for i in indices[:-1]):
         rest = x.shape[len(indices) - 1 + mask.ndim :]
-        if values.size == 1 or values.ndim <= len(rest):
+        if values.size == 1 or (values.ndim <= len(rest) and not data_in(*values.shape)):
             new = values.reshape() if values.size == 1 else values
             return ops.where(mask.reshape(mask.shape, [1] * len(rest)), x + new if adds else new, x)
     picks = Picks(x, indices)
