@@ -39,10 +39,10 @@ def eager(model, forward=None):
     return call
 
 
-def _nudged(model):
+def _nudged(dtype, model):
     with torch.no_grad():
         for x in model.parameters():
-            x.copy_(x.nextafter(2 * x))
+            x.mul_(1 + torch.finfo(dtype).eps)
     return eager(model)
 
 
@@ -87,14 +87,14 @@ def history(program, entry):
 
 
 class _Precision(torch.overrides.TorchFunctionMode):
-    """What an eager run allows, by the narrowest float that it makes."""
+    """The narrowest float that an eager run makes."""
 
-    tolerance = 1e-9
+    dtype = torch.float64
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if torch.is_tensor(result) and result.dtype == torch.float32:
-            self.tolerance = 1e-3
+            self.dtype = torch.float32
         return result
 
 
@@ -105,14 +105,14 @@ def check(program, entry):
             expected = history(program, eager)
         except RuntimeError:
             return ["eager torch raises on a branch that only the updated weights take"]
-    tolerance = precision.tolerance
+    tolerance = 1e-9 if precision.dtype == torch.float64 else 1e-3
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "pullback cannot compile")
         got = history(program, entry)
     try:
         torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
     except AssertionError:
-        pairs = zip(history(program, _nudged), expected, strict=True)
+        pairs = zip(history(program, partial(_nudged, precision.dtype)), expected, strict=True)
         if all(abs(a["loss"] - b["loss"]) < tolerance * (1 + abs(b["loss"])) for a, b in pairs):
             raise
         return ["the weights' last bits move eager torch's own loss too far"]

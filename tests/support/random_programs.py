@@ -155,12 +155,14 @@ torch.add({source}, {number}, out={a}) | torch.mul({a}, {source}, out={a})
 torch.cumsum({source}, {d}, out={a}) | torch.where({mask}, {a}, {source}, out={a})
 torch._foreach_mul_([{a}], 2) | F.relu({a}, inplace=True)
 """
+# Eager torch crashes on a hook for a stale view, unless its `grad_fn` is asked for first.
 RARE_WRITES = """
 {a}.t_() | {a}.unsqueeze_({d}) | {a}.squeeze_({d}) | {a}.transpose_({d}, {e}) | {a}.detach_()
 self.b = self.b * 0.5 + {a}.detach().sum() | self.b = {a}.detach().flatten()[:1] + self.b
 self.plain = self.plain + {a}.detach().sum() | self.c = self.c.flip(0) | self.count += 1
 self.b.data = self.b + 1 | self.kept = {a}.detach() | self.rate *= 0.5
-{a}.register_hook(lambda grad: grad * 2) | self.b = self.b.flip(0) | self.plain = {a}.detach()
+{a}.grad_fn and {a}.register_hook(lambda grad: grad * 2)
+self.b = self.b.flip(0) | self.plain = {a}.detach()
 """
 CONDITIONS = """
 {size} > 2 | {size} % 2 | {size} == 1 | {a}.numel() | self.training | self.count % 2
