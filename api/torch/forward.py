@@ -97,6 +97,11 @@ class Forward:
         self.written = [int(name.removeprefix("written/")) for name in written]
         """The positions of the batch's tensors that the code changes in place."""
         self.replaced = self._trace.replaced
+        live = self._trace.model.values
+        self._overwritten = {
+            live[x].untyped_storage().data_ptr(): x for x in self._trace.overwritten
+        }
+        """By their memory, the names of the state that the code itself writes to."""
         self._batch: Sequence[torch.Tensor] = ()
         self._first_kept = len(returned) + len(written)
         self._results = {**returned, **written, **self._trace.kept, **self._trace.former}
@@ -124,6 +129,16 @@ class Forward:
         """Raises what its program would, for a batch of the same form and other shapes."""
         if form == self._form:
             self._trace.require_types(batch)
+
+    def require_apart(self, batch: Sequence[torch.Tensor]) -> None:
+        """The program reads the batch as it was before the call, and would miss such a write."""
+        for i, x in enumerate(batch if self._overwritten else ()):
+            name = self._overwritten.get(x.untyped_storage().data_ptr())
+            if name and np.shares_memory(footprint(x), footprint(self._trace.model.values[name])):
+                raise UnsupportedError(
+                    f"{name} is changed in place: expected batch[{i}] to share no memory "
+                    "with it; pass a clone"
+                )
 
     def receive(self, batch: Sequence[torch.Tensor]) -> None:
         """Before each call that may have `written` some, or `replaced` some state."""

@@ -78,6 +78,7 @@ class Variants(Generic[Variant]):
         is_like_latest = self._like_latest is not None and self._like_latest.holds(batch)
         if is_like_latest and not outcomes and self.known[0].is_valid(batch):
             self.latest_batch, self._traces_in_a_row = batch, 0
+            self.known[0].require_apart(batch)
             return self.known[0], batch
         tensors, form = flatten_batch(batch, may_be_empty or self._witness is not None)
         for position, is_leaf in form.variables:
@@ -93,6 +94,7 @@ class Variants(Generic[Variant]):
         is_as_given = not (form.variables or form.pairs or variant.written or variant.replaced)
         self._like_latest = Likeness(batch) if is_as_given else None
         self.latest_batch = batch
+        variant.require_apart(tensors)
         variant.receive(tensors)
         return variant, tensors
 

@@ -49,6 +49,7 @@ STEPS = {
     "kept view of a weight": "self.kept = self.w[1].detach(); h",
     "kept view of an attribute": "self.plain.add_(1); self.kept = self.plain[1:]; h",
     "kept view of a new buffer": "self.b.add_(1); self.b = -self.b; self.kept = self.b[0]; h",
+    "attribute that is only detached": "v = self.plain.data; h",
     "attribute drawn into the graph": "self.plain.sub_(h[0]); h, self.plain * 2",
 }
 COMPILED = {
@@ -64,6 +65,11 @@ REFUSED = {
     "self.plain.add_(1); self.b = self.plain.expand(3, 4); h": "another tensor's memory",
     "self.b.add_(self.plain * 2); self.plain = self.b[0]; h": "shares memory",
     "x.numpy()[0] = 1; h * x": "through its numpy",
+    "a = x.numpy(); a *= 2; h * x": "through its numpy",
+    "import numpy; numpy.negative(x.numpy(), out=x.numpy()); h * x": "through its numpy",
+    "v = h.t(); h.unsqueeze_(1); v": "behind a view",
+    "v = h.movedim(0, 0); h.unsqueeze_(0); v": "behind a view",
+    "v = Reversed.apply(self.u); v.unsqueeze_(1); h, v": "an autograd.Function",
     "h[0].relu_(); h.data.neg_(); h": "through detach",
 }
 
@@ -104,6 +110,14 @@ def test_an_expanded_axis_has_no_say_in_a_results_layout():
 def test_refused(code):
     with pytest.raises(pb.UnsupportedError, match=REFUSED[code]):
         check(program(code), train_step)
+
+
+@slow
+def test_a_batch_that_is_the_models_own_buffer():
+    calls = "x, y, k = batch(3, 3)", "x, y, k = batch(3, 3); x = model.b"
+    assert not check(program("self.b = self.b * 2; h * x", *reversed(calls)), fixed_step)
+    with pytest.raises(pb.UnsupportedError, match=r"expected batch\[0\] to share no memory"):
+        check(program("self.b.mul_(2); h * x", *calls), fixed_step)
 
 
 def test_assigning_to_one_of_two_tied_buffers_is_refused():

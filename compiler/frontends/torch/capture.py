@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import io
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +13,8 @@ from typing import Any, TypeAlias, cast
 import torch
 import torch.export._trace
 from torch import nn
+from torch._export.passes import lift_constants_pass
+from torch._export.passes.lift_constants_pass import _unused_constant
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -35,7 +35,7 @@ from pullback.compiler.frontends.torch.capture_checks import (
     restoring_attributes,
 )
 from pullback.compiler.frontends.torch.extras import Extras, take_apart
-from pullback.compiler.frontends.torch.locations import failure_place
+from pullback.compiler.frontends.torch.locations import failure_place, is_deliberate
 from pullback.compiler.frontends.torch.packing import tracing_packed_sequences
 from pullback.compiler.frontends.torch.python_state import PythonState, is_update
 from pullback.compiler.frontends.torch.recording import patched, refusal
@@ -186,6 +186,8 @@ def capture(
         cast(Any, fx_config).patch(soft_pending_unbacked_not_found_error=True),
         # It fails on a literal into which the model has written what needs a gradient.
         patched(torch.export._trace, "_set_constant_requires_grad", lambda *_: None),
+        # It fails on a tensor that the model only detaches.
+        patched(lift_constants_pass, "_unused_constant", _unused_literal),
         _use_lazy_graph_module(True),  # None is ever called.
         quietly(),
     ):
@@ -210,6 +212,10 @@ def capture(
     return Capture(
         program, state, rebound, homes, replaced, strided, refusals, python, branches, extras
     )
+
+
+def _unused_literal(node: torch.fx.Node) -> list[torch.fx.Node] | None:
+    return _unused_constant(node) if node.users else None
 
 
 def _geometry(x: torch.Tensor) -> list[Any]:
@@ -249,16 +255,8 @@ def _explained(error: Exception, batch: Sequence[torch.Tensor], has_branched: bo
     if isinstance(error, DynamicOutputShapeException):
         return UnsupportedError(f"cannot compile {cause}, whose size depends on data, in {where}")
     shapes = ", ".join(str(list(x.shape)) for x in batch)
-    kind = OwnError if has_branched and _is_deliberate(error) else ShapeError
+    kind = OwnError if has_branched and is_deliberate(error) else ShapeError
     return kind(f"the model failed on a batch of shapes {shapes}, in {where}: {cause}")
-
-
-def _is_deliberate(error: Exception) -> bool:
-    """Whether a `raise` or an `assert` of the model's has made it, and not the tracer."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    module = frame.f_globals.get("__name__", "").split(".")
-    is_own = module[0] != "torch" or module[1:2] in (["distributions"], ["nn"])
-    return is_own and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from pullback.compiler.frontends.torch.autograd.assignments import WHAT
 from pullback.compiler.frontends.torch.autograd.backward_pass import BackwardPass
 from pullback.compiler.frontends.torch.autograd.recorder import Recorder
 from pullback.compiler.frontends.torch.foreach import unrolled
-from pullback.compiler.frontends.torch.locations import current_place
+from pullback.compiler.frontends.torch.locations import current_place, is_deliberate
 from pullback.compiler.frontends.torch.loops import LOOPS
 from pullback.compiler.frontends.torch.python_state import PythonState
 from pullback.compiler.frontends.torch.recording import unwatched
@@ -40,6 +40,7 @@ _REFUSED: dict[Any, str] = {
     torch.Tensor.register_post_accumulate_grad_hook: "a backward hook on a leaf tensor",
     torch._pack_padded_sequence: "torch._pack_padded_sequence; call pack_padded_sequence",
 }
+_RESHAPES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _PADS = (nn.functional.pad, torch.constant_pad_nd)
 
 
@@ -58,6 +59,8 @@ class CaptureChecks(TorchFunctionMode):
         self.read: dict[int, torch.Tensor] = {}
         """Every tensor that a call has taken, by identity."""
         self.strides = StrideUses()
+        self._reshaped: list[str] = []
+        """Where the code has changed a shape in place, under autograd."""
         # With momentum=None, batch norm reads its count of batches into a Python float.
         self._counts = {
             id(norm.running_mean): norm.num_batches_tracked
@@ -77,9 +80,14 @@ class CaptureChecks(TorchFunctionMode):
         self._recorder.patch(get_proxy_mode(), "decomposition_table", autocast.Casts())
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         if "is a view and its base" in str(error[1]):
             self.backward.assignments.refuse_exposed()
+        elif type(error[1]) in (RuntimeError, ValueError) and not is_deliberate(error[1]):
+            # Autograd replays the view, or runs the backward, at the old shape.
+            for place in self._reshaped:
+                what = "changing a shape in place, behind a view or an autograd.Function"
+                self._refusals.add(f"{what}; write `x = x.t()` for `x.t_()`, and so on", place)
         with self._recorder.off():
             self._recorder.undo.close()
         autocast.erase_switches(self._recorder.tracer.graph)
@@ -144,9 +152,11 @@ class CaptureChecks(TorchFunctionMode):
         func = LOOPS.get(func, CELLS.get(func, func))
         if self._python is None:
             return func(*args, **kwargs)
+        if (name := getattr(func, "__name__", "")) in _RESHAPES and tensors[0].requires_grad:
+            self._reshaped.append(current_place())
         result = self._python.call(func, args, kwargs, leaves)
         with torch._C.DisableTorchFunction():
-            self.strides.note(getattr(func, "__name__", ""), next(iter(tensors), None), result)
+            self.strides.note(name, next(iter(tensors), None), result)
         return result
 
     def _convert_module(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import importlib
 import os
 import re
@@ -44,3 +45,11 @@ def failure_place(error: BaseException) -> str:
 def _innermost(frames: traceback.StackSummary) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     return f"{own[-1].name}, {own[-1].filename}:{own[-1].lineno}" if own else "the model"
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` of the model's has made it, and not the tracer."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "").split(".")
+    is_own = module[0] != "torch" or module[1:2] in (["distributions"], ["nn"])
+    return is_own and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"

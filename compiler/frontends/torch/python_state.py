@@ -306,7 +306,8 @@ class PythonState:
             if any(x.untyped_storage() is storage for x in tensors):
                 steps = self._tape.steps[index:]
                 stores = (x for x in steps if getattr(x.function, "method", "") in _ARRAY_WRITES)
-                if index in self._tape.sources(x.arguments[0]._index for x in stores):
+                changed = {x.arguments[0]._index for x in stores} | self._tape.overwritten
+                if index in self._tape.sources(changed):
                     what = "using a tensor that was changed through its numpy()"
                     raise refusal(what, "change the tensor itself, or a copy of the array")
 

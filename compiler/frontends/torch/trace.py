@@ -83,6 +83,11 @@ class Trace:
         live = self.model.values
         self.replaced = [name for name, x in live.items() if id(x) in captured.replaced]
         """The state to which eager torch gives other memory, where a step writes in place."""
+        renewed = captured.replaced | set(map(id, captured.rebound))
+        self.overwritten = [
+            n for n, x in live.items() if n in whole.updates and id(x) not in renewed
+        ]
+        """The state that eager torch, too, writes in place."""
         self._data = {x.node for x in (*whole.inputs.values(), whole.key) if x is not None}
         self.suits = functools.lru_cache(MOST_VERDICTS)(self._suits)
 

@@ -266,7 +266,8 @@ def _define_operators() -> None:
     def in_place(name: str) -> Any:
         def method(self: Lifted, other: Any) -> Any:
             tape = self._recorder.tape
-            if is_a(value_of(self), tuple) or not tape.steps[self._index].roots:
+            may_change = tape.steps[self._index].roots or self._index in self._recorder.shapes
+            if is_a(value_of(self), tuple) or not may_change:
                 return NotImplemented
             if tape.is_late(self):  # It may be a number.
                 call = self._recorder.call

@@ -81,6 +81,8 @@ class Tape:
         """Of each step, at the latest run."""
         self.written: set[int] = set()
         """The roots that effects change."""
+        self.overwritten: set[int] = set()
+        """The steps whose values a function changes in place, as `+=` and numpy's `out=` do."""
         self.failed: int | None = None
         """The step at which the latest run stopped."""
         self._unsure: set[int] = set()
@@ -199,6 +201,8 @@ class Tape:
         # Logging changes nothing that code reads.
         changed = [x for x in changed if not is_a(self.values[x._index], logging.Logger)]
         self.written |= (roots := self._roots(changed))
+        if call.method is None:
+            self.overwritten.update(x._index for x in changed)
         if call.method is not None and changed and self._can_rehearse(call, arguments):
             self._pending.append(len(self.steps))
             if self.is_late(arguments[-1]) or self._roots(arguments[1:]) & self._unsure:
