@@ -160,6 +160,10 @@ def _blocks(nodes: Sequence[Node]) -> list[list[Node]]:
             blocks.append([])
         blocks[-1].append(node)
         depth += (name_of(node) in func.OPENING) - (name_of(node) in func.CLOSING)
+        # A transform forbids saved-tensor hooks meanwhile. Torch must see both switches or neither.
+        if name_of(node) == "_saved_tensors_hooks_disable":
+            ends = (x for x in nodes[i:] if name_of(x) == "_saved_tensors_hooks_enable")
+            reach = max(reach, position[next(ends, node)])
         # The function that vjp returns uses tensors of a level that is closed.
         if any(map(is_functorch_wrapped_tensor, tensors_in(example_of(node)))):
             reach = max([reach, *(position.get(user, len(nodes)) for user in node.users)])

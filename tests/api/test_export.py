@@ -390,7 +390,7 @@ def test_a_private_step_adds_noise_of_the_right_size_even_to_an_empty_batch(tmp_
     assert "random_key" not in {x.name for x in file.model.graph.initializer}
 
     def change(batch, key):
-        got = file(*batch, key)
+        got = file(*batch, key, random_key_rest=np.zeros(3, "int64"))
         moves = [got[f"{name}_next"] - x.detach().numpy() for name, x in model.named_parameters()]
         return np.concatenate([move.ravel() for move in moves])
 

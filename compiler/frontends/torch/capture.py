@@ -54,7 +54,8 @@ LossFunction: TypeAlias = Callable[..., Any]
 
 _RESHAPING = (
     "changing the shape of the batch's or the model's own tensor in place",
-    "write `x = x.unsqueeze(1)` for `x.unsqueeze_(1)`, and so on",
+    "write `x = x.unsqueeze(1)` for `x.unsqueeze_(1)`, and so on, "
+    "or for an observer that sizes its buffers, call the model once first",
 )
 
 

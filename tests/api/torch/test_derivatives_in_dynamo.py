@@ -102,6 +102,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", slow_but(TRANSFORMS, "grad", "vmap", "jvp"))
 def test_transforms(name):
     check(lambda x, w: TRANSFORMS[name](x, w), [normal(2, 3), normal(3, 3)])
+    assert torch._C._autograd._saved_tensors_hooks_is_enabled()
 
 
 @pytest.mark.slow

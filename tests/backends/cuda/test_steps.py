@@ -60,6 +60,8 @@ def test_a_private_step_clips_as_a_loop_over_examples_does():
 def test_a_private_step_draws_the_noise_of_reference_even_for_an_empty_batch():
     model, batch = private_cnn()
     privacy = pb.Privacy(0.5, 1.0, seed=7)
-    probes = [Probe(model, cross_entropy, batch, privacy, t) for t in (TARGET, "reference")]
+    # Steps on one model share its account, and so would draw different noise.
+    models = {TARGET: model, "reference": copy.deepcopy(model)}
+    probes = [Probe(own, cross_entropy, batch, privacy, t) for t, own in models.items()]
     for count in (5, 0):
         assert_close(*(probe(*(x[:count] for x in batch)) for probe in probes))
